@@ -1,0 +1,1 @@
+"""Stubs generated from proto/modelkiln/v1 by `make stubs`."""
