@@ -1,0 +1,228 @@
+"""Blocks and models: closed graphs, which can be used as layers, edited, and sent to a server."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Generic, Literal, Self, TypeAlias, TypeVar
+
+from modelkiln.builder import edits
+from modelkiln.builder.graph import Graph, Node, free_name, trace, write_nodes
+from modelkiln.builder.layers import Input, Layer, Tensor
+from modelkiln.builder.values import Shape, Value, write_contract, write_value, write_values
+from modelkiln.v1 import spec_pb2
+
+SPEC_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Param:
+    """With no default, a param is required unless it is optional. With a role, it is a slot."""
+
+    type: Literal["int", "float", "bool", "str", "list", "dict", "any"] | None = None
+    default: Value = None
+    role: str = ""
+    optional: bool = False
+    doc: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    """An output with a contract."""
+
+    value: Tensor
+    shape: Shape | None = None
+    dtype: str | None = None
+
+
+Inputs: TypeAlias = Input | Sequence[Input]
+Outputs: TypeAlias = Tensor | Mapping[str, Tensor | Output]
+
+
+class _Closed:
+    """What blocks and models have in common."""
+
+    def __init__(self, header: spec_pb2.Block, inputs: Inputs, outputs: Outputs, params: Mapping[str, Value | Param]):
+        listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        if not all(isinstance(item, Input) for item in listed):
+            raise TypeError("inputs must be an Input, or a list of them")
+        if isinstance(outputs, list | tuple):
+            raise TypeError("several outputs need names: pass a dict")
+        named = outputs if isinstance(outputs, Mapping) else {"output": outputs}
+        stated = {name: item if isinstance(item, Output) else Output(item) for name, item in named.items()}
+        header.params.extend(write_param(name, param) for name, param in params.items())
+        header.inputs.extend(item._message for item in listed)
+        for name, output in stated.items():
+            header.outputs.add(name=name, contract=write_contract(output.shape, output.dtype))
+        self._header = header
+        """All but the nodes, the blocks that are their types, and the outputs' refs."""
+        self._graph = trace(listed, {name: output.value for name, output in stated.items()})
+
+    @classmethod
+    def _of(cls, header: spec_pb2.Block, graph: Graph) -> Self:
+        closed = cls.__new__(cls)
+        closed._header, closed._graph = header, graph
+        return closed
+
+    @property
+    def name(self) -> str:
+        return self._header.name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} of {len(self._graph.nodes)} nodes>"
+
+    def select(self, path: str = "*", *, type: str | None = None) -> Selection[Self]:
+        """The nodes at a path of ids, such as `encoder.*.conv`, and of a type. All copies of a repeat are one node."""
+
+        def matches(found: str, node: Node) -> bool:
+            own_type = node.layer._node.component.type or "expr"
+            return (found == path or fnmatchcase(found, path)) and type in (None, own_type)
+
+        paths = tuple(found for found, node in self._walk("") if matches(found, node))
+        if not paths:
+            known = [found for found, _ in self._walk("")]
+            listed = ", ".join(known[:20]) + (", ..." if len(known) > 20 else "")
+            raise LookupError(f"no node{f' of type {type}' if type else ''} matches {path!r}; there are {listed}")
+        return Selection(self, paths)
+
+    def _walk(self, prefix: str) -> Iterator[tuple[str, Node]]:
+        for node in self._graph.nodes:
+            yield prefix + node.id, node
+            if node.layer._body is not None:
+                yield from node.layer._body._walk(f"{prefix}{node.id}.")
+
+    def _edited(self, prefix: str, paths: Collection[str], edit: Callable[[Graph, Collection[str]], Graph]) -> Self:
+        """A block that is used in several places is copied, so only the selected uses change."""
+        edited_layers: dict[Layer, Layer] = {}
+        nodes = []
+        for node in self._graph.nodes:
+            body = node.layer._body
+            if body is not None and (inner := body._edited(f"{prefix}{node.id}.", paths, edit)) is not body:
+                edited_layers.setdefault(node.layer, copy.copy(node.layer))._body = inner
+            nodes.append(node)
+        ids = {node.id for node in nodes if prefix + node.id in paths}
+        if not ids and not edited_layers:
+            return self
+        nodes = [node._replace(layer=edited_layers.get(node.layer, node.layer)) for node in nodes]
+        edited = copy.copy(self)
+        edited._graph = edit(replace(self._graph, nodes=tuple(nodes)), ids)
+        return edited
+
+    def _write(self, library: _Library) -> spec_pb2.Block:
+        message = copy.deepcopy(self._header)
+        types = {node.layer: library.add(node.layer._body) for node in self._graph.nodes if node.layer._body}
+        message.nodes.extend(write_nodes(self._graph, types))
+        for output in message.outputs:
+            output.value = str(self._graph.results[output.name])
+        return message
+
+
+class Block(_Closed):
+    """A graph to use as a layer's type: `Layer(block, "id", **params)`."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Inputs,
+        outputs: Outputs,
+        *,
+        params: Mapping[str, Value | Param] | None = None,
+        role: str = "",
+        init: Mapping[str, Value] | None = None,
+        doc: str = "",
+    ) -> None:
+        header = spec_pb2.Block(name=name, role=role, init=write_values(init or {}), doc=doc)
+        super().__init__(header, inputs, outputs, params or {})
+
+
+class Model(_Closed):
+    """A whole spec, which a Client takes wherever it takes a file.
+
+    Blocks that are layers' types come along by themselves. `blocks` is for those that are only named, as slot values.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        outputs: Outputs,
+        *,
+        name: str = "",
+        params: Mapping[str, Value | Param] | None = None,
+        blocks: Sequence[Block] = (),
+        init: Mapping[str, Value] | None = None,
+        doc: str = "",
+    ) -> None:
+        header = spec_pb2.Block(name=name, init=write_values(init or {}), doc=doc)
+        super().__init__(header, inputs, outputs, params or {})
+        self._named_blocks = tuple(blocks)
+        self._request = spec_pb2.ModelSpec(version=SPEC_VERSION)
+        """All but the model: that of an opened spec has libraries and overrides."""
+
+    def to_proto(self) -> spec_pb2.ModelSpec:
+        library = _Library()
+        for block in self._named_blocks:
+            library.add(block)
+        model = self._write(library)
+        model.blocks.extend(library.messages.values())
+        request = copy.deepcopy(self._request)
+        request.model.CopyFrom(model)
+        return request
+
+
+Edited = TypeVar("Edited", bound=_Closed)
+
+
+@dataclass(frozen=True)
+class Selection(Generic[Edited]):
+    """Some nodes of a model or block. Each edit returns a new one, in which every other node keeps its id."""
+
+    _owner: Edited
+    paths: tuple[str, ...]
+
+    def replace(self, layer: Layer) -> Edited:
+        """Each node keeps its id and its inputs, and gets weights of its own."""
+        return self._edit(lambda graph, ids: edits.replace_layers(graph, ids, layer))
+
+    def with_params(self, **params: Value) -> Edited:
+        return self._edit(lambda graph, ids: edits.change_layers(graph, ids, lambda old: old.with_params(**params)))
+
+    def remove(self) -> Edited:
+        """What read a node then reads its first input."""
+        return self._edit(edits.remove)
+
+    def insert_after(self, layer: Layer) -> Edited:
+        """What read a node's first output then reads the new layer."""
+        return self._edit(lambda graph, ids: edits.insert_after(graph, ids, layer))
+
+    def _edit(self, edit: Callable[[Graph, Collection[str]], Graph]) -> Edited:
+        return self._owner._edited("", frozenset(self.paths), edit)
+
+
+class _Library:
+    """A model's blocks by name. Equal ones are written once, and different ones with one name are numbered."""
+
+    def __init__(self) -> None:
+        self.messages: dict[str, spec_pb2.Block] = {}
+        self._names: dict[Block | bytes, str] = {}
+
+    def add(self, block: Block) -> str:
+        if block not in self._names:
+            message = block._write(self)
+            content = message.SerializeToString(deterministic=True)
+            if content not in self._names:
+                if message.name in self.messages:
+                    message.name = free_name(message.name, self.messages, 2)
+                self._names[content] = message.name
+                self.messages[message.name] = message
+            self._names[block] = self._names[content]
+        return self._names[block]
+
+
+def write_param(name: str, given: Value | Param) -> spec_pb2.Param:
+    param = given if isinstance(given, Param) else Param(default=given, optional=given is None)
+    default = None if param.default is None else write_value(param.default, name)
+    return spec_pb2.Param(
+        name=name, type=param.type or "", default=default, role=param.role, optional=param.optional, doc=param.doc
+    )

@@ -1,0 +1,62 @@
+"""The edits of one graph. Each takes the ids of the nodes that were selected in it."""
+
+import copy
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from modelkiln.builder.graph import Graph, Node, Ref, default_id_stem, free_name, is_stored
+from modelkiln.builder.layers import Layer
+
+
+def change_layers(graph: Graph, ids: Collection[str], change: Callable[[Layer], Layer]) -> Graph:
+    """Nodes that had one layer between them, and so one set of weights, still do."""
+    changed = {layer: change(layer) for layer in dict.fromkeys(node.layer for node in graph.nodes if node.id in ids)}
+    nodes = (node._replace(layer=changed[node.layer]) if node.id in ids else node for node in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def replace_layers(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
+    names = graph.names()
+
+    def rewire(node: Node) -> Node:
+        """A formula's names for its tensors are not ports."""
+        was_formula = node.id in ids and bool(node.layer._node.expr) and not layer._node.expr
+        return node._replace(wires=tuple(("", ref) for ref in node.reads(names))) if was_formula else node
+
+    return change_layers(replace(graph, nodes=tuple(map(rewire, graph.nodes))), ids, lambda old: copy.copy(layer))
+
+
+def remove(graph: Graph, ids: Collection[str]) -> Graph:
+    if lost := next((ref for ref in graph.refs() if ref.node in ids and ref.selector), None):
+        raise ValueError(f"{lost.node} cannot be removed while {lost} is read")
+    names, stored = graph.names(), {node.id for node in graph.nodes if is_stored(node.layer)}
+    moves: dict[Ref, Ref] = {}
+    for node in graph.nodes:
+        if node.id in ids:
+            sources = sorted(node.reads(names), key=lambda ref: ref.node in stored)
+            if not sources:
+                raise ValueError(f"{node.id} cannot be removed, since it has no input to hand on")
+            moves[Ref(node.id)] = sources[0]
+    for ref in moves:
+        passed = {ref}
+        while moves[ref] in moves and moves[ref] not in passed:
+            passed.add(moves[ref])
+            moves[ref] = moves[moves[ref]]
+    return graph.rewired((node for node in graph.nodes if node.id not in ids), moves)
+
+
+def insert_after(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
+    # An id would hide a param of the same name from the formulas that use it.
+    taken = graph.names() | {ref.node for node in graph.nodes for ref in node.mentions()}
+    nodes, moves = [], {}
+    for node in graph.nodes:
+        nodes.append(node)
+        if node.id in ids:
+            # Named after the node that it follows, so that its weights do not depend on what else is selected.
+            name = layer._node.id or default_id_stem(layer)
+            name = name if layer._node.id and len(ids) == 1 else f"{node.id}_{name}"
+            name = free_name(name, taken, 2) if name in taken else name
+            taken.add(name)
+            nodes.append(Node(name, copy.copy(layer), (("", Ref(node.id)),)))
+            moves[Ref(node.id)] = Ref(name)
+    return graph.rewired(nodes, moves, exempt={ref.node for ref in moves.values()})

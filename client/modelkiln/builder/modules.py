@@ -1,0 +1,53 @@
+"""Layers that are Python classes. Only the class's name is sent, and the server must have it and allow it."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+from modelkiln.builder.layers import Layer
+from modelkiln.builder.values import write_value
+
+Arguments = ParamSpec("Arguments")
+
+
+def nn_module(factory: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Layer:
+    """The layer that `factory(*args, **kwargs)` makes on the server. The arguments must be plain, finite data."""
+    name = _importable_name(factory)
+    for position, value in enumerate(args, start=1):
+        write_value(value, f"argument {position} of {factory.__name__}", finite=True)
+    for keyword, value in kwargs.items():
+        write_value(value, f"argument {keyword} of {factory.__name__}", finite=True)
+    _check_signature(factory, args, kwargs)
+    params: dict[str, Any] = {"factory": name, "args": args, "kwargs": kwargs}
+    return Layer("NnModule@1", **params)
+
+
+def _importable_name(factory: object) -> str:
+    if not isinstance(factory, type) and not inspect.isfunction(factory):
+        kind = type(factory).__name__
+        raise TypeError(
+            f"nn_module takes a class or a function, and this is a live {kind}: pass that and its arguments"
+        )
+    module, name = factory.__module__, factory.__qualname__
+    if name.endswith("<lambda>"):
+        raise TypeError("nn_module cannot take a lambda, which has no name for a server to find it by")
+    if "." in name:
+        raise TypeError(f"{name} is local to a function or class, and a server finds only top-level names")
+    if module == "__main__":
+        raise TypeError(f"{name} is defined in the running script: move it to a module that the server has")
+    if getattr(sys.modules.get(module), name, None) is not factory:
+        raise TypeError(f"{module}:{name} does not lead back to this object, so a server would find something else")
+    return f"{module}:{name}"
+
+
+def _check_signature(factory: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    try:
+        bound = inspect.signature(factory).bind_partial(*args, **kwargs).arguments
+    except TypeError as error:
+        raise TypeError(f"{factory.__name__} {error}") from None
+    except ValueError:  # A class written in C may have no signature; the server checks the call all the same.
+        return
+    for name, stage in (("device", "loaded"), ("dtype", "compiled")):
+        if bound.get(name, kwargs.get(name)) is not None:
+            raise TypeError(f"argument {name} of {factory.__name__} is chosen when the model is {stage}: leave it out")

@@ -1,0 +1,143 @@
+"""`modelkiln compile`."""
+
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from modelkiln.cli.options import (
+    DtypeOption,
+    JsonOption,
+    ServerOptions,
+    SourceOptions,
+    folder_error,
+    parse_pairs,
+    read_spec,
+)
+from modelkiln.cli.output import print_diagnostics, print_json, print_line, progress_bars
+from modelkiln.errors import ModelkilnError
+from modelkiln.text import format_bytes, plural
+
+if TYPE_CHECKING:
+    from modelkiln.report import Diagnostic
+    from modelkiln.result import CompileResult
+
+_CHECKPOINT = "Trained weights"
+
+
+class Format(StrEnum):
+    SAFETENSORS = "safetensors"
+    TORCHSCRIPT = "torchscript"
+    PT2 = "pt2"
+    ONNX = "onnx"
+    PYTHON = "python"
+
+
+class Mode(StrEnum):
+    TRAIN = "train"
+    EVAL = "eval"
+
+
+def compile_spec(
+    spec: Annotated[
+        str,
+        typer.Argument(metavar="SPEC", help="A file, - for standard input, a preset's name, or a manifest's digest."),
+    ],
+    source: SourceOptions,
+    server: ServerOptions,
+    formats: Annotated[
+        list[Format] | None,
+        typer.Option("--format", "-f", metavar="FORMAT", help=f"Any of {', '.join(Format)}; the first by default."),
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")] = Path("out"),
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same weights.")] = 0,
+    dtype: DtypeOption = None,
+    mode: Annotated[Mode | None, typer.Option(help="For formats that fix one; eval by default.")] = None,
+    check_inputs: Annotated[
+        bool, typer.Option("--check-inputs", help="Make the module name any input that breaks its contract.")
+    ] = False,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A safetensors checkpoint to use.", rich_help_panel=_CHECKPOINT),
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Replace the start of its keys.", rich_help_panel=_CHECKPOINT),
+    ] = None,
+    partial: Annotated[
+        bool,
+        typer.Option("--partial", help="Seed what it lacks, and ignore what is extra.", rich_help_panel=_CHECKPOINT),
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Build a model, and write its files and manifest.json."""
+    if not 0 <= seed < 2**64:
+        raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
+    if weights is None and (rename or partial):
+        raise typer.BadParameter("it needs --weights", param_hint="--rename" if rename else "--partial")
+    if str(output) == "-":
+        raise typer.BadParameter("it takes a folder, since a build has several files", param_hint="--output")
+    renames = parse_pairs("--rename", "OLD=NEW", rename, may_be_blank=True)
+    try:
+        with server.connect() as kiln, progress_bars() as progress:
+            result = kiln.compile(
+                read_spec(spec),
+                formats,
+                output=output,
+                progress=progress,
+                seed=seed,
+                dtype=dtype,
+                mode=mode,
+                check_inputs=check_inputs,
+                weights=weights,
+                renames=renames,
+                partial=partial,
+                **source.arguments(),
+            )
+    except ModelkilnError as error:
+        cause = folder_error(spec, error.diagnostics) or error
+        if as_json:
+            print_json({"file": spec, "ok": False, "error": cause.message, **_diagnostics(*cause.diagnostics)})
+        raise cause from None
+    print_diagnostics([*result.warnings, *result.failures])
+    if as_json:
+        print_json({"file": spec, **_describe(result)})
+    else:
+        _print_result(result)
+    if result.failures:
+        raise typer.Exit(1)
+
+
+def _describe(result: "CompileResult") -> dict[str, Any]:
+    manifest, paths = result.manifest, {path.name: str(path) for path in result.paths}
+    return {
+        "ok": not result.failures,
+        "cache_hit": result.cache_hit,
+        "manifest_digest": manifest.digest,
+        "parameter_count": manifest.parameter_count,
+        "files": [
+            {
+                "path": paths[file.name],
+                **{key: getattr(file, key) for key in ("name", "format", "digest", "size_bytes")},
+            }
+            for file in manifest.files
+            if file.name in paths
+        ],
+        **_diagnostics(*result.warnings, *result.failures),
+    }
+
+
+def _diagnostics(*diagnostics: "Diagnostic") -> dict[str, Any]:
+    return {"diagnostics": [asdict(diagnostic) for diagnostic in diagnostics]}
+
+
+def _print_result(result: "CompileResult") -> None:
+    manifest = result.manifest
+    sizes = {file.name: file.size_bytes for file in manifest.files}
+    width = max(len(str(path)) for path in result.paths)
+    for path in result.paths:
+        print_line(f"{path!s:{width}}  {format_bytes(sizes.get(path.name, len(manifest.content))):>9}")
+    origin = "from the cache" if result.cache_hit else "built"
+    print_line(f"{plural(manifest.parameter_count, 'parameter')}, {origin}; manifest {manifest.digest}")

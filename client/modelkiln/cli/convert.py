@@ -1,0 +1,55 @@
+"""`modelkiln convert`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from modelkiln.cli.options import ServerOptions, SourceOptions, SpecArgument, folder_error, read_spec
+from modelkiln.cli.output import print_diagnostics, write
+from modelkiln.errors import ModelkilnError
+
+
+class Notation(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+    MLNODE = "mlnode"
+
+
+def convert(
+    spec: SpecArgument,
+    source: SourceOptions,
+    server: ServerOptions,
+    to: Annotated[
+        Notation | None,
+        typer.Option(case_sensitive=False, help="The notation to write; by default the output's, or else yaml."),
+    ] = None,
+    expanded: Annotated[bool, typer.Option("--expanded", help="One flat graph: no blocks or repeats.")] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Standard output by default.")
+    ] = None,
+) -> None:
+    """Write a spec in another notation."""
+    try:
+        with server.connect() as kiln:
+            conversion = kiln.convert(
+                read_spec(spec), to or _notation_of(output), expanded=expanded, **source.arguments()
+            )
+    except ModelkilnError as error:
+        raise folder_error(spec, error.diagnostics) or error from None
+    print_diagnostics(conversion.warnings)
+    content = conversion.text.encode()
+    if output is None or str(output) == "-":
+        write(content)
+    else:
+        from modelkiln.files import write_file
+
+        write_file(output, content)
+
+
+def _notation_of(output: Path | None) -> Notation:
+    name = output.name.lower() if output else ""
+    if name.endswith((".mlnode.json", ".mlnode")):
+        return Notation.MLNODE
+    return Notation.JSON if name.endswith(".json") else Notation.YAML

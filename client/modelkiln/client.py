@@ -1,0 +1,251 @@
+"""The client: every call that a server offers, with deadlines, retries and checks built in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from modelkiln.components import ComponentInfo, Registry, ServerInfo
+from modelkiln.errors import InvalidSpecError
+from modelkiln.manifest import Manifest
+from modelkiln.private_server import PrivateOptions, PrivateServer, choose_server
+from modelkiln.report import Diagnostic, Report
+from modelkiln.requests import (
+    BuildOptions,
+    SourceOptions,
+    Spec,
+    compile_order,
+    is_digest,
+    model_source,
+    pinned_order,
+    validate_request,
+)
+from modelkiln.result import CompileResult, Conversion
+from modelkiln.settings import Settings, StrPath
+from modelkiln.transport.builds import Builds
+from modelkiln.transport.connection import Connection
+from modelkiln.transport.operation import Operation, ProgressCallback
+from modelkiln.v1 import compiler_pb2, report_pb2
+
+if TYPE_CHECKING:
+    import torch
+
+Module = TypeVar("Module", bound="torch.nn.Module")
+
+
+class Client:
+    """A connection to a modelkiln server, which threads and forked processes can share.
+
+    `server` is "HOST:PORT", or any gRPC target. Arguments that are left out come from MODELKILN_SERVER,
+    MODELKILN_TOKEN and so on. If no server is named, a private one is started, which never outlives this process;
+    `cache_dir`, `allow_factories` ("package.module:Class") and `allow_models` (hub ids, folders) are for that one.
+
+    Any certificate turns TLS on, and `tls=True` does so with the default roots. `timeout` is in seconds, and covers
+    the whole of a method, retries included. `local_cache` is a folder in which the processes of one host share files.
+    """
+
+    def __init__(
+        self,
+        server: str | PrivateServer | None = None,
+        *,
+        token: str | None = None,
+        tls: bool | None = None,
+        ca_cert: StrPath | None = None,
+        client_cert: StrPath | None = None,
+        client_key: StrPath | None = None,
+        timeout: float | None = None,
+        retries: int | None = None,
+        local_cache: StrPath | None = None,
+        cache_dir: StrPath | None = None,
+        allow_factories: Iterable[str] = (),
+        allow_models: Iterable[str] = (),
+    ) -> None:
+        started = server if isinstance(server, PrivateServer) else None
+        settings = Settings.resolve(
+            server=None if started else server,
+            token=token,
+            tls=tls,
+            ca_cert=ca_cert,
+            client_cert=client_cert,
+            client_key=client_key,
+            timeout=timeout,
+            retries=retries,
+            local_cache=local_cache,
+        )
+        self._last_manifest: Manifest | None = None
+        self._private = PrivateOptions(cache_dir, tuple(allow_factories), tuple(allow_models))
+        self._connection = Connection(settings, started or choose_server(settings, self._private))
+
+    def validate(
+        self,
+        spec: Spec,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        dtype: object = None,
+        nodes: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> Report:
+        """Checks a model. An invalid spec is not an error: the report says what is wrong with it.
+
+        With `sizes`, such as {"B": 8}, the constraints are checked and shapes come back in integers.
+        `nodes=True` fetches `report.nodes` in this call, and not when they are first looked at.
+        """
+        request = validate_request(model_source(spec, **options), sizes, dtype, nodes)
+
+        def ask(include_nodes: bool) -> report_pb2.Report:
+            request.include_nodes = include_nodes
+            with self._operation(timeout) as operation:
+                return operation.call(lambda stub: stub.Validate, request).report
+
+        return Report.from_proto(ask(nodes), None if nodes else lambda: ask(True))
+
+    def compile(
+        self,
+        spec: Spec | Manifest,
+        formats: Iterable[str] | None = None,
+        *,
+        output: StrPath | None = None,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> CompileResult:
+        """Builds a model, or finds it in the server's cache. The default format is "safetensors".
+
+        With `output`, the files are written to that folder while they are being made. Without it only the manifest
+        is fetched, and `result.save()` gets the files. A manifest or its digest, as `spec`, means exactly that build.
+        If only some formats can be built, `result.failures` says why.
+        """
+        order = compile_order(spec, formats, options)
+        with self._builds(timeout, progress) as builds:
+            build = builds.use(order, lambda build: build) if output is None else builds.save(order, Path(output))
+        self._last_manifest = build.manifest
+        return CompileResult(build, order, self._builds)
+
+    def load(
+        self,
+        spec: Spec | Manifest,
+        *,
+        device: torch.device | str | int = "cpu",
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> torch.nn.Module:
+        """A plain, trainable module. On the device "meta" it has no weights, and none are made or fetched.
+
+        This runs the model.py that the server wrote, so it trusts the server, as loading TorchScript does.
+        """
+        from modelkiln.loading.load import load
+
+        with self._builds(timeout, progress) as builds:
+            return load(builds, self._pinned(builds, spec) if is_digest(spec) else spec, device, options)
+
+    def fill(
+        self,
+        model: Module,
+        manifest: Manifest | str,
+        *,
+        device: torch.device | str | int | None = None,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> Module:
+        """Gives a module a build's weights, in place, fetching only what this rank holds of each.
+
+        The module may be sharded by FSDP2 or tensor parallelism, or lack some layers. Tensors on meta get memory on
+        `device`, which defaults to that of their mesh, or to the CPU.
+        """
+        from modelkiln.loading.weights import fill
+
+        with self._builds(timeout, progress) as builds:
+            fill(model, self._pinned(builds, manifest), builds.blobs, device)
+        return model
+
+    def read_tensors(
+        self,
+        manifest: Manifest | str,
+        keys: Iterable[str] | Mapping[str, slice | None],
+        *,
+        timeout: float | None = None,
+        progress: ProgressCallback | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Some of a build's tensors by their state-dict keys, or runs of their rows: {"head.weight": slice(0, 8)}."""
+        from modelkiln.loading.weights import read_rows
+
+        wanted = keys if isinstance(keys, Mapping) else dict.fromkeys([keys] if isinstance(keys, str) else keys)
+        with self._builds(timeout, progress) as builds:
+            return read_rows(self._pinned(builds, manifest), wanted, builds.blobs)
+
+    def convert(
+        self,
+        spec: Spec,
+        to: str = "yaml",
+        *,
+        expanded: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> Conversion:
+        """The spec as "yaml", "json" or "mlnode". `expanded` writes one flat graph, with no blocks or repeats."""
+        request = compiler_pb2.ConvertRequest(source=model_source(spec, **options), notation=to, expanded=expanded)
+        with self._operation(timeout) as operation:
+            reply = operation.call(lambda stub: stub.Convert, request)
+        diagnostics = [Diagnostic.from_proto(diagnostic) for diagnostic in reply.diagnostics]
+        if not reply.HasField("document"):
+            raise InvalidSpecError(f"the spec cannot be written as {to}", diagnostics)
+        return Conversion(reply.document.content.decode(), diagnostics)
+
+    def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
+        """What a node's type may name, and the presets; or only what can fill a slot of one role."""
+        request = compiler_pb2.ListComponentsRequest(role=role or "")
+        with self._operation(timeout) as operation:
+            return Registry.from_proto(operation.call(lambda stub: stub.ListComponents, request))
+
+    def get_component(self, name: str, *, timeout: float | None = None) -> ComponentInfo:
+        """By "name", "role/name" or "name@version", with the JSON Schema of its params."""
+        request = compiler_pb2.GetComponentRequest(name=name)
+        with self._operation(timeout) as operation:
+            return ComponentInfo.from_proto(operation.call(lambda stub: stub.GetComponent, request).component)
+
+    def server_info(self, *, timeout: float | None = None) -> ServerInfo:
+        request = compiler_pb2.GetServerInfoRequest()
+        with self._operation(timeout) as operation:
+            return ServerInfo.from_proto(operation.call(lambda stub: stub.GetServerInfo, request))
+
+    def close(self) -> None:
+        """Closes the channel, and stops a private server. Results stay usable, by connecting again."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Client of {self._connection}>"
+
+    def __reduce__(self) -> tuple[Callable[[], Client], tuple[Any, ...]]:
+        """A spawned process gets a client with the same settings."""
+        return partial(type(self), **asdict(self._connection.settings), **asdict(self._private)), ()
+
+    @contextmanager
+    def _operation(self, timeout: float | None, progress: ProgressCallback | None = None) -> Iterator[Operation]:
+        with self._connection.in_use():
+            yield Operation(self._connection, timeout, progress)
+
+    @contextmanager
+    def _builds(self, timeout: float | None, progress: ProgressCallback | None) -> Iterator[Builds]:
+        with self._operation(timeout, progress) as operation:
+            yield Builds(operation)
+
+    def _pinned(self, builds: Builds, manifest: Manifest | str) -> Manifest:
+        """A rank names one digest to `load` and then to `fill`, and what a digest names never changes."""
+        if isinstance(manifest, Manifest):
+            return manifest
+        known = self._last_manifest
+        if known is None or known.digest != manifest:
+            known = self._last_manifest = builds.compile(pinned_order(manifest)).manifest
+        return known

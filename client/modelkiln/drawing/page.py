@@ -1,0 +1,130 @@
+"""The model as one HTML file, in which blocks fold and unfold.
+
+Every panel is painted here and travels as text, and the script only shows those that are unfolded, so a page of ten
+thousand nodes opens as fast as a small one. Its content security policy forbids every request and any other script.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import json
+from collections import deque
+from string import Template
+from typing import Any
+
+from modelkiln.drawing import wording
+from modelkiln.drawing.outline import Item, Outline, source_name
+from modelkiln.drawing.painting import asset, paint
+from modelkiln.drawing.panels import Panels
+from modelkiln.drawing.picture import GAP, worth_unfolding
+from modelkiln.report import Diagnostic, Report
+from modelkiln.text import format_bytes
+
+_MAX_ITEMS = 25_000
+"""Past this many, the blocks that are deepest stay folded."""
+_MAX_VALUE_CELLS = 2000
+
+
+def to_html(report: Report) -> str:
+    """A whole page, which needs no other file and no network."""
+    script = asset("page.js")
+    # With no "<" in it, nothing in the data can end its element.
+    data = json.dumps({"gap": GAP._asdict(), "items": _items(report)}, separators=(",", ":")).replace("<", "\\u003c")
+    return Template(asset("page.html")).substitute(
+        title=html.escape(wording.title(report)),
+        summary=wording.summary(report),
+        style=asset("graph.css") + asset("page.css"),
+        data=data,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def to_frame(report: Report) -> str:
+    """The page in a sandboxed frame, for a notebook: it shares no style, name or script with what is around it."""
+    return (
+        f'<iframe title="{html.escape(wording.title(report))}" sandbox="allow-scripts" '
+        f'style="width: 100%; height: 640px; border: 0; resize: vertical" srcdoc="{html.escape(to_html(report))}">'
+        "</iframe>"
+    )
+
+
+def _items(report: Report) -> list[dict[str, Any]]:
+    """The model, and then its items from the outside in. Each gives its parent, and a panel its boxes, by index."""
+    outline = Outline(report)
+    panels = Panels(outline)
+    unfolded = worth_unfolding(panels)
+    records = [_model_record(outline)]
+    waiting: deque[tuple[int, Item | None]] = deque([(0, None)] if outline.items else [])
+    while waiting:
+        index, item = waiting.popleft()
+        if item and len(records) > _MAX_ITEMS and not item.holds_error:
+            records[index]["doc"] = f"Its contents are left out: a page holds {_MAX_ITEMS:,} nodes."
+            continue
+        painted = paint(panels.of(item))
+        boxes = list(range(len(records), len(records) + len(painted.frames)))
+        records[index]["panel"] = {"markup": painted.markup, "size": painted.size._asdict(), "boxes": boxes}
+        records[index]["unfolded"] = item is None or item in unfolded
+        for child, frame in painted.frames.items():
+            if child.children:
+                waiting.append((len(records), child))
+            records.append(_record(child, outline) | {"parent": index, "frame": frame})
+    return records
+
+
+def _model_record(outline: Outline) -> dict[str, Any]:
+    report = outline.report
+    tables = {
+        "Inputs": [(tensor.name, tensor) for tensor in report.inputs],
+        "Outputs": [(tensor.name, tensor) for tensor in report.outputs],
+        "Constraints": [(constraint,) for constraint in report.constraints],
+        "Size": _figures(report.parameter_count, report.weight_bytes, report.macs) if report.valid else [],
+    }
+    return {"name": wording.title(report), "tables": _tables(tables), "diagnostics": _diagnostics(outline.unplaced)}
+
+
+def _record(item: Item, outline: Outline) -> dict[str, Any]:
+    node = item.node
+    inputs = [
+        (edge.port, f"{outline.tensor(node.parent, edge) or 'unknown'} from {source_name(edge, node.parent)}")
+        for edge in (node.inputs if node.kind != "section" else ())
+    ]
+    tables = {
+        "Params": [(name, json.dumps(value, ensure_ascii=False)) for name, value in node.params.items()],
+        "Contracts": [(contract,) for contract in node.contracts],
+        "Inputs": inputs,
+        "Outputs": [(tensor.name, tensor) for tensor in node.outputs],
+        "Size": _figures(node.parameter_count, node.weight_bytes, node.macs),
+    }
+    about = [node.type, f"{item.copies} copies" * (item.copies > 1), f"line {node.line}" * bool(node.line)]
+    record = {
+        "name": wording.one_line(".".join(filter(None, [node.parent, item.name]))),
+        "about": wording.one_line(", ".join(filter(None, about))),
+        "doc": node.doc,
+        "tables": _tables(tables),
+        "diagnostics": _diagnostics(item.diagnostics),
+    }
+    return {name: value for name, value in record.items() if value}
+
+
+def _figures(parameter_count: int, weight_bytes: int, macs: int | str) -> list[tuple[str, str]]:
+    rows = [
+        ("parameters", parameter_count, f"{parameter_count:,}"),
+        ("weights", weight_bytes, format_bytes(weight_bytes)),
+        ("MACs", macs, macs if isinstance(macs, str) else f"{macs:,}"),
+    ]
+    return [(name, shown) for name, value, shown in rows if value]
+
+
+def _tables(tables: dict[str, Any]) -> dict[str, list[list[str]]]:
+    return {
+        heading: [[wording.clipped(str(cell), _MAX_VALUE_CELLS) for cell in row] for row in rows]
+        for heading, rows in tables.items()
+        if rows
+    }
+
+
+def _diagnostics(diagnostics: list[Diagnostic]) -> list[dict[str, str]]:
+    return [{"severity": each.severity, "text": "\n".join(map(wording.one_line, each.lines()))} for each in diagnostics]

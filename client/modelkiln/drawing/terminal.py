@@ -1,0 +1,95 @@
+"""The model as a table for the terminal, with a tree in its first column.
+
+The columns are padded here: rich's own tables measure and wrap each cell, which takes seconds for ten thousand rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import typer
+from rich.cells import cell_len
+
+from modelkiln.drawing.outline import Item, Outline
+from modelkiln.drawing.wording import TIMES, clipped, count_text, cut, one_line, shape_text, summary, title
+from modelkiln.report import Report
+from modelkiln.text import format_bytes
+
+_HEADINGS = ["node", "type", "output", "params", "bytes", "MACs"]
+_NAME, _TYPE, _OUTPUT, _PARAMS, _BYTES, _MACS = range(len(_HEADINGS))
+_GAP = "  "
+_MAX_CELLS = {_NAME: 120, _TYPE: 36, _OUTPUT: 80, _MACS: 48}
+_SQUEEZES = [(_MACS, 16), (_TYPE, 18), (_OUTPUT, 24), (_MACS, 8), (_TYPE, 9), (_OUTPUT, 16), (_NAME, 16)]
+"""How far each column gives way, in turn, in a narrow terminal."""
+_COLOURS = {"error": "red", "warning": "yellow"}
+
+
+def tree_lines(report: Report, *, width: int | None = None, depth: int | None = None) -> Iterator[str]:
+    """With the escape codes of colours, which `typer.echo` drops where they are unwanted."""
+    items = list(_branches(Outline(report).items, None, depth))
+    rows = [_HEADINGS, *(_cells(guide, item) for guide, item in items)]
+    widths = _widths(rows, width)
+    if items:
+        yield typer.style(_line(_HEADINGS, widths), dim=True)
+    for (_, item), row in zip(items, rows[1:], strict=True):
+        line = _line(row, widths)
+        colour = _COLOURS.get(item.state)
+        yield typer.style(line, fg=colour, bold=bool(item.children)) if colour or item.children else line
+    if items:
+        yield ""
+    yield typer.style(f"{title(report)}: {summary(report)}", bold=True)
+    if report.valid:
+        yield from _signature(report)
+
+
+def _branches(items: list[Item], stem: str | None, depth: int | None) -> Iterator[tuple[str, Item]]:
+    """`stem` is None at the top, which needs no guides."""
+    for item in items:
+        fork, onward = ("└ ", "  ") if item is items[-1] else ("├ ", "│ ")
+        yield ("" if stem is None else stem + fork), item
+        if depth != 1:
+            yield from _branches(item.children, "" if stem is None else stem + onward, depth and depth - 1)
+
+
+def _cells(guide: str, item: Item) -> list[str]:
+    node = item.node
+    copies = f" {TIMES}{item.copies}" if item.copies > 1 else ""
+    outputs = ", ".join(shape_text(tensor.shape) for tensor in node.outputs)
+    return [
+        guide + clipped(item.name, 48) + copies,
+        one_line(node.type),
+        "failed" if item.state == "error" else one_line(outputs) or "?",
+        f"{node.parameter_count:,}" if node.parameter_count else "",
+        format_bytes(node.weight_bytes) if node.weight_bytes else "",
+        one_line(count_text(node.macs)) if node.macs else "",
+    ]
+
+
+def _widths(rows: list[list[str]], available: int | None) -> list[int]:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for column, most in _MAX_CELLS.items():
+        widths[column] = min(widths[column], most)
+    for column, least in _SQUEEZES if available else ():
+        excess = sum(widths) + len(_GAP) * (len(widths) - 1) - (available or 0)
+        widths[column] -= max(0, min(excess, widths[column] - least))
+    return widths
+
+
+def _line(row: list[str], widths: list[int]) -> str:
+    cells = []
+    for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+        shown = cut(cell, width)
+        padding = " " * (width - cell_len(shown))
+        cells.append(padding + shown if column in (_PARAMS, _BYTES) else shown + padding)
+    return _GAP.join(cells).rstrip()
+
+
+def _signature(report: Report) -> Iterator[str]:
+    rows = [
+        *(("input", f"{tensor.name}: {tensor}") for tensor in report.inputs),
+        *(("output", f"{tensor.name}: {tensor}") for tensor in report.outputs),
+        *(("needs", constraint) for constraint in report.constraints),
+    ]
+    if isinstance(report.macs, str):
+        rows += [("MACs", report.macs), ("hint", "for numbers, give each symbol a value with --size NAME=N")]
+    return (f"  {label:6} {one_line(value)}" for label, value in rows)

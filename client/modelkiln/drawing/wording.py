@@ -1,0 +1,52 @@
+"""Figures and users' text, cut down to what a person can take in at a glance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.cells import cell_len, set_cell_size
+
+from modelkiln.report import Report, Size
+from modelkiln.text import format_bytes, plural, printable
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def one_line(text: str) -> str:
+    """Without the control characters that would steer a terminal, or that XML forbids."""
+    return printable(" ".join(text.split()))
+
+
+def clipped(text: str, cells: int) -> str:
+    return cut(one_line(text), cells)
+
+
+def cut(line: str, cells: int) -> str:
+    return line if cell_len(line) <= cells else set_cell_size(line, cells - 1).rstrip() + "…"
+
+
+def count_text(count: Size) -> str:
+    if isinstance(count, str):
+        return count
+    for power, prefix in enumerate(["", *"KMGTPE"]):
+        if 2 * count < 1999 * 1000**power:  # From 999.5 on, three digits would round up to four.
+            return f"{count / 1000**power:.3g}{prefix}"
+    return f"{count:,}"
+
+
+def shape_text(shape: Sequence[Size]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def title(report: Report) -> str:
+    return one_line(report.name) or "model"
+
+
+def summary(report: Report) -> str:
+    """An invalid spec's totals would leave out whatever failed, so its errors are counted instead."""
+    if not report.valid:
+        return plural(len(report.errors), "error")
+    totals = [plural(report.parameter_count, "parameter"), format_bytes(report.weight_bytes)]
+    if isinstance(report.macs, int):
+        totals.append(f"{count_text(report.macs)} multiply-accumulates")
+    return ", ".join(totals)

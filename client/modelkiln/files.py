@@ -1,0 +1,101 @@
+"""Local files: read with clear errors, and written so that they appear whole or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from modelkiln.digests import Hasher
+from modelkiln.errors import FileError
+
+CHUNK_BYTES = 1 << 20
+_MAX_READ_BYTES = 256 << 20  # Far past any spec. A checkpoint given in place of one must not fill memory.
+
+
+@contextmanager
+def file_errors(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror or str(error)
+        raise FileError(f"cannot {verb} {path}: {reason[:1].lower()}{reason[1:]}") from None
+
+
+def read_file(path: Path) -> bytes:
+    """The whole of a small file."""
+    content = bytearray()
+    for chunk in read_chunks(path):
+        content += chunk
+        if len(content) > _MAX_READ_BYTES:
+            raise FileError(f"cannot read {path}: it is larger than {_MAX_READ_BYTES >> 20} MiB")
+    return bytes(content)
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with file_errors("read", path), path.open("rb") as file:
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with file_errors("write", path):
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # A pipe, say, which must not be replaced.
+            path.write_bytes(content)
+            return
+    with closing(PartialFile(path)) as file:
+        file.append(content)
+        file.publish()
+
+
+def digest_of_file(path: Path) -> str:
+    with file_errors("read", path), path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+class PartialFile:
+    """A file on its way to `path`, under a hidden name until it is published."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = 0
+        self._hidden = path.parent / f".{path.name}.{os.urandom(6).hex()}.partial"
+        with file_errors("write", path):
+            if path.is_dir():
+                raise IsADirectoryError("it is a folder")
+            self._file = self._hidden.open("xb")
+        self._hasher = Hasher()
+
+    def append(self, data: bytes) -> None:
+        self.size += len(data)
+        self._hasher.update(data)
+        with file_errors("write", self.path):
+            self._file.write(data)
+
+    def digest(self) -> str:
+        return self._hasher.digest()
+
+    def restart(self) -> None:
+        self._hasher.close()
+        self.size, self._hasher = 0, Hasher()
+        with file_errors("write", self.path):
+            self._file.seek(0)
+            self._file.truncate()
+
+    def finish(self) -> None:
+        """Every failure to write has been raised by the time this returns."""
+        with file_errors("write", self.path):
+            self._file.close()
+
+    def publish(self) -> None:
+        self.finish()
+        with file_errors("write", self.path):
+            self._hidden.replace(self.path)
+
+    def close(self) -> None:
+        """Discards it, unless it was published."""
+        self._hidden.unlink(missing_ok=True)
+        self._hasher.close()
+        self._file.raw.close()  # What is still buffered is unwanted, and may not fit on the disk.

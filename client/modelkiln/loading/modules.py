@@ -1,0 +1,60 @@
+"""Making a module without making its weights, and later giving it memory for them, with its ties kept."""
+
+from __future__ import annotations
+
+import importlib
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from modelkiln.errors import LoadError
+from modelkiln.loading.source import import_source
+from modelkiln.manifest import Manifest
+
+Device = torch.device | str | int
+
+
+def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
+    """A module whose weights are yet to be filled."""
+    for plugin in manifest.plugins:
+        try:
+            importlib.import_module(plugin.module)
+        except ImportError as error:
+            raise LoadError(
+                f"this model uses the plugin {plugin.library} ({plugin.version}), and its module {plugin.module} "
+                f"cannot be imported here: {error}\n  hint: install it at the client as it is at the server"
+            ) from error
+    kind: Callable[[], nn.Module] = import_source(source).Model
+    if not manifest.plugins:
+        with torch.device("meta"):
+            return kind()
+    # A plugin may compute buffers that are not stored, which only a real constructor gives values to.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        model = kind()
+    if not on_meta:
+        # Going through meta would replace its parameters, and a plugin may hold a second reference to one.
+        return model
+    stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
+    _convert(model, lambda tensor: tensor.to("meta") if id(tensor) in stored else tensor)
+    return model
+
+
+def materialize(model: nn.Module, device: Device) -> None:
+    """Moves a module to `device`. What was on meta gets memory that holds nothing yet."""
+    _convert(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+
+def _convert(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """`Module.to_empty` would do, but that it unties shared tensors and wipes those that have values."""
+    places = defaultdict(list)
+    for module in model.modules():
+        members = module.named_parameters, module.named_buffers
+        for name, tensor in [each for named in members for each in named(recurse=False, remove_duplicate=False)]:
+            places[id(tensor)].append((module, name))
+    # Through `_apply`, since recurrent layers and FSDP2 override it to refresh what they hold.
+    model._apply(convert)
+    for (owner, owned), *others in places.values():
+        for module, name in others:
+            setattr(module, name, getattr(owner, owned))

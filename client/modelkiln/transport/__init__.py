@@ -1,0 +1,1 @@
+"""Getting messages and bytes from a server: the channel, deadlines and retries, checked downloads."""

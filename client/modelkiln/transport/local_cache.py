@@ -1,0 +1,71 @@
+"""Whole files by digest, in a folder that the ranks of one host share, so that one downloads and the rest wait.
+
+Nothing in it is trusted: whoever reads a file checks it, and discards it if it is damaged. So any file may be deleted
+at any time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from modelkiln.files import PartialFile, file_errors
+from modelkiln.manifest import FileInfo
+from modelkiln.transport.operation import Operation
+
+_LOCK_POLL_SECONDS = 0.05
+
+
+class LocalCache:
+    def __init__(self, folder: Path, operation: Operation) -> None:
+        self._folder = folder / "v1" / "sha256"
+        self._operation = operation
+
+    def open(self, file: FileInfo) -> BinaryIO | None:
+        path = self._path(file)
+        with file_errors("read", path):
+            try:
+                return path.open("rb")
+            except FileNotFoundError:
+                return None
+
+    def ensure(self, file: FileInfo, download: Callable[[PartialFile], None]) -> None:
+        path = self._path(file)
+        if path.exists():
+            return
+        with self._locked(path):
+            if not path.exists():
+                for abandoned in self._folder.glob(f".{path.name}.*.partial"):
+                    abandoned.unlink(missing_ok=True)
+                with closing(PartialFile(path)) as partial:
+                    download(partial)
+                    partial.publish()
+
+    def discard(self, file: FileInfo) -> None:
+        with file_errors("remove", self._path(file)):
+            self._path(file).unlink(missing_ok=True)
+
+    def _path(self, file: FileInfo) -> Path:
+        return self._folder / file.digest.removeprefix("sha256:")
+
+    @contextmanager
+    def _locked(self, path: Path) -> Iterator[None]:
+        """The lock is the kernel's, so a rank that dies with it holds nobody up."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(path.with_suffix(".lock"), blocking=False)
+        while not lock.is_locked:
+            with file_errors("write to", self._folder):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                try:
+                    lock.acquire()
+                    break
+                except Timeout:
+                    pass
+            self._operation.sleep(_LOCK_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            lock.release()
