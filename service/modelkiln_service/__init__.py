@@ -1,0 +1,1 @@
+"""The modelkiln service: bytes -> Spec -> Plan -> artifacts -> store -> stream."""

@@ -1,0 +1,91 @@
+"""The checks that the shape rules of layers and of formula functions have in common."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes.constraints import Constraints
+from modelkiln_service.shapes.dtypes import DType
+from modelkiln_service.shapes.sizes import Size, cancel, divide_exactly, product
+from modelkiln_service.shapes.tensors import Shape, format_shape
+
+
+@dataclass(kw_only=True)
+class Checker:
+    """One node's view of the analysis. Its methods raise `Problem`."""
+
+    constraints: Constraints
+    dtype: DType
+    """The dtype that the model is compiled in, and so that of every parameter."""
+    warnings: list[Problem] = field(default_factory=list)
+    macs: Size = 0
+    """A rule adds the multiply-accumulates of its matrix and convolution work here."""
+
+    def axis(self, dim: int, rank: int, *, param: str = "dim") -> int:
+        """A possibly negative axis as an index. As in torch, a tensor without axes takes 0 and -1."""
+        span = max(rank, 1)
+        if not -span <= dim < span:
+            message = f"has {param} {dim}, and there {'is 1 axis' if rank == 1 else f'are {rank} axes'}"
+            raise Problem(Code.SHAPE_MISMATCH, message, hint=f"use an axis from {-span} to {span - 1}", param=param)
+        return dim % span
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """As torch does it, but a symbol is never taken to be 1."""
+        result: list[Size] = []
+        for offset, sizes in enumerate(zip_longest(*map(reversed, shapes), fillvalue=1), 1):
+            first, *others = [size for size in map(self.constraints.resolve, sizes) if size != 1] or [1]
+            for other in others:
+                advice = _alignment_advice(shapes) if first != other else ""
+                if not self.constraints.equal(first, other):
+                    raise Problem(
+                        Code.SHAPE_MISMATCH,
+                        f"cannot broadcast {' with '.join(map(format_shape, shapes))}: "
+                        f"on axis {-offset}, {first} and {other} differ",
+                        hint=advice or "make the sizes equal, or one of them 1",
+                        expected=str(first),
+                        actual=str(other),
+                    )
+                if advice and not self.warnings:
+                    message = f"broadcasts {' with '.join(map(format_shape, shapes))}, which needs {first} == {other}"
+                    self.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, advice))
+            result.append(self.constraints.resolve(first))
+        return tuple(reversed(result))
+
+    def reshape(self, shape: Shape, target: Shape, *, param: str = "shape") -> Shape:
+        """`target`, with its -1 worked out, holding as many elements as `shape`."""
+        if target.count(-1) > 1 or not all(size == -1 or self.constraints.at_least(size, 1) for size in target):
+            message = f"has {param} {format_shape(target)}, where sizes must be positive, and one may be -1"
+            raise Problem(Code.INVALID_PARAM, message, param=param)
+        total, known = product(shape), product(size for size in target if size != -1)
+        if -1 not in target:
+            if self.constraints.equal_products(shape, target):
+                return target
+        elif (quotient := self._quotient(total, known)) is not None:
+            return tuple(quotient if size == -1 else size for size in target)
+        wanted = f"a multiple of {known}" if -1 in target else str(known)
+        raise Problem(
+            Code.SHAPE_MISMATCH,
+            f"cannot reshape {format_shape(shape)} to {format_shape(target)}: it has {total} elements, not {wanted}",
+            hint="the target is the whole shape, batch axis included",
+            param=param,
+            expected=wanted,
+            actual=str(total),
+        )
+
+    def _quotient(self, total: Size, part: Size) -> Size | None:
+        total, part = self.constraints.resolve(total), self.constraints.resolve(part)
+        if (exact := divide_exactly(total, part)) is not None:
+            return exact
+        total, part = cancel(total, part)
+        return total // part if self.constraints.divisible(total, part) else None
+
+
+def _alignment_advice(shapes: tuple[Shape, ...]) -> str:
+    """For `[B, T]` with `[B, T, D]`, whose author expects the first axes to be lined up."""
+    short, long = min(shapes, key=len), max(shapes, key=len)
+    if len(short) == len(long) or short != long[: len(short)]:
+        return ""
+    added = ", None" * (len(long) - len(short))
+    return f"broadcasting lines up the last axes: index the {format_shape(short)} with [...{added}]"

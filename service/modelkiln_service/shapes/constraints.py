@@ -1,0 +1,338 @@
+"""What a model demands of its symbols.
+
+A demand that always holds leaves no trace, one that can hold is remembered, and one that cannot is refused. What is
+remembered takes the first form that fits: a narrower domain for one symbol, a definition of one symbol by the others
+(`Seq_2 == Seq`), or a relation that is only checked for having a solution.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain, islice
+from operator import and_
+
+from modelkiln_service.shapes import sizes
+from modelkiln_service.shapes.domains import Domain, bounds, narrow, next_multiples, slope
+from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, grouped, substitute, symbol, terms_of
+
+_GUESSES_PER_SYMBOL = 40
+_GUESSES_IN_ALL = 400
+_CASES_DEEP = 3
+"""How many `min` and `max` of one size are taken case by case: each doubles the work."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Relation:
+    size: Symbolic
+    exactly: bool
+    """Whether the size is zero, rather than at least zero."""
+    text: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        left = from_terms({monomial: c for monomial, c in self.size.terms.items() if c > 0})
+        if isinstance(left, int):
+            return self.text or f"{left - self.size} {'==' if self.exactly else '<='} {left}"
+        return self.text or f"{left} {'==' if self.exactly else '>='} {left - self.size}"
+
+
+class Constraints:
+    """Each demand returns whether it can hold together with those before it. A refused one changes nothing."""
+
+    def __init__(self) -> None:
+        self.domains: dict[str, Domain] = {}
+        """Every symbol, in the order declared."""
+        self.definitions: dict[str, Size] = {}
+        """Symbols whose value follows from the others."""
+        self.optional: frozenset[str] = frozenset()
+        """Symbols that only optional inputs have. Where such an input is not passed, they count as 0."""
+        self._relations: tuple[_Relation, ...] = ()
+        self._fresh: dict[object, Symbolic] = {}
+
+    def declare(self, name: str) -> Symbolic:
+        self.domains.setdefault(name, Domain())
+        return symbol(name)
+
+    def fresh(self, stem: str, key: object) -> Symbolic:
+        """A new symbol for a size that only the data decides. An equal key gives the same symbol again."""
+        if key not in self._fresh:
+            names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(self.domains) + 2))
+            self._fresh[key] = self.declare(next(name for name in names if name not in self.domains))
+        return self._fresh[key]
+
+    def equal(self, left: Size, right: Size) -> bool:
+        if left == right:
+            return True
+        left, right = self.resolve(left), self.resolve(right)
+        trial = self.copy()
+        if not trial._demand(left - right, exactly=True):
+            return False
+        # `H == (H + 1) // 2` holds where both sides are 1, which is a forgotten downsampling and not a constraint.
+        if isinstance(left, Symbolic) and isinstance(right, Symbolic) and trial.bounds(left)[1] <= 1:
+            return self.bounds(left)[1] <= 1 and self.bounds(right)[1] <= 1 and self._adopt(trial)
+        return self._adopt(trial)
+
+    def equal_products(self, left: Iterable[Size], right: Iterable[Size]) -> bool:
+        """Like `equal`. Where it can, it makes one demand of each symbol, which is decided exactly and reads plainly.
+
+        `H * W == 2 * (H // 2) * 2 * (W // 2)` needs both to be even, as neither factor can make up for the other.
+        """
+        left, right = list(map(self.resolve, left)), list(map(self.resolve, right))
+        whole_left, whole_right = sizes.product(left), sizes.product(right)
+        if whole_left == whole_right:
+            return True
+        pairs = _paired_by_symbol(left, right)
+        if len(pairs) > 1 and all(self.always_at_least(one, 1) for one, _ in pairs):
+            positive = all(self.always_at_least(other, 0) for _, other in pairs)
+            if positive and any(all(self.always_at_least(*pair[::way]) for pair in pairs) for way in (1, -1)):
+                trial = self.copy()
+                return all(trial.equal(*pair) for pair in pairs) and self._adopt(trial)
+        return self.equal(whole_left, whole_right)
+
+    def at_least(self, size: Size, floor: Size) -> bool:
+        if self.always_at_least(size, floor):
+            return True
+        trial = self.copy()
+        return trial._demand(size - floor, exactly=False) and self._adopt(trial)
+
+    def divisible(self, size: Size, divisor: Size) -> bool:
+        size, divisor = self.resolve(size), self.resolve(divisor)
+        if isinstance(divisor, int):
+            if divisor == 0:
+                return False
+            common = math.gcd(divisor, *terms_of(size).values())
+            size, divisor = size // common, divisor // common
+        trial = self.copy()
+        text = f"{grouped(size)} % {grouped(divisor)} == 0"
+        return trial._demand(size % divisor, exactly=True, text=text) and self._adopt(trial)
+
+    def always_at_least(self, size: Size, floor: Size) -> bool:
+        """Whether it is known to hold already. This demands nothing."""
+        return self._is_never_negative(self.resolve(size - floor), _CASES_DEEP)
+
+    def _is_never_negative(self, gap: Size, depth: int) -> bool:
+        if isinstance(gap, int):
+            return gap >= 0
+        if bounds(gap, self.domains)[0] >= 0 or _Relation(gap, exactly=False) in self._relations:
+            return True
+        if depth and (extrema := list(_extrema(gap))):
+            # Where every case must hold goes first, as each may then choose its own case of the others.
+            atom, coefficient = max(extrema, key=lambda term: (term[0].kind == "min") == (term[1] > 0))
+            rest = gap - from_terms({(atom,): coefficient})
+            cases = (self._is_never_negative(rest + coefficient * operand, depth - 1) for operand in atom.operands)
+            return all(cases) if (atom.kind == "min") == (coefficient > 0) else any(cases)
+        if len(gap.symbols) > 1:
+            return False
+        domain = self.domains[min(gap.symbols)]
+        return narrow(domain, gap, exactly=False) == domain
+
+    def minimum(self, left: Size, right: Size) -> Size:
+        if self.always_at_least(right, left):
+            return left
+        return right if self.always_at_least(left, right) else sizes.minimum(left, right)
+
+    def maximum(self, left: Size, right: Size) -> Size:
+        if self.always_at_least(left, right):
+            return left
+        return right if self.always_at_least(right, left) else sizes.maximum(left, right)
+
+    def bounds(self, size: Size) -> tuple[int, int]:
+        return bounds(self.resolve(size), self.domains)
+
+    def resolve(self, size: Size) -> Size:
+        """The size without the symbols that have definitions."""
+        return substitute(size, self.definitions)
+
+    def simplify(self, size: Size) -> Size:
+        """The plainest equal size: where `H % 16 == 0`, `16 * (H // 16)` is `H`."""
+        size = self.resolve(size)
+        if isinstance(size, int) or all(atom.kind == "symbol" for monomial in size.terms for atom in monomial):
+            return size
+        total: Size = 0
+        for monomial, coefficient in size.terms.items():
+            factors: list[Size] = []
+            for atom in monomial:
+                factor, divisor = self._simplify_atom(atom)
+                common = math.gcd(coefficient, divisor)
+                coefficient //= common
+                factors.append(factor // (divisor // common))
+            total = total + coefficient * sizes.product(factors)
+        return total
+
+    def _simplify_atom(self, atom: Atom) -> tuple[Size, int]:
+        """The atom as a numerator, and a divisor that goes into it evenly."""
+        whole = from_terms({(atom,): 1})
+        if atom.kind == "symbol":
+            return whole, 1
+        left, right = atom.operands
+        if atom.kind != "floor":
+            return (self.minimum if atom.kind == "min" else self.maximum)(left, right), 1
+        assert isinstance(whole, Symbolic)
+        low, high = bounds(whole, self.domains)
+        if low == high:
+            return low, 1
+        if isinstance(left, Symbolic) and isinstance(right, int):
+            domains = {name: self.domains[name] for name in left.symbols}
+            known = all(d.modulus % right == 0 and len(d.residues) == 1 for d in domains.values())
+            if known and all(a.kind == "symbol" for monomial in left.terms for a in monomial):
+                return left - sizes.evaluate(left, {name: d.low for name, d in domains.items()}) % right, right
+        return whole, 1
+
+    def describe(self) -> list[str]:
+        """Python expressions, all of which must hold."""
+        lines: list[str] = []
+        for name, domain in self.domains.items():
+            lines += [f"{name} == {self.definitions[name]}"] if name in self.definitions else domain.describe(name)
+        return lines + [str(relation) for relation in self._relations]
+
+    def example(self, near: Mapping[str, int] | None = None) -> dict[str, int]:
+        """Values that meet every constraint: if possible distinct, and no smaller than `near`, or than 2."""
+        # The others come last, or each dead end would be reached again for every guess at them.
+        related = sizes.symbols_in(relation.size for relation in self._relations)
+        names = sorted(self.domains, key=lambda name: name not in related)
+        for floors in (near or {}, {}, dict.fromkeys(self.domains, 1)):
+            if solved := self._search(names, floors, iter(range(_GUESSES_IN_ALL))):
+                return {name: sizes.evaluate(solved.definitions[name], {}) for name in self.domains}
+        raise ValueError(f"no sizes were found for which {' and '.join(self.describe())}")
+
+    def copy(self) -> Constraints:
+        twin = Constraints()
+        twin.domains, twin.definitions = dict(self.domains), dict(self.definitions)
+        twin.optional, twin._relations = self.optional, self._relations
+        return twin
+
+    def _adopt(self, trial: Constraints) -> bool:
+        if trial._relations and (trial._relations, trial.domains) != (self._relations, self.domains):
+            names = [name for name in trial.domains if any(name in r.size.symbols for r in trial._relations)]
+            if not trial._search(names, dict.fromkeys(names, 1), iter(range(_GUESSES_IN_ALL)), distinct=False):
+                return False
+        self.domains, self.definitions, self._relations = trial.domains, trial.definitions, trial._relations
+        return True
+
+    def _search(
+        self, names: list[str], floors: Mapping[str, int], budget: Iterator[int], *, distinct: bool = True
+    ) -> Constraints | None:
+        """Guesses one symbol at a time; each guess narrows the others, and the last of a relation is solved exactly."""
+        name = next((name for name in names if name not in self.definitions), None)
+        if name is None:
+            return self
+        domain = self.domains[name]
+        guesses = list(islice(domain.upward_from(floors.get(name, 2)), _GUESSES_PER_SYMBOL)) or [domain.high]
+        if distinct:
+            guesses.sort(key=lambda guess: guess in self.definitions.values())
+        leaps = (leap for relation in self._relations for leap in next_multiples(relation.size, name, self.domains))
+        for guess, _ in zip(chain(guesses, leaps), budget, strict=False):
+            trial = self.copy()
+            if trial._define(name, guess) and (solved := trial._search(names, floors, budget, distinct=distinct)):
+                return solved
+        return None
+
+    def _demand(self, size: Size, *, exactly: bool, text: str = "") -> bool:
+        try:
+            resolved = self.resolve(size)
+        except ZeroDivisionError:
+            return False
+        text = text if resolved == size else ""
+        size = self._without_common_factors(resolved) if exactly else resolved
+        low, high = bounds(size, self.domains)
+        if high < 0 or (exactly and low > 0):
+            return False
+        if isinstance(size, int) or (low >= 0 and not exactly):
+            return True
+        if exactly and any(_extrema(size)) and all(self._is_never_negative(s, _CASES_DEEP) for s in (size, -size)):
+            return True
+        if exactly and (winner := self._winner(size)):
+            return self._demand(winner[0], exactly=True) and self._demand(winner[1], exactly=False)
+        if len(size.symbols) == 1:
+            (name,) = size.symbols
+            if (domain := narrow(self.domains[name], size, exactly=exactly)) is not None:
+                self.domains[name] = domain
+                return self._define(name, domain.low) if domain.low == domain.high else not domain.is_empty
+        elif exactly:
+            if size.terms.get((), 0) % math.gcd(*(c for monomial, c in size.terms.items() if monomial)):
+                return False
+            for name in reversed(self.domains):
+                if (sign := size.terms.get((Atom(name),))) in (1, -1):
+                    value = symbol(name) - size * sign
+                    if isinstance(value, int) or name not in value.symbols:
+                        return self._define(name, value)
+        if (relation := _Relation(size, exactly, text)) not in self._relations:
+            self._relations += (relation,)
+        return True
+
+    def _winner(self, difference: Symbolic) -> tuple[Size, Size] | None:
+        """If only one operand of a `min` or `max` need be tried: what must then be zero, and what at least zero.
+
+        `T - min(T, 128)` is zero just where `128 - T` is at least zero.
+        """
+        for atom, coefficient in _extrema(difference):
+            if abs(coefficient) == 1:
+                value = from_terms({(atom,): 1}) - difference * coefficient
+                for winner, loser in (atom.operands, atom.operands[::-1]):
+                    margin = loser - value if atom.kind == "min" else value - loser
+                    if winner == value or bounds(margin, self.domains)[0] > 0:
+                        return winner - value, margin
+        return None
+
+    def _without_common_factors(self, size: Size) -> Size:
+        """`8 * B * T - 64 * B` is zero just where `T - 8` is."""
+        if isinstance(size, int):
+            return size
+        shared = reduce(and_, (Counter(monomial) for monomial in size.terms))
+        nonzero = Counter({a: n for a, n in shared.items() if bounds(from_terms({(a,): 1}), self.domains)[0] >= 1})
+        scale = math.gcd(*size.terms.values()) * (1 if next(iter(size.terms.values())) > 0 else -1)
+        return from_terms({tuple((Counter(m) - nonzero).elements()): c // scale for m, c in size.terms.items()})
+
+    def _define(self, name: str, value: Size) -> bool:
+        """Replaces a symbol everywhere, and hands what was demanded of it to its value."""
+        domain, relations = self.domains[name], self._relations
+        if isinstance(value, int) and value not in domain:
+            return False
+        self.definitions = {other: substitute(size, {name: value}) for other, size in self.definitions.items()}
+        self.definitions[name] = value
+        self._relations = ()
+        demands: list[tuple[Size, bool, str]] = [(r.size, r.exactly, r.text) for r in relations]
+        if isinstance(value, Symbolic):
+            demands += [(size, exactly, "") for size, exactly in domain.demands(value)]
+        return all(self._demand(size, exactly=exactly, text=text) for size, exactly, text in demands)
+
+
+def _extrema(size: Symbolic) -> Iterator[tuple[Atom, int]]:
+    """The terms that are a multiple of one `min` or `max`."""
+    return ((m[0], c) for m, c in size.terms.items() if len(m) == 1 and m[0].kind in ("min", "max"))
+
+
+def _paired_by_symbol(left: Iterable[Size], right: Iterable[Size]) -> list[tuple[Size, Size]]:
+    """For each symbol, its factor on either side, scaled to grow alike. Empty unless the products then agree."""
+    ours, theirs = _factors_by_symbol(left), _factors_by_symbol(right)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        return []
+    scale, other_scale = ours.pop(""), theirs.pop("")
+    pairs = []
+    for name, one in ours.items():
+        rate, other_rate = slope(one), slope(theirs[name])
+        if one == theirs[name]:
+            pairs.append((one, one))
+        elif rate and other_rate:
+            ratio = rate / other_rate
+            pairs.append((one * ratio.denominator, theirs[name] * ratio.numerator))
+            scale, other_scale = scale * ratio.numerator, other_scale * ratio.denominator
+        else:
+            return []
+    return pairs if scale == other_scale != 0 else []
+
+
+def _factors_by_symbol(factors: Iterable[Size]) -> dict[str, Size] | None:
+    """The constant is under the empty name. None if a factor cannot be parted into its symbols."""
+    found: dict[str, Size] = {"": 1}
+    for factor in factors:
+        (monomial, coefficient), *others = terms_of(factor).items()
+        for part in [factor] if others else [coefficient, *(from_terms({(atom,): 1}) for atom in monomial)]:
+            name, *more = part.symbols if isinstance(part, Symbolic) else [""]
+            if more:
+                return None
+            found[name] = found.get(name, 1) * part
+    return found

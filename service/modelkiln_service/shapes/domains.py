@@ -1,0 +1,222 @@
+"""The values that one symbol may take, and how a demand on that symbol alone narrows them.
+
+Convolution, pooling and reshaping give sizes that are linear apart from floor divisions. Such a size grows by the same
+step in every period, so looking at one period decides a demand exactly: `2 * (H // 2) == H` becomes `H % 2 == 0`.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from itertools import count
+
+from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, evaluate, from_terms
+
+LARGEST = 2**62
+"""Stands for "no upper bound": no axis of a real tensor is this long."""
+
+_MAX_PERIOD = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Domain:
+    """The integers from `low` to `high` whose remainder by `modulus` is one of `residues`. Both ends are members."""
+
+    low: int = 1
+    high: int = LARGEST
+    modulus: int = 1
+    residues: frozenset[int] = frozenset([0])
+
+    @property
+    def is_empty(self) -> bool:
+        return self.low > self.high
+
+    def __contains__(self, value: int) -> bool:
+        return self.low <= value <= self.high and value % self.modulus in self.residues
+
+    def upward_from(self, start: int) -> Iterator[int]:
+        for value in count(max(start, self.low)):
+            if value > self.high:
+                return
+            if value in self:
+                yield value
+
+    def demands(self, size: Size) -> Iterator[tuple[Size, bool]]:
+        """What it takes for `size` to be a member: sizes that must be zero (True) or at least zero (False)."""
+        yield size - self.low, False
+        if self.high <= LARGEST - self.modulus:
+            yield self.high - size, False
+        for first in range(self.modulus):
+            if first not in self.residues and (first - 1) % self.modulus in self.residues:
+                gap = next(length for length in count(1) if (first + length) % self.modulus in self.residues)
+                yield (size - first) % self.modulus - gap, False
+
+    def describe(self, name: str) -> Iterator[str]:
+        """Python expressions that together say the same."""
+        if self.low == self.high:
+            yield f"{name} == {self.low}"
+            return
+        if self.low > min(residue or self.modulus for residue in self.residues):
+            yield f"{name} >= {self.low}"
+        if self.high <= LARGEST - self.modulus:
+            yield f"{name} <= {self.high}"
+        if self.modulus > 1:
+            first, *others = residues = sorted(self.residues)
+            if not others:
+                yield f"{name} % {self.modulus} == {first}"
+            elif residues[-1] == len(residues) - 1:
+                yield f"{name} % {self.modulus} < {len(residues)}"
+            else:
+                yield f"{name} % {self.modulus} in {tuple(residues)}"
+
+
+EMPTY = Domain(1, 0)
+
+
+@lru_cache(maxsize=4096)
+def narrow(domain: Domain, size: Symbolic, *, exactly: bool) -> Domain | None:
+    """The part of `domain` where a size in one symbol is zero (or, if not `exactly`, at least zero).
+
+    None means that no Domain says it exactly.
+    """
+    (name,) = size.symbols
+    if _grows(size):
+        values = range(domain.low, domain.high + 1)
+        start = bisect_left(values, 0, key=lambda value: evaluate(size, {name: value}))
+        stop = bisect_left(values, 1, key=lambda value: evaluate(size, {name: value})) if exactly else len(values)
+        return _tidy(domain.low + start, domain.low + stop - 1, domain.modulus, domain.residues)
+    rhythm = _rhythm(size)
+    if rhythm is None or (period := math.lcm(rhythm[0], domain.modulus)) > _MAX_PERIOD:
+        return None
+    step = int(rhythm[1] * period)
+    spans: list[tuple[int, int]] = []
+    for first in range(domain.low, domain.low + period):
+        if first in domain:
+            turns = _turns(evaluate(size, {name: first}), step, (domain.high - first) // period, exactly)
+            if turns:
+                spans.append((first + turns[0] * period, first + turns[-1] * period))
+    if not spans:
+        return EMPTY
+    low, high = min(span[0] for span in spans), max(span[1] for span in spans)
+    if any(first - period >= low or last + period <= high for first, last in spans):
+        return None
+    return _tidy(low, high, period, frozenset(first % period for first, _ in spans))
+
+
+def next_multiples(size: Symbolic, name: str, domains: Mapping[str, Domain]) -> Iterator[int]:
+    """Values of a symbol at which a division within the size may next come out even, the other symbols being least.
+
+    Counting upward would not reach the T for which `T % 16000 == 0`.
+    """
+    least = {other: domains[other].low for other in size.symbols}
+    values = range(domains[name].low, domains[name].high + 1)
+    for atom in (atom for monomial in size.terms for atom in monomial):
+        match atom:
+            case Atom(kind="floor", operands=(Symbolic() as numerator, int(divisor))) if name in numerator.symbols:
+                factors = (from_terms({(factor,): 1}) for monomial in numerator.terms for factor in monomial)
+                for part in (numerator, *factors):
+                    with suppress(ZeroDivisionError):
+                        goal = (evaluate(part, least) // divisor + 1) * divisor
+                        index = bisect_left(values, goal, key=lambda value: evaluate(part, least | {name: value}))
+                        yield from values[index : index + 1]
+
+
+def _turns(start: int, step: int, most: int, exactly: bool) -> range:
+    """The k from 0 to `most` for which `start + step * k` meets the demand."""
+    if step == 0:
+        return range(most + 1 if start == 0 or (start > 0 and not exactly) else 0)
+    if exactly:
+        first = last = -start // step
+        if start % step:
+            return range(0)
+    else:
+        first, last = (-(start // step), most) if step > 0 else (0, start // -step)
+    return range(max(first, 0), min(last, most) + 1)
+
+
+def _tidy(low: int, high: int, modulus: int, residues: frozenset[int]) -> Domain:
+    """The same set, with its ends on members and its smallest modulus."""
+    while low <= high and low % modulus not in residues:
+        low += 1
+    while low <= high and high % modulus not in residues:
+        high -= 1
+    if low > high:
+        return EMPTY
+    sample = {value: value % modulus in residues for value in range(low, min(high, low + modulus - 1) + 1)}
+    for divisor in range(1, modulus):
+        if modulus % divisor == 0:
+            reduced = frozenset(value % divisor for value, member in sample.items() if member)
+            if all((value % divisor in reduced) == member for value, member in sample.items()):
+                return _tidy(low, LARGEST if high > LARGEST - modulus else high, divisor, reduced)
+    return Domain(low, high, modulus, residues)
+
+
+def _grows(size: Size) -> bool:
+    """Whether the size plainly never falls as its symbol rises."""
+    if isinstance(size, int):
+        return True
+    return all(
+        coefficient > 0 and all(atom.kind == "symbol" or _is_growing_floor(atom) for atom in monomial)
+        for monomial, coefficient in size.terms.items()
+        if monomial
+    )
+
+
+def _is_growing_floor(atom: Atom) -> bool:
+    return atom.kind == "floor" and isinstance(atom.operands[1], int) and _grows(atom.operands[0])
+
+
+def slope(size: Size) -> Fraction | None:
+    """How fast a size in one symbol grows in the long run, if it grows steadily."""
+    rhythm = _rhythm(size)
+    return rhythm[1] if rhythm and rhythm[1] > 0 else None
+
+
+def _rhythm(size: Size) -> tuple[int, Fraction] | None:
+    """A period after which the size repeats its pattern, and its mean slope."""
+    period, slope = 1, Fraction(0)
+    for monomial, coefficient in () if isinstance(size, int) else size.terms.items():
+        match monomial:
+            case ():
+                pass
+            case (Atom(kind="symbol"),):
+                slope += coefficient
+            case (Atom(kind="floor", operands=(numerator, int(denominator))),) if inner := _rhythm(numerator):
+                period = math.lcm(period, inner[0] * (inner[0] * inner[1] / denominator).denominator)
+                slope += coefficient * inner[1] / denominator
+            case _:
+                return None
+    return period, slope
+
+
+def bounds(size: Size, domains: Mapping[str, Domain]) -> tuple[int, int]:
+    """A range that holds every value of the size, and perhaps more."""
+    if isinstance(size, int):
+        return size, size
+    low = high = 0
+    for monomial, coefficient in size.terms.items():
+        term = (coefficient, coefficient)
+        for atom in monomial:
+            corners = [end * other for end in _atom_bounds(atom, domains) for other in term]
+            term = (min(corners), max(corners))
+        low, high = low + term[0], high + term[1]
+    return low, high
+
+
+def _atom_bounds(atom: Atom, domains: Mapping[str, Domain]) -> tuple[int, int]:
+    if atom.kind == "symbol":
+        return domains[atom.text].low, domains[atom.text].high
+    left, right = (bounds(operand, domains) for operand in atom.operands)
+    if atom.kind != "floor":
+        pick = min if atom.kind == "min" else max
+        return pick(left[0], right[0]), pick(left[1], right[1])
+    if right[0] < 1:
+        largest = max(map(abs, left))
+        return -largest, largest
+    corners = [numerator // denominator for numerator in left for denominator in right]
+    return min(corners), max(corners)

@@ -1,0 +1,70 @@
+"""Element types, and torch's rules for mixing them."""
+
+from __future__ import annotations
+
+from enum import IntEnum, StrEnum
+from functools import reduce
+from typing import Self
+
+
+class Category(IntEnum):
+    BOOLEAN = 0
+    INTEGER = 1
+    FLOATING = 2
+
+
+class DType(StrEnum):
+    category: Category
+    size_bytes: int
+
+    def __new__(cls, value: str, category: Category = Category.FLOATING, size_bytes: int = 0) -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.category = category
+        member.size_bytes = size_bytes
+        return member
+
+    BOOL = "bool", Category.BOOLEAN, 1
+    UINT8 = "uint8", Category.INTEGER, 1
+    INT8 = "int8", Category.INTEGER, 1
+    INT16 = "int16", Category.INTEGER, 2
+    INT32 = "int32", Category.INTEGER, 4
+    INT64 = "int64", Category.INTEGER, 8
+    FLOAT16 = "float16", Category.FLOATING, 2
+    BFLOAT16 = "bfloat16", Category.FLOATING, 2
+    FLOAT32 = "float32", Category.FLOATING, 4
+    FLOAT64 = "float64", Category.FLOATING, 8
+
+    @property
+    def is_floating(self) -> bool:
+        return self.category is Category.FLOATING
+
+    @property
+    def is_integer(self) -> bool:
+        return self.category is Category.INTEGER
+
+
+WEIGHT_DTYPES = (DType.FLOAT32, DType.BFLOAT16, DType.FLOAT16, DType.FLOAT64)
+
+DTYPE_NAMES = {dtype.value: dtype for dtype in DType} | {
+    "half": DType.FLOAT16,
+    "float": DType.FLOAT32,
+    "double": DType.FLOAT64,
+    "short": DType.INT16,
+    "int": DType.INT32,
+    "long": DType.INT64,
+}
+
+# Of equal width, and neither can hold the other.
+_WIDENED = {Category.INTEGER: DType.INT16, Category.FLOATING: DType.FLOAT32}
+
+
+def promote(*dtypes: DType) -> DType:
+    """As `torch.promote_types`."""
+    return reduce(_promote_pair, dtypes)
+
+
+def _promote_pair(left: DType, right: DType) -> DType:
+    if left is not right and (left.category, left.size_bytes) == (right.category, right.size_bytes):
+        return _WIDENED[left.category]
+    return max(left, right, key=lambda dtype: (dtype.category, dtype.size_bytes))

@@ -1,0 +1,50 @@
+"""What is known of a tensor before anything runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias
+
+from modelkiln_service.shapes.dtypes import DType, promote
+from modelkiln_service.shapes.sizes import Size, product
+
+Shape: TypeAlias = tuple[Size, ...]
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: DType
+    optional: bool = False
+    """Whether it may be None at run time."""
+    indexes: Shape = ()
+    """For a pool's indices, the spatial sizes that they point into."""
+    counts_to: Size | None = None
+    """For positions that come from `arange`, the number of rows that a table needs to have them all."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    def with_shape(self, shape: Iterable[Size]) -> TensorType:
+        return TensorType(tuple(shape), self.dtype)
+
+    def with_dtype(self, dtype: DType) -> TensorType:
+        return TensorType(self.shape, dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{format_shape(self.shape)}{' or None' if self.optional else ''}"
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def result_dtype(tensors: Iterable[TensorType], scalars: Iterable[DType] = ()) -> DType:
+    """As `torch.result_type`: a scalar or a tensor without axes counts only if it is of a higher category."""
+    tensors = list(tensors)
+    ranks = [[t.dtype for t in tensors if t.shape], [t.dtype for t in tensors if not t.shape], list(scalars)]
+    return max((promote(*dtypes) for dtypes in ranks if dtypes), key=lambda dtype: dtype.category)
