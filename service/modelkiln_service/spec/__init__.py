@@ -1,0 +1,1 @@
+"""The typed spec, and the readers and writers of each notation."""

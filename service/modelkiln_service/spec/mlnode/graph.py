@@ -1,0 +1,211 @@
+"""An MLnode graph as it is written: nodes and edges, checked for structure and not yet given a meaning.
+
+A node that a mistake leaves in doubt stays in the graph as a stand-in. What reads it is then passed over in silence,
+and the rest is still analysed.
+"""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from modelkiln_service.diagnostics import Code, Origin, closest, suggest
+from modelkiln_service.spec.fields import UNREADABLE_NAME, Fields, Mapping
+from modelkiln_service.spec.mlnode.vocabulary import EXTENSION_KEY, TYPES
+
+NODE_KEYS = frozenset(
+    {"id", "type", "params", "outputs", "shared_id", "reduction", "reduction_dim", EXTENSION_KEY}
+    | {"hf_model", "hf_config", "path", "layer", "block", "block_ref"}
+)
+EDGE_KEYS = frozenset({"source", "target", "source_port", "target_port"})
+STAND_IN = ""
+"""The type of a vertex whose mistake has been reported."""
+
+_MOST_IDS_TO_COMPARE = 1000
+_NO_ENDS = dict.fromkeys(("source", "target"))
+_NO_PORTS = dict.fromkeys(EDGE_KEYS)
+_BY_FOLDED_CASE = {name.casefold(): name for name in TYPES}
+
+
+class Vertex(NamedTuple):
+    id: str
+    type: str
+    data: Mapping
+    origin: Origin
+
+    def stand_in(self) -> Vertex:
+        return Vertex(self.id, STAND_IN, {}, self.origin)
+
+
+class Edge(NamedTuple):
+    source: str
+    target: str
+    source_port: str | None
+    target_port: str | None
+    rank: tuple[int, ...]
+    """Sorts the edges into one node in the order that they were written, wherever flattening has moved them."""
+    graph_origin: Origin
+
+    @property
+    def origin(self) -> Origin:
+        return self.graph_origin.at("edges", self.rank[0])
+
+
+@dataclass(slots=True, eq=False)
+class Graph:
+    vertices: dict[str, Vertex]
+    edges: list[Edge]
+    output: str
+    origin: Origin
+    input: str | None = None
+    """Of a block: the node that stands for whatever feeds it."""
+    blocks: dict[str, Graph] = field(default_factory=dict)
+    """The body of each Block node, by the node's id."""
+
+    def incoming(self) -> dict[str, list[Edge]]:
+        edges: dict[str, list[Edge]] = {name: [] for name in self.vertices}
+        for edge in self.edges:
+            edges[edge.target].append(edge)
+        return edges
+
+
+def read_graph(data: Mapping, origin: Origin, fields: Fields, what: str, *, is_block: bool = False) -> Graph:
+    fields.require(data, origin, what, "nodes", "edges", "output_node", *(["input_node"] if is_block else []))
+    nodes = fields.sequence(data, "nodes", origin)
+    if data.get("nodes") == []:
+        fields.add(origin.at("nodes"), Code.MISSING_KEY, f"{what} has no nodes")
+    fields.check_node_count(len(nodes), origin.at("nodes"))
+    reader = _GraphReader(origin, fields)
+    reader.read_nodes(nodes)
+    edges = reader.read_edges(fields.sequence(data, "edges", origin))
+    if not isinstance(data.get("edges"), list):
+        reader.give_up_on_targets([UNREADABLE_NAME], edges)
+    entry = reader.node_named(data, "input_node", origin) if is_block else None
+    blocking = fields.blocking
+    output = reader.node_named(data, "output_node", origin)
+    fields.contain(blocking)
+    return Graph(reader.vertices | reader.stand_ins, edges, output or UNREADABLE_NAME, origin, entry)
+
+
+def warn_of_slips(data: Mapping, origin: Origin, fields: Fields, known: frozenset[str]) -> None:
+    """mlnode skips unknown keys, and tools keep their own there. Only one that is nearly a known key is suspect."""
+    for key in data:
+        if key in known or not fields.is_first("unknown key", key, at_most=100):
+            continue
+        if meant := difflib.get_close_matches(key[:40].casefold(), known, n=1, cutoff=0.8):
+            fields.add(origin.at(key), Code.IGNORED_KEY, f"the key {key} is ignored", hint=f"did you mean {meant[0]}?")
+
+
+class _GraphReader:
+    def __init__(self, origin: Origin, fields: Fields) -> None:
+        self.vertices: dict[str, Vertex] = {}
+        self.stand_ins: dict[str, Vertex] = {}
+        """For the ids that no node has, and for the nodes that may have lost an edge."""
+        self._origin = origin
+        self._fields = fields
+        self._knows_all_ids = True
+
+    def read_nodes(self, nodes: list[Any]) -> None:
+        vertices, (source, path) = self.vertices, self._origin.at("nodes")
+        self._knows_all_ids = bool(nodes)
+        for index, node in enumerate(nodes):
+            origin = Origin(source, (*path, index))
+            if type(node) is dict and node.keys() <= NODE_KEYS:
+                name, kind = node.get("id"), node.get("type")
+                if type(name) is str and type(kind) is str and kind in TYPES and name.strip() and name not in vertices:
+                    vertices[name] = Vertex(name, kind, node, origin)
+                    continue
+            blocking = self._fields.blocking
+            vertex = self._vertex(node, origin)
+            if self._fields.contain(blocking):
+                vertex = vertex.stand_in()
+            if vertex.id == UNREADABLE_NAME and vertex.type == STAND_IN:
+                self._knows_all_ids = False
+            elif vertex.id in vertices:
+                self._report_twin(vertices[vertex.id], vertex)
+            else:
+                vertices[vertex.id] = vertex
+
+    def _vertex(self, node: Any, origin: Origin) -> Vertex:
+        fields = self._fields
+        if not isinstance(node, dict):
+            fields.wrong(node, origin, "a mapping")
+            return Vertex(UNREADABLE_NAME, STAND_IN, {}, origin)
+        warn_of_slips(node, origin, fields, NODE_KEYS)
+        name, kind = fields.name(node, "id", origin), fields.name(node, "type", origin) or STAND_IN
+        fields.require(node, origin, f"node {name}" if name else "a node", "id", "type")
+        if kind not in TYPES and (meant := _BY_FOLDED_CASE.get(kind.strip().casefold())):
+            message = f"node {name} has the type {kind}, read as {meant}"
+            fields.add(origin.at("type"), Code.TYPE_CASE, message, node=name or "")
+            kind = meant
+        return Vertex(name or UNREADABLE_NAME, kind.strip(), node, origin)
+
+    def _report_twin(self, first: Vertex, second: Vertex) -> None:
+        """An edge that names the id may mean either node, so neither is analysed, unless both are inputs."""
+        blocking = self._fields.blocking
+        message = f"two nodes have the id {first.id}"
+        hint = f"the first is {first.origin.field_path}, on line {first.origin.line}"
+        self._fields.add(second.origin.at("id"), Code.DUPLICATE_ID, message, node=first.id, hint=hint)
+        if (first.type == "Input") != (second.type == "Input"):  # Not even the model's inputs are known.
+            self.vertices[first.id] = first if first.type == "Input" else second
+            return
+        self._fields.contain(blocking)
+        if first.type != "Input":
+            self.vertices[first.id] = first.stand_in()
+
+    def read_edges(self, items: list[Any]) -> list[Edge]:
+        vertices, origin = self.vertices, self._origin
+        edges: list[Edge] = []
+        doubtful: list[str] = []
+        for index, item in enumerate(items):
+            if type(item) is dict and (len(item) == 2 or {**item, **_NO_ENDS} == _NO_PORTS):
+                # Most edges are two known ids and no ports. Checking them in full would take a third of the reading.
+                source, target = item.get("source"), item.get("target")
+                if type(source) is str and type(target) is str and source in vertices and target in vertices:
+                    edges.append(Edge(source, target, None, None, (index,), origin))
+                    continue
+            blocking = self._fields.blocking
+            edge = self._edge(item, index)
+            if self._fields.contain(blocking) or edge.target not in vertices:
+                doubtful.append(edge.target)
+            else:
+                edges.append(edge)
+        if doubtful:
+            self.give_up_on_targets(doubtful, edges)
+        return edges
+
+    def _edge(self, item: Any, index: int) -> Edge:
+        fields, place = self._fields, self._origin.at("edges", index)
+        if isinstance(item, dict):
+            warn_of_slips(item, place, fields, EDGE_KEYS)
+            fields.require(item, place, "an edge", "source", "target")
+        else:
+            fields.wrong(item, place, "a mapping", 'write {"source": "a", "target": "b"}')
+            item = {}
+        source, target = self.node_named(item, "source", place), self.node_named(item, "target", place)
+        ports = [
+            None if item.get(key) == "" else fields.name(item, key, place) for key in ("source_port", "target_port")
+        ]
+        return Edge(source or UNREADABLE_NAME, target or UNREADABLE_NAME, ports[0], ports[1], (index,), self._origin)
+
+    def give_up_on_targets(self, targets: list[str], edges: list[Edge]) -> None:
+        """An edge whose target is unknown was meant for the node of the nearest id, or for one that nothing feeds."""
+        suspects = {name for name in targets if name in self.vertices}
+        if lost := set(targets) - suspects:
+            suspects |= self.vertices.keys() - {edge.target for edge in edges}
+            if len(self.vertices) <= _MOST_IDS_TO_COMPARE and self._knows_all_ids:
+                suspects.update(filter(None, (closest(name, self.vertices) for name in lost)))
+        for name in suspects:
+            if self.vertices[name].type != "Input":
+                self.stand_ins[name] = self.vertices[name].stand_in()
+
+    def node_named(self, data: Mapping, key: str, origin: Origin) -> str | None:
+        name = self._fields.name(data, key, origin)
+        if name is not None and name not in self.vertices:
+            self.stand_ins[name] = Vertex(name, STAND_IN, {}, origin.at(key))
+            if self._knows_all_ids and name == str(data[key]):  # Otherwise the cause has been reported.
+                hint = suggest(name, self.vertices) if len(self.vertices) <= _MOST_IDS_TO_COMPARE else ""
+                message = f"{key} is {name}, and no node has that id"
+                self._fields.add(origin.at(key), Code.UNKNOWN_REF, message, hint=hint)
+        return name

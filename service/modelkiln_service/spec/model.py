@@ -1,0 +1,111 @@
+"""The typed spec: what every reader produces and every writer consumes.
+
+It has one spelling for each thing. Shorthands belong to the readers, and nothing after them knows the notation.
+Values may still hold `$name` and `$(...)`, and refs are still text: analysis resolves both.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+
+from modelkiln_service.diagnostics import NOWHERE, Origin
+
+SPEC_VERSION = 1
+
+Value: TypeAlias = Any
+"""None, a bool, an int, a float, a str, or a list or str-keyed dict of values. Never mutated."""
+
+ParamType: TypeAlias = Literal["int", "float", "bool", "str", "list", "dict", "any"]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    origin: Annotated[Origin, SkipValidation] = Field(default=NOWHERE, exclude=True, repr=False)
+
+
+class Contract(Part):
+    shape: tuple[int | str, ...] | str | None = None
+    """Integers, size names, `_`, `...` and `$` values; or one `$` value that gives the whole list."""
+    dtype: str | None = None
+
+
+class Input(Contract):
+    name: str
+    optional: bool = False
+
+
+class Output(Contract):
+    name: str
+    value: str
+
+
+class Param(Part):
+    name: str
+    type: ParamType | None = None
+    """None means the type of the default."""
+    default: Value = None
+    """None, in a param that is not optional, makes it required."""
+    role: str | None = None
+    optional: bool = False
+    doc: str = ""
+
+
+class Wire(NamedTuple):
+    ref: str
+    """`node`, `node.port` or `node[:]`. A whole id wins over a split at its last dot."""
+    port: str | None = None
+
+
+class Node(NamedTuple):
+    """A spec may have 200,000 of these, and a pydantic model takes several times as long to make and to read."""
+
+    id: str | None = None
+    type: str | None = None
+    expr: str | None = None
+    """A node with neither a type nor an expr stands in for one whose mistake the reader has reported."""
+    params: dict[str, Value] = {}  # noqa: RUF012
+    inputs: tuple[Wire, ...] | None = None
+    """None reads the node before; an empty tuple reads nothing."""
+    outputs: tuple[str, ...] = ()
+    """Names for the results, by position."""
+    repeat: Value = None
+    chain: bool = True
+    when: Value = True
+    expect: Contract | None = None
+    share: str | None = None
+    """Model-wide, or local to one instance of the enclosing block if it starts with `./`."""
+    tie: dict[str, str] | None = None
+    init: dict[str, Value] | None = None
+    """By parameter name or pattern. The one initialiser of a Parameter or Buffer node is under the empty name."""
+    doc: str = ""
+    origin: Origin = NOWHERE
+
+
+class Block(Part):
+    name: str = ""
+    params: tuple[Param, ...] = ()
+    inputs: tuple[Input, ...] = ()
+    """With none, a block has one input, `x`."""
+    nodes: Annotated[tuple[Node, ...], SkipValidation] = ()
+    outputs: tuple[Output, ...] = ()
+    """With none, the last node is the output, and is named `output`."""
+    blocks: tuple[Block, ...] = ()
+    role: str | None = None
+    init: dict[str, Value] | None = None
+    doc: str = ""
+    metadata: dict[str, Value] = Field(default_factory=dict)
+
+
+class Override(Part):
+    key: str
+    value: Value
+
+
+class ModelSpec(Block):
+    """A model with everything that it needs from its request, so that it can be stored and built again."""
+
+    libraries: tuple[Block, ...] = ()
+    overrides: tuple[Override, ...] = ()

@@ -1,0 +1,1 @@
+"""NexuML's resolved configuration, in the layout of its release 0.2."""

@@ -1,0 +1,34 @@
+"""From bytes to plain data, with a way to find the line of each part. Nothing here knows what a model is."""
+
+import re
+from typing import Any
+
+from modelkiln_service.diagnostics import Code, Origin, Source
+from modelkiln_service.spec.document import Document
+from modelkiln_service.spec.findings import Findings
+from modelkiln_service.spec.syntax.encoding import decode
+from modelkiln_service.spec.syntax.json_text import parse_json
+
+_LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*["}/]|\[\s*\{\s*"|/[/*])')
+
+
+def parse(document: Document, findings: Findings) -> tuple[Any, Origin]:
+    """The document's data, and the origin of its root."""
+    size, allowed = len(document.content), findings.limits.max_spec_bytes
+    if size > allowed:
+        message = f"the file has {size:,} bytes, and max_spec_bytes allows {allowed:,}"
+        raise findings.fatal(Origin(Source(document.name)), Code.LIMIT_EXCEEDED, message)
+    text = decode(document, findings)
+    if _LOOKS_LIKE_JSON.match(text):
+        return parse_json(text, document.name, findings)
+
+    from modelkiln_service.spec.syntax.yaml_text import parse_yaml  # JSON files need not wait for PyYAML's import
+
+    return parse_yaml(text, document.name, findings)
+
+
+def parse_value(text: str, name: str, findings: Findings) -> Any:
+    """One value as a person types it on a command line."""
+    from modelkiln_service.spec.syntax.yaml_text import parse_yaml
+
+    return parse_yaml(text, name, findings)[0]
