@@ -1,0 +1,173 @@
+"""What layers ask of their inputs. Each check raises a `Problem` that names the producer, and both sides."""
+
+from collections.abc import Collection, Iterable
+
+from modelkiln_service.catalog.component import Site
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
+
+ANY = frozenset(DType)
+FLOATING = frozenset(dtype for dtype in DType if dtype.is_floating)
+NUMERIC = ANY - {DType.BOOL}
+HALF = frozenset([DType.FLOAT16, DType.BFLOAT16])
+INDICES = frozenset([DType.INT32, DType.INT64])
+
+_DTYPE_CLASSES = {NUMERIC: "a numeric dtype", FLOATING: "a floating dtype"}
+_SPATIAL_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+_BATCH_SYMBOLS = frozenset(["b", "batch", "batch_size", "bs", "bsz"])
+_RANGES: dict[DType, tuple[float, float]] = {
+    DType.UINT8: (0, 2**8 - 1),
+    DType.INT8: (-(2**7), 2**7 - 1),
+    DType.INT16: (-(2**15), 2**15 - 1),
+    DType.INT32: (-(2**31), 2**31 - 1),
+    DType.INT64: (-(2**63), 2**63 - 1),
+    DType.FLOAT16: (-65504, 65504),
+    DType.BFLOAT16: (-3.3895313892515355e38, 3.3895313892515355e38),
+}
+
+
+def producer(site: Site, port: str) -> str:
+    return site.producers.get(port, port)
+
+
+def mismatch(
+    site: Site,
+    port: str,
+    wants: str,
+    *,
+    expected: object,
+    actual: object,
+    hint: str,
+    param: str = "",
+    code: Code = Code.SHAPE_MISMATCH,
+) -> Problem:
+    role = f" as its {port}" if port != "input" and not port.isdigit() else ""
+    message = f"wants {wants}{role}, and {producer(site, port)} gives {actual}"
+    return Problem(code, message, hint, param, port, str(expected), str(actual))
+
+
+def warn(site: Site, param: str, message: str, hint: str) -> None:
+    site.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint, param))
+
+
+def either(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def of_dtype(site: Site, allowed: Collection[DType], port: str = "input") -> TensorType:
+    tensor = site.inputs[port]
+    if tensor.dtype in allowed:
+        return tensor
+    ordered = [dtype for dtype in DType if dtype in allowed]
+    wants = _DTYPE_CLASSES.get(frozenset(allowed)) or either(ordered)
+    best = site.dtype if site.dtype in allowed else ordered[-1]
+    cast = "model_dtype" if best is site.dtype is not DType.FLOAT32 else best
+    hint = f"make it {best} at its source, or cast it with the formula to({producer(site, port)}, {cast})"
+    raise mismatch(site, port, wants, expected=wants, actual=tensor.dtype, hint=hint, code=Code.DTYPE_MISMATCH)
+
+
+def like_weights(site: Site, port: str = "input") -> TensorType:
+    """An input that is multiplied by weights, and so must have their dtype."""
+    return of_dtype(site, (site.dtype,), port)
+
+
+def floating_result(dtype: DType) -> DType:
+    """What torch gives where a function of integers has fractions."""
+    return dtype if dtype.is_floating else DType.FLOAT32
+
+
+def fits(site: Site, param: str, value: float, dtype: DType) -> None:
+    """A param that torch converts to the input's dtype, refusing any overflow."""
+    low, high = _RANGES.get(dtype, (value, value))
+    if not low <= value <= high:
+        message, expected = f"has {param} {value:g}, which {dtype} cannot hold", f"from {low:g} to {high:g}"
+        raise Problem(Code.INVALID_PARAM, message, f"use a value {expected}", param, "", expected, f"{value:g}")
+
+
+def of_rank(site: Site, *forms: str, port: str = "input") -> TensorType:
+    """An input in one of these forms, such as "N, C, L". A form with "..." takes any number of axes there."""
+    tensor = site.inputs[port]
+    for form in forms:
+        named = form.count(",") + 1 if form else 0
+        if tensor.rank >= named - 1 if "..." in form else tensor.rank == named:
+            return tensor
+    wants = either(f"[{form}]" for form in forms)
+    hint = "add axes with Unsqueeze or Unflatten, or remove them with Flatten or Squeeze"
+    raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+
+
+def spatial_form(axes: int) -> str:
+    return _SPATIAL_AXES[axes]
+
+
+def spatial(site: Site, axes: int, port: str = "input") -> tuple[Shape, Shape]:
+    """An image-like input, batched or not: its sizes up to the channels, and its spatial ones."""
+    shape = of_rank(site, f"N, C, {spatial_form(axes)}", f"C, {spatial_form(axes)}", port=port).shape
+    return shape[:-axes], shape[-axes:]
+
+
+def of_shape(site: Site, port: str, shape: Shape, hint: str) -> TensorType:
+    tensor = site.inputs[port]
+    if tensor.rank != len(shape) or not all(map(site.constraints.equal, shape, tensor.shape)):
+        wants = format_shape(shape)
+        raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+    return tensor
+
+
+def present(site: Site, port: str, hint: str) -> TensorType:
+    """An optional input that this use of a layer cannot do without."""
+    if port not in site.inputs:
+        raise Problem(Code.WRONG_INPUTS, f"needs the input {port}", hint, expected=port)
+    if site.inputs[port].optional:
+        raise Problem(
+            Code.WRONG_INPUTS, f"needs a tensor for {port}, and {producer(site, port)} may be None", hint, port=port
+        )
+    return site.inputs[port]
+
+
+def broadcast(site: Site, *ports: str) -> Shape:
+    shape: Shape = ()
+    for port in ports:
+        try:
+            shape = site.broadcast(shape, site.inputs[port].shape)
+        except Problem as problem:
+            problem.port = port
+            raise
+    return shape
+
+
+def long_enough(site: Site, axis: int, least: Size, *, param: str, hint: str, port: str = "input") -> None:
+    size = site.inputs[port].shape[axis]
+    if not site.constraints.at_least(size, least):
+        wants = f"a size of at least {least} on axis {axis % site.inputs[port].rank}"
+        raise mismatch(site, port, wants, expected=f">= {least}", actual=size, hint=hint, param=param)
+
+
+def multiple_of(site: Site, axis: int, divisor: int, *, param: str, hint: str) -> Size:
+    """The size of an axis of the input, divided by something that must go into it."""
+    tensor = site.inputs["input"]
+    size = tensor.shape[axis]
+    if not site.constraints.divisible(size, divisor):
+        wants = f"a multiple of {divisor}"
+        place = f"{wants} on axis {axis % tensor.rank}"
+        raise mismatch(site, "input", place, expected=wants, actual=size, hint=hint, param=param)
+    return size // divisor
+
+
+def sequence(site: Site, port: str, *, batch_first: bool) -> tuple[Shape, Size, Size]:
+    """A sequence of vectors: its batch size, as a shape of one axis or none, its length, and its width."""
+    shape = of_rank(site, "N, L, E" if batch_first else "L, N, E", "L, E", port=port).shape
+    if len(shape) == 2:
+        return (), shape[0], shape[1]
+    length_axis = int(batch_first)
+    return (shape[1 - length_axis],), shape[length_axis], shape[2]
+
+
+def warn_if_batch_is_time(site: Site, port: str, *, batch_first: bool) -> None:
+    batch, length, _ = sequence(site, port, batch_first=batch_first)
+    if str(length).casefold() in _BATCH_SYMBOLS:
+        shape = format_shape(site.inputs[port].shape)
+        message = f"reads the batch axis {length} of {shape} as time, so samples of a batch affect each other"
+        hint = f"set batch_first to {str(not batch_first).lower()}" if batch else "add a time axis with Unsqueeze"
+        site.warnings.append(Problem(Code.BATCH_FIRST, message, hint, "batch_first", port))

@@ -1,0 +1,42 @@
+"""Distances between two tensors, which are broadcast together."""
+
+from collections.abc import Mapping
+
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import Builtin
+from modelkiln_service.catalog.component import Port, Site
+from modelkiln_service.catalog.params import Flag, Integer, NonNegative, Real
+from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes.tensors import result_dtype
+
+
+class _Distance(Builtin):
+    input_ports = (Port("x1"), Port("x2"))
+
+
+class CosineSimilarity(_Distance):
+    """The cosine of the angle between the vectors along `dim`."""
+
+    dim: Integer = 1
+    eps: NonNegative = 1e-8
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        dtype = result_dtype(site.inputs.values())
+        if not dtype.is_floating:
+            checks.of_dtype(site, checks.FLOATING, "x1")
+        shape = checks.broadcast(site, "x1", "x2")
+        axis = site.axis(self.dim, len(shape))
+        return {"output": TensorType(shape[:axis] + shape[axis + 1 :], dtype)}
+
+
+class PairwiseDistance(_Distance):
+    """The p-norm of the difference, along the last axis."""
+
+    p: Real = 2.0
+    eps: Real = 1e-6
+    keepdim: Flag = False
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        dtype = checks.floating_result(result_dtype(checks.of_dtype(site, checks.NUMERIC, p) for p in site.inputs))
+        shape = checks.broadcast(site, "x1", "x2")
+        return {"output": TensorType(shape[:-1] + ((1,) if self.keepdim and shape else ()), dtype)}

@@ -1,0 +1,57 @@
+"""Dropout, which acts in training and hands its input on in evaluation."""
+
+from collections.abc import Mapping
+
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import InPlace
+from modelkiln_service.catalog.component import Site
+from modelkiln_service.catalog.params import Probability
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import TensorType, format_shape
+
+
+class _Dropout(InPlace):
+    p: Probability = 0.5
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        return {"output": checks.of_dtype(site, checks.FLOATING if 0 < self.p < 1 else checks.ANY)}
+
+
+class _ChannelDropout(_Dropout):
+    """Zeroes whole channels at random, and scales the rest up."""
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        tensor = site.inputs["input"]
+        if self.axes == 1:
+            checks.spatial(site, 1)
+        elif 0 < self.p < 1 and tensor.rank < (1 if self.axes == 3 else 2):
+            checks.of_rank(site, "N, C, ...")
+        elif self.axes and tensor.rank not in (4, self.axes + 2):
+            message = f"is for [N, C, {checks.spatial_form(self.axes)}], and gets {format_shape(tensor.shape)}"
+            hint = "torch deprecates this: use Dropout, or the form for these axes"
+            site.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, hint, port="input"))
+        return super().infer(site)
+
+
+class Dropout(_Dropout):
+    """Zeroes values at random, and scales the rest up."""
+
+
+class Dropout1d(_ChannelDropout):
+    axes = 1
+
+
+class Dropout2d(_ChannelDropout):
+    axes = 2
+
+
+class Dropout3d(_ChannelDropout):
+    axes = 3
+
+
+class AlphaDropout(_Dropout):
+    """Dropout that keeps the mean and variance, for use with SELU."""
+
+
+class FeatureAlphaDropout(_ChannelDropout):
+    """AlphaDropout of whole channels."""

@@ -1,0 +1,64 @@
+"""How a tensor gets its first values. Every named scheme comes down to one of these few distributions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from modelkiln_service.shapes import DType
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    value: float
+
+
+@dataclass(frozen=True, slots=True)
+class Uniform:
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Normal:
+    mean: float = 0.0
+    std: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class TruncatedNormal:
+    """As in torch, `low` and `high` are values, not multiples of `std`."""
+
+    mean: float
+    std: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Constructed:
+    """The values are whatever a plugin's own constructor gives: see `Component.constructed_tensors`."""
+
+
+Initialiser: TypeAlias = Constant | Uniform | Normal | TruncatedNormal | Constructed
+
+ZEROS = Constant(0.0)
+ONES = Constant(1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """An entry of a module's state dict."""
+
+    name: str
+    """Its key within the module, such as `out_proj.bias`; empty where the node is itself the tensor."""
+    shape: tuple[int, ...]
+    initialiser: Initialiser
+    trainable: bool = True
+    dtype: DType | None = None
+    """None is the dtype that the model is compiled in."""
+    zero_row: int | None = None
+    """A row that starts as zeros whatever the initialiser: an embedding's padding."""
+    aliases: tuple[str, ...] = ()
+    """Other keys within the module that are this same tensor."""

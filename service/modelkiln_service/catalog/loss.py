@@ -1,0 +1,67 @@
+"""What the losses share. Each is written as a call of torch's function, since none has anything to save."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal, LiteralString, TypeAlias
+
+from modelkiln_service import code
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import Function, torch_function
+from modelkiln_service.catalog.component import Call, Port, Site
+from modelkiln_service.catalog.params import listed, number
+from modelkiln_service.code import Expr
+from modelkiln_service.shapes import DType, Shape, TensorType, promote
+
+ClassWeights: TypeAlias = Annotated[tuple[float, ...], listed(number(-65504, 65504), most=1 << 17, bare=True)]
+"""A tensor in torch, and a list here. The bounds are those of float16."""
+
+INTEGERS = checks.NUMERIC - checks.FLOATING
+
+
+class Loss(Function):
+    input_ports: ClassVar[tuple[Port, ...]] = (Port("input"), Port("target"))
+    function: ClassVar[LiteralString]
+    target_dtypes: ClassVar[frozenset[DType]] = checks.NUMERIC
+    """Those that the other inputs may have, beside that of the first."""
+    has_half_kernel: ClassVar[bool] = True
+
+    reduction: Literal["none", "mean", "sum"] = "mean"
+
+    def result_dtype(self, site: Site) -> DType:
+        first, *others = site.inputs
+        dtype = checks.of_dtype(site, checks.FLOATING, first).dtype
+        for port in others:
+            # Whether torch promotes for a tensor without axes differs from loss to loss, and by reduction.
+            has_axes = site.inputs[first].shape and site.inputs[port].shape
+            checks.of_dtype(
+                site, (self.target_dtypes if has_axes else self.target_dtypes - checks.FLOATING) | {dtype}, port
+            )
+        return promote(*(tensor.dtype for tensor in site.inputs.values()))
+
+    def reduced(self, shape: Shape, dtype: DType) -> Mapping[str, TensorType]:
+        return {"output": TensorType(shape if self.reduction == "none" else (), dtype)}
+
+    def arguments(self, call: Call) -> list[Expr]:
+        return list(call.inputs.values())
+
+    def call(self, call: Call) -> Expr:
+        first, *others = self.arguments(call)
+        widened = not self.has_half_kernel and call.types[self.input_ports[0].name].dtype in checks.HALF
+        prediction = code.expr("x.float()", x=first) if widened else first
+        keywords = {
+            name: code.expr("torch.tensor(items, dtype=x.dtype, device=x.device)", items=list(value), x=prediction)
+            if isinstance(value, tuple)
+            else value
+            for name, value in self.keywords().items()
+        }
+        loss = torch_function(self.function, prediction, *others, **keywords)
+        return code.expr("loss.type_as(x)", loss=loss, x=first) if widened else loss
+
+    def check_weights(self, site: Site, param: str, axis: int, *, broadcasts: bool = False) -> None:
+        """A list with a weight for each class, where the classes lie along this axis of the input."""
+        weights = getattr(self, param)
+        if weights is None or (broadcasts and len(weights) == 1 and site.inputs["input"].shape):
+            return
+        classes = checks.of_rank(site, "..., C").shape[axis]
+        if not site.constraints.equal(classes, len(weights)):
+            wants, hint = f"{len(weights)} classes", f"give {param} one number for each class"
+            raise checks.mismatch(site, "input", wants, expected=len(weights), actual=classes, hint=hint, param=param)

@@ -1,0 +1,123 @@
+"""Operations that make one tensor of several, taken in the order of their wires."""
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import ClassVar, LiteralString
+
+from modelkiln_service import code
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import Function, torch_function
+from modelkiln_service.catalog.component import Call, Port, Site
+from modelkiln_service.catalog.params import Integer
+from modelkiln_service.code import Expr
+from modelkiln_service.shapes import DType, Size, TensorType, promote
+from modelkiln_service.shapes.tensors import result_dtype
+
+_LONGEST_CHAIN = 32
+"""Python and TorchScript parse `a + b + ...` by recursion, so a longer chain is written as a loop."""
+
+_FOLD = code.helper(
+    "_fold",
+    """
+    def _fold(operands: list[torch.Tensor], sign: str) -> torch.Tensor:
+        result = operands[0]
+        for x in operands[1:]:
+            if sign in ("+", "-"):
+                result = result + x if sign == "+" else result - x
+            else:
+                result = result * x if sign == "*" else result / x
+        return result
+    """,
+)
+
+
+class _Merge(Function):
+    input_ports = (Port("inputs", variadic=True),)
+
+
+class _Arithmetic(_Merge):
+    step: ClassVar[LiteralString]
+    dtypes: ClassVar[frozenset[DType]] = checks.ANY
+
+    def _result_dtype(self, left: TensorType, right: TensorType) -> DType:
+        return result_dtype([left, right])
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        result, *others = site.inputs.values()
+        for port in site.inputs if others else ():
+            checks.of_dtype(site, self.dtypes, port)
+        for operand in others:
+            # Of the shape so far, promotion looks only at whether it has axes.
+            result = TensorType(result.shape or operand.shape, self._result_dtype(result, operand))
+        return {"output": result.with_shape(checks.broadcast(site, *site.inputs))}
+
+    def call(self, call: Call) -> Expr:
+        operands = list(call.inputs.values())
+        if len(operands) > _LONGEST_CHAIN:
+            return code.call(_FOLD, [operands, self.step.split()[1]])
+        return reduce(lambda left, right: code.expr(self.step, a=left, b=right), operands)
+
+
+class Add(_Arithmetic):
+    """The sum of its inputs, broadcast together."""
+
+    step = "a + b"
+
+
+class Subtract(_Arithmetic):
+    """The first input less the others, broadcast together."""
+
+    step = "a - b"
+    dtypes = checks.NUMERIC
+
+
+class Multiply(_Arithmetic):
+    """The product of its inputs, broadcast together."""
+
+    step = "a * b"
+
+
+class Divide(_Arithmetic):
+    """The first input divided by the others, broadcast together."""
+
+    step = "a / b"
+
+    def _result_dtype(self, left: TensorType, right: TensorType) -> DType:
+        return checks.floating_result(result_dtype([left, right]))
+
+
+class Concat(_Merge):
+    """Joins its inputs along an axis that they have."""
+
+    dim: Integer = -1
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        shape = checks.of_rank(site, "..., features", port="0").shape
+        axis = site.axis(self.dim, len(shape))
+        hint = f"it may differ from {checks.producer(site, '0')} only on axis {axis}; check dim"
+        total: Size = 0
+        for port, tensor in site.inputs.items():
+            size = (tensor.shape if tensor.rank == len(shape) else shape)[axis]
+            checks.of_shape(site, port, (*shape[:axis], size, *shape[axis + 1 :]), hint)
+            total += size
+        dtype = promote(*(tensor.dtype for tensor in site.inputs.values()))
+        return {"output": TensorType((*shape[:axis], total, *shape[axis + 1 :]), dtype)}
+
+    def call(self, call: Call) -> Expr:
+        return torch_function("torch.cat", list(call.inputs.values()), dim=self.dim)
+
+
+class Stack(_Merge):
+    """Joins inputs of one shape along a new axis."""
+
+    dim: Integer = 0
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        shape = site.inputs["0"].shape
+        axis = site.axis(self.dim, len(shape) + 1)
+        hint = f"it must have the shape of {checks.producer(site, '0')}"
+        dtype = promote(*(checks.of_shape(site, port, shape, hint).dtype for port in site.inputs))
+        return {"output": TensorType((*shape[:axis], len(site.inputs), *shape[axis:]), dtype)}
+
+    def call(self, call: Call) -> Expr:
+        return torch_function("torch.stack", list(call.inputs.values()), dim=self.dim)

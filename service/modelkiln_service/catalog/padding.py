@@ -1,0 +1,149 @@
+"""Padding of the last axes. As in torch, `padding` lists the last axis first, and a negative amount crops."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
+
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import Builtin
+from modelkiln_service.catalog.component import Component, Site
+from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis, spread
+from modelkiln_service.shapes import DType, TensorType
+
+
+class _Pad(Builtin):
+    padding: Annotated[int | tuple[int, ...], per_axis(integer(-MAX_WINDOW, MAX_WINDOW), each=2)]
+
+    @classmethod
+    def configure(cls, params: Mapping[str, Any]) -> Component:
+        """torch pads as many axes as are listed, whatever the layer's name says."""
+        amounts = params.get("padding")
+        listed = len(amounts) if isinstance(amounts, list | tuple) else 2 * cls.axes
+        siblings: list[type] = cls.__mro__[1].__subclasses__()
+        for sibling in siblings:
+            if issubclass(sibling, _Pad) and sibling is not cls and 2 * sibling.axes == listed:
+                return sibling.configure(params)
+        return super().configure(params)
+
+    def _sides(self) -> Iterator[tuple[int, int, int]]:
+        """Each padded axis, with the amounts before and after it."""
+        amounts = spread(self.padding, 2 * self.axes)
+        return zip(range(-1, -self.axes - 1, -1), amounts[::2], amounts[1::2], strict=True)
+
+    def _least_size(self, before: int, after: int) -> int:
+        """What this kind of padding needs of an axis, beyond that something is left of it."""
+        return -min(before, 0) - min(after, 0)
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        tensor = checks.of_rank(site, f"..., {checks.spatial_form(self.axes)}")
+        shape = list(tensor.shape)
+        for axis, before, after in self._sides():
+            least = max(self._least_size(before, after), 1 - before - after)
+            checks.long_enough(site, axis, least, param="padding", hint="pad or crop by less")
+            shape[axis] += before + after
+        return {"output": tensor.with_shape(shape)}
+
+
+class _ZeroPad(_Pad):
+    """Pads with zeros. `padding` lists the last axis first, and a negative amount crops."""
+
+
+class _ConstantPad(_Pad):
+    """Pads with a value."""
+
+    value: Real
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        checks.fits(site, "value", self.value, site.inputs["input"].dtype)
+        return super().infer(site)
+
+
+class _CopyingPad(_Pad):
+    dtypes: ClassVar[frozenset[DType]] = checks.NUMERIC
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        checks.of_dtype(site, self.dtypes)
+        checks.spatial(site, self.axes)
+        return super().infer(site)
+
+
+class _ReflectionPad(_CopyingPad):
+    """Pads with the input mirrored at its edge."""
+
+    def _least_size(self, before: int, after: int) -> int:
+        return max(before, after) + 1
+
+
+class _ReplicationPad(_CopyingPad):
+    """Pads with the value at the edge."""
+
+    def _least_size(self, before: int, after: int) -> int:
+        return 1
+
+
+class _CircularPad(_CopyingPad):
+    """Pads with values from the opposite edge."""
+
+    dtypes = checks.ANY
+
+    def _least_size(self, before: int, after: int) -> int:
+        return max(before, after, 0) + super()._least_size(before, after)
+
+
+class ZeroPad1d(_ZeroPad):
+    axes = 1
+
+
+class ZeroPad2d(_ZeroPad):
+    axes = 2
+
+
+class ZeroPad3d(_ZeroPad):
+    axes = 3
+
+
+class ConstantPad1d(_ConstantPad):
+    axes = 1
+
+
+class ConstantPad2d(_ConstantPad):
+    axes = 2
+
+
+class ConstantPad3d(_ConstantPad):
+    axes = 3
+
+
+class ReflectionPad1d(_ReflectionPad):
+    axes = 1
+
+
+class ReflectionPad2d(_ReflectionPad):
+    axes = 2
+
+
+class ReflectionPad3d(_ReflectionPad):
+    axes = 3
+
+
+class ReplicationPad1d(_ReplicationPad):
+    axes = 1
+
+
+class ReplicationPad2d(_ReplicationPad):
+    axes = 2
+
+
+class ReplicationPad3d(_ReplicationPad):
+    axes = 3
+
+
+class CircularPad1d(_CircularPad):
+    axes = 1
+
+
+class CircularPad2d(_CircularPad):
+    axes = 2
+
+
+class CircularPad3d(_CircularPad):
+    axes = 3

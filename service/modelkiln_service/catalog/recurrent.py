@@ -1,0 +1,178 @@
+"""Recurrent layers over a whole sequence, and the cells that take one step. An unwired state starts at zero."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import ClassVar, Literal
+
+from modelkiln_service import code
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known
+from modelkiln_service.catalog.component import Call, Layout, Port, Site
+from modelkiln_service.catalog.initialisers import Weight
+from modelkiln_service.catalog.params import Count, Depth, Flag, Natural, Probability
+from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import Shape, TensorType, product
+
+_ONE_STATE = (Port("input"), Port("h_0", optional=True, also=("hx", "hidden")))
+_TWO_STATES = (Port("input"), Port("h_0", optional=True), Port("c_0", optional=True))
+
+_LSTM_STATE = code.helper(
+    "_lstm_state",
+    """
+    def _lstm_state(h_0: torch.Tensor | None, c_0: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if h_0 is not None and c_0 is not None:
+            return h_0, c_0
+        if h_0 is not None or c_0 is not None:
+            raise ValueError("an LSTM takes both h_0 and c_0, or neither")
+        return None
+    """,
+)
+
+
+class _Recurrent(Builtin):
+    input_ports: ClassVar[tuple[Port, ...]] = _ONE_STATE
+    gates: ClassVar[int] = 1
+
+    input_size: Count | None = None
+    hidden_size: Count
+    bias: Flag = True
+
+    def _read(self, site: Site, states: Mapping[str, Shape]) -> int:
+        """Checks the input's width, which it returns, and the states that are wired."""
+        tensor = checks.like_weights(site)
+        width = site.size_param("input_size", self.input_size, tensor.shape[-1], "input features")
+        wired = [port for port in states if port in site.inputs]
+        if 0 < len(wired) < len(states):
+            raise Problem(Code.WRONG_INPUTS, f"has only {wired[0]}", "wire both h_0 and c_0, or neither", port=wired[0])
+        for port in wired:
+            checks.like_weights(site, port)
+            checks.of_shape(site, port, states[port], "a first state has the shape of the last")
+        return width
+
+    def _step_weights(self, inputs: int, state: int, suffix: str = "") -> Iterator[Weight]:
+        rows, initialiser = self.gates * self.hidden_size, by_fan_in(self.hidden_size)
+        yield Weight(f"weight_ih{suffix}", (rows, inputs), initialiser)
+        yield Weight(f"weight_hh{suffix}", (rows, state), initialiser)
+        if self.bias:
+            yield Weight(f"bias_ih{suffix}", (rows,), initialiser)
+            yield Weight(f"bias_hh{suffix}", (rows,), initialiser)
+        if state != self.hidden_size:
+            yield Weight(f"weight_hr{suffix}", (state, self.hidden_size), initialiser)
+
+    def _count_macs(self, site: Site, width: int) -> None:
+        matrices = (weight.shape for weight in self.but(input_size=width).weights() if len(weight.shape) == 2)
+        site.macs += product(site.inputs["input"].shape[:-1]) * sum(rows * columns for rows, columns in matrices)
+
+    def call(self, call: Call) -> Expr:
+        tensor, *states = call.inputs.values()
+        if len(states) == 2:
+            may_lack = call.types["h_0"].optional or call.types["c_0"].optional
+            states = [code.call(_LSTM_STATE, states) if may_lack else code.literal(tuple(states))]
+        return code.call(call.module, [tensor, *states])
+
+
+class _Stack(_Recurrent):
+    output_ports: ClassVar[tuple[str, ...]] = ("output", "h_n")
+
+    num_layers: Depth = 1
+    batch_first: Flag = False
+    dropout: Probability = 0.0
+    bidirectional: Flag = False
+
+    @property
+    def _state_widths(self) -> dict[str, int]:
+        return {"h": self.hidden_size}
+
+    @property
+    def _directions(self) -> tuple[str, ...]:
+        return ("", "_reverse") if self.bidirectional else ("",)
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        batch, _, _ = checks.sequence(site, "input", batch_first=self.batch_first)
+        depth = self.num_layers * len(self._directions)
+        states = {name: (depth, *batch, width) for name, width in self._state_widths.items()}
+        self._count_macs(site, self._read(site, {f"{name}_0": shape for name, shape in states.items()}))
+        checks.warn_if_batch_is_time(site, "input", batch_first=self.batch_first)
+        if self.dropout and self.num_layers == 1:
+            message = "has dropout, which acts only between layers, and one layer"
+            checks.warn(site, "dropout", message, "put a Dropout node after it, or raise num_layers")
+            site.filled["dropout"] = 0.0
+        output = (*site.inputs["input"].shape[:-1], self._state_widths["h"] * len(self._directions))
+        shapes = {"output": output} | {f"{name}_n": shape for name, shape in states.items()}
+        return {port: TensorType(shape, site.dtype) for port, shape in shapes.items()}
+
+    def weights(self) -> Iterator[Weight]:
+        state = self._state_widths["h"]
+        for layer in range(self.num_layers):
+            inputs = state * len(self._directions) if layer else known(self.input_size)
+            for direction in self._directions:
+                yield from self._step_weights(inputs, state, f"_l{layer}{direction}")
+
+
+class RNN(_Stack):
+    """An Elman network."""
+
+    nonlinearity: Literal["tanh", "relu"] = "tanh"
+
+
+class GRU(_Stack):
+    """Gated recurrent units."""
+
+    gates = 3
+
+
+class LSTM(_Stack):
+    """Long short-term memory. Wire both first states, or neither."""
+
+    input_ports = _TWO_STATES
+    output_ports = ("output", "h_n", "c_n")
+    gates = 4
+
+    proj_size: Natural = 0
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.proj_size >= self.hidden_size:
+            reason = f"which is not smaller than its hidden_size {self.hidden_size}"
+            yield self.refuse("proj_size", reason, "lower it, or leave it out")
+
+    @property
+    def _state_widths(self) -> dict[str, int]:
+        return {"h": self.proj_size or self.hidden_size, "c": self.hidden_size}
+
+    def format_obstacle(self, format_name: str, inputs: Mapping[str, TensorType]) -> str | None:
+        return "has a proj_size, which ONNX's LSTM lacks" if format_name == "onnx" and self.proj_size else None
+
+    def layout(self, outputs: Iterable[str]) -> Layout:
+        return ("output", ("h_n", "c_n"))
+
+
+class _Cell(_Recurrent):
+    output_ports: ClassVar[tuple[str, ...]] = ("h_1",)
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        shape = (*checks.of_rank(site, "N, features", "features").shape[:-1], self.hidden_size)
+        self._count_macs(site, self._read(site, {port.name: shape for port in self.input_ports[1:]}))
+        return dict.fromkeys(self.output_ports, TensorType(shape, site.dtype))
+
+    def weights(self) -> Iterator[Weight]:
+        return self._step_weights(known(self.input_size), self.hidden_size)
+
+
+class RNNCell(_Cell):
+    """One step of an Elman network."""
+
+    nonlinearity: Literal["tanh", "relu"] = "tanh"
+
+
+class GRUCell(_Cell):
+    """One step of a GRU."""
+
+    gates = 3
+
+
+class LSTMCell(_Cell):
+    """One step of an LSTM. Wire both states, or neither."""
+
+    input_ports = _TWO_STATES
+    output_ports = ("h_1", "c_1")
+    gates = 4

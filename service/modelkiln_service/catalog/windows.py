@@ -1,0 +1,104 @@
+"""The arithmetic of a window that slides along an axis, which convolution, pooling and their inverses share."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from modelkiln_service import code
+from modelkiln_service.catalog import checks
+from modelkiln_service.catalog.builtin import Builtin
+from modelkiln_service.catalog.component import Call, Site
+from modelkiln_service.catalog.params import Flag, spread
+from modelkiln_service.code import Expr
+from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
+
+PerAxis: TypeAlias = int | tuple[int, ...]
+
+
+class Window(NamedTuple):
+    axis: int
+    """Counted from the end."""
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    def overhang(self, *, ceil_mode: bool = False) -> int:
+        """Added to a size, it gives the last place where a window may start, counted from the padding's edge."""
+        overhang = 2 * self.padding - self.span
+        # A last window that is cut short must still start inside the input.
+        return min(overhang + self.stride - 1, self.padding - 1) if ceil_mode else overhang
+
+    def positions(self, size: Size, *, ceil_mode: bool = False) -> Size:
+        return (size + self.overhang(ceil_mode=ceil_mode)) // self.stride + 1
+
+    def covered(self, count: Size) -> Size:
+        """The smallest size that holds this many windows."""
+        return (count - 1) * self.stride - self.overhang()
+
+
+def windows(axes: int, kernel: PerAxis, stride: PerAxis, padding: PerAxis = 0, dilation: PerAxis = 1) -> list[Window]:
+    columns = (spread(value, axes) for value in (kernel, stride, padding, dilation))
+    return [Window(*row) for row in zip(range(-axes, 0), *columns, strict=True)]
+
+
+def slide(site: Site, along: list[Window], *, ceil_mode: bool = False) -> Shape:
+    """How many windows fit on each of the input's spatial axes. There must be one at least."""
+    hint = "use a smaller kernel, more padding or a larger input"
+    for window in along:
+        checks.long_enough(site, window.axis, -window.overhang(ceil_mode=ceil_mode), param="kernel_size", hint=hint)
+    return tuple(window.positions(site.inputs["input"].shape[window.axis], ceil_mode=ceil_mode) for window in along)
+
+
+def unslide(site: Site, along: list[Window], extra: PerAxis = 0) -> Shape:
+    """The sizes that the input's windows came from, each with `extra` added."""
+    hint = "use less padding or a larger input"
+    sizes = []
+    for window, more in zip(along, spread(extra, len(along)), strict=True):
+        least = 1 - (more - window.overhang() - 1) // window.stride
+        checks.long_enough(site, window.axis, least, param="padding", hint=hint)
+        sizes.append(window.covered(site.inputs["input"].shape[window.axis]) + more)
+    return tuple(sizes)
+
+
+def requested_sizes(site: Site, along: list[Window], *, may_shrink: bool) -> Shape:
+    """The spatial sizes of what is wired to `output_size`. Each must be less than a stride from the natural one."""
+    checks.present(site, "output_size", "wire a tensor that is always there")
+    sizes = checks.of_rank(site, f"..., {checks.spatial_form(len(along))}", port="output_size").shape[-len(along) :]
+    for window, size in zip(along, sizes, strict=True):
+        natural = window.covered(site.inputs["input"].shape[window.axis])
+        low, high = natural - (window.stride - 1) * may_shrink, natural + window.stride - 1
+        if not (site.constraints.at_least(size, low) and site.constraints.at_least(high, size)):
+            wants, actual = f"{low} to {high}", format_shape(site.inputs["output_size"].shape)
+            hint = "wire the tensor that was downsampled, and match its kernel, stride and padding"
+            place = f"a size from {wants} on axis {window.axis}"
+            raise checks.mismatch(site, "output_size", place, expected=wants, actual=actual, hint=hint)
+    return sizes
+
+
+def output_size_keyword(call: Call, axes: int) -> dict[str, Expr]:
+    if "output_size" not in call.inputs:
+        return {}
+    return {"output_size": code.expr("x.shape[start:]", x=call.inputs["output_size"], start=-axes)}
+
+
+class Maximum(Builtin):
+    """A pool that can say where each maximum was. Reading `indices` turns `return_indices` on."""
+
+    output_ports = ("output", "indices")
+
+    return_indices: Flag = False
+
+    def gives_indices(self, site: Site) -> bool:
+        return self.return_indices or "indices" in site.wanted
+
+    def results(self, site: Site, sizes: Shape) -> Mapping[str, TensorType]:
+        tensor = site.inputs["input"]
+        output = tensor.with_shape(tensor.shape[: -self.axes] + sizes)
+        if not self.gives_indices(site):
+            return {"output": output}
+        site.filled["return_indices"] = True
+        return {"output": output, "indices": TensorType(output.shape, DType.INT64, indexes=tensor.shape[-self.axes :])}

@@ -1,0 +1,315 @@
+"""Binds a formula to a block: folds what is known, infers the rest, and writes the code that computes it."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import islice
+from typing import Any
+
+from modelkiln_service import code
+from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.formulas import conditions, numbers, subscripts, terms
+from modelkiln_service.formulas.constants import NUMBER_FUNCTIONS, Evaluator, blaming, unknown_function
+from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS, OPERATOR_FUNCTIONS, apply
+from modelkiln_service.formulas.grammar import ParsedFormula, listed_name, quote, too_long
+from modelkiln_service.formulas.scope import UNDEFINED, Scope, Variable
+from modelkiln_service.formulas.terms import Number, Pieces, Term, describe, is_known, is_tensor, number_kind, type_of
+from modelkiln_service.limits import Limits
+from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
+from modelkiln_service.shapes.checker import Checker
+from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+from modelkiln_service.shapes.sizes import symbols_in
+
+_MODEL_DTYPE = object()
+
+BUILT_IN_NAMES: dict[str, object] = {
+    "training": Term(Number.BOOL, code.expr("self.training"), code.name("training")),
+    "inf": math.inf,
+    "pi": math.pi,
+    "nan": math.nan,
+    "model_dtype": _MODEL_DTYPE,
+    **DTYPE_NAMES,
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Formula:
+    type: TensorType | Pieces | None
+    """None if the result is always None."""
+    operands: tuple[Hashable, ...]
+    """The keys of the variables that it reads, in order of first use."""
+    code: Expr
+    """Python, in which operand `i` is the name `_i`."""
+    text: str
+    """The formula with all that is known folded in, and operands named as in `code`. It binds to the same again."""
+
+
+def bind_formula(parsed: ParsedFormula, scope: Scope, checker: Checker) -> Formula:
+    binder = _Binder(scope, checker, parsed.limits)
+    result = binder.visit(parsed.tree)
+    if result is None:
+        return Formula(None, (), code.literal(None), "None")
+    if isinstance(result, list) and all(is_tensor(item) and not item.type.optional for item in result):
+        result = Term(Pieces(tuple(type_of(result))), terms.code_of(result), terms.source_of(result))
+    if not (isinstance(result, Term) and isinstance(result.type, TensorType | Pieces) and type_of(result)):
+        hint = "write a number in the formula that needs it, or make a tensor of it with full([], ...)"
+        hint = hint if number_kind(result) else ""
+        raise Problem(Code.INVALID_FORMULA, f"gives {describe(result)}, and a formula must give a tensor", hint)
+    return binder.finish(result)
+
+
+def check_names(parsed: ParsedFormula, is_defined: Callable[[str], bool], scope: Scope) -> None:
+    """For a formula that reads a failed node, and so cannot be bound: raises for a name that is sure to be wrong."""
+    pending: list[ast.AST] = [parsed.tree]
+    while pending:
+        match node := pending.pop():
+            case ast.IfExp(test=first) | ast.BoolOp(values=[first, *_]):
+                pending.append(first)
+            case ast.Call(ast.Name(name), arguments, keywords):
+                with blaming(node):
+                    _function_named(name)
+                pending += [*arguments, *keywords]
+            case ast.Name(name):
+                if name not in BUILT_IN_NAMES and not is_defined(name):
+                    raise _unknown_name(name, None, scope)
+            case _:
+                pending += ast.iter_child_nodes(node)
+
+
+def _function_named(name: str) -> str:
+    name = ALIASES.get(name, name)
+    if name not in FUNCTIONS and name not in NUMBER_FUNCTIONS:
+        raise unknown_function(name, {**FUNCTIONS, **NUMBER_FUNCTIONS})
+    return name
+
+
+def _unknown_name(name: str, port: str | None, scope: Scope) -> Problem:
+    hint = f"call it: {name}(...)" if name in FUNCTIONS else suggest(name, scope.names())
+    if name == "torch" and port in BUILT_IN_NAMES:
+        hint = f"write {port}"
+    return Problem(
+        Code.UNKNOWN_NAME, f"uses {name}, which is not a node, an input, a param or a size", hint, actual=name
+    )
+
+
+class _Binder(Evaluator):
+    def __init__(self, scope: Scope, checker: Checker, limits: Limits) -> None:
+        super().__init__(self._lookup, limits)
+        self.scope = scope
+        self.checker = checker
+        self.variables: dict[str, Variable] = {}
+        """By the name that stands for each until `finish`, which drops those that were folded away."""
+        self.stand_ins: dict[Hashable, str] = {}
+        self.present: frozenset[str] = frozenset()
+        """The optional operands that are not None in the branch being bound."""
+
+    def finish(self, result: Term) -> Formula:
+        # Folding can repeat a subtree, so a short formula may stand for a vast one.
+        most_nodes = 4 * self.limits.max_formula_chars
+        if next(islice(ast.walk(result.source), most_nodes, None), None):
+            raise too_long(self.limits)
+        used = [name for name in dict.fromkeys(_names(result.source)) if name in self.variables]
+        written = self._place(result.code, used)
+        numbered = {name: code.name(f"_{position}") for position, name in enumerate(used)}
+        text = ast.unparse(code.fill(result.source, numbered))
+        if len(text) > self.limits.max_formula_chars:
+            raise too_long(self.limits)
+        assert isinstance(result.type, TensorType | Pieces)
+        operands = tuple(self.variables[name].key for name in used)
+        return Formula(result.type, operands, code.fill(written, numbered), text)
+
+    def _place(self, written: Expr, used: list[str]) -> Expr:
+        """Says where new tensors get their device and dtype. This may add the block's anchor to what is used."""
+        if terms.DEVICE not in _names(written):
+            return written
+        types = {name: self.variables[name].type for name in used}
+        dtypes = {name: t.dtype for name, t in types.items() if isinstance(t, TensorType) and not t.optional}
+        if self.checker.dtype not in dtypes.values() and (anchor := self.scope.anchor()):
+            assert isinstance(anchor.type, TensorType)
+            if not dtypes or (anchor.type.dtype is self.checker.dtype and terms.MODEL_DTYPE in _names(written)):
+                used.append(name := self._stand_in(anchor))
+                dtypes[name] = anchor.type.dtype
+        holes = {terms.DEVICE: code.literal(None), terms.MODEL_DTYPE: code.literal(self.checker.dtype)}
+        if dtypes:
+            like = max(dtypes, key=lambda name: dtypes[name] is self.checker.dtype)
+            holes[terms.DEVICE] = code.attribute(code.name(like), "device")
+            if dtypes[like] is self.checker.dtype:
+                holes[terms.MODEL_DTYPE] = code.attribute(code.name(like), "dtype")
+        placed: Expr = code.fill(written, holes)
+        return placed
+
+    def _lookup(self, name: str, port: str | None = None) -> Any:
+        found = self.scope.lookup(name, port)
+        if found is UNDEFINED and port is None:
+            found = BUILT_IN_NAMES.get(name, UNDEFINED)
+        if found is UNDEFINED:
+            raise _unknown_name(name, port, self.scope)
+        return self.checker.dtype if found is _MODEL_DTYPE else self._adopt(found)
+
+    def _adopt(self, found: object) -> Any:
+        if isinstance(found, Variable):
+            if found.type == ():
+                return []
+            stand_in = self._stand_in(found)
+            seen = found.type if isinstance(found.type, TensorType | Symbolic) else Pieces(found.type)
+            if isinstance(seen, TensorType) and stand_in in self.present:
+                seen = seen._replace(optional=False)
+            return Term(seen, code.name(stand_in), code.name(stand_in))
+        if isinstance(found, Symbolic):
+            return self._measure(found)
+        return [self._adopt(item) for item in found] if isinstance(found, list | tuple) else found
+
+    def _measure(self, size: Size) -> Any:
+        """A size that the scope has no variable for, read from a tensor that is sure to be there."""
+        resolve = self.checker.constraints.resolve
+        size = resolve(size)
+        if not isinstance(size, Symbolic):
+            return size
+        seen = (self._adopt(variable) for variable in list(self.variables.values()))
+        present = (term for term in seen if is_tensor(term) and not term.type.optional)
+        tensor = next((term for term in present if size in map(resolve, term.type.shape)), None)
+        if tensor := tensor or self._adopt(self.scope.carrier(size)):
+            return apply("size", [tensor, list(map(resolve, tensor.type.shape)).index(size)], {}, self.checker)
+        message = f"needs the size {size}, and no tensor that is sure to be there has it"
+        hint = "name it in the shape of a required input, or use it where `is None` shows its input to be there"
+        raise Problem(Code.INVALID_FORMULA, message, hint)
+
+    def _stand_in(self, variable: Variable) -> str:
+        stand_in = self.stand_ins.setdefault(variable.key, f"_operand{len(self.stand_ins)}")
+        self.variables[stand_in] = variable
+        return stand_in
+
+    @contextmanager
+    def _knowing(self, present: frozenset[str]) -> Iterator[None]:
+        outer, self.present = self.present, self.present | present
+        yield
+        self.present = outer
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        if isinstance(node.value, ast.Name):
+            return self._lookup(node.value.id, node.attr)
+        name = listed_name(node.value)
+        if name and (copies := self.scope.copies(name, node.attr)):
+            return self._adopt(copies)
+        raise Problem(Code.INVALID_FORMULA, f"reads {quote(node)}, and {name} is not a repeated node")
+
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        if (name := listed_name(node)) and (copies := self.scope.copies(name)):
+            return self._adopt(copies)
+        if isinstance(node.value, ast.Name) and (ports := self.scope.pieces(node.value.id)):
+            return self.subscript(self.bounded([self._lookup(node.value.id, port) for port in ports]), node)
+        return super().visit_Subscript(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        condition = self._condition(node.test)
+        if isinstance(condition, bool):
+            return self.visit(node.body if condition else node.orelse)
+        macs, sides, costs = self.checker.macs, [], []
+        for side, present in ((node.body, condition.present_if_true), (node.orelse, condition.present_if_false)):
+            with self._knowing(present):
+                sides.append(self.visit(side))
+            costs.append(self.checker.macs - macs)
+            self.checker.macs = macs
+        self.checker.macs = macs + self.checker.constraints.maximum(*costs)
+        with blaming(node):
+            return conditions.choose(condition, sides[0], sides[1], self.checker, self._measure, self._lost(condition))
+
+    def _lost(self, condition: Term) -> frozenset[str]:
+        """For a test of one optional input, the symbols that count as 0 where it is None."""
+        tested = condition.present_if_true | condition.present_if_false
+        types = [self.variables[name].type for name in tested if isinstance(condition.code, ast.Compare)]
+        sizes = (size for each in types if isinstance(each, TensorType) for size in each.shape)
+        return symbols_in(sizes) & self.checker.constraints.optional
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
+        is_or = isinstance(node.op, ast.Or)
+        result = self.visit(node.values[0])
+        for operand in node.values[1:]:
+            with blaming(node):
+                condition = conditions.as_condition(result)
+            if condition is is_or:
+                break
+            if isinstance(condition, bool):
+                result = self.visit(operand)
+                continue
+            with self._knowing(condition.present_if_false if is_or else condition.present_if_true):
+                result = conditions.combine(node.op, condition, self._condition(operand))
+        return result
+
+    def _condition(self, node: ast.expr) -> bool | Term:
+        value = self.visit(node)
+        with blaming(node):
+            return conditions.as_condition(value)
+
+    def conjoin(self, comparisons: list[Any]) -> Any:
+        def both(left: bool | Term, right: bool | Term) -> bool | Term:
+            return (left and right) if isinstance(left, bool) else conditions.combine(ast.And(), left, right)
+
+        return comparisons[0] if len(comparisons) == 1 else reduce(both, map(conditions.as_condition, comparisons))
+
+    def operate(self, op: ast.AST, *operands: Any) -> Any:
+        running = [operand for operand in operands if isinstance(operand, Term)]
+        if not running:
+            if isinstance(op, ast.cmpop) and None not in operands and not is_known(list(operands)):
+                raise Problem(Code.INVALID_FORMULA, "compares lists that are not fixed", hint="compare their items")
+            return super().operate(op, *operands)
+        if isinstance(op, ast.Not):
+            return conditions.negate(operands[0])
+        if isinstance(op, ast.Is | ast.IsNot) and None in operands:
+            return conditions.compare_with_none(op, running[0])
+        if isinstance(op, ast.UAdd):
+            return operands[0]
+        if any(map(is_tensor, running)) and type(op) in OPERATOR_FUNCTIONS:
+            result = apply(OPERATOR_FUNCTIONS[type(op)], list(operands), {}, self.checker)
+            return replace(result, source=numbers.write_operation(op)(*map(terms.source_of, operands)))
+        if isinstance(op, ast.Add) and all(isinstance(type_of(operand), list) for operand in operands):
+            return self.bounded([self.index(part, [n]) for part in operands for n in range(len(type_of(part)))])
+        return numbers.operate(op, list(operands), self.checker.constraints)
+
+    def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        name = _function_named(name)
+        if name == "len" and len(arguments) == 1 and isinstance(items := type_of(arguments[0]), list):
+            return len(items)
+        if name == "pow" and len(arguments) == 2 and not keywords and all(map(number_kind, arguments)):
+            return self.operate(ast.Pow(), *arguments)
+        if name == "sum" and len(arguments) == 1 and not keywords and _are_tensors(type_of(arguments[0])):
+            return self._add_up(arguments[0])
+        if name in NUMBER_FUNCTIONS and is_known([*arguments, *keywords.values()]):
+            return super().call(name, arguments, keywords)
+        if name in NUMBER_FUNCTIONS and not keywords and all(map(number_kind, arguments)):
+            if (result := numbers.call(name, arguments, self.checker.constraints)) is not None:
+                return result
+            arguments = [apply("full", [[], arguments[0]], {"dtype": DType.FLOAT32}, self.checker), *arguments[1:]]
+        return apply(name, arguments, keywords, self.checker)
+
+    def _add_up(self, tensors: Any) -> Any:
+        """Python's `sum` of a list. Adding pairs keeps the code shallow, however long the list is."""
+        items = self.bounded([self.index(tensors, [n]) for n in range(len(type_of(tensors)))])
+        while len(items) > 1:
+            pairs = (items[n : n + 2] for n in range(0, len(items), 2))
+            items = [self.operate(ast.Add(), *pair) if len(pair) == 2 else pair[0] for pair in pairs]
+        return items[0]
+
+    def index(self, value: Any, keys: list[Any]) -> Any:
+        if isinstance(value, Term) and isinstance(value.type, TensorType):
+            return subscripts.index_tensor(value, value.type, keys, self.checker)
+        if isinstance(value, Term) and isinstance(value.type, Pieces):
+            return subscripts.index_pieces(value, value.type, keys)
+        return super().index(value, keys)
+
+
+def _are_tensors(types: Any) -> bool:
+    return isinstance(types, list) and bool(types) and all(isinstance(each, TensorType) for each in types)
+
+
+def _names(tree: ast.AST) -> Iterator[str]:
+    if isinstance(tree, ast.Name):
+        yield tree.id
+    for child in ast.iter_child_nodes(tree):
+        yield from _names(child)

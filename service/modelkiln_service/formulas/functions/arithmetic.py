@@ -1,0 +1,210 @@
+"""Element-wise functions of two or more operands, and the operators that stand for them."""
+
+import ast
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from modelkiln_service import code
+from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.kinds import Operand, Real, Tensor, Text
+from modelkiln_service.formulas.numbers import as_arithmetic, write_operation
+from modelkiln_service.formulas.terms import DEVICE, Number, code_of, number_kind
+from modelkiln_service.shapes import DType, TensorType
+
+FAMILY = Family("Arithmetic, comparisons and logic")
+
+
+def _unchanged(dtype: DType) -> DType:
+    return dtype
+
+
+def _truth(dtype: DType) -> DType:
+    return DType.BOOL
+
+
+def _bits(dtype: DType) -> DType:
+    if dtype.is_floating:
+        raise checks.wrong_dtype("bools or integers", dtype)
+    return dtype
+
+
+class Operator(NamedTuple):
+    syntax: type[ast.operator | ast.cmpop]
+    result: Callable[[DType], DType]
+    """From the dtype that the operands promote to."""
+    reflects: bool = True
+    """Whether TorchScript takes a number on its left."""
+
+
+BINARY: Mapping[str, Operator] = {
+    "add": Operator(ast.Add, _unchanged),
+    "sub": Operator(ast.Sub, _unchanged),
+    "mul": Operator(ast.Mult, _unchanged),
+    "true_divide": Operator(ast.Div, checks.floated),
+    "floor_divide": Operator(ast.FloorDiv, checks.numeric, reflects=False),
+    "remainder": Operator(ast.Mod, checks.numeric, reflects=False),
+    "pow": Operator(ast.Pow, checks.numeric),
+    "bitwise_and": Operator(ast.BitAnd, _bits, reflects=False),
+    "bitwise_or": Operator(ast.BitOr, _bits, reflects=False),
+    "bitwise_xor": Operator(ast.BitXor, _bits, reflects=False),
+    "eq": Operator(ast.Eq, _truth),
+    "ne": Operator(ast.NotEq, _truth),
+    "lt": Operator(ast.Lt, _truth),
+    "le": Operator(ast.LtE, _truth),
+    "gt": Operator(ast.Gt, _truth),
+    "ge": Operator(ast.GtE, _truth),
+}
+
+OF_TWO_TENSORS: Mapping[str, Callable[[DType], DType]] = {
+    "maximum": _unchanged,
+    "minimum": _unchanged,
+    "atan2": checks.floated,
+    "xlogy": checks.floated,
+    "logical_and": _truth,
+    "logical_or": _truth,
+    "logical_xor": _truth,
+}
+
+
+def _as_tensor(number: Any, dtype: DType) -> ast.expr:
+    return code.expr("torch.full([], n, dtype=t, device=d)", n=code_of(number), t=dtype, d=code.name(DEVICE))
+
+
+@FAMILY.declare(Home.TORCH, *(name for name in BINARY if name != "pow"))
+def binary(call: Call, input: Operand, other: Operand) -> TensorType:
+    return _operate(call, BINARY[call.name], input, other)
+
+
+@FAMILY.declare(Home.TORCH, "pow")
+def power(call: Call, input: Operand, exponent: Operand) -> TensorType:
+    result = _operate(call, BINARY["pow"], input, exponent)
+    if result.dtype.is_integer and isinstance(exponent, int) and exponent < 0:
+        raise checks.wrong_dtype("a floating-point tensor for a negative power", result.dtype)
+    checks.fits(exponent, result.dtype)
+    return result
+
+
+def _operate(call: Call, operator: Operator, left: Operand, right: Operand) -> TensorType:
+    if not isinstance(left, TensorType) and not isinstance(right, TensorType):
+        raise checks.invalid(f"wants a tensor among the arguments of {call.name}", hint="use operators on numbers")
+    common = checks.promoted(left, right)
+    dtype = operator.result(common)
+    if operator.syntax is ast.Sub:
+        for side in (left, right):
+            checks.numeric(checks.promoted(side))
+    if operator.syntax in (ast.FloorDiv, ast.Mod) and dtype.is_integer:
+        checks.numeric(checks.promoted(right))
+        if right == 0:
+            raise checks.invalid("divides by zero")
+    values = list(call.values.values())[:2]
+    sides = [code_of(as_arithmetic(value)) for value in values]
+    for position, value in enumerate(values):
+        kind = number_kind(value)
+        if (kind is Number.BOOL and common is DType.BOOL) or (kind and position == 0 and not operator.reflects):
+            checks.fits(value, common)
+            sides[position] = _as_tensor(as_arithmetic(value), common)
+    call.write("operation", operation=write_operation(operator.syntax())(*sides))
+    return TensorType(checks.broadcast(call, left, right), dtype)
+
+
+@FAMILY.declare(Home.TORCH, "add", "sub")
+def scaled(call: Call, input: Tensor, other: Tensor, *, alpha: Real = 1) -> TensorType:
+    dtype = checks.promoted(input, other)
+    for side in (input, other):
+        checks.numeric(side.dtype)
+    if number_kind(alpha) is Number.FLOAT and not dtype.is_floating:
+        raise checks.wrong_dtype("floating-point tensors for such an alpha", dtype)
+    checks.fits(alpha, dtype)
+    return TensorType(checks.broadcast(call, input, other), dtype)
+
+
+@FAMILY.declare(Home.TORCH)
+def div(call: Call, input: Operand, other: Operand, *, rounding_mode: Text | None = None) -> TensorType:
+    if rounding_mode is None:
+        return _operate(call, BINARY["true_divide"], input, other)
+    checks.one_of(rounding_mode, "rounding_mode", ["floor", "trunc"])
+    result = _operate(call, BINARY["floor_divide"], input, other)
+    if rounding_mode == "trunc":
+        numerator = call.values["input"]
+        call.pass_on(input=code_of(numerator) if isinstance(input, TensorType) else _as_tensor(numerator, result.dtype))
+        call.write("torch.div(input, other, rounding_mode='trunc')", other=code_of(as_arithmetic(call.values["other"])))
+    return result
+
+
+@FAMILY.declare(Home.TORCH, *OF_TWO_TENSORS)
+def of_two_tensors(call: Call, input: Tensor, other: Tensor) -> TensorType:
+    return TensorType(checks.broadcast(call, input, other), OF_TWO_TENSORS[call.name](checks.promoted(input, other)))
+
+
+@FAMILY.declare(Home.TORCH)
+def neg(call: Call, input: Tensor) -> TensorType:
+    call.write("-input")
+    return input.with_dtype(checks.numeric(input.dtype))
+
+
+@FAMILY.declare(Home.TORCH)
+def bitwise_not(call: Call, input: Tensor) -> TensorType:
+    call.write("~input")
+    return input.with_dtype(_bits(input.dtype))
+
+
+@FAMILY.declare(Home.TORCH)
+def where(call: Call, condition: Tensor, input: Operand, other: Operand) -> TensorType:
+    checks.has_dtype(condition, "the condition", DType.BOOL)
+    dtype = checks.promoted(input, other)
+    for name, side in (("input", input), ("other", other)):
+        checks.fits(side, dtype)
+        if kind := number_kind(side):
+            value = as_arithmetic(call.values[name])
+            call.pass_on(**{name: _as_tensor(value, dtype) if kind is Number.BOOL else code_of(value)})
+    return TensorType(checks.broadcast(call, condition, input, other), dtype)
+
+
+@FAMILY.declare(Home.TORCH, "clamp", "clip")
+def clamp(call: Call, input: Tensor, min: Real | None = None, max: Real | None = None) -> TensorType:
+    bounds = [bound for bound in (min, max) if bound is not None]
+    if not bounds:
+        raise checks.invalid(f"wants min or max for {call.name}")
+    dtype = checks.promoted(input, *bounds)
+    for bound in bounds:
+        checks.fits(bound, dtype)
+    return input.with_dtype(checks.numeric(dtype))
+
+
+@FAMILY.declare(Home.TORCH, "clamp", "clip")
+def clamp_to_tensors(call: Call, input: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> TensorType:
+    dtype = checks.promoted(input, *(bound for bound in (min, max) if bound is not None))
+    return TensorType(checks.broadcast(call, input, min, max), checks.numeric(dtype))
+
+
+@FAMILY.declare(Home.TORCH)
+def clamp_min(call: Call, input: Tensor, min: Real) -> TensorType:
+    return clamp(call, input, min=min)
+
+
+@FAMILY.declare(Home.TORCH)
+def clamp_max(call: Call, input: Tensor, max: Real) -> TensorType:
+    return clamp(call, input, max=max)
+
+
+@FAMILY.declare(Home.TORCH)
+def fmod(call: Call, input: Tensor, other: Operand) -> TensorType:
+    result = _operate(call, BINARY["remainder"], input, other)
+    call.write("torch.fmod(input, other)", other=code_of(as_arithmetic(call.values["other"])))
+    return result
+
+
+@FAMILY.declare(Home.TORCH)
+def lerp(call: Call, input: Tensor, end: Tensor, weight: Operand) -> TensorType:
+    checks.has_dtype(end, "end", checks.floating(input).dtype)
+    if isinstance(weight, TensorType):
+        checks.has_dtype(weight, "weight", input.dtype)
+    call.pass_on(weight=code_of(as_arithmetic(call.values["weight"])))
+    return input.with_shape(checks.broadcast(call, input, end, weight))
+
+
+@FAMILY.declare(Home.TORCH, "logaddexp", "hypot")
+def of_two_floats(call: Call, input: Tensor, other: Tensor) -> TensorType:
+    dtype = checks.promoted(checks.floating(input), checks.floating(other))
+    return TensorType(checks.broadcast(call, input, other), dtype)

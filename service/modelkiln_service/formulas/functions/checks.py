@@ -1,0 +1,147 @@
+"""The demands that many rules make of their arguments."""
+
+import ast
+import math
+from collections.abc import Collection, Iterable
+
+from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.formulas.functions.declaration import Call
+from modelkiln_service.formulas.functions.kinds import NumberType
+from modelkiln_service.formulas.terms import Number, number_kind, source_of
+from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
+from modelkiln_service.shapes.tensors import result_dtype
+
+_NUMBER_DTYPES = {Number.BOOL: DType.BOOL, Number.INT: DType.INT64, Number.FLOAT: DType.FLOAT32}
+_LARGEST_FLOATS = {DType.FLOAT16: 65504.0, DType.BFLOAT16: 3.3895313892515355e38, DType.FLOAT32: 3.4028234663852886e38}
+
+
+def invalid(message: str, hint: str = "") -> Problem:
+    return Problem(Code.INVALID_FORMULA, message, hint)
+
+
+def misshapen(message: str, hint: str = "") -> Problem:
+    return Problem(Code.SHAPE_MISMATCH, message, hint)
+
+
+def wrong_dtype(wanted: str, actual: DType, fix: DType | None = None) -> Problem:
+    hint = f"convert it with to(..., {fix})" if fix else "convert it with to(...) or type_as(...)"
+    return Problem(Code.DTYPE_MISMATCH, f"wants {wanted}, and has {actual}", hint, expected=wanted, actual=actual)
+
+
+def number_dtype(number: NumberType) -> DType:
+    kind = number_kind(number)
+    assert kind
+    return _NUMBER_DTYPES[kind]
+
+
+def promoted(*operands: TensorType | NumberType) -> DType:
+    tensors = [operand for operand in operands if isinstance(operand, TensorType)]
+    return result_dtype(tensors, [number_dtype(o) for o in operands if not isinstance(o, TensorType)])
+
+
+def floated(dtype: DType) -> DType:
+    """The dtype of a function that turns integers into floats."""
+    return dtype if dtype.is_floating else DType.FLOAT32
+
+
+def broadcast(call: Call, *operands: TensorType | NumberType | None) -> Shape:
+    return call.checker.broadcast(*(operand.shape for operand in operands if isinstance(operand, TensorType)))
+
+
+def floating(tensor: TensorType) -> TensorType:
+    if not tensor.dtype.is_floating:
+        raise wrong_dtype("a floating-point tensor", tensor.dtype)
+    return tensor
+
+
+def numeric(dtype: DType) -> DType:
+    if dtype is DType.BOOL:
+        raise wrong_dtype("numbers", dtype)
+    return dtype
+
+
+def has_dtype(tensor: TensorType, what: str, *dtypes: DType) -> None:
+    if tensor.dtype not in dtypes:
+        raise wrong_dtype(f"{' or '.join(dict.fromkeys(dtypes))} as {what}", tensor.dtype, dtypes[0])
+
+
+def has_rank(tensor: TensorType, what: str, low: int, high: float = math.inf) -> None:
+    if not low <= tensor.rank <= high:
+        count = f"{low}" if low == high else f"{low} or more" if high == math.inf else f"{low} to {high}"
+        raise misshapen(f"wants {what} with {count} {'axis' if high == 1 else 'axes'}, and has {tensor}")
+
+
+def same_size(call: Call, left: Size, right: Size, what: str) -> None:
+    if not call.constraints.equal(left, right):
+        message = f"wants {what} to be equal, and has {left} and {right}"
+        raise Problem(Code.SHAPE_MISMATCH, message, expected=str(left), actual=str(right))
+
+
+def same_shape(call: Call, actual: Shape, wanted: Shape, what: str) -> None:
+    if len(actual) != len(wanted) or not all(map(call.constraints.equal, actual, wanted)):
+        raise misshapen(f"wants {what} of shape {format_shape(wanted)}, and has {format_shape(actual)}")
+
+
+def broadcasts_to(call: Call, tensor: TensorType, shape: Shape, what: str) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    fits = (call.constraints.resolve(size) == 1 or call.constraints.equal(size, to) for size, to in pairs)
+    if tensor.rank > len(shape) or not all(fits):
+        raise misshapen(f"cannot broadcast {what} from {format_shape(tensor.shape)} to {format_shape(shape)}")
+
+
+def at_least(call: Call, size: Size, floor: Size, what: str) -> None:
+    if not call.constraints.at_least(size, floor):
+        raise misshapen(f"wants {what} to be at least {floor}, and it is {size}")
+
+
+def one_of(value: str, what: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise invalid(f"has the unknown {what} {value!r:.40}", suggest(value, choices))
+
+
+def probability(call: Call, argument: str) -> None:
+    """Also of each fixed number that it may be at run time, as in `0.1 if training else 0`."""
+    pending = [source_of(call.values.get(argument, 0.0))]
+    while pending:
+        match pending.pop():
+            case ast.IfExp(_, first, second):
+                pending += [first, second]
+            case ast.Constant() | ast.UnaryOp(operand=ast.Constant()) as fixed:
+                if not 0 <= (value := ast.literal_eval(fixed)) <= 1:
+                    raise invalid(f"has {argument} {value}, which is not from 0 to 1")
+            case ast.BinOp(integer, ast.Mult(), ast.Constant(1.0)):
+                pending.append(integer)
+            case ast.Call(ast.Name("float"), [ast.Constant(text)]):
+                raise invalid(f"has {argument} {text!s}, which is not from 0 to 1")
+
+
+def fits(value: object, dtype: DType) -> None:
+    """torch refuses to fill a tensor with a number that its dtype cannot hold."""
+    if not isinstance(value, int | float) or dtype is DType.BOOL:
+        return
+    if dtype.is_floating:
+        holds = not math.isfinite(value) or abs(value) <= _LARGEST_FLOATS.get(dtype, math.inf)
+    else:
+        span = 256**dtype.size_bytes
+        holds = 0 <= value <= span - 1 if dtype is DType.UINT8 else -span // 2 <= value <= span // 2 - 1
+    if not holds:
+        hint = "use inf or -inf, or a smaller number" if dtype.is_floating else ""
+        raise Problem(Code.DTYPE_MISMATCH, f"has the value {value}, which {dtype} cannot hold", hint)
+
+
+def axis_of(call: Call, tensor: TensorType, dim: int) -> int:
+    """An axis that must really be there."""
+    has_rank(tensor, "a tensor", 1)
+    return call.checker.axis(dim, tensor.rank)
+
+
+def axes_of(call: Call, tensor: TensorType, dims: int | Iterable[int]) -> list[int]:
+    axes = [call.checker.axis(dim, tensor.rank) for dim in ([dims] if isinstance(dims, int) else dims)]
+    if len(set(axes)) < len(axes):
+        raise invalid("names one axis twice")
+    return axes
+
+
+def resized(tensor: TensorType, axis: int, *sizes: Size) -> TensorType:
+    """The tensor with these sizes in place of one axis."""
+    return tensor.with_shape((*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :]))

@@ -1,0 +1,165 @@
+"""Functions that make a tensor: on the device of the formula's other tensors, and by default in the model's dtype."""
+
+import math
+from typing import Any
+
+from modelkiln_service import code
+from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.kinds import (
+    Data,
+    Dtype,
+    Length,
+    Lengths,
+    NumberType,
+    Real,
+    Scalar,
+    SpreadTensors,
+    Tensor,
+    Text,
+)
+from modelkiln_service.formulas.numbers import as_arithmetic
+from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE, Pieces, code_of, describe, require_possible
+from modelkiln_service.shapes import DType, Shape, Size, Symbolic, TensorType
+
+FAMILY = Family("New tensors")
+
+
+def _new(call: Call, shape: list[Size] | Shape, dtype: DType | None, *numbers: NumberType) -> TensorType:
+    """With no dtype given, the numbers that it is made from decide."""
+    for size in shape:
+        checks.at_least(call, size, 0, "a size")
+    if dtype is None and numbers and not checks.promoted(*numbers).is_floating:
+        dtype = checks.promoted(*numbers)
+    call.pass_on(dtype=dtype or code.name(MODEL_DTYPE), device=code.name(DEVICE))
+    return TensorType(tuple(shape), dtype or call.checker.dtype)
+
+
+def _fill_with(call: Call, result: TensorType, value: NumberType) -> TensorType:
+    checks.fits(value, result.dtype)
+    call.pass_on(fill_value=code_of(as_arithmetic(call.values["fill_value"])))
+    return result
+
+
+@FAMILY.declare(Home.TORCH, "zeros", "ones")
+def constant(call: Call, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
+    return _new(call, size, dtype)
+
+
+@FAMILY.declare(Home.TORCH, "rand", "randn")
+def random(call: Call, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
+    return checks.floating(_new(call, size, dtype))
+
+
+@FAMILY.declare(Home.TORCH)
+def full(call: Call, size: Lengths, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
+    return _fill_with(call, _new(call, size, dtype, fill_value), fill_value)
+
+
+@FAMILY.declare(Home.TORCH, "zeros_like", "ones_like")
+def constant_like(call: Call, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
+    return input.with_dtype(dtype or input.dtype)
+
+
+@FAMILY.declare(Home.TORCH, "rand_like", "randn_like")
+def random_like(call: Call, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
+    return checks.floating(input.with_dtype(dtype or input.dtype))
+
+
+@FAMILY.declare(Home.TORCH)
+def full_like(call: Call, input: Tensor, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
+    return _fill_with(call, input.with_dtype(dtype or input.dtype), fill_value)
+
+
+@FAMILY.declare(Home.METHOD, "new_zeros", "new_ones")
+def constant_beside(call: Call, input: Tensor, size: Lengths) -> TensorType:
+    for length in size:
+        checks.at_least(call, length, 0, "a size")
+    return input.with_shape(size)
+
+
+@FAMILY.declare(Home.METHOD)
+def new_full(call: Call, input: Tensor, size: Lengths, fill_value: Scalar) -> TensorType:
+    return _fill_with(call, constant_beside(call, input, size), fill_value)
+
+
+@FAMILY.declare(Home.TORCH, "arange")
+def arange_to(call: Call, end: Real, *, dtype: Dtype | None = None) -> TensorType:
+    return _range(call, 0, end, 1, dtype)
+
+
+@FAMILY.declare(Home.TORCH)
+def arange(call: Call, start: Real, end: Real, step: Real = 1, *, dtype: Dtype | None = None) -> TensorType:
+    return _range(call, start, end, step, dtype)
+
+
+def _range(call: Call, start: Any, end: Any, step: Any, dtype: DType | None) -> TensorType:
+    result = _new(call, [_count(call, start, end, step)], dtype, start, end, step)
+    if not result.dtype.is_floating and step == 1 and call.constraints.always_at_least(result.shape[0], 1):
+        call.counts_to = end if isinstance(end, int | Symbolic) else None
+    if not result.dtype.is_floating and checks.promoted(start, end, step).is_floating:
+        raise checks.wrong_dtype("a floating-point dtype for a range of floats", result.dtype)
+    return result.with_dtype(checks.numeric(result.dtype))
+
+
+def _count(call: Call, start: Any, end: Any, step: Any) -> Size:
+    if not isinstance(step, int | float) or step == 0:
+        raise checks.invalid(f"has a step of {describe(step)}", hint="a step is a fixed number other than 0")
+    bounds = [int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step)]
+    if all(isinstance(bound, int | Symbolic) for bound in bounds):
+        start, end, step = bounds
+        span: Size = end - start if step > 0 else start - end
+        checks.at_least(call, span, 0, "the span of the range")
+        return (span + abs(int(step)) - 1) // abs(int(step))
+    if not all(isinstance(n, int | float) for n in bounds) or not 0 <= (end - start) / step < 2**63:
+        message = f"cannot count from {describe(start)} to {describe(end)} in steps of {step}"
+        raise checks.invalid(message, hint="count in whole numbers, and scale the result")
+    return math.ceil(float((end - start) / step))
+
+
+@FAMILY.declare(Home.TORCH)
+def linspace(call: Call, start: Real, end: Real, steps: Length, *, dtype: Dtype | None = None) -> TensorType:
+    result = checks.floating(_new(call, [steps], dtype))
+    for bound in (start, end):
+        checks.fits(bound, result.dtype)
+    return result
+
+
+@FAMILY.declare(Home.TORCH)
+def meshgrid(call: Call, tensors: SpreadTensors, *, indexing: Text = "ij") -> Pieces:
+    checks.one_of(indexing, "indexing", ["ij", "xy"])
+    for each in tensors:
+        checks.has_rank(each, "coordinates", 1, 1)
+        checks.has_dtype(each, "all coordinates", tensors[0].dtype)
+    shape = [each.shape[0] for each in tensors]
+    if indexing == "xy":
+        shape[:2] = reversed(shape[:2])
+    call.pass_on(indexing=indexing)
+    require_possible(grid := tensors[0].with_shape(shape))
+    return Pieces((grid,) * len(tensors))
+
+
+@FAMILY.declare(Home.TORCH)
+def eye(call: Call, n: Length, m: Length | None = None, *, dtype: Dtype | None = None) -> TensorType:
+    return _new(call, [n, n if m is None else m], dtype)
+
+
+@FAMILY.declare(Home.TORCH)
+def tensor(call: Call, data: Data, *, dtype: Dtype | None = None) -> TensorType:
+    shape, level = [], [data]
+    while all(isinstance(row, list) and row and len(row) == len(level[0]) for row in level):
+        shape.append(len(level[0]))
+        level = [item for row in level for item in row]
+    if not all(isinstance(item, int | float) for item in level):
+        raise checks.invalid("wants fixed numbers, in lists of equal lengths, as the data of a tensor")
+    result = _new(call, tuple(shape), dtype, *level)
+    for item in level:
+        checks.fits(item, result.dtype)
+    # TorchScript wants a list to hold one kind of number.
+    kind = next(kind for kind in (float, int, bool) if any(type(item) is kind for item in level))
+    call.pass_on(data=_converted(data, kind))
+    return result
+
+
+def _converted(data: Any, kind: type) -> Any:
+    return [_converted(item, kind) for item in data] if isinstance(data, list) else kind(data)

@@ -1,0 +1,205 @@
+"""How a formula function is declared: by its rule, a Python function with torch's signature.
+
+The rule's annotations are the kinds of its arguments. It is given their types, checks them, and returns the type of the
+result. The code is a call to torch's function of the same name, unless the rule writes something else. Several rules
+may share a name, and the first that fits the arguments is used.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from types import NoneType
+from typing import Any, LiteralString, NamedTuple, TypeVar, get_args
+
+from modelkiln_service import code
+from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.formulas.functions.kinds import MAY_BE_NONE, Kind
+from modelkiln_service.formulas.terms import (
+    Pieces,
+    Term,
+    code_of,
+    describe,
+    require_possible,
+    require_present,
+    source_of,
+    type_of,
+)
+from modelkiln_service.shapes import Constraints, Size, TensorType
+from modelkiln_service.shapes.checker import Checker
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+"""torch takes these too."""
+
+
+class Home(Enum):
+    """Where torch keeps a function."""
+
+    TORCH = "torch"
+    FUNCTIONAL = "F"
+    METHOD = "method"
+    OURS = "ours"
+
+
+class Parameter(NamedTuple):
+    kind: Kind
+    takes_none: bool
+    declared: inspect.Parameter
+
+    @property
+    def required(self) -> bool:
+        return self.declared.default is inspect.Parameter.empty
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    home: Home
+    rule: Callable[..., Any]
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        _, *parameters = inspect.signature(self.rule).parameters.values()
+        return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+    @cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        found = {}
+        for name, declared in self.signature.parameters.items():
+            annotation = self.rule.__annotations__[name]
+            takes_none = NoneType in get_args(annotation)
+            _, kind = get_args(get_args(annotation)[0] if takes_none else annotation)
+            found[name] = Parameter(kind, takes_none, declared)
+        return found
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.signature}"
+
+    def bind(self, arguments: list[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by name, without those that are at their defaults."""
+        positional = [p for p in self.parameters.values() if p.declared.kind is not p.declared.KEYWORD_ONLY]
+        if len(arguments) > len(positional) and positional[-1].kind.gathers:
+            arguments = [*arguments[: len(positional) - 1], arguments[len(positional) - 1 :]]
+        keywords = self._in_our_terms(keywords)
+        if unknown := [name for name in keywords if name not in self.parameters]:
+            raise Misfit(
+                f"gives {self.name} the unknown argument {unknown[0]}", suggest(unknown[0], self.parameters), matched=-2
+            )
+        try:
+            given = self.signature.bind(*arguments, **keywords).arguments
+        except TypeError as error:
+            raise Misfit(f"calls {self.name} wrongly: {error}", matched=-1) from None
+        bound = {}
+        for position, (name, value) in enumerate(given.items()):
+            parameter = self.parameters[name]
+            value = parameter.kind.adapt(value)
+            if not (parameter.takes_none if value is None else parameter.kind.accepts(type_of(value))):
+                message = f"wants {parameter.kind.description} as {name} of {self.name}, and has {describe(value)}"
+                raise Misfit(message, matched=position)
+            default = parameter.declared.default
+            if type(value) is not type(default) or value != default:
+                bound[name] = value
+        return bound
+
+    def _in_our_terms(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """`inplace` is dropped, as in layers: it would overwrite a tensor that another node may still read."""
+        known = {}
+        for name, value in keywords.items():
+            usual = _NUMPY_KEYWORDS.get(name)
+            if not (name == "inplace" and self.home is Home.FUNCTIONAL and isinstance(value, bool)):
+                known[usual if usual and usual in self.parameters and usual not in keywords else name] = value
+        return known
+
+    def spell(self, values: Mapping[str, Expr]) -> tuple[list[Expr], dict[str, Expr]]:
+        """Required arguments go by position, and the others by name."""
+        required = [name for name, parameter in self.parameters.items() if parameter.required]
+        return [values[name] for name in required], {name: v for name, v in values.items() if name not in required}
+
+
+class Misfit(Exception):
+    """The arguments do not fit one signature."""
+
+    def __init__(self, message: str, hint: str = "", *, matched: int) -> None:
+        self.message, self.hint, self.matched = message, hint, matched
+
+
+@dataclass
+class Family:
+    title: str
+    functions: list[Function] = field(default_factory=list)
+
+    def declare(self, home: Home, *names: str) -> Callable[[Rule], Rule]:
+        """Makes a rule the function of each name, or of its own."""
+
+        def register(rule: Rule) -> Rule:
+            self.functions += [Function(name, home, rule) for name in names or [rule.__name__]]
+            return rule
+
+        return register
+
+
+class Call:
+    """One use of a function, as its rule sees it."""
+
+    def __init__(self, function: Function, values: dict[str, Any], checker: Checker) -> None:
+        self.name = function.name
+        self.checker = checker
+        self.constraints: Constraints = checker.constraints
+        self.values = values
+        """The arguments as terms or plain data, for a rule that must look past their types."""
+        self.counts_to: Size | None = None
+        """Of the result. Only a rule that makes positions, or keeps every one of them, sets it."""
+        self._function = function
+        self._code = {name: code_of(value) for name, value in values.items()}
+        self._written: Expr | None = None
+
+    def pass_on(self, **arguments: object) -> None:
+        """Changes or adds arguments in the code."""
+        self._code |= {name: code.literal(value) for name, value in arguments.items()}
+
+    def omit(self, name: str) -> None:
+        self._code.pop(name, None)
+
+    def write(self, template: LiteralString, /, **holes: object) -> None:
+        """Gives the code outright. The template may use the names of the parameters, each at most once."""
+        defaults = {name: p.declared.default for name, p in self._function.parameters.items() if not p.required}
+        self._written = code.expr(template, **{**defaults, **self._code, **holes})
+
+    def run(self) -> Any:
+        for name, value in self.values.items():
+            seen = type_of(value)
+            for tensor in seen if isinstance(seen, list) else [seen]:
+                if isinstance(tensor, TensorType) and self._function.parameters[name].kind is not MAY_BE_NONE:
+                    require_present(tensor)
+        result = self._function.rule(self, **{name: type_of(value) for name, value in self.values.items()})
+        if not isinstance(result, TensorType | Pieces):
+            return result
+        if isinstance(result, TensorType):
+            require_possible(result)
+            result = result._replace(counts_to=self.counts_to)
+        else:
+            result = replace(result, types=tuple(each._replace(counts_to=None) for each in result.types))
+        sources = self._function.spell({name: source_of(value) for name, value in self.values.items()})
+        return Term(result, self._written or self._torch_call(), code.call(code.name(self.name), *sources))
+
+    def _torch_call(self) -> Expr:
+        arguments, keywords = self._function.spell(self._code)
+        owner = arguments.pop(0) if self._function.home is Home.METHOD else code.name(self._function.home.value)
+        return code.call(code.attribute(owner, self.name), arguments, keywords)
+
+
+def resolve(overloads: list[Function], arguments: list[Any], keywords: Mapping[str, Any], checker: Checker) -> Call:
+    misfits = []
+    for function in overloads:
+        try:
+            return Call(function, function.bind(arguments, keywords), checker)
+        except Misfit as misfit:
+            misfits.append(misfit)
+    nearest = max(misfits, key=lambda misfit: misfit.matched)
+    raise Problem(Code.INVALID_FORMULA, nearest.message, nearest.hint or f"write {' or '.join(map(str, overloads))}")

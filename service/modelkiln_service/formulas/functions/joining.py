@@ -1,0 +1,92 @@
+"""Functions that join tensors, or cut one into pieces. The number of pieces is always fixed."""
+
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.kinds import Int, Length, Sections, Tensor, Tensors
+from modelkiln_service.formulas.terms import Pieces
+from modelkiln_service.shapes import Size, TensorType, format_shape, promote
+from modelkiln_service.shapes.sizes import divide_exactly
+
+FAMILY = Family("Joining and cutting")
+
+_MOST_PIECES = 4096
+
+
+def _require_alike(call: Call, tensors: list[TensorType], apart_from: int | None) -> None:
+    first = tensors[0]
+    for other in tensors[1:]:
+        sizes = (pair for axis, pair in enumerate(zip(first.shape, other.shape, strict=False)) if axis != apart_from)
+        if first.rank != other.rank or not all(call.constraints.equal(*pair) for pair in sizes):
+            hint = "the shapes must be equal" + ("" if apart_from is None else f" on every axis but {apart_from}")
+            raise checks.misshapen(f"cannot join {format_shape(first.shape)} and {format_shape(other.shape)}", hint)
+
+
+@FAMILY.declare(Home.TORCH, "cat", "concat")
+def cat(call: Call, tensors: Tensors, dim: Int = 0) -> TensorType:
+    axis = checks.axis_of(call, tensors[0], dim)
+    _require_alike(call, tensors, axis)
+    joined = checks.resized(tensors[0], axis, sum(tensor.shape[axis] for tensor in tensors))
+    return joined.with_dtype(promote(*(tensor.dtype for tensor in tensors)))
+
+
+@FAMILY.declare(Home.TORCH)
+def stack(call: Call, tensors: Tensors, dim: Int = 0) -> TensorType:
+    shape = tensors[0].shape
+    axis = call.checker.axis(dim, len(shape) + 1)
+    _require_alike(call, tensors, None)
+    return TensorType((*shape[:axis], len(tensors), *shape[axis:]), promote(*(tensor.dtype for tensor in tensors)))
+
+
+def _countable(count: Size | None, size: Size) -> int:
+    if not isinstance(count, int):
+        message = f"cannot tell how many pieces an axis of size {size} makes"
+        raise checks.misshapen(message, hint="give a list of sizes to split, or use slices")
+    if count > _MOST_PIECES:
+        raise Problem(Code.LIMIT_EXCEEDED, f"makes {count} pieces, and {_MOST_PIECES} is the most")
+    return count
+
+
+def _cut(call: Call, tensor: TensorType, axis: int, piece: Size) -> Pieces:
+    """Into pieces of one size, and what is left over."""
+    size = call.constraints.resolve(tensor.shape[axis])
+    checks.at_least(call, size, 1, f"the size of axis {axis}")
+    checks.at_least(call, piece, 1, "the size of a piece")
+    count = _countable(divide_exactly(size, piece) or (size + piece - 1) // piece, size)
+    sizes = [*[piece] * (count - 1), size - piece * (count - 1)]
+    return Pieces(tuple(checks.resized(tensor, axis, size) for size in sizes))
+
+
+@FAMILY.declare(Home.METHOD)
+def split(call: Call, tensor: Tensor, split_size_or_sections: Length, dim: Int = 0) -> Pieces:
+    return _cut(call, tensor, checks.axis_of(call, tensor, dim), split_size_or_sections)
+
+
+@FAMILY.declare(Home.METHOD, "split")
+def split_into_sections(call: Call, tensor: Tensor, split_size_or_sections: Sections, dim: Int = 0) -> Pieces:
+    axis = checks.axis_of(call, tensor, dim)
+    _countable(len(split_size_or_sections), tensor.shape[axis])
+    for size in split_size_or_sections:
+        checks.at_least(call, size, 0, "the size of a piece")
+    checks.same_size(call, sum(split_size_or_sections), tensor.shape[axis], f"the sum of the pieces and axis {dim}")
+    return Pieces(tuple(checks.resized(tensor, axis, size) for size in split_size_or_sections))
+
+
+@FAMILY.declare(Home.METHOD)
+def chunk(call: Call, input: Tensor, chunks: Int, dim: Int = 0) -> Pieces:
+    axis = checks.axis_of(call, input, dim)
+    size = call.constraints.resolve(input.shape[axis])
+    checks.at_least(call, chunks, 1, "chunks")
+    if isinstance(size, int):
+        return _cut(call, input, axis, (size + chunks - 1) // chunks)
+    # Otherwise torch may make fewer pieces than it was asked for.
+    if not call.constraints.divisible(size, chunks):
+        raise checks.misshapen(f"cannot cut an axis of size {size} into {chunks} equal chunks", hint="use split")
+    return Pieces((checks.resized(input, axis, size // chunks),) * _countable(chunks, size))
+
+
+@FAMILY.declare(Home.METHOD)
+def unbind(call: Call, input: Tensor, dim: Int = 0) -> Pieces:
+    axis = checks.axis_of(call, input, dim)
+    size = call.constraints.resolve(input.shape[axis])
+    return Pieces((checks.resized(input, axis),) * _countable(size, size))

@@ -1,0 +1,90 @@
+"""The kinds of argument. A rule declares each of its parameters with one of these, and gets only what fits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias
+
+from modelkiln_service.formulas.numbers import as_arithmetic, as_float
+from modelkiln_service.formulas.terms import MOST_AXES, Number, number_kind, type_of
+from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
+from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+
+
+@dataclass(frozen=True)
+class Kind:
+    description: str
+    accepts: Callable[[Any], object]
+    """Judges a value's type, after `adapt`."""
+    adapt: Callable[[Any], Any] = lambda value: value
+    gathers: bool = False
+    """Whether, as the last parameter, it takes a list or the items one by one: `zeros([2, 3])`, `zeros(2, 3)`."""
+
+
+def _is(*types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types
+
+
+def _list_of(*types: type) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(type(item) in types for item in value)
+
+
+def _per_axis(*types: type) -> Callable[[Any], bool]:
+    return lambda value: _list_of(*types)(value) and len(value) <= 2 * MOST_AXES
+
+
+def _as_list(value: Any) -> Any:
+    return value if value is None or isinstance(type_of(value), list) else [value]
+
+
+def _as_dtype(value: Any) -> Any:
+    return DTYPE_NAMES.get(value, value) if isinstance(value, str) else value
+
+
+def _is_dims(value: Any) -> bool:
+    return type(value) is int or (_list_of(int)(value) and bool(value))
+
+
+def _is_operand(value: Any) -> bool:
+    return isinstance(value, TensorType) or number_kind(value) is not None
+
+
+NumberType: TypeAlias = bool | int | float | Symbolic | Number
+
+Tensor = Annotated[TensorType, Kind("a tensor", _is(TensorType))]
+MAY_BE_NONE = Kind("a tensor", _is(TensorType))
+OptionalTensor = Annotated[TensorType, MAY_BE_NONE]
+Tensors = Annotated[
+    list[TensorType],
+    Kind("a list of tensors", lambda value: _list_of(TensorType)(value) and value),
+]
+SpreadTensors = Annotated[
+    list[TensorType],
+    Kind("tensors", lambda value: _list_of(TensorType)(value) and value, _as_list, gathers=True),
+]
+Operand = Annotated[TensorType | NumberType, Kind("a tensor or a number", _is_operand)]
+Scalar = Annotated[NumberType, Kind("a number", number_kind)]
+Real = Annotated[NumberType, Kind("a number", number_kind, as_arithmetic)]
+Float = Annotated[float | Number, Kind("a number", number_kind, as_float)]
+FixedFloat = Annotated[float, Kind("a fixed number", _is(float), as_float)]
+FixedFloats = Annotated[
+    float | list[float],
+    Kind(
+        "a fixed number or a list of them",
+        lambda value: type(value) is float or _list_of(float)(value),
+        lambda value: [as_float(item) for item in value] if isinstance(value, list) else as_float(value),
+    ),
+]
+Int = Annotated[int, Kind("a fixed integer", _is(int))]
+Ints = Annotated[list[int], Kind("a short list of fixed integers", _per_axis(int), _as_list, gathers=True)]
+PerAxis = Annotated[int | list[int], Kind("a fixed integer or a list of them", _is_dims)]
+Dims = Annotated[int | list[int], Kind("an axis or a list of axes", _is_dims)]
+Length = Annotated[Size, Kind("an integer or a size", _is(int, Symbolic))]
+Lengths = Annotated[
+    list[Size], Kind("a short list of integers or sizes", _per_axis(int, Symbolic), _as_list, gathers=True)
+]
+Sections = Annotated[list[Size], Kind("a list of integers or sizes", _list_of(int, Symbolic))]
+Flag = Annotated[bool, Kind("True or False", _is(bool))]
+Condition = Annotated[bool | Number, Kind("a condition", lambda value: number_kind(value) is Number.BOOL)]
+Text = Annotated[str, Kind("a string", _is(str))]
+Dtype = Annotated[DType, Kind("a dtype", _is(DType), _as_dtype)]
+Data = Annotated[Any, Kind("a number or a list", _is(bool, int, float, list))]

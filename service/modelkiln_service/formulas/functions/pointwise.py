@@ -1,0 +1,154 @@
+"""Element-wise maths on one tensor, activations, and changes of dtype."""
+
+from collections.abc import Callable, Mapping
+
+from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.kinds import Dtype, FixedFloat, Float, Int, Tensor, Text
+from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+
+MATHS = Family("Element-wise maths")
+ACTIVATIONS = Family("Activations")
+DTYPES = Family("Dtypes and gradients")
+
+_TO_FLOATS = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "sigmoid"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sinc"),
+    *("erf", "erfc", "erfinv", "lgamma", "digamma"),
+)
+_RESULTS: Mapping[str, Callable[[DType], DType]] = {
+    **dict.fromkeys(_TO_FLOATS, checks.floated),
+    **dict.fromkeys(("abs", "sign", "square", "floor", "ceil", "round", "trunc"), checks.numeric),
+    **dict.fromkeys(("isnan", "isinf", "isfinite", "logical_not"), lambda dtype: DType.BOOL),
+}
+
+
+@MATHS.declare(Home.TORCH, *_RESULTS)
+def unary(call: Call, input: Tensor) -> TensorType:
+    return input.with_dtype(_RESULTS[call.name](input.dtype))
+
+
+@MATHS.declare(Home.TORCH)
+def frac(call: Call, input: Tensor) -> TensorType:
+    return checks.floating(input)
+
+
+@MATHS.declare(Home.TORCH)
+def logit(call: Call, input: Tensor, eps: FixedFloat | None = None) -> TensorType:
+    return input.with_dtype(checks.floated(input.dtype))
+
+
+@MATHS.declare(Home.TORCH)
+def nan_to_num(
+    call: Call, input: Tensor, nan: Float = 0.0, posinf: Float | None = None, neginf: Float | None = None
+) -> TensorType:
+    return input
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def relu(call: Call, input: Tensor) -> TensorType:
+    return input.with_dtype(checks.numeric(input.dtype))
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "relu6", "silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish")
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "softsign", "tanhshrink")
+def activation(call: Call, input: Tensor) -> TensorType:
+    return checks.floating(input)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def gelu(call: Call, input: Tensor, approximate: Text = "none") -> TensorType:
+    checks.one_of(approximate, "approximation", ["none", "tanh"])
+    return checks.floating(input)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def leaky_relu(call: Call, input: Tensor, negative_slope: Float = 0.01) -> TensorType:
+    return checks.floating(input)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "elu", "celu")
+def exponential_unit(call: Call, input: Tensor, alpha: Float = 1.0) -> TensorType:
+    if call.name == "celu" and alpha == 0:
+        raise checks.invalid("has alpha 0, by which celu divides")
+    return checks.floating(input)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def softplus(call: Call, input: Tensor, beta: Float = 1.0, threshold: Float = 20.0) -> TensorType:
+    return checks.floating(input)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def hardtanh(call: Call, input: Tensor, min_val: FixedFloat = -1.0, max_val: FixedFloat = 1.0) -> TensorType:
+    if min_val > max_val:
+        raise checks.invalid(f"has min_val {min_val} above max_val {max_val}")
+    for bound in (min_val, max_val):
+        checks.fits(bound, checks.floating(input).dtype)
+    return input
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "softshrink", "hardshrink")
+def shrink(call: Call, input: Tensor, lambd: FixedFloat = 0.5) -> TensorType:
+    if call.name == "softshrink" and lambd < 0:
+        raise checks.invalid(f"has lambd {lambd}, which is negative")
+    checks.fits(lambd, checks.floating(input).dtype)
+    return input
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def glu(call: Call, input: Tensor, dim: Int = -1) -> TensorType:
+    axis = checks.axis_of(call, checks.floating(input), dim)
+    if not call.constraints.divisible(input.shape[axis], 2):
+        raise checks.misshapen(f"cannot halve axis {dim}, whose size is {input.shape[axis]}")
+    return checks.resized(input, axis, input.shape[axis] // 2)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def threshold(call: Call, input: Tensor, threshold: Float, value: Float) -> TensorType:
+    for number in (threshold, value):
+        checks.fits(number, checks.floating(input).dtype)
+    return input
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def prelu(call: Call, input: Tensor, weight: Tensor) -> TensorType:
+    checks.has_dtype(weight, "the weight", checks.floating(input).dtype)
+    checks.has_rank(weight, "a weight", 0, 1)
+    if weight.numel != 1:
+        checks.same_shape(call, weight.shape, input.shape[1:2] or (1,), "a weight")
+    return input
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL)
+def softmin(call: Call, input: Tensor, dim: Int) -> TensorType:
+    return softmax(call, input, dim)
+
+
+@ACTIVATIONS.declare(Home.TORCH, "softmax", "log_softmax")
+def softmax(call: Call, input: Tensor, dim: Int, dtype: Dtype | None = None) -> TensorType:
+    call.checker.axis(dim, input.rank)
+    return checks.floating(input.with_dtype(dtype or input.dtype))
+
+
+@DTYPES.declare(Home.METHOD)
+def to(call: Call, input: Tensor, dtype: Dtype) -> TensorType:
+    return input.with_dtype(dtype)
+
+
+@DTYPES.declare(Home.METHOD, "type_as", "to")
+def type_as(call: Call, input: Tensor, other: Tensor) -> TensorType:
+    return input.with_dtype(other.dtype)
+
+
+@DTYPES.declare(Home.METHOD, "float", "double", "half", "bfloat16", "int", "long", "bool")
+def cast(call: Call, input: Tensor) -> TensorType:
+    # TorchScript lacks some of these methods.
+    call.write("input.to(dtype)", dtype=DTYPE_NAMES[call.name])
+    return input.with_dtype(DTYPE_NAMES[call.name])
+
+
+@DTYPES.declare(Home.METHOD, "detach", "clone", "contiguous")
+def unchanged(call: Call, input: Tensor) -> TensorType:
+    return input

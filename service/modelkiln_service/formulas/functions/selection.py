@@ -1,0 +1,146 @@
+"""Functions that read or write elements by a mask or by indices, and those that graph layers are made of."""
+
+from modelkiln_service import code
+from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.kinds import Flag, Int, Length, Real, Tensor, Text
+from modelkiln_service.shapes import DType, TensorType
+
+FAMILY = Family("Masks and indices")
+GRAPHS = Family("Graphs")
+
+_INDEX_DTYPES = (DType.INT64, DType.INT32)
+
+_WITH_SELF_LOOPS = code.helper(
+    "_with_self_loops",
+    '''
+    def _with_self_loops(edge_index: torch.Tensor, n: int) -> torch.Tensor:
+        """The edges between different nodes, and then one loop for each node."""
+        between = torch.nonzero(edge_index[0] != edge_index[1]).squeeze(1)
+        loops = torch.arange(n, dtype=edge_index.dtype, device=edge_index.device).expand(2, -1)
+        return torch.cat([edge_index.index_select(1, between), loops], dim=1)
+    ''',
+)
+
+_SEGMENT_SOFTMAX = code.helper(
+    "_segment_softmax",
+    '''
+    def _segment_softmax(x: torch.Tensor, index: torch.Tensor, n: int) -> torch.Tensor:
+        """A softmax over each group of rows that have the same index."""
+        zeros = x.new_zeros([n] + list(x.shape[1:]))
+        spread = index.reshape([-1] + [1] * (x.dim() - 1)).expand_as(x)
+        peaks = zeros.scatter_reduce(0, spread, x.detach(), "amax", include_self=False)
+        weights = (x - peaks.index_select(0, index)).exp()
+        return weights / zeros.scatter_add(0, spread, weights).index_select(0, index)
+    ''',
+)
+
+
+@FAMILY.declare(Home.METHOD)
+def masked_fill(call: Call, input: Tensor, mask: Tensor, value: Real) -> TensorType:
+    checks.has_dtype(mask, "the mask", DType.BOOL)
+    checks.fits(value, input.dtype)
+    return input.with_shape(checks.broadcast(call, input, mask))
+
+
+@FAMILY.declare(Home.METHOD, "masked_fill")
+def masked_fill_from_tensor(call: Call, input: Tensor, mask: Tensor, value: Tensor) -> TensorType:
+    checks.has_rank(value, "a value", 0, 0)
+    checks.has_dtype(value, "the value", input.dtype)
+    # Unlike masked_fill, this exports without reading the value.
+    call.write("torch.where(mask, value, input)")
+    return masked_fill(call, input, mask, 0)
+
+
+@FAMILY.declare(Home.TORCH, "tril", "triu")
+def triangle(call: Call, input: Tensor, diagonal: Length = 0) -> TensorType:
+    checks.has_rank(input, "a tensor", 2)
+    return input
+
+
+@FAMILY.declare(Home.FUNCTIONAL)
+def one_hot(call: Call, tensor: Tensor, num_classes: Length) -> TensorType:
+    checks.has_dtype(tensor, "the classes", DType.INT64)
+    checks.at_least(call, num_classes, 1, "num_classes")
+    return tensor.with_shape((*tensor.shape, num_classes))
+
+
+@FAMILY.declare(Home.FUNCTIONAL)
+def embedding(call: Call, input: Tensor, weight: Tensor) -> TensorType:
+    checks.has_dtype(input, "the indices", *_INDEX_DTYPES)
+    checks.has_rank(weight, "a weight", 2, 2)
+    return weight.with_shape((*input.shape, weight.shape[1]))
+
+
+@FAMILY.declare(Home.METHOD)
+def index_select(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorType:
+    checks.has_dtype(index, "the index", *_INDEX_DTYPES)
+    checks.has_rank(index, "an index", 0, 1)
+    return checks.resized(input, checks.axis_of(call, input, dim), index.numel)
+
+
+@FAMILY.declare(Home.METHOD)
+def index_add(call: Call, input: Tensor, dim: Int, index: Tensor, source: Tensor, *, alpha: Real = 1) -> TensorType:
+    checks.has_dtype(source, "the source", input.dtype)
+    checks.same_shape(call, source.shape, index_select(call, input, dim, index).shape, "a source")
+    checks.fits(alpha, input.dtype)
+    return input
+
+
+def _check_index(call: Call, tensor: TensorType, index: TensorType, free_axis: int | None, what: str) -> None:
+    """An index that has an entry for each element that it moves."""
+    checks.has_dtype(index, "the index", DType.INT64)
+    checks.has_rank(index, "an index", tensor.rank, tensor.rank)
+    for axis, (size, used) in enumerate(zip(tensor.shape, index.shape, strict=True)):
+        if axis != free_axis:
+            checks.at_least(call, size, used, f"axis {axis} of the {what}")
+
+
+@FAMILY.declare(Home.METHOD)
+def gather(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorType:
+    _check_index(call, input, index, checks.axis_of(call, input, dim), "input")
+    return input.with_shape(index.shape)
+
+
+@FAMILY.declare(Home.METHOD, "scatter", "scatter_add")
+def scatter(call: Call, input: Tensor, dim: Int, index: Tensor, src: Tensor) -> TensorType:
+    gather(call, input, dim, index)
+    _check_index(call, src, index, None, "source")
+    checks.has_dtype(src, "the source", input.dtype)
+    return input
+
+
+@FAMILY.declare(Home.METHOD, "scatter")
+def scatter_value(call: Call, input: Tensor, dim: Int, index: Tensor, value: Real) -> TensorType:
+    gather(call, input, dim, index)
+    checks.fits(value, input.dtype)
+    return input
+
+
+@FAMILY.declare(Home.METHOD)
+def scatter_reduce(
+    call: Call, input: Tensor, dim: Int, index: Tensor, src: Tensor, reduce: Text, *, include_self: Flag = True
+) -> TensorType:
+    checks.one_of(reduce, "reduction", ["sum", "prod", "mean", "amax", "amin"])
+    checks.numeric(input.dtype)
+    return scatter(call, input, dim, index, src)
+
+
+@GRAPHS.declare(Home.OURS)
+def with_self_loops(call: Call, edge_index: Tensor, n: Length) -> TensorType:
+    checks.has_dtype(edge_index, "edge_index", DType.INT64)
+    checks.has_rank(edge_index, "an edge_index", 2, 2)
+    checks.same_shape(call, edge_index.shape, (2, edge_index.shape[1]), "an edge_index")
+    checks.at_least(call, n, 1, "the number of nodes")
+    call.write("loop(edge_index, n)", loop=_WITH_SELF_LOOPS)
+    return edge_index.with_shape((2, call.constraints.fresh("E_loops", (call.name, edge_index.shape[1], n))))
+
+
+@GRAPHS.declare(Home.OURS)
+def segment_softmax(call: Call, x: Tensor, index: Tensor, n: Length) -> TensorType:
+    checks.has_rank(checks.floating(x), "scores", 1)
+    checks.has_dtype(index, "the index", DType.INT64)
+    checks.same_shape(call, index.shape, x.shape[:1], "an index")
+    checks.at_least(call, n, 1, "the number of segments")
+    call.write("normalise(x, index, n)", normalise=_SEGMENT_SOFTMAX)
+    return x
