@@ -1,0 +1,78 @@
+"""What every server has. Each shelf is read when a name is first looked for on it, to keep start-up short."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from modelkiln_service import catalog
+from modelkiln_service.limits import Limits
+from modelkiln_service.registry.entry import Entry
+from modelkiln_service.spec.document import Document
+from modelkiln_service.spec.reading import read_library, read_model
+
+NEXUML_PREFIX = "nexuml."
+
+_FOLDER = Path(__file__).parent.parent / "catalog" / "library"
+
+
+def named(name: str, role: str | None) -> list[Entry]:
+    """The entries with this name, looking no further than the shelf of `role` if that has one."""
+    if role in _roles() and (entry := _role_layers(role).get(name)):
+        return [entry]
+    if entry := layer(name):
+        return [entry]
+    if name.startswith(NEXUML_PREFIX):
+        return [entry] if (entry := _nexuml_layers().get(name)) else []
+    return [entry for each in _roles() if (entry := _role_layers(each).get(name))]
+
+
+def layer(name: str) -> Entry | None:
+    return _layer(name) if name in catalog.LAYERS else None
+
+
+def layers() -> list[Entry]:
+    """Everything but the presets."""
+    shelves = [*map(_role_layers, _roles()), _nexuml_layers()]
+    return [*map(_layer, catalog.LAYERS), *(entry for shelf in shelves for entry in shelf.values())]
+
+
+def preset_names() -> tuple[str, ...]:
+    return _stems("presets")
+
+
+@cache
+def preset(name: str) -> Entry:
+    return Entry(name, read_model(_document(f"presets/{name}.yaml"), Limits()).spec)
+
+
+def _roles() -> tuple[str, ...]:
+    return _stems("roles")
+
+
+@cache
+def _stems(folder: str) -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in (_FOLDER / folder).glob("*.yaml")))
+
+
+@cache
+def _layer(name: str) -> Entry:
+    return Entry(name, catalog.LAYERS[name])
+
+
+@cache
+def _role_layers(role: str) -> Mapping[str, Entry]:
+    library = read_library(_document(f"roles/{role}.yaml"), Limits())
+    return {block.name: Entry(block.name, block, role, library=library) for block in library.blocks if block.role}
+
+
+@cache
+def _nexuml_layers() -> Mapping[str, Entry]:
+    library = read_library(_document("nexuml.yaml"), Limits())
+    public = {NEXUML_PREFIX + block.name: block for block in library.blocks if not block.name.startswith("_")}
+    return {name: Entry(name, block, library=library) for name, block in public.items()}
+
+
+def _document(name: str) -> Document:
+    return Document(name, (_FOLDER / name).read_bytes())

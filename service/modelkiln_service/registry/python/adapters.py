@@ -1,0 +1,48 @@
+"""The built-in components that stand for Python code, tied to one registry's idea of what may be run."""
+
+from __future__ import annotations
+
+from modelkiln_service.registry.entry import Entry
+from modelkiln_service.registry.host import Host
+from modelkiln_service.registry.python import direct, geometric, huggingface
+from modelkiln_service.registry.python.layer import PythonLayer
+from modelkiln_service.registry.roles import ROLES
+
+_OF_ANY_ROLE = {"NnModule": direct.NnModule, "torch_module": direct.TorchModule}
+
+_ADAPTERS: dict[str, tuple[type[PythonLayer], str | None, dict[str, object]]] = {
+    **{name: (kind, None, {}) for name, kind in _OF_ANY_ROLE.items()},
+    "hf_model": (huggingface.PretrainedModel, None, {}),
+    "hf_config": (huggingface.ConfiguredModel, None, {}),
+    "hf_causal_lm": (huggingface.CausalLanguageModel, None, {}),
+    **{
+        name: (
+            geometric.Convolution,
+            "graph_conv",
+            {"class_name": class_name, "params_model": params, "__doc__": f"PyTorch Geometric's {class_name}."},
+        )
+        for name, (class_name, params) in geometric.NAMED_CONVOLUTIONS.items()
+    },
+    "pyg": (geometric.Convolution, "graph_conv", {}),
+    "pyg_model": (geometric.Network, "graph_conv", {}),
+}
+
+
+class Adapters:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._entries: dict[tuple[str, str | None], Entry] = {}
+
+    def named(self, name: str, role: str | None) -> list[Entry]:
+        if name not in _ADAPTERS:
+            return []
+        kind, own_role, attributes = _ADAPTERS[name]
+        role = role if name in _OF_ANY_ROLE and role in ROLES else own_role
+        if (name, role) not in self._entries:
+            written = f"{role}/{name}" if role != own_role else name
+            definition = kind.bound(self._host, written, ROLES.get(role or ""), **attributes)
+            self._entries[name, role] = Entry(name, definition, role)
+        return [self._entries[name, role]]
+
+    def entries(self) -> list[Entry]:
+        return [entry for name in _ADAPTERS for entry in self.named(name, None)]

@@ -1,0 +1,160 @@
+"""Models of Hugging Face transformers as nodes, whose ports are their inputs and the fields of their output.
+
+Generated source makes the model from its config, written out in full, so loading it downloads nothing. Pretrained
+weights are fetched by the server, and only when weights are built.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, Field
+
+from modelkiln_service import code
+from modelkiln_service.catalog.component import Call, Component, Plugin, Port, Site
+from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.registry.python import hub
+from modelkiln_service.registry.python.arguments import check_arguments
+from modelkiln_service.registry.python.layer import Params, PythonLayer, checked, extra_version
+from modelkiln_service.registry.summary import summary
+from modelkiln_service.shapes import DType, TensorType
+
+_CONFIG_CLASS = re.compile(r"\w+Config")
+_MODEL = "A hub id or a folder that the server allows. Its weights are used."
+_CONFIG = "A config class such as GPT2Config, or a hub id or a folder that the server allows. Weights are random."
+
+
+class _Overridable(Params):
+    model_config = ConfigDict(extra="allow")
+
+    overrides: dict[str, Any] = Field({}, description="Fields of the config to change. Any other param is one too.")
+
+
+class _Pretrained(_Overridable):
+    model: str = Field(description=_MODEL)
+
+
+class _Configured(_Overridable):
+    config: str = Field(description=_CONFIG)
+
+
+class _Either(_Overridable):
+    model: str | None = Field(None, description=_MODEL)
+    config: str | None = Field(None, description=_CONFIG)
+
+
+class HuggingFace(PythonLayer):
+    input_ports: ClassVar[tuple[Port, ...]] = (Port("input_ids"), Port("attention_mask", optional=True))
+    output_ports: ClassVar[tuple[str, ...]] = ("last_hidden_state",)
+    causal_lm: ClassVar[bool] = False
+
+    architecture: dict[str, Any]
+    """As `architectures.describe` gives it."""
+    pretrained: hub.Snapshot | None
+
+    @classmethod
+    def configure(cls, params: Mapping[str, Any]) -> Component:
+        version = extra_version("transformers", "hf")
+        written = dict(checked(cls.params_model, params))
+        named = {param: name for param in ("model", "config") if (name := written.pop(param, None)) is not None}
+        if len(named) != 1:
+            message = "needs either model, for pretrained weights, or config, for random ones"
+            raise Problem(Code.INVALID_PARAM if named else Code.MISSING_PARAM, message)
+        ((param, name),) = named.items()
+        overrides = dict(sorted((written.pop("overrides") | written).items()))
+        check_arguments(overrides)
+        is_class = param == "config" and _CONFIG_CLASS.fullmatch(name)
+        snapshot = None if is_class else hub.resolve(cls.host, name, param)
+        pretrained = snapshot if param == "model" else None
+        if pretrained and not pretrained.has_safetensors:
+            hint = "other formats can hold code; convert the weights, and have the operator allow their folder"
+            raise Problem(Code.FACTORY_NOT_ALLOWED, f"names {name}, which has no safetensors weights", hint, param)
+        return cls.model_construct(
+            given=named | ({"overrides": overrides} if overrides else {}),
+            source=Plugin("transformers", "transformers", f"{version}+{snapshot.revision}" if snapshot else version),
+            architecture=cls._architecture(snapshot.config if snapshot else name, overrides, bool(pretrained), version),
+            pretrained=pretrained,
+        )
+
+    @classmethod
+    def _architecture(cls, base: Any, overrides: Mapping[str, Any], pretrained: bool, version: str) -> Any:
+        def find() -> object:
+            from modelkiln_service.registry.python import architectures, running
+
+            try:
+                with hub.offline(), running.quietly():
+                    return architectures.describe(base, overrides, causal_lm=cls.causal_lm, pretrained=pretrained)
+            except Problem:
+                raise
+            except Exception as error:
+                raise Problem(Code.INVALID_PARAM, f"has a config that fails: {summary(error)}") from None
+
+        return cls.host.ask(("architecture", version, base, overrides, cls.causal_lm, pretrained), find)
+
+    def ports(self) -> tuple[Port, ...]:
+        return tuple(Port(*port) for port in self.architecture["ports"])
+
+    def creation(self) -> Expr:
+        return code.call(code.imported("transformers", self.architecture["model_class"]), [self._config()])
+
+    def invocation(self, call: Call) -> Expr:
+        return code.call(call.module, (), call.inputs)
+
+    def sealed(self) -> AbstractContextManager[object]:
+        return hub.offline()
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        tokens, positions = site.inputs.get("input_ids"), self.architecture["positions"]
+        if tokens and tokens.dtype not in (DType.INT64, DType.INT32):
+            message = f"wants int64 token ids, and {site.producers.get('input_ids')} gives {tokens.dtype}"
+            raise Problem(Code.DTYPE_MISMATCH, message, "give the input `dtype: int64`", port="input_ids")
+        if tokens and tokens.rank and positions and not site.constraints.at_least(positions, tokens.shape[-1]):
+            message = f"has {positions} positions, and is given {tokens.shape[-1]} tokens"
+            raise Problem(Code.SHAPE_MISMATCH, message, port="input_ids")
+        try:
+            return super().infer(site)
+        except Problem as problem:
+            if Port("decoder_input_ids", optional=True) in self.ports() and "decoder_input_ids" not in site.inputs:
+                problem.hint = "it has a decoder too: wire decoder_input_ids"
+            raise
+
+    def first_weights(self, dtype: DType) -> Mapping[str, Any]:
+        if self.pretrained is None:
+            return super().first_weights(dtype)
+        from modelkiln_service.registry.python import running
+
+        folder = hub.fetch_weights(self.pretrained)
+        model_class = running.evaluated(code.imported("transformers", self.architecture["model_class"]))
+        with hub.offline(), running.quietly():
+            config, torch_dtype = running.evaluated(self._config()), running.evaluated(code.literal(dtype))
+            model = model_class.from_pretrained(folder, config=config, dtype=torch_dtype, use_safetensors=True)
+        tensors: Mapping[str, Any] = model.to(torch_dtype).state_dict()
+        return tensors
+
+    def _config(self) -> Expr:
+        config_class = code.imported("transformers", self.architecture["config_class"])
+        return code.call(config_class, (), self.architecture["fields"])
+
+
+class PretrainedModel(HuggingFace):
+    """A pretrained Hugging Face model, without a task's head."""
+
+    params_model: ClassVar[type[Params]] = _Pretrained
+
+
+class ConfiguredModel(HuggingFace):
+    """A Hugging Face architecture with random weights, without a task's head."""
+
+    params_model: ClassVar[type[Params]] = _Configured
+
+
+class CausalLanguageModel(HuggingFace):
+    """A Hugging Face model with its language-modelling head: pretrained, or from a config with random weights."""
+
+    params_model: ClassVar[type[Params]] = _Either
+    output_ports: ClassVar[tuple[str, ...]] = ("logits",)
+    causal_lm: ClassVar[bool] = True

@@ -1,0 +1,215 @@
+"""What all components that are Python classes have in common.
+
+A subclass says how its params become a constructor call. The rest follows from a probe of that call, which is kept
+under the code's fingerprint, so the same node on the same input shapes is probed once for all processes.
+"""
+
+from __future__ import annotations
+
+import ast
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from modelkiln_service import code
+from modelkiln_service.catalog.component import Call, Component, Layout, Plugin, Port, Site, param_problems
+from modelkiln_service.catalog.initialisers import Weight
+from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Code, Problem, Problems
+from modelkiln_service.registry.answers import digest
+from modelkiln_service.registry.crashes import Suspect, suspecting
+from modelkiln_service.registry.host import Host
+from modelkiln_service.registry.installed import installed_version
+from modelkiln_service.registry.python.probe import Probe, Types, read_probe, rename_sizes, with_sizes, write_probe
+from modelkiln_service.registry.python.signatures import Signature
+from modelkiln_service.registry.roles import Role
+from modelkiln_service.registry.summary import summary
+from modelkiln_service.shapes import DType, Shape, Size, TensorType, substitute
+
+_PICKERS = {
+    "key": code.helper(
+        "_entries",
+        """
+        def _entries(results: dict[str, torch.Tensor], keys: list[str]) -> list[torch.Tensor]:
+            return [results[key] for key in keys]
+        """,
+    ),
+    "attribute": code.helper(
+        "_fields",
+        """
+        def _fields(results, names):
+            return [getattr(results, name) for name in names]
+        """,
+    ),
+}
+
+
+class Params(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+
+Checked = TypeVar("Checked", bound=Params)
+
+
+class PythonLayer(Component):
+    """Its fields are its state, not its params, and `configure` never takes them from a request."""
+
+    host: ClassVar[Host]
+    registered_name: ClassVar[str]
+    role: ClassVar[Role | None] = None
+    params_model: ClassVar[type[Params]]
+    is_worth_tracing: ClassVar[bool] = True
+
+    given: dict[str, Any]
+    """The params, in one spelling."""
+    source: Plugin
+    probed: Probe | None = None
+    input_types: Types = Field(default_factory=dict)
+
+    @classmethod
+    def bound(cls, host: Host, name: str, role: Role | None = None, **attributes: object) -> type[Self]:
+        """The subclass that one registry lists under this name."""
+        namespace: dict[str, object] = {
+            "__doc__": cls.__doc__,
+            "__module__": cls.__module__,
+            "host": host,
+            "registered_name": name,
+        }
+        if role:
+            namespace |= {"role": role, "input_ports": role.inputs}
+        return type(cls.__name__, (cls,), namespace | attributes)
+
+    @classmethod
+    def type_name(cls) -> str:
+        return cls.registered_name
+
+    @classmethod
+    def param_names(cls) -> Iterable[str]:
+        return cls.params_model.model_fields
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return cls.params_model.model_json_schema(*args, **kwargs)
+
+    def params(self) -> dict[str, Any]:
+        return self.given
+
+    def plugin(self) -> Plugin:
+        return self.source
+
+    @abstractmethod
+    def creation(self) -> Expr:
+        """The code that makes the module. `input_types` is known by now."""
+
+    def invocation(self, call: Call) -> Expr:
+        """The code that runs it, and gives what `forward` returns."""
+        return super().call(call)
+
+    def declared_shape(self) -> Shape | None:
+        """That of the first output, in terms of `input_types`, if it is known without a probe. It may import."""
+        return None
+
+    def declared_outputs(self) -> tuple[str, ...]:
+        """Names for the tensors of a tuple that it returns."""
+        return ()
+
+    def sealed(self) -> AbstractContextManager[object]:
+        """Entered whenever the module is made."""
+        return nullcontext()
+
+    def infer(self, site: Site) -> Mapping[str, TensorType]:
+        inputs, sizes = rename_sizes(site.inputs, site.constraints)
+        probed = self.model_copy(update={"input_types": inputs})._probe(site, sizes)
+        site.filled.update(probed=probed, input_types=inputs)
+        for demand in probed.demands:
+            if not (needed := demand.given(sizes)).impose(site.constraints):
+                raise Problem(Code.SHAPE_MISMATCH, f"needs {needed}, which cannot hold", port=next(iter(inputs)))
+        site.macs += substitute(probed.macs, sizes)
+        return with_sizes(probed.outputs, sizes)
+
+    def weights(self) -> Iterable[Weight]:
+        return self.probed.weights if self.probed else ()
+
+    def constructor(self, dtype: DType) -> Expr:
+        return self.creation()
+
+    def call(self, call: Call) -> Expr:
+        if self.probed and (picker := _PICKERS.get(self.probed.access)):
+            return code.call(picker, [self.invocation(call), list(self.probed.layout)])
+        return self.invocation(call)
+
+    def layout(self, outputs: Iterable[str]) -> Layout:
+        return self.probed.layout if self.probed else super().layout(outputs)
+
+    def constructed_tensors(self, seed: int, dtype: DType) -> Mapping[str, Any]:
+        from modelkiln_service.registry.python import running
+
+        try:
+            with running.seeded(seed):
+                return self.first_weights(dtype)
+        except (Problem, MemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            message = f"could not be made by the library {self.source.library}: {summary(error, self._packages())}"
+            raise Problem(Code.PLUGIN_FAILED, message) from error
+
+    def first_weights(self, dtype: DType) -> Mapping[str, Any]:
+        """The state dict of a new module. The global generators are seeded by now."""
+        from modelkiln_service.registry.python import running
+
+        with self.sealed():
+            return running.make(self.creation(), dtype).state_dict()
+
+    def _packages(self) -> tuple[str]:
+        return (self.source.module.partition(".")[0],)
+
+    def _probe(self, site: Site, sizes: Mapping[str, Size]) -> Probe:
+        variables = {port: code.name(f"input_{index}") for index, port in enumerate(self.input_types)}
+        constructor = self.creation()
+        call = self.invocation(Call(code.name("module"), variables, self.input_types, frozenset()))
+
+        def find() -> object:
+            from modelkiln_service.registry.python.probing import Prober
+            from modelkiln_service.registry.python.running import Subject
+
+            subject = Subject(constructor, call, self.input_types, site.dtype, self.declared_outputs())
+            prober = Prober(subject, sizes, site.constraints, self.declared_shape, self._packages())
+            with self.sealed(), suspecting(Suspect(digest(question), self.source.library)):
+                return write_probe(prober.probe(trace=self.is_worth_tracing))
+
+        subject = [
+            self.source,
+            self.type_name(),
+            ast.unparse(constructor),
+            ast.unparse(call),
+            installed_version("torch"),
+        ]
+        # The constraints decide at which sizes the module is tried.
+        setting = [[str(tensor) for tensor in self.input_types.values()], site.dtype, site.constraints.describe()]
+        question = "probe", subject, setting
+        return read_probe(self.host.ask(question, find))
+
+
+def checked(model: type[Checked], params: Mapping[str, Any]) -> Checked:
+    try:
+        return model.model_validate(params)
+    except ValidationError as error:
+        raise Problems(param_problems(error, model.model_fields)) from None
+
+
+def extra_version(distribution: str, extra: str) -> str:
+    if (version := installed_version(distribution)) is None:
+        message = f"needs {distribution}, which this server lacks"
+        raise Problem(Code.MISSING_EXTRA, message, f"install the `{extra}` extra on the server: modelkiln[{extra}]")
+    return version
+
+
+def class_invocation(call: Call, ports: Sequence[Port], signature: Signature) -> Expr:
+    """A class need not call its inputs what its ports are called, so one goes by name only where `forward` has it."""
+    optional = {port.name for port in ports if port.optional} & {name for name, *_ in signature["ports"]}
+    named = optional.union(signature["keyword_only_ports"])
+    by_position = [value for port, value in call.inputs.items() if port not in named]
+    return code.call(call.module, by_position, {port: value for port, value in call.inputs.items() if port in named})

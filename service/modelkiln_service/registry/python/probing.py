@@ -1,0 +1,244 @@
+"""Finds a module's output shapes, and what it needs of its inputs' sizes, by running it.
+
+It is traced once with symbolic sizes, which gives formulas, and they must then agree with runs at other sizes. A module
+that cannot be traced, because it reads its data, is run for real at several sizes instead, and each of its output's
+sizes must follow a simple rule, or the one that its author declared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import combinations
+from typing import Any
+
+from pydantic import ValidationError
+
+from modelkiln_service.catalog.component import param_problems
+from modelkiln_service.diagnostics import Code, Problem, Problems
+from modelkiln_service.registry.python import symbolic
+from modelkiln_service.registry.python.guards import Experiments, Unexplained
+from modelkiln_service.registry.python.probe import Demand, Probe, with_sizes
+from modelkiln_service.registry.python.results import Result
+from modelkiln_service.registry.python.running import Run, Subject, Trace, Values, quietly, seeded
+from modelkiln_service.registry.summary import summary
+from modelkiln_service.shapes import Constraints, Shape, Size, TensorType, evaluate, format_shape, minimum, symbol
+
+# A module's demands are not known yet, so these offer it round, large, small and usual sizes in turn. The first
+# symbol, which is usually the batch, is kept small.
+_TRACING_SIZES = ((4, 16, 24, 40, 56), (6, 96, 192, 288, 480), (2, 3, 4, 5, 6), (2, 224, 224, 224, 224))
+# For what shrinks its input a great deal, as a network on raw audio does.
+_LONG_SIZES = (2, 6720)
+_SAMPLING_SIZES = ((3, 13, 11, 17, 19), (4, 16, 24, 20, 28), (7, 31, 29, 23, 37))
+_NO_FAULT_OF_THE_INPUT = (AttributeError, NameError, ImportError, OSError, SystemExit)
+_FIX_SIZES = "give its inputs fixed sizes"
+
+
+class Prober:
+    def __init__(
+        self,
+        subject: Subject,
+        sizes: Mapping[str, Size],
+        constraints: Constraints,
+        declare: Callable[[], Shape | None],
+        packages: Container[str],
+    ) -> None:
+        """`sizes` says what the subject's symbols stand for in the model, whose `constraints` they must meet.
+
+        An error is placed at its last line within `packages`.
+        """
+        self._subject = subject
+        self._sizes = sizes
+        self._constraints = constraints
+        self._declare = declare
+        self._packages = packages
+
+    def probe(self, *, trace: bool) -> Probe:
+        with quietly(), seeded(0):
+            try:
+                weights, declared = self._subject.weights, self._declare()
+            except Problem:
+                raise
+            except (Exception, SystemExit) as error:
+                raise _construction_problem(error, summary(error, self._packages)) from None
+            traced = self._trace() if trace else None
+            runs, demands = self._experiment(*traced) if traced else (self._sample(declared), [])
+            first = runs[0].result
+            outputs = {
+                port: TensorType(self._shape(port, runs, traced, None if index else declared), dtype)
+                for index, (port, dtype) in enumerate(first.dtypes.items())
+            }
+            if self._subject.can_run_for_real(runs[0].values):
+                self._check_conduct(runs[0])
+        return Probe(
+            outputs, first.layout, first.access, weights, tuple(demands), _macs(traced[0], runs) if traced else 0
+        )
+
+    def _check_conduct(self, run: Run) -> None:
+        """Two ways to pass every run so far, and still give a broken model. A check that cannot run shows nothing."""
+        problems = []
+        with suppress(Exception, SystemExit):
+            in_training = self._subject.layout_in_training(run.values)
+            # More keys in training, such as a loss, do no harm: ports are picked by name.
+            if run.result.access == "position" and in_training != run.result.layout:
+                message = "returns other results in training than in evaluation, so a model could not unpack them"
+                problems.append(Problem(Code.PLUGIN_FAILED, message, "return the same tensors in both modes"))
+        with suppress(Exception, SystemExit):
+            if not self._subject.is_held_by_its_state_dict(run.values):
+                message = "keeps random values outside its state dict, so no two copies of the model would agree"
+                problems.append(
+                    Problem(Code.PLUGIN_FAILED, message, "keep them in a persistent buffer: register_buffer")
+                )
+        if problems:
+            raise Problems(problems)
+
+    def _trace(self) -> tuple[Trace, Values] | None:
+        """None if the module cannot be traced. If it is simply wrong for its inputs, sampling will say so."""
+        offers = [self._example(floors) for floors in _TRACING_SIZES]
+        # A symbol may also have to equal another, or the width that the first weight takes.
+        widths = [weight.shape[1] for weight in self._subject.weights if len(weight.shape) > 1][:1]
+        offers += [dict.fromkeys(self._sizes, 32), *({**offers[0], name: w} for w in widths for name in self._sizes)]
+        for values in _distinct([*offers, self._example(_LONG_SIZES)]):
+            try:
+                return self._subject.trace(values, symbolic=True), values
+            except Problem:
+                raise
+            except (Exception, SystemExit) as error:
+                if "DataDependent" in type(error).__name__ or "tensor subclasses" in str(error):
+                    break
+        return None
+
+    def _experiment(self, trace: Trace, values: Values) -> tuple[list[Run], list[Demand]]:
+        first = Run(values, self._checked_for_real(values) or _at(trace, values))
+        # Multiples keep to whatever the traced sizes were multiples of.
+        multiples = [{name: value * times for name, value in values.items()} for times in (2, 3)]
+        try:
+            runs, demands = Experiments(self._subject, trace, values).conclude(multiples if values else ())
+        except Unexplained as failure:
+            message = f"does not run alike on {self._inputs(values)} and on {self._inputs(failure.values)}"
+            raise Problem(Code.PLUGIN_FAILED, f"{message}, and no constraint says why", _FIX_SIZES) from None
+        return [first, *runs], demands
+
+    def _sample(self, declared: Shape | None) -> list[Run]:
+        # Without symbols, this is one size three times: new data then shows a shape that depends on the data.
+        runs = []
+        for values in map(self._example, _SAMPLING_SIZES):
+            if result := self._checked_for_real(values):
+                runs.append(Run(values, result))
+            elif declared is None:
+                runs.append(Run(values, self._attempt(values, lambda v: self._subject.trace(v, symbolic=False).result)))
+            else:
+                shape = tuple(evaluate(size, values) for size in declared)
+                port = next(iter(self._subject.output_names), "output")
+                runs.append(Run(values, Result(port, "position", {port: shape}, {port: self._subject.dtype})))
+            if runs[-1].result.form != runs[0].result.form:
+                message = f"gives results of another kind on {self._inputs(values)}"
+                raise Problem(Code.PLUGIN_FAILED, f"{message} than on {self._inputs(runs[0].values)}", _FIX_SIZES)
+        return runs
+
+    def _checked_for_real(self, values: Values) -> Result | None:
+        """Fake tensors let some mistakes through, such as an integer input to a Linear."""
+        if not self._subject.can_run_for_real(values):
+            return None
+        if any(tensor.optional for tensor in self._subject.inputs.values()):
+            self._attempt(values, lambda values: self._subject.run_for_real(values, leave_out_optional=True))
+        return self._attempt(values, self._subject.run_for_real)
+
+    def _attempt(self, values: Values, run: Callable[[Values], Result]) -> Result:
+        try:
+            return run(values)
+        except Problem:
+            raise
+        except (Exception, SystemExit) as error:
+            message = f"fails on {self._inputs(values)}: {summary(error, self._packages)}"
+            if isinstance(error, _NO_FAULT_OF_THE_INPUT):
+                raise Problem(Code.PLUGIN_FAILED, message) from None
+            hint = f"if it needs particular sizes, {_FIX_SIZES}" if self._sizes else ""
+            raise Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._subject.inputs), "")) from None
+
+    def _shape(self, port: str, runs: list[Run], traced: tuple[Trace, Values] | None, declared: Shape | None) -> Shape:
+        if declared is not None:
+            for values, result in runs:
+                if (promised := tuple(evaluate(size, values) for size in declared)) != result.shapes[port]:
+                    message = f"gives {format_shape(result.shapes[port])} on {self._inputs(values)}"
+                    raise Problem(Code.PLUGIN_FAILED, f"{message}, and declares {format_shape(promised)}")
+            return declared
+        return tuple(self._size(port, axis, runs, traced) for axis in range(len(runs[0].result.shapes[port])))
+
+    def _size(self, port: str, axis: int, runs: list[Run], traced: tuple[Trace, Values] | None) -> Size:
+        def fits(rule: Size) -> bool:
+            return all(evaluate(rule, values) == result.shapes[port][axis] for values, result in runs)
+
+        if traced:
+            with suppress(symbolic.Inexpressible):
+                if fits(rule := symbolic.to_size(traced[0].result.shapes[port][axis], traced[0].names)):
+                    return rule
+        # Two runs can agree with a wrong rule by chance.
+        is_varied = len(runs) > 2 and all(len({run.values[name] for run in runs}) > 2 for name in self._sizes)
+        if is_varied and all(isinstance(run.result.shapes[port][axis], int) for run in runs):
+            for rule in _simple_rules(runs[0].values, [run.result.shapes[port][axis] for run in runs]):
+                if fits(rule):
+                    return rule
+        cause = "follows no formula of its inputs' sizes that could be found" if self._sizes else "depends on the data"
+        hint = f"{_FIX_SIZES}, or register it with an output_shape" if self._sizes else ""
+        raise Problem(Code.PLUGIN_FAILED, f"gives {port} a size on axis {axis} that {cause}", hint)
+
+    def _example(self, floors: Sequence[int]) -> Values:
+        """Sizes that the model allows, as near to these as may be."""
+        trial = self._constraints.copy()
+        for index, size in enumerate(self._sizes.values()):
+            if not trial.at_least(size, floors[min(index, len(floors) - 1)]):
+                trial.at_least(size, 2)
+        values = trial.example() if self._sizes else {}
+        return {name: evaluate(size, values) for name, size in self._sizes.items()}
+
+    def _inputs(self, values: Values) -> str:
+        return " and ".join(map(str, with_sizes(self._subject.inputs, values).values())) or "no input"
+
+
+def _construction_problem(error: BaseException, reason: str) -> Problem:
+    if isinstance(error, ValidationError):
+        return Problems(param_problems(error, ()))
+    if isinstance(error, TypeError | ValueError | AssertionError):
+        return Problem(Code.INVALID_PARAM, f"cannot be made with these params: {reason}")
+    return Problem(Code.PLUGIN_FAILED, f"could not be made: {reason}")
+
+
+def _at(trace: Trace, values: Values) -> Result:
+    """The traced result at these sizes. A size that the data decides stays an expression."""
+    numbers = {variable: values[name] for variable, name in trace.names.items()}
+
+    def size_at(size: Any) -> Any:
+        size = size.subs(numbers) if hasattr(size, "subs") else size
+        return int(size) if getattr(size, "is_Integer", False) else size
+
+    shapes = {port: tuple(map(size_at, shape)) for port, shape in trace.result.shapes.items()}
+    return trace.result._replace(shapes=shapes, macs=None)
+
+
+def _macs(trace: Trace, runs: list[Run]) -> Size:
+    """Zero unless a formula is right at every size that was traced. A Python loop over an axis leaves none."""
+    if trace.result.macs is None:
+        return 0
+    counted = [(values, result.macs) for values, result in runs if result.macs is not None]
+    with suppress(symbolic.Inexpressible):
+        rule = symbolic.to_size(trace.result.macs, trace.names)
+        if all(evaluate(rule, values) == macs for values, macs in counted):
+            return rule
+    return 0
+
+
+def _simple_rules(values: Values, sizes: list[int]) -> Iterator[Size]:
+    """Rules that may give these sizes, of which the first was seen at these values."""
+    yield (size := sizes[0])
+    for name, value in values.items():
+        yield symbol(name) + (size - value)
+        yield symbol(name) * (size // value)
+        yield minimum(symbol(name), max(sizes))
+    for (left, left_value), (right, right_value) in combinations(values.items(), 2):
+        yield symbol(left) * symbol(right) * (size // (left_value * right_value))
+        yield symbol(left) + symbol(right)
+
+
+def _distinct(points: Sequence[Values]) -> list[Values]:
+    return list({tuple(point.items()): point for point in points}.values())

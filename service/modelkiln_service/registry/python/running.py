@@ -1,0 +1,224 @@
+"""Runs a component's generated code, on its own: the very code that `model.py` will hold.
+
+A module is made on the meta device and run on fake tensors, so its size costs nothing. Only a small one is also made
+and run for real.
+"""
+
+from __future__ import annotations
+
+import ast
+import logging
+import math
+import random
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import nn
+
+from modelkiln_service import code
+from modelkiln_service.catalog.initialisers import Constructed, Weight
+from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.registry.python.macs import MacCounter
+from modelkiln_service.registry.python.probe import Types
+from modelkiln_service.registry.python.results import Result, describe, dtype_of, plain_size, unpack
+from modelkiln_service.shapes import DType, evaluate
+
+Values = Mapping[str, int]
+
+_REAL_WEIGHT_BYTES = 64 << 20
+_REAL_INPUT_ELEMENTS = 1 << 22
+
+
+class Run(NamedTuple):
+    values: Values
+    result: Result
+
+
+class Trace(NamedTuple):
+    result: Result
+    """Its sizes are integers or sympy expressions."""
+    names: Mapping[Any, str]
+    """Our name for each sympy symbol."""
+    guards: list[Any]
+    """What torch assumed of the symbols on the way."""
+
+
+@dataclass
+class Subject:
+    constructor: Expr
+    call: Expr
+    """Of `module`, on `input_0`, `input_1`, ..."""
+    inputs: Types
+    dtype: DType
+    output_names: tuple[str, ...]
+    """For the results, in order, if the module does not name them."""
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        owners: dict[int, tuple[Any, list[str]]] = {}
+        for name, tensor in self._weightless().state_dict(keep_vars=True).items():
+            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+                raise Problem(Code.PLUGIN_FAILED, f"has {name} in its state dict, which is not a plain tensor")
+            if nn.parameter.is_lazy(tensor):
+                hint = "give the module its sizes when it is made"
+                raise Problem(Code.PLUGIN_FAILED, f"has the lazy parameter {name}, whose shape is unknown", hint)
+            owners.setdefault(id(tensor), (tensor, []))[1].append(name)
+        return tuple(
+            Weight(
+                name,
+                tuple(tensor.shape),
+                Constructed(),
+                isinstance(tensor, nn.Parameter),
+                None if tensor.is_floating_point() else dtype_of(tensor, name),
+                aliases=tuple(aliases),
+            )
+            for tensor, (name, *aliases) in owners.values()
+        )
+
+    def can_run_for_real(self, values: Values) -> bool:
+        weight_count = sum(math.prod(weight.shape) for weight in self.weights)
+        elements = sum(evaluate(tensor.numel, values) for tensor in self.inputs.values())
+        return weight_count * self.dtype.size_bytes <= _REAL_WEIGHT_BYTES and elements <= _REAL_INPUT_ELEMENTS
+
+    def run_for_real(self, values: Values, *, leave_out_optional: bool = False) -> Result:
+        return describe(self._run(self._real, self._examples(values, leave_out_optional)), self.output_names)
+
+    def layout_in_training(self, values: Values) -> object:
+        return unpack(self._run(make(self.constructor, self.dtype).train(), self._examples(values)), self.output_names)[
+            0
+        ]
+
+    def is_held_by_its_state_dict(self, values: Values) -> bool:
+        """Whether a module that is made under another seed, and given this one's state, then computes the same."""
+        tensors = self._examples(values)
+
+        def results(seed: int, state: Mapping[str, Any]) -> list[torch.Tensor]:
+            with seeded(seed):
+                module = make(self.constructor, self.dtype).eval()
+            module.load_state_dict(state)
+            with seeded(0):
+                return list(unpack(self._run(module, [t.clone() for t in tensors]), self.output_names)[2].values())
+
+        state = self._real.state_dict()
+        first = results(1, state)
+        # One that does not even agree with itself has a generator of its own, and is meant to be random.
+        return _alike(first, results(2, state)) or not _alike(first, results(1, state))
+
+    def _examples(self, values: Values, leave_out_optional: bool = False) -> list[Any]:
+        # Integers are likely to be indices, and must then be less than every size.
+        above = 1 if 1 in values.values() else 2
+
+        def example(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+            return (torch.randn(shape) if dtype.is_floating_point else torch.randint(above, shape)).to(dtype)
+
+        return [
+            None
+            if tensor.optional and leave_out_optional
+            else example([evaluate(size, values) for size in tensor.shape], getattr(torch, tensor.dtype))
+            for tensor in self.inputs.values()
+        ]
+
+    def trace(self, values: Values, *, symbolic: bool) -> Trace:
+        from torch._dispatch.python import enable_python_dispatcher
+        from torch._dynamo.source import ConstantSource
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        # A new module each time, since one that keeps a cache would keep fake tensors in it.
+        module, device = self._weightless(), torch.device(self._weightless_device)
+        environment = ShapeEnv(duck_shape=False)
+        sizes: dict[str, Any] = dict(values)
+        names = {}
+        for name, value in values.items() if symbolic else ():
+            variable = environment.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
+            sizes[name], names[variable] = environment.create_symintnode(variable, hint=value), name
+        with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), enable_python_dispatcher(), device:
+            tensors = [
+                torch.empty([sizes.get(str(size), size) for size in tensor.shape], dtype=getattr(torch, tensor.dtype))
+                for tensor in self.inputs.values()
+            ]
+            with MacCounter() as counter:
+                result = describe(self._run(module, tensors), self.output_names)
+        result = result._replace(macs=plain_size(counter.macs))
+        return Trace(result, names, list(dict.fromkeys(guard.expr for guard in environment.guards)))
+
+    @cached_property
+    def _real(self) -> nn.Module:
+        return make(self.constructor, self.dtype).eval()
+
+    @cached_property
+    def _weightless_device(self) -> str:
+        """A constructor that reads the tensors it makes cannot run on meta."""
+        try:
+            with torch.device("meta"):
+                make(self.constructor, self.dtype)
+        except (RuntimeError, TypeError) as error:
+            if "meta" not in str(error).lower():
+                raise
+            return "cpu"
+        return "meta"
+
+    def _weightless(self) -> nn.Module:
+        with torch.device(self._weightless_device):
+            return make(self.constructor, self.dtype).eval()
+
+    def _run(self, module: nn.Module, tensors: list[Any]) -> object:
+        with torch.no_grad():
+            return evaluated(self.call, module=module, **{f"input_{i}": each for i, each in enumerate(tensors)})
+
+
+def evaluated(expression: Expr, **variables: object) -> Any:
+    """The value of generated code. `code` has seen to it that a request gave it nothing but literals."""
+    namespace = {"torch": torch, "nn": nn, **variables}
+    for definition in code.definitions(expression):
+        exec(definition.source, namespace)
+    return eval(ast.unparse(expression), namespace)
+
+
+def make(constructor: Expr, dtype: DType) -> nn.Module:
+    module = evaluated(constructor)
+    if not isinstance(module, nn.Module):
+        raise Problem(Code.PLUGIN_FAILED, f"made a {type(module).__name__}, where an nn.Module is needed")
+    return module.to(getattr(torch, dtype))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Every global generator, since a plugin may use any. They take 32 bits, so the seed is folded."""
+    folded = (seed ^ seed >> 32) & 0xFFFFFFFF
+    python_state, numpy_state = random.getstate(), numpy.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(folded)
+            numpy.random.seed(folded)
+            torch.manual_seed(folded)
+            yield
+    finally:
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Probing provokes errors on purpose, and torch logs each with its traceback."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _alike(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
+    return all(
+        this.shape == that.shape and torch.allclose(this, that, rtol=1e-3, atol=1e-5, equal_nan=True)
+        for this, that in zip(these, those, strict=True)
+    )
