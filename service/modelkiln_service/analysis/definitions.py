@@ -1,0 +1,189 @@
+"""What a type's name means: a block in reach, then a library's block, then whatever the registry has."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from modelkiln_service.analysis.params import bind_params
+from modelkiln_service.analysis.run import AlreadyReported, Run
+from modelkiln_service.analysis.scope import Scope
+from modelkiln_service.catalog import LAYERS
+from modelkiln_service.catalog.component import Component
+from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.spec.model import Block
+
+
+@dataclass(eq=False)
+class Namespace:
+    """The blocks that one block defines."""
+
+    block: Block
+    globals: Scope
+    """The params of the model or library that it is in."""
+    parent: Namespace | None = None
+    libraries: Sequence[Namespace] = ()
+    is_borrowed: bool = False
+    """Whether it is the server's, rather than the request's."""
+    is_refused: bool = False
+    """Whether it breaks its role's contract, which has been reported."""
+    least_nodes: int | None = None
+    _meanings: dict[tuple[str, str | None], Definition] = field(default_factory=dict)
+    _children: dict[str, Namespace] | None = None
+
+    @property
+    def children(self) -> dict[str, Namespace]:
+        if self._children is None:
+            blocks = self.block.blocks
+            self._children = {b.name: Namespace(b, self.globals, self, is_borrowed=self.is_borrowed) for b in blocks}
+        return self._children
+
+    def reach(self) -> Iterator[Namespace]:
+        yield self
+        yield from self.libraries
+        if self.parent:
+            yield from self.parent.reach()
+
+
+class Definition(NamedTuple):
+    name: str
+    role: str | None
+    target: type[Component] | Namespace
+
+    @property
+    def param_names(self) -> Iterable[str]:
+        if isinstance(self.target, Namespace):
+            return [param.name for param in self.target.block.params]
+        return self.target.param_names()
+
+
+def library_namespace(run: Run, library: Block, *, is_borrowed: bool = False) -> Namespace:
+    if id(library) not in run.libraries:
+        scope = Scope(run.limits, run.constraints)
+        for problem in bind_params(library.params, {}, scope, lambda name, role: None):
+            run.report(library.origin.at("params", problem.param), problem.code, problem.message, about="the library")
+        run.libraries[id(library)] = Namespace(library, scope, is_borrowed=is_borrowed)
+    return run.libraries[id(library)]
+
+
+def find(run: Run, namespace: Namespace, name: str, role: str | None = None) -> Definition:
+    """With a role, the name is a slot's value. The answer's name differs from `name` if its letter case was wrong."""
+    if (name, role) not in namespace._meanings:
+        try:
+            definition = _lookup(run, namespace, name, role) or _lookup_in_any_case(run, namespace, name, role)
+        except Problem:
+            # Several roles may have a name, such as `identity`, that outside a slot means the torch layer.
+            if role or not (twins := _torch_twins(run, name)):
+                raise
+            definition = twins[0]
+        if role and definition.role != role:
+            has = f"the role {definition.role}" if definition.role else "no role"
+            hint = suggest(name, _names(run, namespace, role))
+            if isinstance(definition.target, Namespace) and not definition.role:
+                hint = f"declare `role: {role}` on it"
+            message = f"fills a slot of the role {role} with {name}, which has {has}"
+            raise Problem(Code.ROLE_MISMATCH, message, hint, expected=role, actual=definition.role or "")
+        namespace._meanings[name, role] = definition
+    definition = namespace._meanings[name, role]
+    if isinstance(definition.target, Namespace) and definition.target.is_refused:
+        raise AlreadyReported
+    return definition
+
+
+def built_in(run: Run, name: str) -> Definition:
+    """A catalog layer, whatever blocks the spec has by that name."""
+    entry = run.registry.find(name)
+    assert entry is not None and not isinstance(entry.definition, Block)
+    return Definition(name, None, entry.definition)
+
+
+def best_fit(run: Run, definition: Definition, params: Collection[str]) -> Definition:
+    """`linear` is a role's layer, but with `out_features` it can only be a slip for `Linear`."""
+    if set(params) <= set(definition.param_names):
+        return definition
+    twins = _torch_twins(run, definition.name)
+    return next((twin for twin in twins if set(params) <= set(twin.param_names)), definition)
+
+
+def _torch_twins(run: Run, name: str) -> list[Definition]:
+    return [built_in(run, twin) for twin in LAYERS if twin.casefold() == name.casefold()]
+
+
+def least_nodes(run: Run, namespace: Namespace, depth: int = 0) -> int:
+    """A number of nodes that a block has whatever its params, counted without expanding anything."""
+    if namespace.least_nodes is None:
+        namespace.least_nodes = total = 0  # A block that contains itself is for `max_nesting` to refuse.
+        blocks = ChainMap(*(outer.children for outer in _in_reach(run, namespace, None)))
+        for node in namespace.block.nodes if depth < run.limits.max_nesting else ():
+            count = 1 if node.repeat is None else node.repeat
+            if node.type and node.type in blocks and node.when is True and type(count) is int:
+                total += count * (1 + least_nodes(run, blocks[node.type], depth + 1))
+        namespace.least_nodes = total
+    return namespace.least_nodes
+
+
+def takes_no_input(run: Run, namespace: Namespace, name: str) -> bool:
+    try:
+        definition = namespace._meanings.get((name, None)) or _lookup(run, namespace, name, None)
+    except Problem:
+        return False
+    if definition is None:
+        return False
+    namespace._meanings[name, None] = definition
+    return not isinstance(definition.target, Namespace) and not definition.target.input_ports
+
+
+def _in_reach(run: Run, namespace: Namespace, role: str | None) -> Iterator[Namespace]:
+    assert run.model
+    # A slot's value may come from the model, and name one of its blocks, even where the slot is a library's.
+    if role:
+        yield from run.model.reach()
+    yield from namespace.reach()
+    if not namespace.is_borrowed:
+        yield from run.model.libraries
+
+
+def _lookup(run: Run, namespace: Namespace, name: str, role: str | None) -> Definition | None:
+    wrong_role = None
+    prefix, _, bare = name.rpartition("/")
+    for outer in _in_reach(run, namespace, role):
+        child = outer.children.get(name)
+        if child is None and bare in outer.children and outer.children[bare].block.role == prefix:
+            child = outer.children[bare]
+        if child and role in (None, child.block.role):
+            return Definition(name, child.block.role, child)
+        if child:
+            wrong_role = wrong_role or Definition(name, child.block.role, child)
+    entry = run.registry.find(name, role)
+    if entry is None or (wrong_role and entry.role != role):
+        return wrong_role
+    if not isinstance(entry.definition, Block):
+        return Definition(name, entry.role or None, entry.definition)
+    if entry.library is None:
+        raise Problem(
+            Code.UNKNOWN_TYPE, f"names {name}, which is a preset", "a preset is a whole model: compile it by name"
+        )
+    library = library_namespace(run, entry.library, is_borrowed=True)
+    return Definition(name, entry.role or None, library.children[entry.definition.name])
+
+
+def _lookup_in_any_case(run: Run, namespace: Namespace, name: str, role: str | None) -> Definition:
+    names = _names(run, namespace, role)
+    # `RELU` and `Lienar` mean the torch layers, though roles have a `relu` and a `linear` too.
+    capitalised = {known.casefold() for known in names if not known.islower()}
+    names = [known for known in names if known not in capitalised]
+    alike = [known for known in names if known.casefold() == name.casefold()]
+    if len(alike) == 1 and (definition := _lookup(run, namespace, alike[0], role)):
+        return definition
+    what = f"{role} layer" if role else "type"
+    bare = name.removeprefix("torch.").removeprefix("nn.")
+    hint = f"write {bare}" if bare in names else suggest(name, names)
+    hint = hint or "`modelkiln registry list` shows what the server has; --library adds blocks"
+    raise Problem(Code.UNKNOWN_TYPE, f"names the unknown {what} {name:.80}", hint, actual=name[:80])
+
+
+def _names(run: Run, namespace: Namespace, role: str | None) -> list[str]:
+    blocks = (child.block for outer in _in_reach(run, namespace, role) for child in outer.children.values())
+    return list(dict.fromkeys([*(b.name for b in blocks if role in (None, b.role)), *run.registry.names(role)]))

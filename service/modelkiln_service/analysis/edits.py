@@ -1,0 +1,110 @@
+"""Overrides and initialiser patterns: rules that find their nodes by path.
+
+A rule travels down the model with what is left of its pattern, and is dropped where it can no longer match. Uses of a
+block that the same rules reach are therefore still equal, and are still analysed once.
+
+In a pattern, `*` alone stands for one or more parts of a path, `**` for any number, and `@Type` for a node of that
+type at any depth. Within a part, `*` and `?` are as in file names.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, TypeAlias
+
+from modelkiln_service.analysis.initialisation import read_scheme
+from modelkiln_service.analysis.run import AlreadyReported, Run
+from modelkiln_service.analysis.scope import Scope
+from modelkiln_service.diagnostics import Origin, Problem
+from modelkiln_service.spec.model import Value
+
+_ANY_PARTS = "**"
+_SEPARATORS = re.compile(r"[./]")
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    kind: Literal["override", "init"]
+    key: str
+    origin: Origin
+    value: Value = field(compare=False)
+    """For an init, its Scheme."""
+    value_text: str = ""
+    """Stands in for `value`, which cannot be hashed."""
+    is_borrowed: bool = False
+
+    @property
+    def is_pattern(self) -> bool:
+        return any(mark in self.key for mark in "*?@")
+
+    @property
+    def target(self) -> str:
+        """What an override sets: a param, `type`, `repeat` or `when`."""
+        return self.key.rpartition(".")[2]
+
+    @property
+    def sets_param(self) -> bool:
+        return self.target not in ("type", "repeat", "when") or self.key.endswith(f".params.{self.target}")
+
+
+class Edit(NamedTuple):
+    rest: tuple[str, ...]
+    rule: Rule
+
+
+Edits: TypeAlias = tuple[Edit, ...]
+
+
+def start(rule: Rule) -> Edit:
+    path = rule.key if rule.kind == "init" else rule.key.rpartition(".")[0].removesuffix(".params")
+    parts: list[str] = []
+    for part in _SEPARATORS.split(path) if path else ():
+        parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
+    return Edit(tuple(parts), rule)
+
+
+def start_inits(run: Run, inits: Mapping[str, Value], origin: Origin, scope: Scope) -> Edits:
+    """The rules of one `init`. Those that are wrong are reported, and left out."""
+    edits = []
+    for key, written in inits.items():
+        try:
+            scheme = read_scheme(scope.resolve_fixed(written, "init"))
+        except Problem as problem:
+            about = f"the init of {key or 'this node'}"
+            run.report(origin.at(key), problem.code, problem.message, about=about, hint=problem.hint)
+        except AlreadyReported:
+            pass
+        else:
+            rule = Rule("init", key, origin.at(key), scheme, repr(scheme), is_borrowed=run.borrowed_at is not None)
+            run.rules.setdefault(rule, False)
+            edits.append(start(rule))
+    return tuple(edits)
+
+
+def descend(edits: Edits, name: str, type_name: str = "") -> Edits:
+    """What is left of each pattern after an id, a copy's number or a weight's name."""
+    if not edits or not name:
+        return edits
+    *outer, last = _SEPARATORS.split(name)
+    for part, part_type in (*((part, "") for part in outer), (last, type_name)):
+        edits = tuple(dict.fromkeys(Edit(r, edit.rule) for edit in edits for r in _after(edit.rest, part, part_type)))
+    return edits
+
+
+def arrived(edits: Iterable[Edit], kind: str) -> list[Rule]:
+    """The rules whose pattern ends here, in order."""
+    ended = (edit.rule for edit in edits if edit.rule.kind == kind and all(part == _ANY_PARTS for part in edit.rest))
+    return list(dict.fromkeys(ended))
+
+
+def _after(pattern: tuple[str, ...], part: str, type_name: str) -> Iterator[tuple[str, ...]]:
+    while pattern and pattern[0] == _ANY_PARTS:
+        yield pattern
+        pattern = pattern[1:]
+    if pattern:
+        head = pattern[0]
+        if head[1:] == type_name != "" if head.startswith("@") else head == part or fnmatchcase(part, head):
+            yield pattern[1:]

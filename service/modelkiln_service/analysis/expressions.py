@@ -1,0 +1,142 @@
+"""One use of a formula: its names bound to the values of the graph around it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from modelkiln_service.analysis.layers import check_sizes
+from modelkiln_service.analysis.plan import Copies, Expression, Operand, Totals, join
+from modelkiln_service.analysis.ports import Results
+from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
+from modelkiln_service.analysis.scope import Scope
+from modelkiln_service.analysis.wiring import DEFAULT_OUTPUT, EVERY_COPY
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, check_names
+from modelkiln_service.shapes import Symbolic
+from modelkiln_service.shapes.checker import Checker
+
+ANCHOR = "(device)"
+"""The port of an operand that only lends its device and dtype."""
+
+_ATTRIBUTES = {
+    "shape": "size({0}) or size({0}, axis)",
+    "ndim": "dim({0})",
+    "T": "t({0})",
+    "mT": "transpose({0}, -2, -1)",
+    "dtype": "type_as(..., {0})",
+}
+
+
+@dataclass
+class FormulaScope:
+    """Answers a formula's questions, and remembers which values it asked for."""
+
+    run: Run
+    scope: Scope
+    values: Mapping[str, Results]
+    local: Mapping[str, Wired]
+    """The node's own wires, which hide the block's names."""
+    inputs: Iterable[Wired]
+    operands: dict[str, Operand] = field(default_factory=dict)
+    read: dict[str, Wired] = field(default_factory=dict)
+    integers: dict[str, int] = field(default_factory=dict)
+
+    def bind(self, parsed: ParsedFormula) -> tuple[Expression | None, dict[str, Operand], list[Problem]]:
+        """The expression, unless it is plainly None; its operands; and its warnings."""
+        checker = Checker(constraints=self.run.constraints, dtype=self.run.dtype)
+        try:
+            formula = bind_formula(parsed, self, checker)
+        except Problem as problem:
+            if problem.code is Code.SHAPE_MISMATCH:
+                problem.message += self._values_named_in(problem.message)
+            raise
+        except AlreadyReported:
+            check_names(parsed, self._defines, self)
+            raise
+        if formula.type is None:
+            return None, {}, checker.warnings
+        outputs = formula.type.by_port if isinstance(formula.type, Pieces) else {DEFAULT_OUTPUT: formula.type}
+        check_sizes(outputs)
+        operands = {str(key): self.operands[str(key)] for key in formula.operands}
+        return Expression(formula, outputs, Totals(macs=checker.macs)), operands, checker.warnings
+
+    def lookup(self, name: str, port: str | None = None) -> object:
+        key = f"{name}.{port}" if port else name
+        if key in self.local:
+            return self._variable(key, self.local[key])
+        if name in self.values:
+            try:
+                return self._variable(key, self.values[name].read(port or ""))
+            except Problem as problem:
+                if port in _ATTRIBUTES:
+                    problem.hint = f"a formula has functions, and no attributes: write {_ATTRIBUTES[port].format(name)}"
+                elif port in ("weight", "bias"):
+                    problem.hint = f"read it through a Parameter node that has `tie: {{weight: {key}}}`"
+                elif port == "device":
+                    problem.hint = "leave the device out: new tensors are made on that of the block's tensors"
+                raise
+        if port is not None:
+            raise Problem(Code.INVALID_FORMULA, f"reads {name}.{port}, and {name} is no node")
+        value = self.scope.find(name)
+        if type(value) is int:
+            self.integers[name] = value
+        if not isinstance(value, Symbolic) or name not in self.scope.size_sources:
+            return value
+        self.operands[name] = self.scope.size_sources[name]
+        return Variable(name, value)
+
+    def copies(self, name: str, port: str | None = None) -> Variable | None:
+        results = None if name in self.local else self.values.get(name)
+        if results and results.default and not results.default.known:
+            raise AlreadyReported
+        if results is None or (results.copies is None and results.default):
+            return None
+        rest = join(EVERY_COPY, port or "")
+        wires = results.read_all(rest)
+        types = tuple(wired.type for wired in wires if wired.type and not wired.type.optional)
+        if len(types) < len(wires):
+            raise Problem(Code.WRONG_INPUTS, f"reads {name}{rest}, which may hold None")
+        self.operands[name + rest] = Copies(tuple(wired.ref for wired in wires))
+        return Variable(name + rest, tuple(map(self.run.plain, types)) if self.run.constraints.definitions else types)
+
+    def pieces(self, name: str) -> Iterable[str]:
+        results = None if name in self.local else self.values.get(name)
+        return results.ports if results and results.default is None and results.copies is None else ()
+
+    def anchor(self) -> Variable | None:
+        usable = [w for w in (*self.read.values(), *self.inputs) if w.type and not w.type.optional]
+        best = max(usable, key=lambda wired: bool(wired.type and wired.type.dtype is self.run.dtype), default=None)
+        if best is None:
+            return None
+        return self._variable(next((key for key, wired in self.read.items() if wired is best), ANCHOR), best)
+
+    def carrier(self, size: Symbolic) -> Variable | None:
+        for wired in self.inputs:
+            if wired.type and not wired.type.optional and size in map(self.run.constraints.resolve, wired.type.shape):
+                return self._variable(f"({wired.producer})", wired)
+        return None
+
+    def names(self) -> list[str]:
+        return [*self.local, *self.values, *self.scope.names()]
+
+    def _defines(self, name: str) -> bool:
+        try:
+            return name in self.local or name in self.values or self.scope.find(name) is not UNDEFINED
+        except AlreadyReported:
+            return True
+
+    def _values_named_in(self, message: str) -> str:
+        """The params and fixed sizes in the part of the formula that a message quotes: they are what a user can set."""
+        quoted = re.findall(r"\w+", message.partition("`")[2])
+        values = [f"{name} is {value}" for name, value in self.integers.items() if name in quoted]
+        return f", where {' and '.join(values)}" if values else ""
+
+    def _variable(self, key: str, wired: Wired) -> Variable | None:
+        if not wired.known:
+            raise AlreadyReported
+        if wired.type is None:
+            return None
+        self.operands[key], self.read[key] = wired.ref, wired
+        return Variable(key, self.run.plain(wired.type) if self.run.constraints.definitions else wired.type)

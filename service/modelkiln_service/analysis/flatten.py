@@ -1,0 +1,170 @@
+"""The Plan as one flat graph, with nothing left to work out; and from that, a name for what the model computes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from modelkiln_service.analysis.plan import Copies, Expression, Graph, Layer, Operand, Plan, Ref, Repeat, Step, join
+from modelkiln_service.diagnostics import Origin
+from modelkiln_service.shapes import TensorType
+from modelkiln_service.spec.model import Contract, Input, ModelSpec, Node, Output, Value, Wire
+
+_PLACEHOLDER = re.compile(r"\b_(\d+)\b(\[-?\d+\])?")
+
+
+def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
+    """A spec with no blocks, params or repeats, which has the same state dict and the same `plan_digest`.
+
+    `with_shapes` gives each layer an `expect` with the shape of its first output.
+    """
+    flattener = _Flattener(plan, with_shapes)
+    results = flattener.graph(plan.root, "", {name: name for name in plan.root.inputs})
+    return ModelSpec(
+        name=plan.name,
+        inputs=tuple(
+            Input(
+                name=name,
+                shape=_dims(tensor),
+                dtype=None if tensor.dtype is plan.dtype else tensor.dtype.value,
+                optional=tensor.optional,
+            )
+            for name, tensor in plan.root.inputs.items()
+        ),
+        nodes=tuple(flattener.nodes),
+        outputs=tuple(Output(name=name, value=ref) for name, ref in results.items()),
+    )
+
+
+@lru_cache(maxsize=2)
+def plan_digest(plan: Plan) -> str:
+    """Equal for specs that differ only in notation, grouping, or the names of blocks and of nodes without weights."""
+    flattener = _Flattener(plan)
+    results = flattener.graph(plan.root, "", {name: name for name in plan.root.inputs})
+    return _digest(
+        [
+            plan.dtype,
+            [(name, str(tensor)) for name, tensor in plan.root.inputs.items()],
+            [(name, flattener.digests[ref]) for name, ref in results.items()],
+            [(t.name, t.dtype, t.aliases, repr(t.weight)) for t in plan.tensors],
+            plan.plugins,
+        ]
+    )
+
+
+def _digest(data: object) -> str:
+    return "sha256:" + hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def _dims(tensor: TensorType) -> tuple[int | str, ...]:
+    return tuple(s if isinstance(s, int) else str(s) if str(s).isidentifier() else f"$({s})" for s in tensor.shape)
+
+
+def _escaped(value: Value) -> Value:
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return f"${value}" if isinstance(value, str) and value.startswith("$") else value
+
+
+class _Flattener:
+    def __init__(self, plan: Plan, with_shapes: bool = False) -> None:
+        self.plan, self.with_shapes = plan, with_shapes
+        self.nodes: list[Node] = []
+        self.digests = {name: _digest(name) for name in plan.root.inputs}
+        """By ref: a hash of everything that the value is computed from."""
+        self.params: dict[Layer, dict[str, Value]] = {}
+        self.owners = set(plan.shared.values())
+
+    def graph(self, graph: Graph, key: str, inputs: Mapping[str, str]) -> dict[str, str]:
+        refs = {Ref(name): ref for name, ref in inputs.items()}
+        for step in graph.steps:
+            step_key = join(key, step.attribute)
+            if isinstance(step.operation, Repeat):
+                for index, copy in enumerate(step.contents):
+                    results = self._step(copy, join(step_key, copy.attribute), refs)
+                    refs |= {Ref(step.id, port, index): ref for port, ref in results.items()}
+            else:
+                refs |= {Ref(step.id, port): ref for port, ref in self._step(step, step_key, refs).items()}
+        return {name: refs[ref] for name, ref in graph.results.items()}
+
+    def _step(self, step: Step, key: str, refs: Mapping[Ref, str]) -> dict[str, str]:
+        operation = step.operation
+        name = key.replace(".", "/")
+        while name in self.digests:
+            name += "_"
+        if isinstance(operation, Expression):
+            text, sources = _formula_text(operation, step.inputs, refs)
+            wires = tuple(Wire(ref, port) for ref, port in sources.items())
+            self.nodes.append(Node(id=name, expr=text, inputs=wires, origin=step.node.origin))
+            self.digests[name] = digest = _digest([text, [self.digests[ref] for ref in sources]])
+            if not operation.has_pieces:
+                return dict.fromkeys(operation.outputs, name)
+            self.digests |= {f"{name}.{port}": f"{digest}.{port}" for port in operation.outputs}
+            return {port: f"{name}.{port}" for port in operation.outputs}
+        inputs = {port: refs[ref] for port, ref in step.inputs.items() if isinstance(ref, Ref)}
+        if isinstance(operation, Graph):
+            return self.graph(operation, key, inputs)
+        assert isinstance(operation, Layer)
+        node = self._node(operation, name, key, inputs, step.node.origin)
+        self.nodes.append(node)
+        sources_by_port = {port: self.digests[ref] for port, ref in inputs.items()}
+        digest = _digest([node.type, node.params, sources_by_port, key if operation.weights else None])
+        results = {port: f"{name}.{port}" for port in operation.outputs}
+        if operation.component.has_default_output:
+            results[next(iter(results))] = name
+        self.digests |= {name: digest} | {ref: f"{digest}.{port}" for port, ref in results.items()}
+        return results
+
+    def _node(self, layer: Layer, name: str, key: str, inputs: Mapping[str, str], origin: Origin) -> Node:
+        if layer not in self.params:
+            self.params[layer] = _escaped(layer.component.params())
+        ports = layer.component.ports()
+        in_order = not ports or ports[0].variadic or list(inputs) == [port.name for port in ports[: len(inputs)]]
+        share = self._share(key) if layer.weights else None
+        ties = {w.name: self.plan.aliases.get(join(key, w.name)) for w in layer.weights if share in (None, key)}
+        return Node(
+            id=name,
+            type=layer.component.type_name(),
+            params=self.params[layer],
+            inputs=tuple(Wire(ref, None if in_order else port) for port, ref in inputs.items()),
+            expect=Contract(shape=_dims(next(iter(layer.outputs.values())))) if self.with_shapes else None,
+            origin=origin,
+            share=share,
+            tie={weight: target for weight, target in ties.items() if target} or None,
+            init={weight: {"name": s.name, **s.arguments} for weight, s in layer.schemes.items()} or None,
+        )
+
+    def _share(self, key: str) -> str | None:
+        """The key of the module that the layer at this key is, if it is shared."""
+        if not self.owners:
+            return None
+        parts = key.split(".")
+        prefixes = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        for prefix in prefixes:
+            if prefix in self.plan.shared:
+                return self._share(self.plan.shared[prefix] + key[len(prefix) :])
+        return None if self.owners.isdisjoint(prefixes) else key
+
+
+def _formula_text(
+    expression: Expression, inputs: Mapping[str, Operand], refs: Mapping[Ref, str]
+) -> tuple[str, dict[str, str]]:
+    """The formula over tensors alone, and its names for them by ref."""
+    names: dict[str, str] = {}
+
+    def named(ref: Ref) -> str:
+        return names.setdefault(refs[ref], f"x{len(names)}")
+
+    def spelled(match: re.Match[str]) -> str:
+        operand = inputs[str(expression.formula.operands[int(match[1])])]
+        index = match[2] or ""
+        if isinstance(operand, Copies):
+            return named(operand.refs[int(index[1:-1])]) if index else f"[{', '.join(map(named, operand.refs))}]"
+        return named(operand) + index if isinstance(operand, Ref) else f"size({named(operand.ref)}, {operand.axis})"
+
+    return _PLACEHOLDER.sub(spelled, expression.formula.text), names

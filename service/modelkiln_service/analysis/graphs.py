@@ -1,0 +1,220 @@
+"""One use of a block: its params bound, its contracts checked, and its nodes added in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from modelkiln_service.analysis import contracts, definitions
+from modelkiln_service.analysis.definitions import Namespace
+from modelkiln_service.analysis.edits import Edits, start_inits
+from modelkiln_service.analysis.nodes import NodeAnalyser
+from modelkiln_service.analysis.params import bind_params, waiting_for_sizes
+from modelkiln_service.analysis.plan import Graph, Ref, Step, join, total
+from modelkiln_service.analysis.ports import Results
+from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
+from modelkiln_service.analysis.scope import FAILED, Scope
+from modelkiln_service.analysis.sharing import resolve_ties, tie_targets
+from modelkiln_service.analysis.wiring import Link, inputs_of, wire
+from modelkiln_service.catalog import LAYERS
+from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, Problems
+from modelkiln_service.spec.model import Block, Input, Output, Param, Value
+
+_SHAPE_ERRORS = (Code.SHAPE_MISMATCH, Code.CONTRACT_BROKEN)
+_MOST_OPEN_AXES = 4
+
+
+def use_block(
+    run: Run, namespace: Namespace, params: Mapping[str, Value], inputs: Mapping[str, Wired], edits: Edits, path: str
+) -> Graph:
+    """Raises `Problem` for what is the caller's fault. Mistakes within the block are reported where they are."""
+    key = (namespace, repr(params), tuple((port, wired.type) for port, wired in inputs.items()), edits)
+    graph: Graph | None = run.memory.get(key)
+    if run.depth + (graph.totals.depth if graph else 1) > run.limits.max_nesting:
+        message = f"nests blocks more than {run.limits.max_nesting} deep"
+        hint = "a block that contains itself needs a `when` that ends the recursion"
+        if namespace.block.name in LAYERS:
+            hint = f"the block {namespace.block.name} hides the layer of that name, even within itself: rename it"
+        raise run.past_limit(namespace.block.origin, path, message, "max_nesting", hint)
+    if graph is None:
+        is_as_written = all(edit.rule.kind == "init" for edit in edits)
+        if is_as_written and definitions.least_nodes(run, namespace) > run.limits.max_nodes:
+            raise run.too_many_nodes(namespace.block.origin, path)
+        scope = _scope_for(run, namespace, params)
+        meet_input_contracts(run, namespace.block, inputs, scope)
+        _bind(run, namespace, [each for each in namespace.block.params if each.name not in scope.params], {}, scope)
+        first_new = len(run.diagnostics)
+        run.depth += 1
+        graph = build_graph(run, namespace, scope, inputs, edits, path)
+        run.depth -= 1
+        graph = run.memory[key] = replace(graph, totals=replace(graph.totals, depth=graph.totals.depth + 1))
+        if not run.is_trial and any(each.code in _SHAPE_ERRORS for each in run.diagnostics[first_new:]):
+            _blame_params(run, namespace, params, inputs, edits, path, first_new)
+    return graph
+
+
+def _scope_for(run: Run, namespace: Namespace, params: Mapping[str, Value]) -> Scope:
+    """With the params that do not depend on the inputs."""
+    block = namespace.block
+    scope = Scope(run.limits, run.constraints, namespace.globals, {param.name: param for param in block.params})
+    waiting = {param.name for param in waiting_for_sizes(block, params, run.limits)}
+    _bind(run, namespace, [param for param in block.params if param.name not in waiting], params, scope)
+    return scope
+
+
+def _bind(run: Run, namespace: Namespace, declared: list[Param], given: Mapping[str, Value], scope: Scope) -> None:
+    if problems := list(bind_params(declared, given, scope, partial(definitions.find, run, namespace))):
+        raise Problems(problems)
+
+
+def meet_input_contracts(run: Run, block: Block, inputs: Mapping[str, Wired], scope: Scope) -> None:
+    for contract in block.inputs:
+        wired = inputs.get(contract.name)
+        if wired and wired.type is None:
+            contracts.give_up(contract, scope)
+        elif wired and wired.type and (reason := contracts.check(contract, wired.type, Ref(contract.name), scope)):
+            expected, actual = contracts.describe(contract), str(run.plain(wired.type))
+            message = f"wants {expected} for {contract.name}, and {wired.producer} gives {actual}: {reason}"
+            hint = contracts.conversion_hint(contract, wired.type, scope)
+            raise Problem(Code.CONTRACT_BROKEN, message, hint, port=contract.name, expected=expected, actual=actual)
+
+
+def build_graph(
+    run: Run, namespace: Namespace, scope: Scope, inputs: Mapping[str, Wired], edits: Edits, path: str
+) -> Graph:
+    block = namespace.block
+    run.spend(block.origin, path, len(block.nodes))
+    wiring = wire(run, block, path, partial(definitions.takes_no_input, run, namespace))
+    own: dict[str, Wired] = {}
+    for name in (each.name for each in wiring.inputs):
+        own[name] = inputs[name]._replace(ref=Ref(name)) if name in inputs else Wired(Ref(name), None, join(path, name))
+    values = {name: Results(name, {}, wired) for name, wired in own.items()}
+    if block.init:
+        edits += start_inits(run, block.init, block.origin.at("init"), scope)
+    analyser = NodeAnalyser(run, namespace, scope, path, edits, list(own.values()), values, use_block)
+    steps: list[Step] = []
+    nodes = 0
+    for wired_node in wiring.nodes:
+        if step := analyser.add(wired_node):
+            steps.append(step)
+            nodes += step.operation.totals.nodes if step.operation else 1
+            if nodes > run.limits.max_nodes:
+                raise run.too_many_nodes(step.node.origin, join(path, step.id))
+        if wired_node.node.expect and not values[wired_node.id].ports:
+            contracts.give_up(wired_node.node.expect, scope)
+    steps = [_with_ties(run, step, steps, scope, path) if step.node.tie else step for step in steps]
+    results: dict[str, Wired] = {}
+    failed = len(wiring.outputs) < max(len(block.outputs), 1)
+    for position, (output, link) in enumerate(wiring.outputs):
+        try:
+            results |= _output(run, output, link, values, scope, may_be_none=bool(path) and position > 0)
+        except Problem as problem:
+            about = f"the output {output.name}{f' of {path} ({block.name})' if path else ''}"
+            details = {"hint": problem.hint, "expected": problem.expected, "actual": problem.actual}
+            run.report(output.origin, problem.code, problem.message, about=about, node=path, **details)
+            failed = True
+        except AlreadyReported:
+            failed = True
+    _warn_of_hidden_params(run, block, scope, path)
+    declared: list[Input | Output] = [*block.inputs, *block.outputs]
+    return Graph(
+        name=block.name,
+        params={name: value for name, value in scope.params.items() if value is not FAILED},
+        inputs={name: wired.type for name, wired in own.items() if wired.type},
+        steps=tuple(steps),
+        results={name: wired.ref for name, wired in results.items() if wired.type},
+        outputs={name: wired.type for name, wired in results.items() if wired.type},
+        totals=total(steps),
+        contracts={each.name: each for each in declared if contracts.describe(each)},
+        failed=failed,
+        ports=tuple(results),
+    )
+
+
+def _with_ties(run: Run, step: Step, steps: list[Step], scope: Scope, path: str) -> Step:
+    problems = []
+    try:
+        targets = tie_targets(step.node, scope)
+        step = step._replace(ties=resolve_ties(step, targets, steps))
+        for name in filter(targets.__contains__, step.node.init or ()):
+            message = (
+                f"has an init for {name or 'its tensor'}, which is tied to {targets[name]} and starts as that does"
+            )
+            problems.append(Problem(Code.SUSPICIOUS_PARAM, message, "move the init to the tie's target"))
+    except Problem as problem:
+        problems.append(problem)
+    except AlreadyReported:
+        pass
+    for each in problems:
+        run.report_node(each, step.node, join(path, step.id), step.node.type or "formula", {}, {})
+    return step
+
+
+def _warn_of_hidden_params(run: Run, block: Block, scope: Scope, path: str) -> None:
+    """`[B, width]` binds a size of that name, where the model's param was probably meant."""
+    for name, size in scope.sizes.items():
+        value = scope.outer.params.get(name) if scope.outer and name not in scope.params else None
+        if type(value) is int and type(size) is int and size != value:
+            message = f"binds the size name {name} to {size}, which hides the model's param {name}, {value}"
+            hint = f"write ${name} in the shape to demand the param's value, or choose another name"
+            about = f"node {path} ({block.name})"
+            run.report(block.origin, Code.SUSPICIOUS_SHAPE, message, about=about, node=path, hint=hint)
+
+
+def _output(
+    run: Run, output: Output, link: Link, values: Mapping[str, Results], scope: Scope, *, may_be_none: bool
+) -> dict[str, Wired]:
+    source = values[link.name]
+    wires = source.read_all(link.rest or ("" if source.default else "[:]"))
+    for wired in wires:
+        if not wired.known:
+            raise AlreadyReported
+        if wired.type is None:
+            if not may_be_none:
+                hint = "only a block's outputs after its first may be"
+                raise Problem(Code.WRONG_INPUTS, f"is {wired.producer}, which is always None", hint)
+        elif reason := contracts.check(output, wired.type, wired.ref, scope):
+            expected, actual = contracts.describe(output), str(run.plain(wired.type))
+            message = f"is {actual}, where {expected} is promised: {reason}"
+            raise Problem(Code.CONTRACT_BROKEN, message, expected=expected, actual=actual)
+    if not wires:
+        raise Problem(Code.WRONG_INPUTS, "is an empty list")
+    return {output.name: wires[0]} if len(wires) == 1 else {f"{output.name}_{n}": w for n, w in enumerate(wires)}
+
+
+def _blame_params(
+    run: Run,
+    namespace: Namespace,
+    params: Mapping[str, Value],
+    inputs: Mapping[str, Wired],
+    edits: Edits,
+    path: str,
+    first_new: int,
+) -> None:
+    """Marks the errors that every input within the contracts would give: the block is at fault, not its input."""
+    declared = [each for each in inputs_of(namespace.block) if each.name in inputs]
+    if any(each.shape is None for each in declared):
+        return
+    inescapable = {(each.node, each.field_path) for each in run.diagnostics[first_new:] if each.code in _SHAPE_ERRORS}
+    for extra_axes in range(_MOST_OPEN_AXES + 1):
+        trial = run.trial()
+        general: dict[str, Wired] = {}
+        try:
+            scope = _scope_for(trial, namespace, params)
+            for each in declared:
+                actual = inputs[each.name].type
+                tensor = contracts.most_general(
+                    each, each.name, scope, actual.dtype if actual else run.dtype, extra_axes
+                )
+                general[each.name] = inputs[each.name]._replace(type=tensor, known=True)
+            use_block(trial, namespace, params, general, edits, path)
+        except (Problem, AlreadyReported, DiagnosticError):
+            return
+        inescapable &= {(each.node, each.field_path) for each in trial.diagnostics if each.code in _SHAPE_ERRORS}
+        if not inescapable or all(contracts.has_fixed_rank(each, scope) for each in declared):
+            break
+    note = f"no input that {namespace.block.name} accepts can fit: its own params are at fault"
+    for index, diagnostic in enumerate(run.diagnostics[first_new:], first_new):
+        if diagnostic.code in _SHAPE_ERRORS and (diagnostic.node, diagnostic.field_path) in inescapable:
+            run.diagnostics[index] = replace(diagnostic, code=Code.BLOCK_MISCONFIGURED, notes=(*diagnostic.notes, note))

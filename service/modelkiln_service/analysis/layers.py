@@ -1,0 +1,99 @@
+"""One use of a component: its params checked, its results inferred, and its weights given their initialisers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from modelkiln_service.analysis.edits import Edits, arrived, descend
+from modelkiln_service.analysis.initialisation import Scheme
+from modelkiln_service.analysis.plan import Layer, Outputs, Totals
+from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
+from modelkiln_service.catalog.component import Component, Site
+from modelkiln_service.catalog.initialisers import Constant, Weight
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes.domains import LARGEST
+from modelkiln_service.spec.model import Value
+
+# A layer that stands for a whole stack counts as more than one node, or `max_nodes` would not bound the work.
+_WEIGHTS_PER_NODE = 16
+
+
+def configure(run: Run, kind: type[Component], params: Mapping[str, Value]) -> Component:
+    key = (kind, repr(params))
+    if key not in run.memory:
+        run.memory[key] = kind.configure(params)
+    component: Component = run.memory[key]
+    return component
+
+
+def use_layer(
+    run: Run, component: Component, inputs: Mapping[str, Wired], wanted: frozenset[str], edits: Edits
+) -> tuple[Layer, list[Problem]]:
+    """The layer, and its warnings. `component` comes from `configure`, so that equal ones are one object."""
+    types = {port: wired.type for port, wired in inputs.items() if wired.type}
+    if len(types) < len(inputs):
+        raise AlreadyReported
+    key = (id(component), tuple(types.items()), wanted, edits)
+    if key not in run.memory:
+        producers = {port: wired.producer for port, wired in inputs.items()}
+        if run.constraints.definitions:
+            types = {port: run.plain(tensor) for port, tensor in types.items()}
+        site = Site(constraints=run.constraints, dtype=run.dtype, inputs=types, producers=producers, wanted=wanted)
+        run.memory[key] = _infer(run, component, site, edits), site.warnings
+    found: tuple[Layer, list[Problem]] = run.memory[key]
+    return found
+
+
+def check_sizes(outputs: Outputs) -> None:
+    for tensor in outputs.values():
+        if _is_too_large(tensor):
+            raise Problem(Code.LIMIT_EXCEEDED, f"gives {tensor!s:.200}, which is more than a torch tensor can hold")
+
+
+def _is_too_large(tensor: TensorType) -> bool:
+    return tensor.rank > 64 or math.prod(size for size in tensor.shape if isinstance(size, int)) >= LARGEST
+
+
+def _infer(run: Run, component: Component, site: Site, edits: Edits) -> Layer:
+    outputs = component.infer(site)
+    if any(tensor.counts_to is not None for tensor in site.inputs.values()):
+        outputs = {port: tensor._replace(counts_to=None) for port, tensor in outputs.items()}
+    if site.filled:
+        component = component.model_copy(update=site.filled)
+    weights = list(component.weights())
+    parameters = weight_bytes = 0
+    schemes: dict[str, Scheme] = {}
+    for index, weight in enumerate(weights):
+        count = math.prod(weight.shape)
+        parameters += count * weight.trainable
+        weight_bytes += count * (weight.dtype or run.dtype).size_bytes
+        if edits and (scheme := _scheme_for(run, weight, edits)):
+            schemes[weight.name] = scheme
+            weights[index] = replace(weight, initialiser=scheme.initialiser(weight.shape))
+    if weight_bytes > run.limits.max_artifact_bytes:
+        message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
+        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {run.limits.max_artifact_bytes:,}")
+    check_sizes(outputs)
+    totals = Totals(1 + len(weights) // _WEIGHTS_PER_NODE, parameters, weight_bytes, site.macs)
+    return Layer(component, site.inputs, site.wanted, outputs, tuple(weights), totals, schemes)
+
+
+def _scheme_for(run: Run, weight: Weight, edits: Edits) -> Scheme | None:
+    """An exact name beats a pattern. Of exact names the outermost wins, and of patterns the nearest and last."""
+    rules = arrived(descend(edits, weight.name), "init")
+    for rule in rules:
+        run.rules[rule] = True
+    for rule in [*(rule for rule in rules if not rule.is_pattern), *(r for r in reversed(rules) if r.is_pattern)]:
+        scheme: Scheme = rule.value
+        if not scheme.suits(weight.shape):
+            reason = f"{scheme.name} needs two or more axes"
+        elif weight.dtype and not weight.dtype.is_floating and not isinstance(scheme.initialiser((1, 1)), Constant):
+            reason = f"only a constant suits {weight.dtype}"
+        elif weight.trainable or not rule.is_pattern:
+            return scheme
+        if not rule.is_pattern:
+            raise Problem(Code.INVALID_INIT, f"cannot initialise {weight.name or 'its tensor'}: {reason}")
+    return None
