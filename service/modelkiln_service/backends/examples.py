@@ -1,0 +1,119 @@
+"""Sizes and inputs to run a model on. A recording of one run holds only for sizes like it, so they are chosen well."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import torch
+from torch import nn
+from torch.jit._fuser import optimized_execution
+
+from modelkiln_service.analysis.plan import Plan
+from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.shapes import Symbolic, evaluate, symbol
+
+Results: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
+
+_DOUBLINGS = 12
+_TOLERANCE = 0.01
+"""Of an output's largest value. It is to tell another computation, and not another order of rounding."""
+
+
+def typical_sizes(plan: Plan) -> dict[str, int]:
+    """Distinct sizes at which no axis anywhere in the model is 1 by accident, since torch would broadcast it."""
+    operations = {placed.operation for placed in plan.walk()}
+    axes = {size for each in operations for tensor in each.outputs.values() for size in tensor.shape}
+    varying = [size for size in map(plan.constraints.resolve, axes) if isinstance(size, Symbolic)]
+    floors = dict.fromkeys(plan.constraints.domains, 3)
+    for _ in range(_DOUBLINGS):
+        sizes = plan.constraints.example(floors)
+        growable = (size for size in varying if plan.constraints.bounds(size)[1] > 1)
+        too_small = {name for size in growable if evaluate(size, sizes) < 2 for name in size.symbols}
+        if not too_small:
+            break
+        floors |= {name: 2 * max(floors[name], sizes[name]) for name in too_small}
+    return sizes
+
+
+def least_sizes(plan: Plan) -> dict[str, int]:
+    constraints = plan.constraints.copy()
+    for size in map(symbol, plan.constraints.domains):
+        constraints.equal(size, constraints.bounds(size)[0])
+    return constraints.example()
+
+
+def other_sizes(plan: Plan, typical: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Sizes that meet the constraints too: the least of all, and for each symbol its least, its next and a larger."""
+    yield least_sizes(plan)
+    for name, size in typical.items():
+        for floor in (1, size + 1, 3 * size + 2):
+            yield plan.constraints.example({**typical, name: floor})
+
+
+def example_inputs(plan: Plan, sizes: Mapping[str, int], integer: int = 0) -> tuple[torch.Tensor, ...]:
+    """Optional ones included. Floats are valid probabilities, and booleans are false, which masks nothing."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = []
+    for tensor in plan.inputs.values():
+        shape = [evaluate(size, sizes) for size in tensor.shape]
+        whole = integer if tensor.dtype.is_integer else 0
+        values = torch.rand(shape, generator=generator) if tensor.dtype.is_floating else torch.full(shape, whole)
+        inputs.append(values.to(getattr(torch, tensor.dtype)))
+    return tuple(inputs)
+
+
+def varied_inputs(plan: Plan, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:
+    """Of either sign, and with masks that hide some positions, to reach what `example_inputs` does not."""
+    generator = torch.Generator().manual_seed(0)
+    return tuple(
+        (torch.randn if each.is_floating_point() else partial(torch.randint, 2))(each.shape, generator=generator).to(
+            each
+        )
+        for each in example_inputs(plan, sizes)
+    )
+
+
+def required_inputs(plan: Plan, file_name: str) -> Iterator[Diagnostic]:
+    """A recording has one signature. It is made with every input, as that can do all that the model can."""
+    for name, tensor in plan.inputs.items():
+        if tensor.optional:
+            message = f"the optional input {name} is required by {file_name}, which holds one path through the model"
+            yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="remove the input from the spec for a file without it")
+
+
+def agrees(recording: Callable[..., Results], model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> bool | None:
+    """None where the model itself refuses the inputs, as batch norm does a batch of one while training."""
+    try:
+        expected = results_of(model, model, inputs)
+    except Exception:
+        return None
+    try:
+        for actual, wanted in zip(results_of(recording, model, inputs), expected, strict=True):
+            scale = (
+                wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.is_floating_point() and wanted.numel() else 0
+            )
+            torch.testing.assert_close(actual, wanted, rtol=0, atol=_TOLERANCE * scale + 1e-5, equal_nan=True)
+    except Exception:
+        return False
+    return True
+
+
+def spelled(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def results_of(
+    call: Callable[..., Results], model: nn.Module, inputs: tuple[torch.Tensor, ...]
+) -> Sequence[torch.Tensor]:
+    """Leaves no mark on the model's running statistics, which a recording shares, and which are yet to be saved."""
+    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), optimized_execution(False):
+        torch.manual_seed(0)
+        try:
+            results = call(*(tensor.clone() for tensor in inputs))
+        finally:
+            for buffer, value in saved:
+                buffer.copy_(value)
+    return [results] if isinstance(results, torch.Tensor) else results

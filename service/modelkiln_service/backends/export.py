@@ -1,0 +1,114 @@
+"""Capturing the model as one graph with torch.export, which pt2 and ONNX both start from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
+from torch.fx.experimental import _config as symbolic_shapes_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, constrain_range
+from torch.overrides import TorchFunctionMode
+
+from modelkiln_service.analysis.plan import Plan
+from modelkiln_service.backends.axes import Axis, check_not_frozen, dynamic_axes, is_fixed
+from modelkiln_service.backends.examples import example_inputs, typical_sizes
+from modelkiln_service.backends.failures import blame, causes, first_cause
+from modelkiln_service.backends.job import BuildJob, Unsupported
+from modelkiln_service.backends.module import instantiate, make_weights
+from modelkiln_service.backends.substitutes import Substitutes
+from modelkiln_service.diagnostics import Diagnostic
+
+_EXPORTED_FORMATS = ("pt2", "onnx")
+
+
+class Capture(NamedTuple):
+    program: ExportedProgram
+    model: nn.Module
+    warnings: Sequence[Diagnostic]
+
+
+@contextmanager
+def captured(job: BuildJob, substitutes: Substitutes) -> Iterator[Capture]:
+    """Whatever traces the program again must do so within the context."""
+    weights, checkpoint_warnings = make_weights(job)
+    # A recurrent layer's loop is compiled, and checking it against one from an earlier build would fix its axes.
+    torch.compiler.reset()
+    with instantiate(job.plan, weights) as model, _keeping_axes_dynamic():
+        program = _export(model.train(job.mode == "train"), job.plan, substitutes)
+        yield Capture(program, model, checkpoint_warnings)
+
+
+@contextmanager
+def _keeping_axes_dynamic() -> Iterator[None]:
+    """Left alone, torch takes every size to be 2 or more, and unrolls a recurrent layer over the example's length."""
+    with (
+        symbolic_shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        register_lstm_while_loop_decomposition(),
+        register_gru_while_loop_decomposition(),
+    ):
+        yield
+
+
+def _export(model: nn.Module, plan: Plan, substitutes: Substitutes) -> ExportedProgram:
+    shapes: list[dict[int, Any]] = [{} for _ in plan.inputs]
+    for axis in dynamic_axes(plan):
+        shapes[axis.argument][axis.position] = Dim.AUTO
+    try:
+        with _supervised(model, plan, substitutes):
+            inputs = example_inputs(plan, typical_sizes(plan))
+            program = torch.export.export(model, inputs, dynamic_shapes=tuple(shapes), strict=False)
+        check_not_frozen(program, plan)
+    except Exception as error:
+        raise Unsupported(_reason(error), blame(error, model, plan), _EXPORTED_FORMATS) from error
+    return program
+
+
+def _reason(error: Exception) -> str:
+    for cause in causes(error):
+        if isinstance(cause, Unsupported):
+            return cause.reason
+        if isinstance(cause, GuardOnDataDependentSymNode):
+            return "decides by its data what to run, which exports only if it is written with torch.where or torch.cond"
+    return f"cannot be exported: {first_cause(error)}"
+
+
+@contextmanager
+def _supervised(model: nn.Module, plan: Plan, substitutes: Substitutes) -> Iterator[None]:
+    """From within `forward`, since the supervisor must see each call before torch's own modes record it."""
+    plain_forward = model.forward
+
+    @wraps(plain_forward)
+    def forward(*arguments: torch.Tensor) -> object:
+        with _Supervisor(dynamic_axes(plan), arguments, substitutes):
+            return plain_forward(*arguments)
+
+    vars(model)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(model)["forward"]
+
+
+class _Supervisor(TorchFunctionMode):
+    """Makes each call in a form that exports, and stops at one that fixes an axis, while its node can be told."""
+
+    def __init__(self, axes: Sequence[Axis], arguments: Sequence[torch.Tensor], substitutes: Substitutes) -> None:
+        self._substitutes = substitutes
+        self._sizes: dict[Axis, Any] = {axis: arguments[axis.argument].shape[axis.position] for axis in axes}
+        for size in self._sizes.values():
+            # Torch can then tell that a count of edges plus one of nodes is not zero.
+            constrain_range(size, min=1)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._substitutes.get(function, function)(*args, **(kwargs or {}))
+        # Within `torch.cond`, this is compiled too, and every size then passes for a plain integer.
+        for axis, size in () if torch.compiler.is_dynamo_compiling() else self._sizes.items():
+            if is_fixed(size):
+                raise axis.frozen()
+        return result

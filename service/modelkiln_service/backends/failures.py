@@ -1,0 +1,68 @@
+"""Telling a failure inside torch in the spec's terms: which node, and why, in a line."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from traceback import walk_tb
+
+from torch import fx, nn
+
+from modelkiln_service.analysis.plan import Graph, Operation, Placed, Plan, Repeat, join
+from modelkiln_service.backends.module import SOURCE_FILE
+from modelkiln_service.backends.source import lower
+from modelkiln_service.backends.source.forward import statement_owners
+from modelkiln_service.registry.summary import summary
+
+_FORWARD_LINES = re.compile(rf'File "{SOURCE_FILE}", line (\d+), in forward')
+
+
+def first_cause(error: BaseException) -> str:
+    """Torch wraps an error in others that say which of its stages it passed through."""
+    *_, cause = causes(error)
+    return summary(cause)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def blame(error: BaseException, model: nn.Module, plan: Plan) -> Placed | None:
+    """The node that was running when the error was raised, or whose recorded operation was being worked on."""
+    keys = {id(module): key for key, module in model.named_modules()}
+    key = line = None
+    for cause in causes(error):
+        for frame, frame_line in walk_tb(cause.__traceback__):
+            if id(running := frame.f_locals.get("self")) in keys:
+                key = keys[id(running)]
+                if frame.f_code.co_filename == SOURCE_FILE and frame.f_code.co_name == "forward":
+                    line = frame_line
+            elif isinstance(operation := frame.f_locals.get("node"), fx.Node) and operation.stack_trace:
+                key, _ = [("", None), *operation.meta.get("nn_module_stack", {}).values()][-1]
+                line = next(map(int, reversed(_FORWARD_LINES.findall(operation.stack_trace))), None)
+    if key is None:
+        return None
+    holder = next((placed for placed in plan.walk() if f"{key}.".startswith(f"{placed.key}.")), None)
+    return holder or (_written_at(plan, key, line) if line else None)
+
+
+def _written_at(plan: Plan, block_key: str, line: int) -> Placed | None:
+    """A formula or a plain function has no module. It is known by its block, and its line of the source."""
+    functions = (each for each in ast.walk(ast.parse(lower(plan))) if isinstance(each, ast.FunctionDef))
+    forward = next(each for each in functions if each.lineno <= line <= (each.end_lineno or 0))
+    from_the_end = sum(statement.lineno > line for statement in forward.body)
+    for key, path, graph in _blocks(plan.root, "", ""):
+        if key == block_key and from_the_end < len(owners := statement_owners(graph, plan.dtype)):
+            return next((each for each in plan.walk() if each.path == join(path, owners[-1 - from_the_end])), None)
+    return None
+
+
+def _blocks(operation: Operation | None, key: str, path: str) -> Iterator[tuple[str, str, Graph]]:
+    if isinstance(operation, Graph):
+        yield key, path, operation
+    if isinstance(operation, Graph | Repeat):
+        for step in operation.steps if isinstance(operation, Graph) else operation.copies:
+            yield from _blocks(step.operation, join(key, step.attribute), join(path, step.id))

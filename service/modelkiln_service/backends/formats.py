@@ -1,0 +1,146 @@
+"""The table of formats: what each holds and needs, and so what its cache key is made of.
+
+A format is written by the `build` function of the module of its name, which only a build worker imports.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from modelkiln_service.analysis.flatten import plan_digest
+from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
+from modelkiln_service.backends.source import lower
+from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
+from modelkiln_service.registry.crashes import Suspect, suspecting
+from modelkiln_service.registry.installed import installed_version
+from modelkiln_service.registry.summary import summary
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Format:
+    name: str
+    holds_code: bool = True
+    holds_weights: bool = True
+    packages: tuple[str, ...] = ()
+    """Those on whose versions the file depends, besides modelkiln and the plugins."""
+    extra: str = "server"
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether torch makes the file from a live module."""
+        return self.holds_code and self.holds_weights
+
+    def is_installed(self) -> bool:
+        return all(map(installed_version, self.packages))
+
+    def needs_torch(self, job: BuildJob) -> bool:
+        return self.is_compiled or (self.holds_weights and not job.plan.portable)
+
+    def key(self, job: BuildJob) -> Mapping[str, object]:
+        """JSON data on which the files' content depends, and nothing else."""
+        plan, checkpoint = job.plan, job.checkpoint
+        packages = ["modelkiln", *self.packages, *(["torch"] if self.needs_torch(job) else [])]
+        key: dict[str, object] = {
+            "format": self.name,
+            "versions": {package: installed_version(package) for package in packages},
+            "plugins": plan.plugins,
+        }
+        if self.holds_code:
+            key["source"] = hashlib.sha256(lower(plan).encode()).hexdigest()
+        if self.holds_weights:
+            key |= {"plan": plan_digest(plan), "seed": job.seed}
+        if self.holds_weights and checkpoint:
+            key["checkpoint"] = (checkpoint.digest, checkpoint.renames, checkpoint.partial, dict(plan.renamed))
+        if self.is_compiled:
+            key |= {"mode": job.mode, "inputs": _names(plan.inputs), "outputs": _names(plan.outputs)}
+        return key
+
+    def build(self, job: BuildJob, output: Output) -> Sequence[Diagnostic]:
+        """Returns warnings for the manifest. Raises `DiagnosticError` where the format cannot hold the model."""
+        if not self.is_installed():
+            hint = f"install modelkiln[{self.extra}] on the server"
+            raise DiagnosticError(Diagnostic(Code.MISSING_EXTRA, f"this server cannot write {self.name}", hint=hint))
+        if obstacles := list(self.obstacles(job)):
+            raise self._refusal(job, obstacles)
+        libraries = " and ".join(dict.fromkeys(plugin.library for plugin in job.plan.plugins))
+        runs_plugins = self.is_compiled and bool(libraries)
+        try:
+            with suspecting(Suspect(self.name, libraries)) if runs_plugins else nullcontext():
+                warnings: Sequence[Diagnostic] = _writer(self.name).build(job, output)
+        except Unsupported as failure:
+            raise self._refusal(job, [failure]) from failure.__cause__
+        except (DiagnosticError, MemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            # Without plugins the fault is the server's, as a full disk is.
+            if not runs_plugins or getattr(error, "errno", None) == errno.ENOSPC:
+                raise
+            raise _plugin_failure(self.name, job, libraries, error) from error
+        return warnings
+
+    def obstacles(self, job: BuildJob) -> Iterator[Unsupported]:
+        """What is known, without trying, to keep the model out of this format."""
+        if not self.holds_code:
+            return
+        nodes, limit = job.plan.root.totals.nodes, job.limits.max_torchscript_nodes
+        if self.is_compiled and nodes > limit:
+            yield Unsupported(f"has {nodes:,} nodes, and max_torchscript_nodes is {limit:,}", code=Code.LIMIT_EXCEEDED)
+            return
+        for layer, placed in distinct_layers(job.plan).items():
+            if reason := layer.component.format_obstacle(self.name, layer.inputs):
+                yield Unsupported(reason, placed)
+
+    def _refusal(self, job: BuildJob, failures: Sequence[Unsupported]) -> DiagnosticError:
+        ruled_out = {self.name}.union(*(failure.formats for failure in failures))
+        others = [f.name for f in FORMATS.values() if f.name not in ruled_out and not any(f.obstacles(job))]
+        hint = f"formats that can hold it: {', '.join(others)}"
+        return DiagnosticError(*(replace(failure.diagnostic(self.name), hint=hint) for failure in failures))
+
+
+FORMATS: Mapping[str, Format] = {
+    each.name: each
+    for each in (
+        Format(name="safetensors", holds_code=False),
+        Format(name="python", holds_weights=False),
+        Format(name="torchscript", packages=("torch",)),
+        Format(name="pt2", packages=("torch",)),
+        Format(name="onnx", packages=("torch", "onnx", "onnxruntime", "onnxscript"), extra="onnx"),
+    )
+}
+
+
+def versions(format_names: Iterable[str]) -> dict[str, str]:
+    """By package, for the manifest of a build in these formats."""
+    packages = ["modelkiln", "torch", "numpy", *(each for name in format_names for each in FORMATS[name].packages)]
+    return {package: version for package in packages if (version := installed_version(package))}
+
+
+def warm_up() -> None:
+    """Pays, in an idle worker, what the first build with torch would."""
+    _writer("torchscript").warm_up()
+
+
+def _plugin_failure(format_name: str, job: BuildJob, libraries: str, error: BaseException) -> DiagnosticError:
+    """The model is made and written as a whole, so its plugins are made again one by one, to find which is at fault."""
+    for layer, placed in distinct_layers(job.plan).items():
+        try:
+            layer.component.constructed_tensors(job.seed, job.plan.dtype)
+        except Problem as problem:
+            message = f"node {placed.path} {problem}"
+            return DiagnosticError(Diagnostic.at(placed.step.node.origin, problem.code, message, node=placed.path))
+    message = f"{format_name} could not be written of this model, which uses {libraries}: {summary(error)}"
+    return DiagnosticError(Diagnostic(Code.PLUGIN_FAILED, message))
+
+
+def _writer(format_name: str) -> Any:
+    return import_module(f"{__package__}.{format_name}")
+
+
+def _names(tensors: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [(name, str(tensor)) for name, tensor in tensors.items()]

@@ -1,0 +1,76 @@
+"""What a format is given, and where it writes. Formats know nothing of the store, nor the store of them."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from modelkiln_service.analysis.plan import Layer, Placed, Plan
+from modelkiln_service.diagnostics import NOWHERE, Code, Diagnostic
+from modelkiln_service.limits import Limits
+from modelkiln_service.weights.checkpoint import Checkpoint as Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class BuildJob:
+    plan: Plan
+    limits: Limits
+    seed: int = 0
+    mode: Literal["train", "eval"] | None = None
+    """None is each format's default."""
+    checkpoint: Checkpoint | None = None
+    threads: int = 1
+    """For making weights, which do not depend on it."""
+
+
+class Sink(Protocol):
+    def write(self, data: bytes | memoryview, /) -> object:
+        """Takes the next bytes. It may hold on to them after it returns, so the caller must not change them."""
+
+
+class Output(Protocol):
+    """Files count only if the build returns."""
+
+    @property
+    def scratch(self) -> Path:
+        """An empty folder beside the store, removed after the build."""
+
+    def stream(self, name: str, size_bytes: int) -> AbstractContextManager[Sink]:
+        """A file of known size, written in order. Clients receive it as it grows."""
+
+    def adopt(self, path: Path) -> None:
+        """Takes over a finished file in `scratch`, under its own name."""
+
+
+@dataclass(eq=False)
+class Unsupported(Exception):
+    """A format cannot hold the model."""
+
+    reason: str
+    """Continues "node rnn (RNN) ...", or, of the whole model, "it ..."."""
+    node: Placed | None = None
+    formats: tuple[str, ...] = ()
+    """Other formats that would fail in the same way."""
+    code: Code = Code.FORMAT_UNSUPPORTED
+
+    def __str__(self) -> str:
+        if self.node is None:
+            return f"it {self.reason}"
+        operation = self.node.operation
+        kind = operation.component.type_name() if isinstance(operation, Layer) else "formula"
+        return f"node {self.node.path} ({kind}) {self.reason}"
+
+    def diagnostic(self, format_name: str) -> Diagnostic:
+        origin, path = (self.node.step.node.origin, self.node.path) if self.node else (NOWHERE, "")
+        return Diagnostic.at(origin, self.code, f"{format_name} cannot hold this model: {self}", node=path)
+
+
+def distinct_layers(plan: Plan) -> dict[Layer, Placed]:
+    """Equal nodes are one object, and the first stands for them all."""
+    layers: dict[Layer, Placed] = {}
+    for placed in plan.walk():
+        if isinstance(placed.operation, Layer):
+            layers.setdefault(placed.operation, placed)
+    return layers

@@ -1,0 +1,231 @@
+"""Functions that ONNX lacks, or that torch translates wrongly, in terms of those that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# The series for the gamma function are exact to float32's last place this far from zero.
+_SHIFT = 6
+
+
+def _widened(input: Tensor) -> Tensor:
+    return input.to(torch.promote_types(input.dtype, torch.float32))
+
+
+def _narrowed(result: Tensor, input: Tensor) -> Tensor:
+    return result.to(input.dtype) if input.is_floating_point() else result
+
+
+def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """By a running sum of logarithms, in which a zero is minus infinity, and a running count of signs."""
+    dtype = dtype or (input.dtype if input.is_floating_point() else torch.int64)
+    factors = _widened(input.to(dtype)) if dtype.is_floating_point else input.to(dtype).double()
+    product = factors.abs().log().cumsum(dim).exp()
+    product = torch.where((factors < 0).long().cumsum(dim) % 2 == 1, -product, product)
+    return (product if dtype.is_floating_point else product.round()).to(dtype)
+
+
+def _hypot(input: Tensor, other: Tensor) -> Tensor:
+    """Scaled by the longer side, whose square could overflow."""
+    dtype = torch.result_type(input, other)
+    sides = input.to(dtype).abs(), other.to(dtype).abs()
+    long, short = torch.maximum(*sides), torch.minimum(*sides)
+    return long * (1 + torch.where(long == short, 1, short / long).square()).sqrt()
+
+
+def _lgamma(input: Tensor) -> Tensor:
+    """Stirling's series, with the recurrence to get away from zero, and the reflection formula below a half."""
+    x = _widened(input)
+    right = torch.where(x < 0.5, 1 - x, x)
+    far = right + _SHIFT
+    series = (1 / 12 - (1 / 360 - 1 / 1260 / far.square()) / far.square()) / far + math.log(2 * math.pi) / 2 - far
+    result = series + (right - 0.5) * far.log() - sum(((right + step) / far).log() for step in range(_SHIFT))
+    reflected = math.log(math.pi) - (math.pi * (x - x.round())).sin().abs().log() - result
+    return _narrowed(torch.where(x < 0.5, reflected, result), input)
+
+
+def _digamma(input: Tensor) -> Tensor:
+    """The derivative of `_lgamma`."""
+    x = _widened(input)
+    right = torch.where(x < 0.5, 1 - x, x)
+    far = right + _SHIFT
+    series = far.log() - 0.5 / far - (1 / 12 - (1 / 120 - 1 / 252 / far.square()) / far.square()) / far.square()
+    result = series - sum(1 / (right + step) for step in range(_SHIFT))
+    reflected = result - math.pi / (math.pi * (x - x.round())).tan()
+    return _narrowed(torch.where(x < 0.5, reflected, result), input)
+
+
+def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
+    """Torch's translation takes only a constant shift."""
+    shifts, dims = _listed(shifts), _listed(dims)
+    if not any(map(_varies, shifts)):
+        return torch.roll(input, shifts, dims)
+    rolled = input if dims else input.flatten()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        length = rolled.size(dim)
+        rolled = rolled.index_select(dim, _of_sizes(torch.remainder, torch.arange(length) - shift, length))
+    return rolled.view_as(input)
+
+
+def _repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, **named: Any) -> Tensor:
+    """Likewise only a constant count."""
+    if not _varies(repeats):
+        return input.repeat_interleave(repeats, dim, **named) if repeats is not None else torch.repeat_interleave(input)
+    source, axis = (input.flatten(), 0) if dim is None else (input, dim)
+    return source.index_select(axis, torch.arange(source.size(axis) * repeats) // repeats)
+
+
+def _linspace(start: Any, end: Any, steps: Any, **named: Any) -> Tensor:
+    """Likewise only constants."""
+    if not any(map(_varies, (start, end, steps))):
+        return torch.linspace(start, end, steps, **named)
+    places = torch.arange(steps)
+    values: Tensor = start + (end - start) * places / places.max().clamp_min(1)
+    return values.to(named.get("dtype") or values.dtype)
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    return distances
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *more: Any, **named: Any
+) -> Tensor:
+    """Torch's translation takes four axes, and no other number."""
+    tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
+    if query.dim() == key.dim() == value.dim() == 4:
+        result = F.scaled_dot_product_attention(query, key, value, attn_mask, *more, **named)
+        # Its strides depend on the kernel. Translation may choose another, after which a recorded `view` would fail.
+        return result.clone(memory_format=torch.contiguous_format)
+    rank = max(tensor.dim() for tensor in tensors)
+    padded = [tensor[(None,) * (max(rank, 4) - tensor.dim())] for tensor in tensors]
+    batch = torch.broadcast_shapes(*(tensor.shape[:-3] for tensor in padded))
+    query, key, value, *mask = (tensor.expand(*batch, -1, -1, -1).flatten(0, -4) for tensor in padded)
+    result = F.scaled_dot_product_attention(query, key, value, mask[0] if mask else None, *more, **named)
+    return result.reshape([*batch, *result.shape[1:]][-rank:])
+
+
+def _scattered(
+    usual: Callable[..., Tensor], input: Tensor, dim: int, index: Tensor, *more: Any, **named: Any
+) -> Tensor:
+    """Torch lets the source be larger than the index, and ONNX does not."""
+    corner = tuple(slice(size) for size in index.shape)
+
+    def fitted(each: Any) -> Any:
+        return each[corner] if isinstance(each, Tensor) and each.dim() else each
+
+    return usual(input, dim, index, *map(fitted, more), **{name: fitted(each) for name, each in named.items()})
+
+
+def _scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """ONNX has no mean, and torch's translation then keeps whichever value comes last."""
+    if reduce != "mean":
+        return _scattered(torch.scatter_reduce, input, dim, index, src, reduce, include_self=include_self)
+    total = _scattered(torch.scatter_reduce, input, dim, index, src, "sum", include_self=include_self)
+    count = torch.full_like(input, include_self).scatter_add(dim, index, torch.ones_like(index, dtype=input.dtype))
+    return total.div(count.clamp_min(1), rounding_mode=None if input.is_floating_point() else "floor")
+
+
+def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """Torch's translation overflows. Equal infinities have no difference."""
+    return torch.maximum(input, other) + F.softplus(torch.where(input == other, 0, -(input - other).abs()))
+
+
+def _logsigmoid(input: Tensor) -> Tensor:
+    """Torch's translation is minus infinity wherever the sigmoid rounds to zero."""
+    return -F.softplus(-input)
+
+
+def _where(condition: Tensor, *choices: Any, **named: Any) -> Any:
+    """ONNX Runtime cannot choose between bools."""
+    if len(choices) == 2 and all(map(_is_bools, choices)):
+        return (condition & choices[0]) | (~condition & choices[1])
+    return torch.where(condition, *choices, **named)
+
+
+def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if _is_bools(input) and isinstance(value, int | float):
+        return input | mask if value else input & ~mask
+    return input.masked_fill(mask, value)
+
+
+def _of_sizes(usual: Callable[..., Tensor], input: Any, *operands: Any, **named: Any) -> Tensor:
+    """Torch's translation takes a constant or a tensor, and not a number that follows from a size."""
+    if not isinstance(input, Tensor) or not any(map(_varies, (*operands, *named.values()))):
+        return usual(input, *operands, **named)
+
+    def as_tensor(each: Any) -> Any:
+        if each is None or isinstance(each, Tensor):
+            return each
+        is_float = isinstance(each, float | torch.SymFloat) and not input.is_floating_point()
+        return torch.scalar_tensor(each, dtype=torch.float32 if is_float else input.dtype)
+
+    return usual(input, *map(as_tensor, operands), **{name: as_tensor(each) for name, each in named.items()})
+
+
+def _of_bools(logical: Callable[..., Tensor], usual: Callable[..., Tensor], *operands: Any, **named: Any) -> Tensor:
+    """ONNX has no arithmetic on bools."""
+    if len(operands) == 2 and all(map(_is_bools, operands)):
+        return logical(*operands)
+    return usual(*operands, **named)
+
+
+def _joined(join: Callable[..., Tensor], tensors: Sequence[Tensor], *axis: int, **named: int) -> Tensor:
+    """ONNX joins only tensors of one dtype."""
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return join([tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors], *axis, **named)
+
+
+def _is_bools(operand: object) -> bool:
+    return isinstance(operand, Tensor) and operand.dtype is torch.bool
+
+
+def _varies(number: object) -> bool:
+    return isinstance(number, torch.SymInt | torch.SymFloat)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
+
+
+def _spellings(*names: str) -> list[Callable[..., Tensor]]:
+    """As a function, and as a method."""
+    return [getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)]
+
+
+_REWRITTEN: dict[str, Callable[..., Tensor]] = {
+    "cdist": _cdist,
+    "cumprod": _cumprod,
+    "digamma": _digamma,
+    "hypot": _hypot,
+    "lgamma": _lgamma,
+    "linspace": _linspace,
+    "logaddexp": _logaddexp,
+    "masked_fill": _masked_fill,
+    "repeat_interleave": _repeat_interleave,
+    "roll": _roll,
+    "scatter_reduce": _scatter_reduce,
+}
+_TAKE_NUMBERS = ("remainder", "__mod__", "fmod", "pow", "__pow__", "clamp", "clip")
+
+FUNCTIONS: dict[object, Callable[..., Tensor]] = {
+    **{usual: substitute for name, substitute in _REWRITTEN.items() for usual in _spellings(name)},
+    **{usual: partial(_of_bools, torch.logical_or, usual) for usual in _spellings("add", "__add__", "maximum")},
+    **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("mul", "__mul__", "minimum")},
+    **{usual: partial(_of_sizes, usual) for usual in _spellings(*_TAKE_NUMBERS)},
+    **{usual: partial(_scattered, usual) for usual in _spellings("scatter", "scatter_add")},
+    **{usual: partial(_joined, usual) for usual in _spellings("cat", "concat", "stack")},
+    F.logsigmoid: _logsigmoid,
+    F.scaled_dot_product_attention: _attention,
+    torch.where: _where,
+}

@@ -1,0 +1,17 @@
+"""model.py: the lowered source as it is."""
+
+from collections.abc import Sequence
+
+from modelkiln_service.backends.job import BuildJob, Output
+from modelkiln_service.backends.source import lower
+from modelkiln_service.diagnostics import Code, Diagnostic
+
+
+def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:
+    source = lower(job.plan).encode()
+    with output.stream("model.py", len(source)) as sink:
+        sink.write(source)
+    if any(plugin.module.partition(".")[0] == "model" for plugin in job.plan.plugins):
+        message = "model.py imports a plugin that is also called model, and under its own name would import itself"
+        return [Diagnostic(Code.FORMAT_CAVEAT, message, hint="rename one of the two files")]
+    return ()

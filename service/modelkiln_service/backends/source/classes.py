@@ -1,0 +1,171 @@
+"""A class for each block.
+
+Uses of a block that differ only in the constants of their constructors share one class, and those constants become
+its arguments: ResNet's sixteen bottlenecks are two classes, one with a projection and one without.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modelkiln_service import code
+from modelkiln_service.analysis.plan import Graph, Layer, Operation, Plan
+from modelkiln_service.backends.source.forward import write_forward
+from modelkiln_service.backends.source.guards import guards_for
+from modelkiln_service.backends.source.members import (
+    Construction,
+    Member,
+    assign_member,
+    construct_layer,
+    members_of,
+    write_initialisers,
+    write_member,
+)
+from modelkiln_service.backends.source.names import Namer, member
+from modelkiln_service.code import Expr
+from modelkiln_service.shapes import DType
+
+MODEL_CLASS = "Model"
+
+_ANNOTATIONS = {bool: "bool", int: "int", float: "float", str: "str"}
+
+
+@dataclass(frozen=True)
+class _Draft:
+    graph: Graph
+    members: list[Member]
+    initialisers: list[ast.stmt]
+    forward: ast.FunctionDef
+
+    def form(self) -> str:
+        members = [(m.attribute, m.is_list, [(made.form(), count) for made, count in m.runs]) for m in self.members]
+        return repr((self.graph.name, members, list(map(ast.dump, [*self.initialisers, self.forward]))))
+
+
+def write_classes(plan: Plan) -> list[ast.ClassDef]:
+    """Each after the classes that it uses, and the model last."""
+    writer = _Writer(plan)
+    for level in _by_depth(plan.root):
+        families: dict[str, list[_Draft]] = {}
+        for draft in map(writer.draft, level):
+            families.setdefault(draft.form(), []).append(draft)
+        for family in families.values():
+            words = re.split(r"_+", code.asciify(family[0].graph.name))
+            writer.write(writer.namer.new("".join(word[:1].upper() + word[1:] for word in words), "Block"), family)
+    root = writer.draft(plan.root)
+    root.initialisers.extend(_finishing_touches(plan))
+    writer.write(MODEL_CLASS, [root])
+    return writer.classes
+
+
+def _by_depth(root: Graph) -> list[list[Graph]]:
+    found: dict[Graph, None] = {}
+
+    def visit(graph: Graph) -> None:
+        for step in graph.steps:
+            for each in (step,) if isinstance(step.operation, Graph) else step.contents:
+                if isinstance(each.operation, Graph) and each.operation not in found:
+                    found[each.operation] = None
+                    visit(each.operation)
+
+    visit(root)
+    return [[graph for graph in found if graph.totals.depth == depth + 1] for depth in range(root.totals.depth)]
+
+
+def _finishing_touches(plan: Plan) -> list[ast.stmt]:
+    """The cast comes before the sharing, since casting gives each holder of a buffer its own copy."""
+    statements = [] if plan.dtype is DType.FLOAT32 else code.statements("self.to(dtype)", dtype=plan.dtype)
+    for tensor in plan.tensors if statements else ():
+        if tensor.dtype.is_floating and tensor.dtype is not plan.dtype:
+            kept = code.expr("tensor.to(dtype)", tensor=member(tensor.name), dtype=tensor.dtype)
+            statements.append(assign_member(tensor.name, kept))
+    statements += [assign_member(alias, member(owner)) for alias, owner in plan.shared.items()]
+    for alias, owner in plan.aliases.items():
+        parts = alias.split(".")
+        if not any(".".join(parts[: end + 1]) in plan.shared for end in range(len(parts))):
+            statements.append(assign_member(alias, member(owner)))
+    return statements
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.namer = Namer([MODEL_CLASS, *(plugin.module.partition(".")[0] for plugin in plan.plugins)])
+        self.constructions: dict[Operation | None, Construction | None] = {}
+        self.classes: list[ast.ClassDef] = []
+
+    def _construct(self, operation: Operation | None) -> Construction | None:
+        if isinstance(operation, Layer) and operation not in self.constructions:
+            self.constructions[operation] = construct_layer(operation, self.plan.dtype)
+        return self.constructions.get(operation)
+
+    def draft(self, graph: Graph) -> _Draft:
+        guards = guards_for(self.plan) if graph is self.plan.root and self.plan.check_inputs else None
+        initialisers = [statement for step in graph.steps for statement in write_initialisers(step)]
+        members = list(members_of(graph, self._construct))
+        return _Draft(graph, members, initialisers, write_forward(graph, self.plan.dtype, guards))
+
+    def write(self, name: str, family: Sequence[_Draft]) -> None:
+        arguments = _Arguments([draft.graph for draft in family], self.namer)
+        body: list[ast.stmt] = []
+        for versions in zip(*(draft.members for draft in family), strict=True):
+            first = versions[0]
+            runs = [
+                (arguments.construct([version.runs[index][0] for version in versions], first.attribute), count)
+                for index, (_, count) in enumerate(first.runs)
+            ]
+            body.append(write_member(first.attribute, runs, is_list=first.is_list))
+        (definition,) = code.statements(
+            """
+            class Block(nn.Module):
+                def __init__(self) -> None:
+                    super().__init__()
+            """
+        )
+        assert isinstance(definition, ast.ClassDef)
+        (constructor,) = definition.body
+        assert isinstance(constructor, ast.FunctionDef)
+        constructor.body += [*body, *family[0].initialisers]
+        constructor.args.args += arguments.declarations()
+        definition.name = code.identifier(name)
+        definition.body = [constructor, family[0].forward] if len(constructor.body) > 1 else [family[0].forward]
+        self.classes.append(definition)
+        for index, draft in enumerate(family):
+            constants = {argument: values[index] for argument, values in arguments.values.items()}
+            self.constructions[draft.graph] = Construction(code.call(code.name(name)), constants, {})
+
+
+class _Arguments:
+    """The constants that differ within a family. Those that always differ together are one argument."""
+
+    def __init__(self, graphs: Sequence[Graph], classes: Namer) -> None:
+        self.values: dict[str, list[object]] = {}
+        self._classes = classes
+        self._namer = Namer(["layer"])
+        self._by_values: dict[str, str] = {}
+        self._params = {repr([graph.params.get(name) for graph in graphs]): name for name in graphs[0].params}
+
+    def construct(self, versions: Sequence[Construction], attribute: str) -> Expr:
+        keywords: dict[str, object] = {}
+        for keyword in dict.fromkeys(keyword for version in versions for keyword in version.constants):
+            values = [version.constants.get(keyword, version.defaults.get(keyword)) for version in versions]
+            varies = len(set(map(repr, values))) > 1
+            keywords[keyword] = code.name(self._argument(values, keyword, attribute)) if varies else values[0]
+        return versions[0].written(keywords)
+
+    def _argument(self, values: list[object], keyword: str, attribute: str) -> str:
+        text = repr(values)
+        if text not in self._by_values:
+            wish = self._params.get(text, keyword)
+            is_taken = wish in self._namer or code.asciify(wish) in self._classes
+            self._by_values[text] = name = self._namer.new(f"{attribute}_{wish}" if is_taken else wish, "size")
+            self.values[name] = values
+        return self._by_values[text]
+
+    def declarations(self) -> list[ast.arg]:
+        kinds = {name: {_ANNOTATIONS.get(type(value)) for value in values} for name, values in self.values.items()}
+        only = {name: kind.pop() if len(kind) == 1 else None for name, kind in kinds.items()}
+        return [ast.arg(name, code.name(kind) if kind else None) for name, kind in only.items()]
