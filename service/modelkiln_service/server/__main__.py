@@ -1,0 +1,42 @@
+"""`python -m modelkiln_service.server`, which `modelkiln serve` and a client's private server both run."""
+
+import logging
+import os
+import sys
+
+from modelkiln_service.server.logs import start_logging
+from modelkiln_service.server.settings import SettingsError, read_settings
+from modelkiln_service.server.tuning import tune_allocator, tune_collector, tune_front_process
+
+_WRONG_USAGE = 2
+
+
+def main() -> None:
+    try:
+        settings = read_settings(sys.argv[1:], os.environ)
+        start_logging(settings.exposure.log_level if settings.exposure else "error")
+        # gRPC's core would write lines that are not JSON, and reads this when it is imported.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        # Starting a worker forks only to exec, for which gRPC need not stop its threads.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        tune_front_process()
+        tune_allocator()
+        tune_collector()
+
+        import asyncio
+
+        from modelkiln_service.server.lifecycle import serve
+
+        asyncio.run(serve(settings))
+    except SettingsError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(_WRONG_USAGE)
+    except KeyboardInterrupt:
+        pass  # While starting. Once it listens, the server handles the signal itself.
+    # Everything is closed. Tearing the interpreter down would only keep the client of a private server waiting.
+    logging.shutdown()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The calls that are answered from a spec or the registry alone. Each maps a request's bytes to its reply's, and
+keeps no state, so it can run in any process and its answer can be remembered."""
+
+from __future__ import annotations
+
+import json
+
+from grpc import StatusCode
+
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln_service.analysis import Options
+from modelkiln_service.collector import collector_paused
+from modelkiln_service.diagnostics import DiagnosticError, Problem, suggest
+from modelkiln_service.registry import ROLES, Entry
+from modelkiln_service.server.reports import write_diagnostics, write_report
+from modelkiln_service.server.status import Refusal, invalid, one_of
+from modelkiln_service.server.workshop import Workshop
+from modelkiln_service.shapes import WEIGHT_DTYPES, DType
+
+
+def read_dtype(name: str) -> DType:
+    return DType(one_of("dtype", name or DType.FLOAT32, WEIGHT_DTYPES))
+
+
+@collector_paused()
+def validate(data: bytes, workshop: Workshop) -> bytes:
+    request = pb.ValidateRequest.FromString(data)
+    options = Options(dtype=read_dtype(request.dtype), sizes=dict(sorted(request.sizes.items())))
+    examined = workshop.examine(request.source, options, expands=request.include_nodes)
+    return pb.ValidateResponse(report=write_report(examined, include_nodes=request.include_nodes)).SerializeToString()
+
+
+def convert(data: bytes, workshop: Workshop) -> bytes:
+    from modelkiln_service.analysis.flatten import flatten
+    from modelkiln_service.spec.writing import NOTATIONS, write_spec
+
+    request = pb.ConvertRequest.FromString(data)
+    notation = one_of("notation", request.notation, list(NOTATIONS))
+    # MLnode has no params to work out and no repeats, so it is always written from the flat graph.
+    is_mlnode = notation == "mlnode"
+    flattens = request.expanded or is_mlnode
+    examined = workshop.examine(request.source, Options(), expands=flattens)
+    reply = pb.ConvertResponse(diagnostics=write_diagnostics(examined.diagnostics))
+    if examined.valid and examined.spec and examined.plan:
+        try:
+            spec = flatten(examined.plan, with_shapes=is_mlnode) if flattens else examined.spec
+            document = write_spec(spec, notation, regroup=is_mlnode and not request.expanded)
+            reply.document.name, reply.document.content = document.name, document.content
+        except DiagnosticError as error:
+            reply.diagnostics.extend(write_diagnostics(error.diagnostics))
+    return reply.SerializeToString()
+
+
+def list_components(data: bytes, workshop: Workshop) -> bytes:
+    role = pb.ListComponentsRequest.FromString(data).role
+    if role:
+        one_of("role", role, list(ROLES))
+    return pb.ListComponentsResponse(
+        components=[_component(entry) for entry in workshop.registry.entries() if role in ("", entry.role)],
+        libraries=[pb.LibraryInfo(**status._asdict()) for status in workshop.registry.libraries()],
+    ).SerializeToString()
+
+
+def get_component(data: bytes, workshop: Workshop) -> bytes:
+    name = pb.GetComponentRequest.FromString(data).name
+    try:
+        entry = workshop.registry.find(name)
+    except Problem as problem:
+        raise invalid(f"the request {problem}; {problem.hint}".removesuffix("; ")) from None
+    if entry is None:
+        hint = suggest(name, [entry.name for entry in workshop.registry.entries()])
+        raise Refusal(StatusCode.NOT_FOUND, f"there is no component named {name!r:.200}; {hint}".removesuffix("; "))
+    component = _component(entry)
+    component.params_schema_json = json.dumps(entry.schema())
+    return pb.GetComponentResponse(component=component).SerializeToString()
+
+
+def _component(entry: Entry) -> pb.ComponentInfo:
+    return pb.ComponentInfo(
+        name=entry.name,
+        version=entry.version,
+        role=entry.role or "",
+        kind=entry.kind,
+        origin=entry.origin,
+        doc=entry.doc,
+        inputs=[pb.PortInfo(name=port.name, optional=port.optional, variadic=port.variadic) for port in entry.ports],
+        outputs=entry.outputs,
+    )

@@ -1,0 +1,25 @@
+"""Defaults of the interpreter and of the C library that cost a server dearly."""
+
+import ctypes
+import gc
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune_collector() -> None:
+    """A large spec is millions of objects that are all still in use, which the collector would scan over and over."""
+    gc.set_threshold(50_000, 10, 10)
+
+
+def tune_front_process() -> None:
+    # The event loop waits this long for the GIL, after each system call, while a small spec is analysed.
+    sys.setswitchinterval(0.0002)
+
+
+def tune_allocator() -> None:
+    """glibc hands each freed megabyte back to the kernel, and faulting the next in is half the cost of filling it."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        mallopt(_M_ARENA_MAX, 4)

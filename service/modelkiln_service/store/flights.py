@@ -1,0 +1,58 @@
+"""Work that equal requests share, and that stops when the last of them stops waiting."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Generic, TypeVar
+
+Result = TypeVar("Result")
+AnyFlight = TypeVar("AnyFlight", bound="Flight[Any]")
+
+
+def discard(future: asyncio.Future[Any]) -> None:
+    """Stops what nobody will await. If it has already failed, asyncio is kept from logging that as an oversight."""
+    if not future.cancel() and not future.cancelled():
+        future.exception()
+
+
+class Flight(Generic[Result]):
+    def __init__(self, work: Callable[[ExitStack], Coroutine[Any, Any, Result]]) -> None:
+        """What `work` puts on the stack stays open until the work has ended and every waiter has left."""
+        self.waiters = 0
+        self._held = ExitStack()
+        self.task = asyncio.create_task(work(self._held))
+
+    async def result(self) -> Result:
+        return await asyncio.shield(self.task)
+
+    def abandon(self) -> None:
+        if self.task.cancel():
+            self.task.add_done_callback(lambda _: self._release())
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        self._held.close()
+        discard(self.task)
+
+
+class Flights(Generic[AnyFlight]):
+    def __init__(self) -> None:
+        self._by_key: dict[str, AnyFlight] = {}
+
+    @contextmanager
+    def join(self, key: str, start: Callable[[], AnyFlight]) -> Iterator[AnyFlight]:
+        flight = self._by_key.get(key)
+        if flight is None or flight.task.done():
+            flight = self._by_key[key] = start()
+        flight.waiters += 1
+        try:
+            yield flight
+        finally:
+            flight.waiters -= 1
+            if not flight.waiters:
+                flight.abandon()
+                if self._by_key.get(key) is flight:
+                    del self._by_key[key]
