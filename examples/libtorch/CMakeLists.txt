@@ -1,0 +1,9 @@
+# cmake -S examples/libtorch -B build -DCMAKE_PREFIX_PATH=/path/to/libtorch && cmake --build build
+cmake_minimum_required(VERSION 3.18)
+project(modelkiln_libtorch_example CXX)
+
+find_package(Torch REQUIRED)
+
+add_executable(train train.cpp)
+target_compile_features(train PRIVATE cxx_std_20)
+target_link_libraries(train PRIVATE ${TORCH_LIBRARIES})

@@ -1,0 +1,74 @@
+"""Trains a language model under FSDP2. The server builds it once, and each rank fetches only its own rows.
+
+export MODELKILN_SERVER=kiln.ml.svc:50051
+torchrun --nproc-per-node 2 examples/train_fsdp.py llama --set depth=2 --set vocab=1024
+"""
+
+import argparse
+import os
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+
+from modelkiln import Client
+
+
+def load_sharded(spec: str, overrides: dict[str, int], seed: int, device_type: str) -> nn.Module:
+    with Client() as kiln:
+        # The digest pins every rank to rank 0's build, even if the servers are being upgraded meanwhile.
+        digest = [""]
+        if distributed.get_rank() == 0:
+            digest = [kiln.compile(spec, ["python", "safetensors"], seed=seed, overrides=overrides).manifest.digest]
+        distributed.broadcast_object_list(digest)
+
+        model = kiln.load(digest[0], device="meta")
+        mesh = init_device_mesh(device_type, (distributed.get_world_size(),))
+        for layers in [module for module in model.modules() if isinstance(module, nn.ModuleList)]:
+            for layer in layers:
+                fully_shard(layer, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        return kiln.fill(model, digest[0])
+
+
+def batch(step: int, rows: int) -> torch.Tensor:
+    """Stands in for a data set: each row counts upwards from somewhere, modulo 64."""
+    starts = torch.randint(64, (rows, 1), generator=torch.Generator().manual_seed(step))
+    return (starts + torch.arange(33)) % 64
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("spec", nargs="?", default="llama", help="a model from int64 [B, T] to logits [B, T, V]")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=INT")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rows-per-rank", type=int, default=4)
+    arguments = parser.parse_args()
+    overrides = {key: int(value) for key, value in (pair.split("=") for pair in arguments.set)}
+
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    if device_type == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("nccl" if device_type == "cuda" else "gloo")
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+
+    model = load_sharded(arguments.spec, overrides, arguments.seed, device_type)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for step in range(arguments.steps):
+        tokens = batch(step, ranks * arguments.rows_per_rank).chunk(ranks)[rank].to(device_type)
+        loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        mean_loss = loss.detach() / ranks
+        distributed.all_reduce(mean_loss)
+        if rank == 0:
+            print(f"step {step} loss {mean_loss.item():.6f}", flush=True)
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
