@@ -1,0 +1,65 @@
+"""Measures modelkiln beside its peers, through a real server and the real client, and prints a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import building, crowd, running, validating
+from benchmarks.harness import Bench, server
+from modelkiln import Client
+
+ROWS = {
+    "validate-resnet": validating.resnet50,
+    "validate-chain": validating.chain,
+    "validate-depth": validating.depth,
+    "command": validating.command,
+    "weights": building.weights,
+    "cached": building.cached,
+    "torchscript": building.torchscript,
+    "training": running.training,
+    "memory": building.memory,
+    "crowd": crowd.crowd,
+}
+_VERDICTS = {True: "yes", False: "**no**", None: ""}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"all by default, of: {', '.join(ROWS)}")
+    parser.add_argument("--repeats", type=int, default=7, help="timed runs for each median (default: 7)")
+    parser.add_argument("--small", action="store_true", help="shrink the models, only to see that the rows run")
+    parser.add_argument("--scratch", type=Path, help="where to put files; the memory row needs 27 GB there")
+    arguments = parser.parse_args()
+    if unknown := [row for row in arguments.rows if row not in ROWS]:
+        parser.error(f"there is no row {unknown[0]}; choose from {', '.join(ROWS)}")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+
+    packages = ", ".join(f"{name} {version(name)}" for name in ("modelkiln", "torch", "mlnode"))
+    print(f"{_processor()}, {os.cpu_count()} cores; Python {platform.python_version()}, {packages}\n")
+    print("| Work | modelkiln | Beside | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    with (
+        tempfile.TemporaryDirectory(prefix="modelkiln-bench-", dir=arguments.scratch) as scratch,
+        server(Path(scratch, "cache")) as (address, _),
+        Client(address) as kiln,
+    ):
+        bench = Bench(kiln, address, Path(scratch), arguments.repeats, arguments.small)
+        for row in arguments.rows or ROWS:
+            for *cells, met in ROWS[row](bench):
+                print(f"| {' | '.join([*cells, _VERDICTS[met]])} |", flush=True)
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+if __name__ == "__main__":
+    main()

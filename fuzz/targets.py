@@ -1,0 +1,123 @@
+"""What must hold for any bytes: they give a spec or a diagnostic, and a spec can be written and read again."""
+
+import json
+import random
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from modelkiln.builder import Block, Input, Layer, Model, Output, Param, formula
+from modelkiln.v1 import compiler_pb2
+from modelkiln_service.diagnostics import DiagnosticError
+from modelkiln_service.limits import Limits
+from modelkiln_service.spec.findings import Findings
+from modelkiln_service.spec.protobuf import read_source, write_value
+from modelkiln_service.spec.reading import Document, read_library, read_model
+from modelkiln_service.spec.syntax import parse
+from modelkiln_service.spec.syntax.dumping import dump_json, dump_yaml
+from modelkiln_service.spec.writing import write_spec
+
+SEEDS = Path(__file__).parent / "seeds"
+LIMITS = Limits(max_spec_bytes=1 << 20, max_nodes=2000)
+ODD_VALUES = [None, True, 0, -1, 2**63, 1.5, 1e400, "", " ", "$x", "${", "a.b", "a/b", "\u00e9", [], {}, [[]], [None]]
+
+
+def check_file(content: bytes) -> None:
+    """As a model, half of the time with itself for a library; and as a library."""
+    document = Document("fuzzed.json", content)
+    _check(lambda: read_model(document, LIMITS, [document] if len(content) % 2 else []))
+    with suppress(DiagnosticError):
+        read_library(document, LIMITS)
+
+
+def check_request(content: bytes) -> None:
+    try:
+        source = compiler_pb2.ModelSource.FromString(content)
+    except DecodeError:
+        return
+    _check(lambda: read_source(source, LIMITS, _find_preset))
+
+
+def _find_preset(name):
+    return read_model(Document(name, (SEEDS / "everything.yaml").read_bytes()), LIMITS).spec
+
+
+def _check(read) -> None:
+    try:
+        reading = read()
+    except DiagnosticError as error:
+        assert any(diagnostic.is_error for diagnostic in error.diagnostics)
+        repr(error.diagnostics).encode()
+        return
+    for node in reading.spec.nodes:
+        assert node.origin.at("params", "any").line >= 0
+        write_value(node.params)
+    if any(diagnostic.is_error for diagnostic in reading.diagnostics):
+        return
+    again = read_model(write_spec(reading.spec, "yaml"), Limits())
+    assert not any(diagnostic.is_error for diagnostic in again.diagnostics), again.diagnostics
+    assert write_spec(again.spec, "json") == write_spec(reading.spec, "json")
+
+
+def mutate_tree(content: bytes, rng: random.Random) -> bytes:
+    """Changes the data that a file holds, which reaches the readers proper far more often than changing its bytes."""
+    try:
+        data = json.loads(json.dumps(parse(Document("", content), Findings(LIMITS))[0]))
+    except DiagnosticError:
+        return content
+    places = list(_places(data))
+    for _ in range(rng.randint(1, 3) if places else 0):
+        (owner, key), (donor, donor_key) = rng.choice(places), rng.choice(places)
+        with suppress(LookupError):
+            value = json.loads(json.dumps(rng.choice([donor[donor_key], rng.choice(ODD_VALUES)])))
+            action = rng.choice(["replace", "replace", "delete", "add"])
+            if action == "delete":
+                del owner[key]
+            elif action == "replace":
+                owner[key] = value
+            elif isinstance(owner, list):
+                owner.append(value)
+            else:
+                owner[str(donor_key)] = value
+    return rng.choice([dump_json, dump_yaml])(data).encode()
+
+
+def _places(value) -> Iterator[tuple]:
+    keys = range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    for key in keys:
+        yield value, key
+        yield from _places(value[key])
+
+
+def _files(*names: str) -> Callable[[], list[bytes]]:
+    return lambda: [(SEEDS / name).read_bytes() for name in names]
+
+
+def _requests() -> list[bytes]:
+    x = Input("x", [..., "D"], "floating", optional=True)
+    layer = Layer("Linear", "fc", out_features="$D", odd=[1.5, {"a": None}]).init(weight="ones").tie(bias="b.bias")
+    block = Block("Inner", x, {"y": Output(formula("2 * x")(layer(x)), "$shape")}, params={"n": Param("int", 2)})
+    x = Input("x", ["B", 8])
+    model = Model(x, Layer(block, "a").repeat(2, chain=False).when(True).share("s").expect([1]).outputs("y")(x))
+    overrides = [compiler_pb2.Override(key="a.n", text="{a: [1]}"), compiler_pb2.Override(value=write_value([1]))]
+    library = compiler_pb2.Document(name="library.yaml", content=b"blocks: {A: {nodes: [{expr: x}]}}")
+    sources = [{"spec": model.to_proto()}, {"preset": "a"}, {"document": library}]
+    return [
+        compiler_pb2.ModelSource(**s, overrides=overrides, libraries=[library]).SerializeToString() for s in sources
+    ]
+
+
+class Target(NamedTuple):
+    check: Callable[[bytes], None]
+    seeds: Callable[[], list[bytes]]
+
+
+TARGETS = {
+    "native": Target(check_file, _files("everything.yaml")),
+    "mlnode": Target(check_file, _files("everything.mlnode.json")),
+    "nexuml": Target(check_file, _files("everything.nexuml.yaml")),
+    "protobuf": Target(check_request, _requests),
+}

@@ -1,0 +1,129 @@
+"""The programs in examples/, each judged against the same model loaded in this process."""
+
+import json
+import re
+import runpy
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from modelkiln import Client
+from tests.client.helpers import EXAMPLES, MISH, Proxy, chain, free_port, linear, run, serving, succeed
+
+pytestmark = pytest.mark.integration
+
+SCALED_DOWN = {"vocab": 1001, "width": 128, "hidden": 344, "depth": 3, "heads": 4, "kv_heads": 2}
+
+
+@pytest.fixture(scope="module")
+def server_address(tmp_path_factory):
+    """As an operator runs it: on TCP, with reflection."""
+    with serving(tmp_path_factory.mktemp("server")) as server:
+        yield server["address"]
+
+
+@pytest.fixture(scope="module")
+def kiln(server_address):
+    with Client(server_address) as client:
+        yield client
+
+
+def losses_in(printed):
+    return [float(loss) for loss in re.findall(r"step +\d+ +loss (\S+)", printed)]
+
+
+def train(optimizer, steps, loss_at):
+    losses = []
+    for step in range(steps):
+        optimizer.zero_grad()
+        (loss := loss_at(step)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def torchrun(*arguments, server):
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    environment = {"MODELKILN_SERVER": server, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return succeed(sys.executable, *launcher, f"--master-port={free_port()}", *arguments, env=environment)
+
+
+def test_the_demo_trains_through_a_private_server(tmp_path):
+    losses = losses_in(succeed(sys.executable, EXAMPLES / "demo.py", env={"MODELKILN_CACHE_DIR": str(tmp_path)}))
+    assert losses[-1] < losses[0] / 4
+
+
+def test_two_fsdp_ranks_train_as_one_process_does_on_half_the_bytes_each(tmp_path):
+    script = EXAMPLES / "train_fsdp.py"
+    settings = [f"--set={key}={value}" for key, value in SCALED_DOWN.items()]
+    with serving(tmp_path, "--metrics-listen=127.0.0.1:0") as server, Client(server["address"]) as kiln:
+        with Proxy(server["address"]) as proxy:
+            sharded = losses_in(torchrun(script, "llama", "--steps=6", *settings, server=proxy.address))
+        result = kiln.compile("llama", ["python", "safetensors"], overrides=SCALED_DOWN)
+        model = kiln.load(result.manifest)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{server['metrics_address']}/metrics") as reply:
+            builds = re.findall(r"^modelkiln_builds_total\S* (\S+)", reply.read().decode(), re.MULTILINE)
+
+    batch = runpy.run_path(str(script))["batch"]
+
+    def loss_at(step):
+        tokens = batch(step, 8)
+        return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    assert sharded == pytest.approx(train(torch.optim.AdamW(model.parameters(), lr=1e-3), 6, loss_at), abs=1e-4)
+    assert [count for count in map(float, builds) if count] == [1, 1]  # Once for each of the two formats.
+    weight_bytes = sum(tensor.size_bytes for tensor in result.manifest.tensors)
+    shares = [received / weight_bytes for received in proxy.received]  # All that a rank's connection carried.
+    print("shares of the weight bytes:", shares)
+    assert len(shares) == 2
+    assert all(0.49 < share <= 0.55 for share in shares)
+
+
+def test_fill_under_tensor_parallelism_and_load_under_ddp(server_address):
+    assert torchrun(Path(__file__).with_name("parallel_ranks.py"), server=server_address).count("agrees") == 2
+
+
+def test_node_builds_a_typed_spec_and_runs_its_onnx(kiln, server_address):
+    printed = json.loads(
+        succeed("node", EXAMPLES / "node" / "client.js", server_address, env={"ORT_DISABLE_TELEMETRY": "1"})
+    )
+    same = chain(linear("hidden", 16), {"type": "Mish"}, linear("head", 3), shape=("B", 4))
+    expected = kiln.load(same, seed=7)(torch.tensor([[0.5, -1, 2, 0], [1, 1, -3, 0.25]])).softmax(-1)
+    assert printed["parameterCount"] == kiln.validate(same).parameter_count
+    torch.testing.assert_close(torch.tensor(printed["probabilities"]).reshape(printed["shape"]), expected)
+
+
+def test_grpcurl_compiles_by_reflection(kiln, server_address, tmp_path):
+    script, output = EXAMPLES / "grpcurl" / "compile.sh", tmp_path / "curled.safetensors"
+    (spec := tmp_path / "wide.json").write_text(json.dumps(chain(linear("fc", 100_000))))
+    assert succeed(script, spec, output, server_address).startswith("900000 parameters\n")
+    assert output.read_bytes() == kiln.compile(spec, output=tmp_path / "out").paths[0].read_bytes()
+
+    spec.write_text(json.dumps(chain({"type": "Lineer"})))
+    refused = run(script, spec, output, server_address)
+    assert refused.returncode == 1
+    assert refused.stderr.startswith("unknown-type: ")
+
+
+def test_libtorch_trains_without_python(kiln, tmp_path):
+    succeed(
+        "cmake", "-S", EXAMPLES / "libtorch", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}"
+    )
+    succeed("cmake", "--build", tmp_path, timeout=900)
+    assert not [line for line in succeed("ldd", tmp_path / "train").splitlines() if "python" in line.split()[0]]
+    losses = losses_in(
+        succeed(tmp_path / "train", kiln.compile(MISH, ["torchscript"], output=tmp_path / "out").paths[0])
+    )
+
+    model = kiln.load(MISH)
+    features = torch.arange(16 * 8.0).sin().reshape(16, 8)
+    labels = (features[:, 0] > 0).long()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    assert losses == pytest.approx(
+        train(optimizer, 5, lambda step: functional.nll_loss(model(features).log(), labels)), abs=1e-5
+    )

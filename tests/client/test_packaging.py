@@ -1,0 +1,78 @@
+"""The distribution as a user installs it: in a new environment, away from the checkout."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from tests.client.helpers import MISH, ROOT, run, succeed
+
+pytestmark = pytest.mark.integration
+
+GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older releases of pip want a host.
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    (path,) = folder.iterdir()
+    return path.as_uri()
+
+
+class Environment:
+    def __init__(self, folder):
+        succeed(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+        self.folder = folder
+        self.python, self.modelkiln = folder / "venv" / "bin" / "python", folder / "venv" / "bin" / "modelkiln"
+        (folder / "mish.yaml").write_bytes(MISH.read_bytes())
+
+    def pip(self, *arguments):
+        return succeed(sys.executable, "-m", "pip", "--python", self.python, *arguments, timeout=900)
+
+    def install(self, *requirements):
+        self.pip("install", "--no-compile", *requirements)
+
+    def versions(self):
+        return {each["name"].lower(): each["version"] for each in json.loads(self.pip("list", "--format=json"))}
+
+    def compiled_weights(self, *flags):
+        succeed(
+            self.modelkiln, "compile", "mish.yaml", "-f", "safetensors", "-f", "torchscript", *flags, cwd=self.folder
+        )
+        return (self.folder / "out" / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def weights(kiln, tmp_path_factory):
+    return kiln.compile(MISH, output=tmp_path_factory.mktemp("out")).paths[0].read_bytes()
+
+
+def test_the_thin_client_needs_no_torch_and_works_on_old_and_new_protobuf(wheel, server_address, weights, tmp_path):
+    thin = Environment(tmp_path)
+    thin.install(f"modelkiln @ {wheel}", "protobuf==5.26.1", "grpcio==1.74.0", "typer==0.16.0")
+    assert not {"torch", "numpy", "pydantic"} & thin.versions().keys()
+    assert thin.compiled_weights("--server", server_address) == weights
+
+    thin.install("--upgrade", "--force-reinstall", f"modelkiln @ {GIT_URL}")
+    assert int(thin.versions()["protobuf"].partition(".")[0]) > 5
+    assert thin.compiled_weights("--server", server_address) == weights
+
+    for command in (["validate", "mish.yaml"], ["serve"]):
+        refused = run(thin.modelkiln, *command, cwd=tmp_path)
+        assert refused.returncode == 3
+        assert "install modelkiln[server]" in refused.stderr
+    script = f"import modelkiln; modelkiln.Client({server_address!r}).load('mish.yaml')"
+    assert "LoadError: loading a model needs PyTorch" in run(thin.python, "-c", script, cwd=tmp_path).stderr
+
+
+def test_the_server_extra_compiles_from_a_wheel_and_from_git(wheel, weights, tmp_path):
+    full = Environment(tmp_path)
+    # This release of torch, in the build that is here: left to itself, pip would fetch gigabytes of CUDA.
+    full.install(f"torch=={torch.__version__.partition('+')[0]}", f"modelkiln[server] @ {wheel}")
+    assert full.compiled_weights("--cache-dir", "from-wheel") == weights
+
+    full.pip("uninstall", "--yes", "modelkiln")
+    full.install(f"modelkiln[server] @ {GIT_URL}")
+    assert full.compiled_weights("--cache-dir", "from-git") == weights

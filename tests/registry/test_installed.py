@@ -1,0 +1,121 @@
+"""The example plugin, installed by pip, on real servers, through the command line."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from modelkiln import Client
+from tests.registry.helpers import one_node, write
+from tests.support import EXAMPLES
+
+pytestmark = pytest.mark.integration
+
+SLOTTED = """
+    modelkiln: 1
+    params: {activation: {role: activation, default: relu}}
+    inputs: {x: {shape: [B, 4]}}
+    nodes: [{type: $activation}]
+"""
+
+
+@contextmanager
+def server(folder, *arguments):
+    """Yields its address. What is installed in `folder/site` is on its path."""
+    command = [sys.executable, "-m", "modelkiln_service.server", "--private", "--cache-dir", folder / "cache"]
+    environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*command, *arguments], stdin=pipe, stdout=pipe, text=True, env=environment) as process:
+        yield process.stdout.readline().strip()
+
+
+def modelkiln(address, *arguments):
+    command = [sys.executable, "-m", "modelkiln", *map(str, arguments), "--server", address]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_example_plugin_from_pip_to_an_edit_to_a_restart(tmp_path):
+    write(tmp_path / "slotted.yaml", SLOTTED)
+    (tmp_path / "site").mkdir()
+    source = tmp_path / "site" / "kiln_example_layers" / "__init__.py"
+    imports = tmp_path / "imports.log"
+
+    def compile_and_run(address):
+        choice = "activation={name: scaled_relu, scale: 3}"
+        modelkiln(address, "compile", tmp_path / "slotted.yaml", "--set", choice, "-f", "torchscript", "-o", tmp_path)
+        return torch.jit.load(tmp_path / "model.pt")(torch.tensor([[-1.0, 0, 1, 2]])).tolist()
+
+    with server(tmp_path) as address, Client(address) as kiln:
+        assert "scaled_relu" not in modelkiln(address, "registry", "list", "activation")
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+        copy = shutil.copytree(EXAMPLES / "plugin", tmp_path / "checkout")
+        subprocess.run([*pip, "--target", tmp_path / "site", copy], check=True)
+
+        assert "scaled_relu" in modelkiln(address, "registry", "list", "activation")
+        assert "What the result is multiplied by." in modelkiln(address, "registry", "show", "scaled_relu")
+        listed = kiln.get_component("scaled_relu")
+        assert (listed.origin, listed.params_schema["properties"]["scale"]["default"]) == ("kiln-example-layers", 2)
+        assert compile_and_run(address) == [[0, 0, 3, 6]]
+        gated = json.loads(modelkiln(address, "validate", EXAMPLES / "slots.yaml", "--set", "ffn=geglu", "--json"))
+        assert gated["parameter_count"] == kiln.validate(EXAMPLES / "slots.yaml").parameter_count
+        assert kiln.validate(one_node("squeeze_excite", shape=["B", 8, "H", "W"])).parameter_count == 42
+        kiln.compile(EXAMPLES / "mish.yaml")
+
+        edited = source.read_text().replace("self.scale * torch.relu(x)", "self.scale + torch.relu(x)")
+        source.write_text(f"{edited}\nwith open({str(imports)!r}, 'a') as log:\n    log.write('.')\n")
+        assert compile_and_run(address) == [[3, 3, 4, 5]]
+        assert kiln.compile(EXAMPLES / "mish.yaml").cache_hit
+
+    imports.unlink()
+    with server(tmp_path) as address, Client(address) as kiln:
+        assert kiln.get_component("scaled_relu").params_schema == listed.params_schema
+        assert compile_and_run(address) == [[3, 3, 4, 5]]
+    assert not imports.exists()
+
+
+def test_a_loaded_layer_that_holds_a_parameter_twice_has_the_builds_values_in_both(tmp_path, monkeypatch):
+    source = """
+        from torch import nn
+
+        class Twice(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.linear = nn.Linear(4, 4, bias=False)
+                self.kept = [self.linear.weight]
+
+            def forward(self, x):
+                return x @ self.kept[0].T
+    """
+    monkeypatch.syspath_prepend(write(tmp_path / "site" / "kiln_twice.py", source))
+    with server(tmp_path, "--allow-factory", "kiln_twice:Twice") as address, Client(address) as kiln:
+        model = kiln.load(one_node("NnModule", {"factory": "kiln_twice:Twice"}))
+    assert torch.equal(model(torch.eye(4)), model.n.linear.weight.T)
+
+
+def test_a_layer_that_crashes_is_named_and_takes_down_only_its_worker(tmp_path):
+    source = f"""
+        import os
+        from modelkiln.plugins import LayerDefinition, layer
+
+        @layer("fatal")
+        class Fatal(LayerDefinition):
+            def build(self, context):
+                from torch import nn
+                return os._exit(3) if os.path.exists({str(tmp_path / "armed")!r}) else nn.PReLU()
+    """
+    folder = write(tmp_path / "library" / "fatal.py", source)
+    message = f"crashed its worker (exit code 3) while it used the library {folder}"
+    with server(tmp_path, "--library-folder", folder) as address, Client(address, retries=0) as kiln:
+        assert kiln.validate(one_node("fatal")).valid
+        (tmp_path / "armed").touch()
+        (failure,) = kiln.compile(one_node("fatal"), formats=["safetensors", "python"]).failures
+        assert (failure.code, failure.message) == ("plugin-failed", f"node n {message}")
+        (error,) = kiln.validate(one_node("fatal", shape=["B", 5])).diagnostics
+        assert (error.code, error.message) == ("plugin-failed", f"node n (fatal) {message}")

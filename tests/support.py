@@ -1,0 +1,70 @@
+"""The pipeline in one process, for tests that need no server."""
+
+import atexit
+import hashlib
+import importlib.util
+import json
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+from modelkiln_service.analysis import Analysis, Options, analyse
+from modelkiln_service.backends.source import lower
+from modelkiln_service.limits import Limits
+from modelkiln_service.registry import Registry
+from modelkiln_service.shapes import DType
+from modelkiln_service.spec.model import ModelSpec, Override
+from modelkiln_service.spec.reading import Document, read_model
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "examples"
+CORPUS = ROOT.parent / "shared" / "corpus"
+REGISTRY = Registry()
+
+_MODULES = tempfile.TemporaryDirectory(prefix="modelkiln-tests-")
+atexit.register(_MODULES.cleanup)
+
+
+def document(spec, name="model.yaml"):
+    """From a Path, a dict, or the text of a file."""
+    if isinstance(spec, Path):
+        return Document(spec.name, spec.read_bytes())
+    text = json.dumps(spec) if isinstance(spec, dict) else textwrap.dedent(spec).lstrip("\n")
+    return Document(name, text.encode())
+
+
+def analysed(spec, *, overrides=None, libraries=(), dtype="float32", limits=None, registry=REGISTRY, **options):
+    """The Analysis, with the reader's diagnostics first. `spec` may also be a ModelSpec, such as a preset."""
+    limits, found = limits or Limits(), ()
+    if not isinstance(spec, ModelSpec):
+        reading = read_model(document(spec), limits, [document(each, "library.yaml") for each in libraries])
+        spec, found = reading.spec, reading.diagnostics
+    more = tuple(Override(key=key, value=value) for key, value in (overrides or {}).items())
+    spec = spec.model_copy(update={"overrides": spec.overrides + more})
+    analysis = analyse(spec, registry, limits, Options(DType(dtype), **options))
+    return Analysis((*found, *analysis.diagnostics), analysis.plan)
+
+
+def planned(spec, **options):
+    """The Plan of a spec that must be valid."""
+    analysis = analysed(spec, **options)
+    assert analysis.valid, [diagnostic.message for diagnostic in analysis.diagnostics]
+    return analysis.plan
+
+
+def module_of(plan):
+    """`Model()` from the plan's source, with weights from torch's own generator. It can be scripted."""
+    source = lower(plan)
+    name = f"model_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        path = Path(_MODULES.name, f"{name}.py")
+        path.write_text(source, encoding="utf-8")
+        found = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(sys.modules[name])
+    return sys.modules[name].Model()
+
+
+def built(spec, **options):
+    return module_of(planned(spec, **options))
