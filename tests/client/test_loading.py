@@ -160,14 +160,16 @@ class Scale(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.rand(8))
         self.register_buffer("factor", torch.full((8,), 3.0), persistent=False)
+        self.register_buffer("shift", torch.ones(8))
+        self.again = [self.weight, self.shift]
 
     def forward(self, x):
-        return x * self.factor * self.weight
+        return x * self.factor * self.again[0] + self.again[1]
 """
 
 
 @pytest.mark.integration
-def test_a_plugin_keeps_its_unstored_buffers_and_is_named_when_missing(tmp_path, monkeypatch):
+def test_a_plugin_keeps_its_unstored_buffers_and_second_references_and_is_named_when_missing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_scale.py").write_text(PLUGIN)
     spec = chain({"id": "scale", "type": "NnModule", "params": {"factory": "my_scale:Scale"}})
@@ -181,4 +183,6 @@ def test_a_plugin_keeps_its_unstored_buffers_and_is_named_when_missing(tmp_path,
         assert empty.scale.weight.is_meta
         (weight,) = kiln.read_tensors(manifest, ["scale.weight"]).values()
         for model in (kiln.load(manifest), kiln.fill(empty, manifest)):
-            torch.testing.assert_close(model(torch.ones(1, 8))[0], 3 * weight)
+            torch.testing.assert_close(output := model(torch.ones(1, 8))[0], 3 * weight + 1)
+            output.sum().backward()
+            assert model.scale.weight.grad.tolist() == [3.0] * 8

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -34,7 +35,6 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         model = kind()
     if not on_meta:
-        # Going through meta would replace its parameters, and a plugin may hold a second reference to one.
         return model
     stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
     _convert(model, lambda tensor: tensor.to("meta") if id(tensor) in stored else tensor)
@@ -54,7 +54,16 @@ def _convert(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) 
         for name, tensor in [each for named in members for each in named(recurse=False, remove_duplicate=False)]:
             places[id(tensor)].append((module, name))
     # Through `_apply`, since recurrent layers and FSDP2 override it to refresh what they hold.
-    model._apply(convert)
+    model._apply(lambda tensor: _in_place_of(tensor, convert(tensor)))
     for (owner, owned), *others in places.values():
         for module, name in others:
             setattr(module, name, getattr(owner, owned))
+
+
+def _in_place_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """torch makes another object of a tensor that enters or leaves meta, and a plugin may still hold the first."""
+    if old.is_meta != new.is_meta and type(old) in (torch.Tensor, nn.Parameter):
+        with suppress(RuntimeError):  # One that has views or weak references cannot be swapped, and is replaced.
+            torch.utils.swap_tensors(old, nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new)
+            return old
+    return new
