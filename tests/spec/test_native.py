@@ -75,6 +75,33 @@ def test_a_misspelt_key_causes_no_more_errors_and_hides_none():
     assert [(diagnostic.code, diagnostic.line) for diagnostic in found[2:]] == [("shape-mismatch", 5)]
 
 
+@pytest.mark.parametrize(
+    ("params", "inputs", "contract", "rest"),
+    [
+        ("{}", "[B, -1, D]", "[..., D]", ""),
+        ("{}", "[B, 2, D]", "[null, 2, D]", ""),
+        ("{}", "[B, 2, D]", "[..., D]", ", expect: [B, -1, D]"),
+        ("{unused: {type: integer, default: 1}}", "[B, 2, D]", "[..., D]", ""),
+        ("{}", "[B, 2, D]", "[..., D]", ", inputs: {x: null}"),
+    ],
+)
+def test_a_malformed_size_type_or_wire_hides_no_mistake_elsewhere_and_causes_none_below(params, inputs, contract, rest):
+    text = f"""
+        modelkiln: 1
+        params: {params}
+        inputs: {{x: {inputs}, y: [B, 4]}}
+        blocks:
+          Scaled: {{inputs: {{x: {contract}}}, nodes: [{{expr: x / D}}]}}
+        nodes:
+          - {{id: a, type: Scaled{rest}}}
+          - {{id: b, expr: a * D}}
+          - {{id: c, type: Linear, inputs: y, params: {{in_features: 5, out_features: 3}}}}
+        outputs: {{b: b, c: c}}
+    """
+    errors = [found for found in analysed(text).diagnostics if found.is_error]
+    assert [(found.code, found.node == "c") for found in errors] == [("invalid-value", False), ("shape-mismatch", True)]
+
+
 def test_a_malformed_node_hides_no_mistake_elsewhere_and_causes_none_below():
     text = """
         modelkiln: 1

@@ -14,10 +14,12 @@ def read(limits=Limits(), **source):  # noqa: B008
     return read_source(compiler_pb2.ModelSource(**source), limits, REGISTRY.preset).spec
 
 
-def refused(**source):
-    with pytest.raises(DiagnosticError) as caught:
-        read(**source)
-    return [f"{each.field_path}: {each.code}: {each.message}" for each in caught.value.diagnostics]
+def refused(limits=Limits(), **source):  # noqa: B008
+    try:
+        found = read_source(compiler_pb2.ModelSource(**source), limits, REGISTRY.preset).diagnostics
+    except DiagnosticError as error:
+        found = error.diagnostics
+    return [f"{each.field_path}: {each.code}: {each.message}" for each in found if each.is_error]
 
 
 def test_values_keep_their_kinds_and_order():

@@ -7,13 +7,14 @@ import unicodedata
 from collections.abc import Sequence
 
 from modelkiln_service.analysis.plan import Ref, SizeOf
+from modelkiln_service.analysis.run import AlreadyReported
 from modelkiln_service.analysis.scope import Scope
 from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, format_shape
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES, Category
-from modelkiln_service.spec.model import Contract
+from modelkiln_service.spec.model import UNREADABLE_SIZE, Contract
 
 ANY_SIZE = "_"
 ANY_AXES = "..."
@@ -110,6 +111,8 @@ def _is_computed(dim: Dim) -> bool:
 
 def _dims(contract: Contract, scope: Scope) -> list[Dim]:
     written = contract.shape
+    if isinstance(written, tuple) and UNREADABLE_SIZE in written:
+        raise AlreadyReported
     dims = scope.resolve(written) if isinstance(written, str) else written
     if not isinstance(dims, list | tuple):
         raise _malformed(f"{dims!r:.80} is not a list")

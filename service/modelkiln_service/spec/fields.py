@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln_service.diagnostics import Code, Origin, suggest
 from modelkiln_service.spec.findings import Findings
-from modelkiln_service.spec.model import Value
+from modelkiln_service.spec.model import UNREADABLE_SIZE, Value
 
 INT64_LIMIT = 2**63
 UNREADABLE_NAME = "?"
@@ -154,7 +154,14 @@ class Fields(Findings):
             return value
         free = value is None or value == -1
         self.wrong(value, origin, "a size or a size name", "name a size that varies, such as B" if free else "")
-        return 1
+        return UNREADABLE_SIZE
+
+    def shape(self, sizes: list[Any], origin: Origin) -> tuple[int | str, ...]:
+        """A wrong size spoils only what depends on this shape, so the rest of the spec is still analysed."""
+        blocking = self.blocking
+        shape = tuple(self.size(size, origin.at(axis)) for axis, size in enumerate(sizes))
+        self.contain(blocking)
+        return shape
 
 
 def _is_plain(value: Any, levels_left: int) -> bool:

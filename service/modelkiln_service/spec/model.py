@@ -14,6 +14,9 @@ from modelkiln_service.diagnostics import NOWHERE, Origin
 
 SPEC_VERSION = 1
 
+UNREADABLE_SIZE = ""
+"""Stands in for a size whose mistake the reader has reported. No file can spell it."""
+
 Value: TypeAlias = Any
 """None, a bool, an int, a float, a str, or a list or str-keyed dict of values. Never mutated."""
 

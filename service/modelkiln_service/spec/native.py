@@ -134,7 +134,9 @@ def _param(name: str, value: Any, origin: Origin, fields: Fields) -> Param:
 def param_type(name: str | None, origin: Origin, fields: Fields) -> Any:
     if name is None or name in PARAM_TYPES:
         return name
+    blocking = fields.blocking
     fields.wrong(name, origin.at("type"), "a param type", suggest(name, PARAM_TYPES))
+    fields.contain(blocking)
     return None
 
 
@@ -149,7 +151,7 @@ def _contract_fields(value: Any, origin: Origin, fields: Fields, what: str, *mor
 
 def _shape(value: Any, origin: Origin, fields: Fields) -> tuple[int | str, ...] | str | None:
     if isinstance(value, list):
-        return tuple(fields.size(size, origin.at(axis)) for axis, size in enumerate(value))
+        return fields.shape(value, origin)
     if value is None or (isinstance(value, str) and value.startswith("$")):
         return value
     fields.wrong(value, origin, "a list of sizes", "write it like [B, 3, 224, 224]")
@@ -248,6 +250,13 @@ def _wires(value: Any, node_origin: Origin, fields: Fields) -> tuple[Wire, ...] 
 def _wires_of(value: Any, origin: Origin, fields: Fields) -> tuple[Wire, ...]:
     if isinstance(value, dict):
         return tuple(
-            Wire(fields.as_name(ref, origin.at(port)), fields.as_key(port, origin)) for port, ref in value.items()
+            Wire(_ref(ref, origin.at(port), fields), fields.as_key(port, origin)) for port, ref in value.items()
         )
     return (Wire(fields.as_name(value, origin)),)
+
+
+def _ref(value: Any, origin: Origin, fields: Fields) -> str:
+    if value is None:  # Not taken to mean unwired, since a mask whose ref was forgotten would be dropped in silence.
+        fields.wrong(value, origin, "a name", "name what feeds it, or leave an optional input out")
+        return UNREADABLE_NAME
+    return fields.as_name(value, origin)

@@ -170,7 +170,7 @@ def _contract_fields(message: spec_pb2.Contract, origin: Origin, fields: Fields)
     shape: tuple[int | str, ...] | str | None = None
     if message.HasField("shape"):
         sizes = [getattr(dim, kind) if (kind := dim.WhichOneof("kind")) else None for dim in message.shape.dims]
-        shape = tuple(fields.size(size, origin.at("shape", "dims", axis)) for axis, size in enumerate(sizes))
+        shape = fields.shape(sizes, origin.at("shape", "dims"))
         if message.shape.formula:
             if sizes or not message.shape.formula.startswith("$"):
                 fields.wrong(message.shape.formula, origin.at("shape", "formula"), "a $ value, with no dims beside it")
