@@ -183,6 +183,10 @@ class Problem(Exception):
     def __iter__(self) -> Iterator[Problem]:
         yield self
 
+    def in_build_of(self, node: str, origin: Origin = NOWHERE) -> DiagnosticError:
+        """The error that ends a build, for a node that passed its checks."""
+        return DiagnosticError(Diagnostic.at(origin, self.code, f"node {node} {self}", node=node, hint=self.hint))
+
 
 class Problems(Problem):
     """Several mistakes in one node. Catch `Problem` and iterate over it, to handle one and many alike."""

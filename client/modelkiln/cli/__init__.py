@@ -18,7 +18,7 @@ from modelkiln.cli.commands import Command, Group
 from modelkiln.cli.compile import compile_spec
 from modelkiln.cli.convert import convert
 from modelkiln.cli.options import with_option_groups
-from modelkiln.cli.output import print_error
+from modelkiln.cli.output import print_error, print_line
 from modelkiln.cli.show import show
 from modelkiln.cli.validate import validate
 
@@ -47,7 +47,7 @@ def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        typer.echo(f"modelkiln {version('modelkiln')}")
+        print_line(f"modelkiln {version('modelkiln')}")
         raise typer.Exit
 
 

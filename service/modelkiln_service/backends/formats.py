@@ -132,8 +132,7 @@ def _plugin_failure(format_name: str, job: BuildJob, libraries: str, error: Base
         try:
             layer.component.constructed_tensors(job.seed, job.plan.dtype)
         except Problem as problem:
-            message = f"node {placed.path} {problem}"
-            return DiagnosticError(Diagnostic.at(placed.step.node.origin, problem.code, message, node=placed.path))
+            return problem.in_build_of(placed.path, placed.step.node.origin)
     message = f"{format_name} could not be written of this model, which uses {libraries}: {summary(error)}"
     return DiagnosticError(Diagnostic(Code.PLUGIN_FAILED, message))
 

@@ -91,8 +91,9 @@ class Build(Flight[Entry]):
             raise
         except PluginCrashed as crash:
             outcome, problem, node = "failed", crash.suspect.problem(crash.cause), crash.suspect.node
-            about = f"node {node}" if node else f"the build of {order.format}"
-            raise DiagnosticError(Diagnostic(problem.code, f"{about} {problem}", node)) from None
+            if node:
+                raise problem.in_build_of(node) from None
+            raise DiagnosticError(Diagnostic(problem.code, f"the build of {order.format} {problem}")) from None
         except asyncio.CancelledError:
             outcome = "cancelled"
             raise

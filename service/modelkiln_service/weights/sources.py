@@ -12,7 +12,7 @@ import numpy as np
 
 from modelkiln_service.analysis.plan import Layer, Plan, Tensor
 from modelkiln_service.catalog.initialisers import Constant, Constructed
-from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
+from modelkiln_service.diagnostics import Code, Diagnostic, Problem
 from modelkiln_service.registry.crashes import Suspect, suspecting
 from modelkiln_service.shapes import DType, format_shape
 from modelkiln_service.weights import seeded
@@ -73,8 +73,7 @@ class Sources:
                 with suspecting(Suspect(node.key, library, node.path)):
                     self._constructed[node.key] = dict(component.constructed_tensors(seed, self._dtype))
             except Problem as problem:
-                message = f"node {node.path} {problem}"
-                raise DiagnosticError(Diagnostic(problem.code, message, node.path, hint=problem.hint)) from None
+                raise problem.in_build_of(node.path, node.step.node.origin) from None
         made = self._constructed[node.key].get(tensor.weight.name)
         self._awaited[node.key] -= 1
         if not self._awaited[node.key]:
@@ -82,11 +81,11 @@ class Sources:
         if made is None or made.shape != tensor.weight.shape:
             actual = "no such tensor" if made is None else format_shape(made.shape)
             message = (
-                f"node {node.path} had {tensor.weight.name} of shape {format_shape(tensor.weight.shape)} "
+                f"had {tensor.weight.name} of shape {format_shape(tensor.weight.shape)} "
                 f"when it was checked, and {actual} when it was built"
             )
             hint = "a constructor must give the same names and shapes each time"
-            raise DiagnosticError(Diagnostic(Code.PLUGIN_FAILED, message, node.path, hint=hint))
+            raise Problem(Code.PLUGIN_FAILED, message, hint).in_build_of(node.path, node.step.node.origin)
         flat = made.detach().to("cpu", getattr(torch, tensor.dtype)).reshape(-1)
         elements: Array = (flat.view(torch.uint16) if tensor.dtype is DType.BFLOAT16 else flat).numpy()
         return elements
