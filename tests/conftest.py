@@ -10,6 +10,7 @@ CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
 
 
 def pytest_configure():
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before any test imports ONNX Runtime, which would call its makers.
     # A suite that is started in the background ignores Ctrl-C, and so would every process that its tests interrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -89,9 +89,7 @@ def test_fill_under_tensor_parallelism_and_load_under_ddp(server_address):
 
 
 def test_node_builds_a_typed_spec_and_runs_its_onnx(kiln, server_address):
-    printed = json.loads(
-        succeed("node", EXAMPLES / "node" / "client.js", server_address, env={"ORT_DISABLE_TELEMETRY": "1"})
-    )
+    printed = json.loads(succeed("node", EXAMPLES / "node" / "client.js", server_address))
     same = chain(linear("hidden", 16), {"type": "Mish"}, linear("head", 3), shape=("B", 4))
     expected = kiln.load(same, seed=7)(torch.tensor([[0.5, -1, 2, 0], [1, 1, -3, 0.25]])).softmax(-1)
     assert printed["parameterCount"] == kiln.validate(same).parameter_count

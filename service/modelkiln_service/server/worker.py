@@ -46,6 +46,8 @@ def main(descriptor: int, server_pid: int) -> None:
     setup: Setup = receive()
     # torch would otherwise start a thread for each of the host's cores, however few the container may use.
     os.environ.setdefault("OMP_NUM_THREADS", str(setup.settings.worker_threads))
+    # ONNX Runtime would otherwise report each model that it tries to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     workshop = Workshop(setup.settings, may_import=setup.may_import, emit=send)
     if setup.warm:
         workshop.warm_up()
