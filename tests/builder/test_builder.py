@@ -108,6 +108,16 @@ def test_a_layer_that_is_called_twice_has_one_set_of_weights():
     assert planned(spec_of(Model(x, chain(x, Layer(twice, "a"), Layer(twice, "b"))))).parameter_count == 2 * 20
 
 
+@pytest.mark.parametrize("count", [3, "$depth"])
+def test_a_repeat_that_is_called_twice_shares_each_copy_with_its_twin_only(kiln, count):
+    x, stack = Input("x", ["B", 4]), Layer("Linear", "it's", out_features=4).repeat(count)
+    twice = Block("Twice", x, stack(stack(x)))
+    model = kiln.load(Model(x, Layer(twice, "towers").repeat(2)(x), params={"depth": 3}))
+    assert len(list(model.parameters())) == 2 * 3 * 2
+    first, second = model.towers[1].children()
+    assert all(one.weight is other.weight for one, other in zip(first, second, strict=True))
+
+
 def test_every_copy_of_a_repeat_can_be_read():
     x = Input("x", ["B", 4])
     heads = Layer("Linear", "heads", out_features=2).repeat(3, chain=False)(x)

@@ -114,7 +114,9 @@ def write_nodes(graph: Graph, types: Mapping[Layer, str]) -> list[spec_pb2.Node]
         if node.layer in types:
             message.component.type = types[node.layer]
         if uses[node.layer] > 1 and not message.share and not message.expr:
-            message.share = f"./{owners[node.layer]}"
+            # One name would also join the copies of a repeat to each other, so each copy spells it with one more "./".
+            owner = owners[node.layer]
+            message.share = f"$('./' * (index + 1) + {owner!r})" if message.HasField("repeat") else f"./{owner}"
         messages.append(message)
     return messages
 
