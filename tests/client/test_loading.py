@@ -100,6 +100,24 @@ def test_fill_resets_a_model_in_place_through_wrappers_and_casts(kiln, llama, st
     assert_holds(model, {key: tensor.double() for key, tensor in stored.items()})
 
 
+def test_fill_sees_through_a_compiled_parallel_wrapper(kiln, llama, stored):
+    model = kiln.load(LLAMA, overrides=TINY_LLAMA, seed=4)
+    kiln.fill(torch.compile(torch.nn.DataParallel(model), backend="eager"), llama.manifest)
+    assert_holds(model, stored)
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64], ids=str)
+def test_the_programs_default_dtype_does_not_change_what_is_loaded(kiln, llama, stored, default):
+    torch.set_default_dtype(default)
+    try:
+        models = kiln.load(llama.manifest), kiln.fill(kiln.load(llama.manifest, device="meta"), llama.manifest)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for model in models:
+        assert_holds(model, stored)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
 def test_fill_serves_both_ends_of_a_tie_that_to_empty_undid(kiln, llama, stored):
     assert_holds(kiln.fill(kiln.load(llama.manifest, device="meta").to_empty(device="cpu"), llama.manifest), stored)
 

@@ -30,10 +30,10 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
     kind: Callable[[], nn.Module] = import_source(source).Model
     if not manifest.plugins:
         with torch.device("meta"):
-            return kind()
+            return _in_stored_dtypes(kind(), manifest)
     # A plugin may compute buffers that are not stored, which only a real constructor gives values to.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = kind()
+        model = _in_stored_dtypes(kind(), manifest)
     if not on_meta:
         return model
     stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
@@ -44,6 +44,15 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
 def materialize(model: nn.Module, device: Device) -> None:
     """Moves a module to `device`. What was on meta gets memory that holds nothing yet."""
     _convert(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+
+
+def _in_stored_dtypes(model: nn.Module, manifest: Manifest) -> nn.Module:
+    """Constructors follow `torch.set_default_dtype`, and filling would then round the weights without a word."""
+    if torch.get_default_dtype() is not torch.float32:
+        state = model.state_dict(keep_vars=True)
+        dtypes = {id(state[each.name]): getattr(torch, each.dtype) for each in manifest.tensors if each.name in state}
+        _convert(model, lambda tensor: tensor.to(dtypes.get(id(tensor), tensor.dtype)))
+    return model
 
 
 def _convert(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:

@@ -117,7 +117,8 @@ def _read(shares: list[_Share], manifest: Manifest, blobs: Blobs) -> None:
 
 
 def _state(model: nn.Module) -> dict[str, torch.Tensor]:
-    if isinstance(model, nn.parallel.DistributedDataParallel):
+    model = getattr(model, "_orig_mod", model)  # torch.compile goes around DDP as often as within it.
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         model = model.module
     return {key.replace(_WRAPPER_ATTRIBUTE, ""): value for key, value in model.state_dict(keep_vars=True).items()}
 
