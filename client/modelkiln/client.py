@@ -18,6 +18,7 @@ from modelkiln.requests import (
     BuildOptions,
     SourceOptions,
     Spec,
+    as_text,
     compile_order,
     is_digest,
     model_source,
@@ -199,13 +200,13 @@ class Client:
 
     def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
         """What a node's type may name, and the presets; or only what can fill a slot of one role."""
-        request = compiler_pb2.ListComponentsRequest(role=role or "")
+        request = compiler_pb2.ListComponentsRequest(role=as_text(role or ""))
         with self._operation(timeout) as operation:
             return Registry.from_proto(operation.call(lambda stub: stub.ListComponents, request))
 
     def get_component(self, name: str, *, timeout: float | None = None) -> ComponentInfo:
         """By "name", "role/name" or "name@version", with the JSON Schema of its params."""
-        request = compiler_pb2.GetComponentRequest(name=name)
+        request = compiler_pb2.GetComponentRequest(name=as_text(name))
         with self._operation(timeout) as operation:
             return ComponentInfo.from_proto(operation.call(lambda stub: stub.GetComponent, request).component)
 

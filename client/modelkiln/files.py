@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -51,6 +52,10 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def digest_of_file(path: Path) -> str:
+    """For a file that is to be read again, as a pipe cannot be."""
+    with file_errors("read", path):
+        if not stat.S_ISREG(mode := path.stat().st_mode):
+            raise OSError("it is a folder" if stat.S_ISDIR(mode) else "it is read twice, so it must be a regular file")
     with file_errors("read", path), path.open("rb") as file:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 

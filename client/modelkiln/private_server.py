@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO
 
 from modelkiln.errors import InvalidRequestError, UnavailableError
-from modelkiln.settings import Settings, StrPath
+from modelkiln.settings import Settings, StrPath, full_path
 
 _SERVER_EXTRA = ("grpc_health", "grpc_reflection", "networkx", "numpy", "pydantic", "torch", "yaml")
 _EXIT_SECONDS = 10
@@ -65,7 +65,7 @@ class PrivateServer:
         arguments = [f"--allow-factory={factory}" for factory in options.allow_factories]
         arguments += [f"--allow-model={model}" for model in options.allow_models]
         if options.cache_dir is not None:
-            arguments.append(f"--cache-dir={Path(options.cache_dir).expanduser().absolute()}")
+            arguments.append(f"--cache-dir={full_path(options.cache_dir)}")
         environment = dict(os.environ)
         if options.allow_factories:  # The user's own classes are found where the user's own process finds them.
             environment["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in [*sys.path, "."])

@@ -92,7 +92,9 @@ def model_source(
 def validate_request(
     source: compiler_pb2.ModelSource, sizes: Mapping[str, int] | None, dtype: object, nodes: bool
 ) -> compiler_pb2.ValidateRequest:
-    checked = {name: _integer(f"the size {name}", size, -(2**63), 2**63) for name, size in (sizes or {}).items()}
+    checked = {
+        as_text(name): _integer(f"the size {name}", size, -(2**63), 2**63) for name, size in (sizes or {}).items()
+    }
     return compiler_pb2.ValidateRequest(source=source, sizes=checked, dtype=_dtype(dtype), include_nodes=nodes)
 
 
@@ -111,7 +113,7 @@ def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     formats = [formats] if isinstance(formats, str) else formats
     if isinstance(spec, Manifest) or is_digest(spec):
-        if given := [name for name, value in options.items() if value]:
+        if given := [name for name, value in options.items() if value or name == "seed"]:
             raise InvalidRequestError(f"a manifest fixes the whole build, so {given[0]} cannot be given with it")
         return pinned_order(spec.digest if isinstance(spec, Manifest) else spec, formats)
     source = model_source(spec, options.get("overrides"), options.get("libraries"))
@@ -128,7 +130,7 @@ def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options:
     request.checkpoint.digest = digest_of_file(Path(weights))
     request.checkpoint.partial = partial
     for old, new in renames.items():
-        request.checkpoint.renames.add(from_prefix=old, to_prefix=new)
+        request.checkpoint.renames.add(from_prefix=as_text(old), to_prefix=as_text(new))
     return Order(request, Path(weights).absolute())
 
 
@@ -149,12 +151,12 @@ def _document(source: object) -> compiler_pb2.Document:
             name, data = os.fspath(source), read_file(Path(source))
         case _:
             raise TypeError(f"expected a path, a preset's name, a dict or a built spec, not {type(source).__name__}")
-    return compiler_pb2.Document(name=_text(name), content=data)
+    return compiler_pb2.Document(name=as_text(name), content=data)
 
 
 def _override(key: str, value: object) -> compiler_pb2.Override:
     if isinstance(value, YamlText):
-        return compiler_pb2.Override(key=_text(key), text=_text(value))
+        return compiler_pb2.Override(key=as_text(key), text=as_text(value))
     from modelkiln.builder.values import write_value
 
     try:
@@ -179,7 +181,7 @@ def _plain(value: object) -> object:
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
-def _text(value: str) -> str:
+def as_text(value: str) -> str:
     """File names and arguments may hold bytes that are not text, which protobuf refuses."""
     return value.encode(errors="replace").decode()
 

@@ -52,7 +52,7 @@ class Settings:
 
 
 def _address(value: str) -> str:
-    if not isinstance(value, str) or value.startswith(("http://", "https://")):
+    if not isinstance(value, str) or value.startswith(("http://", "https://")) or not value.strip().isprintable():
         raise ValueError
     return value.strip()
 
@@ -64,8 +64,9 @@ def _token(value: str) -> str:
     return token
 
 
-def _path(value: StrPath) -> Path:
-    return Path(value).expanduser().absolute()
+def full_path(value: StrPath) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path.expanduser raises
 
 
 def _seconds(value: float | str) -> float:
@@ -84,10 +85,10 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "server": (_address, "HOST:PORT, with no http:// or https://"),
     "token": (_token, "one line of ASCII text"),
     "tls": (lambda value: _TRUTHS[str(value).lower()], "true or false"),
-    "ca_cert": (_path, "a path"),
-    "client_cert": (_path, "a path"),
-    "client_key": (_path, "a path"),
+    "ca_cert": (full_path, "a path"),
+    "client_cert": (full_path, "a path"),
+    "client_key": (full_path, "a path"),
     "timeout": (_seconds, "a number of seconds above 0"),
     "retries": (_count, "a whole number, 0 or more"),
-    "local_cache": (_path, "a path"),
+    "local_cache": (full_path, "a path"),
 }

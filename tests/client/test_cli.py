@@ -117,6 +117,11 @@ def test_compile_takes_a_checkpoint(cli, tmp_path):
         (["compile", MISH, "-o", "-"], 2, "it takes a folder"),
         (["convert", ""], 1, "error: cannot read the spec: its name is empty\n"),
         (["registry", "show", "Dropuot"], 1, "did you mean Dropout?"),
+        (["compile", "sha256:" + "0" * 64, "--seed", "0"], 1, "so seed cannot be given with it"),
+        (["registry", "show", "caf\udce9"], 1, "there is no component named 'caf?'"),
+        (["validate", MISH, "--server", "caf\udce9"], 2, "server must be HOST:PORT"),
+        (["convert", MISH, "--ca-cert", "~no-such-user/ca.pem"], 1, "~no-such-user/ca.pem: no such file"),
+        (["library", "add", "~no-such-user/layers"], 1, "~no-such-user/layers is not a folder"),
     ],
 )
 def test_failures_have_a_message_and_an_exit_code(cli, tmp_path, arguments, status, message):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import pickle
 
 import numpy as np
@@ -62,6 +63,7 @@ def test_overrides_take_numpy_values_and_keep_strings_as_strings(kiln):
     spec = chain(linear("fc", "$(len(label) * width)"), params={"label": "a", "width": 1})
     report = kiln.validate(spec, overrides={"label": "null", "width": np.int64(3)})
     assert report.outputs[0].shape == ["B", 12]
+    assert kiln.validate(spec, overrides={"fc.bias": np.False_}).parameter_count == 8
 
 
 def test_a_library_supplies_blocks(kiln):
@@ -101,6 +103,7 @@ def test_an_invalid_spec_is_a_report_from_validate_and_an_error_from_compile(kil
         (MISH, {"partial": True}, "apply to weights, and none were given"),
         (MISH.read_text(), {}, r"pass a spec's text as Document\(text\)"),
         ("sha256:12", {}, "expected a manifest or its digest, not 'sha256:12'"),
+        ("sha256:" + "0" * 64, {"seed": 0}, "a manifest fixes the whole build, so seed cannot be given with it"),
         ("sha256:" + "0" * 64, {"seed": 1}, "a manifest fixes the whole build, so seed cannot be given with it"),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
@@ -171,6 +174,22 @@ def test_a_checkpoint_is_uploaded_once_and_renamed(server_address, tmp_path):
             kiln.compile(chain(linear("fc", 512), linear("head", 2)), **options)
     assert torch.equal(load_file(tmp_path / "out" / "model.safetensors")["fc.weight"], trained["net.weight"])
     assert torch.equal(model.fc.bias, trained["net.bias"])
+
+
+def test_an_error_in_a_progress_callback_is_the_callers_own_during_an_upload(kiln, tmp_path):
+    def progress(event):
+        if event.stage == "uploading":
+            raise KeyError(event.stage)
+
+    save_file({"fc.weight": torch.rand(1024, 1024)}, path := tmp_path / "new.safetensors")
+    with pytest.raises(KeyError, match="uploading"):
+        kiln.compile(MISH, weights=path, progress=progress)
+
+
+def test_a_pipe_is_refused_as_weights_without_waiting_for_a_writer(kiln, tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with pytest.raises(FileError, match="it must be a regular file"):
+        kiln.compile(MISH, weights=path)
 
 
 def test_a_pickle_is_refused_as_weights(kiln, tmp_path):

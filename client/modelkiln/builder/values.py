@@ -13,6 +13,7 @@ Shape: TypeAlias = Sequence[int | str | EllipsisType] | str
 """Sizes, size names, `"_"` and `...`; or one `$` value that gives the whole list."""
 
 _MAX_NESTING = 32
+_NUMPY_BOOLS = {"numpy.bool", "numpy.bool_"}  # Unlike its numbers, they belong to no class of Python's.
 _REASONS = {
     "torch.nn.modules.module.Module": "a live module, which a spec cannot hold: make it a layer of its own",
     "torch.Tensor": "a tensor, which a spec cannot hold: pass a list, or load it from a checkpoint",
@@ -55,7 +56,9 @@ def write_value(value: object, what: str, finite: bool = False, depth: int = 0) 
                 for key, item in value.items()
             ]
             return spec_pb2.Value(map_value=spec_pb2.ValueMap(entries=entries))
-    classes = (f"{kind.__module__}.{kind.__qualname__}" for kind in type(value).__mro__)
+    classes = [f"{kind.__module__}.{kind.__qualname__}" for kind in type(value).__mro__]
+    if not _NUMPY_BOOLS.isdisjoint(classes):
+        return spec_pb2.Value(bool_value=bool(value))
     other = f"of type {type(value).__name__}, and a spec holds only None, bools, numbers, strings, lists and dicts"
     raise TypeError(f"{what} is {next((_REASONS[name] for name in classes if name in _REASONS), other)}")
 

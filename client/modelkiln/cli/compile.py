@@ -52,7 +52,9 @@ def compile_spec(
         typer.Option("--format", "-f", metavar="FORMAT", help=f"Any of {', '.join(Format)}; the first by default."),
     ] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")] = Path("out"),
-    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same weights.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The same seed gives the same weights; 0 by default.")
+    ] = None,
     dtype: DtypeOption = None,
     mode: Annotated[Mode | None, typer.Option(help="For formats that fix one; eval by default.")] = None,
     check_inputs: Annotated[
@@ -73,13 +75,14 @@ def compile_spec(
     as_json: JsonOption = False,
 ) -> None:
     """Build a model, and write its files and manifest.json."""
-    if not 0 <= seed < 2**64:
+    if seed is not None and not 0 <= seed < 2**64:
         raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
     if weights is None and (rename or partial):
         raise typer.BadParameter("it needs --weights", param_hint="--rename" if rename else "--partial")
     if str(output) == "-":
         raise typer.BadParameter("it takes a folder, since a build has several files", param_hint="--output")
     renames = parse_pairs("--rename", "OLD=NEW", rename, may_be_blank=True)
+    seeding: dict[str, Any] = {} if seed is None else {"seed": seed}  # A digest takes none, not even 0.
     try:
         with server.connect() as kiln, progress_bars() as progress:
             result = kiln.compile(
@@ -87,13 +90,13 @@ def compile_spec(
                 formats,
                 output=output,
                 progress=progress,
-                seed=seed,
                 dtype=dtype,
                 mode=mode,
                 check_inputs=check_inputs,
                 weights=weights,
                 renames=renames,
                 partial=partial,
+                **seeding,
                 **source.arguments(),
             )
     except ModelkilnError as error:

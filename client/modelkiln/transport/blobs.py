@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from modelkiln.digests import Hasher
-from modelkiln.errors import FileError, IntegrityError
+from modelkiln.errors import IntegrityError
 from modelkiln.files import CHUNK_BYTES, PartialFile, file_errors, read_chunks
 from modelkiln.manifest import FileInfo
 from modelkiln.transport.local_cache import LocalCache
@@ -37,7 +37,7 @@ class Blobs:
     def upload(self, path: Path, digest: str) -> None:
         with file_errors("read", path):
             total = path.stat().st_size
-        unreadable: list[FileError] = []
+        failures: list[Exception] = []
 
         def requests() -> Iterator[WriteArtifactRequest]:
             yield WriteArtifactRequest(digest=digest)
@@ -47,14 +47,14 @@ class Blobs:
                     yield WriteArtifactRequest(data=chunk)
                     sent += len(chunk)
                     self._operation.report_progress(Progress("uploading", path.name, sent, total))
-            except FileError as error:  # This runs in a thread of gRPC's, which would only log it.
-                unreadable.append(error)
+            except Exception as error:  # The file's or the callback's, in a thread of gRPC's, which would only log it.
+                failures.append(error)
 
         try:
             self._operation.send(lambda stub: stub.WriteArtifact, requests)
         finally:
-            if unreadable:
-                raise unreadable[0]
+            if failures:
+                raise failures[0]
 
     def complete(self, file: FileInfo, partial: PartialFile) -> None:
         """Appends whatever `partial` lacks, and checks the whole against the digest."""

@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 
+from modelkiln.settings import full_path
 from modelkiln.text import plural, printable
 from modelkiln_service.folders import user_cache_dir
 from modelkiln_service.registry import LibraryStatus, Registry, RegistrySettings
@@ -69,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     adding = commands.add_parser("add", help="Trust a folder, and import it.")
     for command in (adding, commands.add_parser("remove", help="Stop using a folder.")):
-        command.add_argument("folder", metavar="PATH", type=lambda text: Path(text).expanduser().resolve())
+        command.add_argument("folder", metavar="PATH", type=lambda text: full_path(text).resolve())
     listing = commands.add_parser("list", help="Show the folders and the installed libraries, with any errors.")
     listing.add_argument("--json", action="store_true", help="Print a line of JSON for each library.")
     for command in (adding, listing):

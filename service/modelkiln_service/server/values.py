@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from modelkiln.settings import full_path
+
 _UNITS = {"": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -65,10 +67,6 @@ def _switch(text: str) -> bool:
     return _TRUTHS[text.lower()]
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
-
-
 def _log_level(text: str) -> str:
     if text.lower() not in _LOG_LEVELS:
         raise ValueError(f"one of {', '.join(_LOG_LEVELS)}")
@@ -80,7 +78,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 def _paths(text: str) -> tuple[Path, ...]:
-    return tuple(map(_path, _names(text)))
+    return tuple(map(full_path, _names(text)))
 
 
 class Kind(NamedTuple):
@@ -91,7 +89,7 @@ class Kind(NamedTuple):
 
 
 ADDRESS, URL, LEVEL = Kind(_address, "HOST:PORT"), Kind(str, "URL"), Kind(_log_level, "LEVEL")
-FILE, FOLDER, SWITCH = Kind(_path, "FILE"), Kind(_path, "DIR"), Kind(_switch, "")
+FILE, FOLDER, SWITCH = Kind(full_path, "FILE"), Kind(full_path, "DIR"), Kind(_switch, "")
 BYTES, SECONDS = Kind(_bytes, "SIZE"), Kind(_seconds, "SECONDS")
 COUNT, POSITIVE = Kind(_whole(0), "N"), Kind(_whole(1), "N")
 NAMES, PATHS = Kind(_names, "NAME", is_list=True), Kind(_paths, "PATH", is_list=True)
