@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from modelkiln import Client
-from tests.registry.helpers import one_node, write
+from tests.registry.helpers import direct, one_node, write
 from tests.support import EXAMPLES
 
 pytestmark = pytest.mark.integration
@@ -119,3 +119,81 @@ def test_a_layer_that_crashes_is_named_and_takes_down_only_its_worker(tmp_path):
         assert (failure.code, failure.message) == ("plugin-failed", f"node n {message}")
         (error,) = kiln.validate(one_node("fatal", shape=["B", 5])).diagnostics
         assert (error.code, error.message) == ("plugin-failed", f"node n (fatal) {message}")
+
+
+def test_a_build_follows_an_edit_of_a_librarys_data_or_of_a_folder_that_it_links_to(tmp_path):
+    source = """
+        from pathlib import Path
+        from modelkiln.plugins import LayerDefinition, layer
+        from .common import SHIFT
+
+        @layer("tabled")
+        class Tabled(LayerDefinition):
+            def build(self, context):
+                from torch import nn
+                return nn.PReLU(init=float(Path(__file__).with_name("slope.txt").read_text()) + SHIFT)
+    """
+    package = write(tmp_path / "library" / "tabled" / "__init__.py", source)
+    (package / "common").symlink_to(write(tmp_path / "common" / "__init__.py", "SHIFT = 0"))
+    (package / "data").mkdir()
+    (package / "data" / "loop").symlink_to(package)
+    write(package / "slope.txt", "1")
+    with server(tmp_path, "--library-folder", package.parent) as address, Client(address) as kiln:
+
+        def slope():
+            return kiln.read_tensors(kiln.compile(one_node("tabled")).manifest, "n.weight")["n.weight"].item()
+
+        assert slope() == 1
+        write(package / "slope.txt", "2")
+        assert slope() == 2
+        write(tmp_path / "common" / "__init__.py", "SHIFT = 10")
+        assert slope() == 12
+        write(package / "run.log", "a line")
+        assert kiln.compile(one_node("tabled")).cache_hit
+
+
+def test_a_layers_tensors_are_cast_alike_everywhere_or_it_is_refused(tmp_path, monkeypatch):
+    source = """
+        import numpy, torch
+        from torch import nn
+
+        class FromNumpy(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight = nn.Parameter(torch.tensor(numpy.random.rand(4, 4)))
+                self.register_buffer("shift", torch.tensor(numpy.ones(4)), persistent=False)
+
+            def forward(self, x):
+                return x @ self.weight + self.shift
+
+        class Spectral(nn.Module):
+            def __init__(self, stored: bool):
+                super().__init__()
+                self.register_buffer("turn", torch.full((3,), 1j), persistent=stored)
+
+            def forward(self, x):
+                return torch.fft.irfft(torch.fft.rfft(x) * self.turn)
+
+        class Viewing(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.weight = nn.Parameter(torch.randn(4))
+                self.row = self.weight.detach().view(1, 4)
+
+            def forward(self, x):
+                return x * self.row
+    """
+    monkeypatch.syspath_prepend(folder := write(tmp_path / "library" / "kiln_casts.py", source))
+    with server(tmp_path, "--library-folder", folder) as address, Client(address) as kiln:
+
+        def refusal(spec, dtype="float32"):
+            (error,) = kiln.validate(spec, dtype=dtype).errors
+            return error.message
+
+        x = torch.randn(2, 4)
+        for spec in (direct("kiln_casts:FromNumpy"), direct("kiln_casts:Spectral", False)):
+            kiln.compile(spec, ["torchscript"], output=tmp_path / "out")
+            torch.testing.assert_close(kiln.load(spec)(x), torch.jit.load(tmp_path / "out" / "model.pt")(x))
+        assert "has turn in torch.complex64, which a model cannot hold" in refusal(direct("kiln_casts:Spectral", True))
+        assert "whose imaginary part" in refusal(direct("kiln_casts:Spectral", False, dtype="float64"), "float64")
+        assert "keeps random values outside its state dict" in refusal(direct("kiln_casts:Viewing"))

@@ -27,7 +27,11 @@ SPEC_SUFFIXES = (".yaml", ".yml")
 
 _PRESETS = "presets"
 _TOP_LEVEL_KEY = re.compile(rb"^(?:\xef\xbb\xbf)?(\w+):", re.MULTILINE)
-_WATCHED_SUFFIXES = (".py", ".so", ".pyd", ".json", ".toml", *SPEC_SUFFIXES)
+_CODE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
+_TEXT_SUFFIXES = (".json", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", *SPEC_SUFFIXES)
+_ARRAY_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".pkl", ".bin", ".h5")
+# Not every file: a log or a lock that is kept in a package would make each build find its library changed.
+_WATCHED_SUFFIXES = (*_CODE_SUFFIXES, *_TEXT_SUFFIXES, *_ARRAY_SUFFIXES)
 _NOT_LIBRARY_CODE = ("__*", "setup", "conftest", "noxfile", "test", "tests", "test_*", "*_test")
 
 
@@ -113,7 +117,13 @@ def files(location: Location) -> Iterator[str]:
     for root in map(str, location.roots):
         if root.endswith(_WATCHED_SUFFIXES):
             yield root
-        for folder, subfolders, names in os.walk(root):
+        seen = set()
+        # Imports follow links, so this does too, and enters a folder once however many of them lead to it.
+        for folder, subfolders, names in os.walk(root, followlinks=True):
+            if (real := os.path.realpath(folder)) in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
             subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__pycache__")))
             yield from (f"{folder}{os.sep}{name}" for name in sorted(names) if name.endswith(_WATCHED_SUFFIXES))
 
@@ -135,12 +145,18 @@ def fingerprint(location: Location) -> str:
 @lru_cache(maxsize=256)
 def _fingerprint(location: Location, stamped: tuple[Stamp, ...]) -> str:
     contents = []
-    for name, *_ in stamped:
-        path = Path(name)
+    for stamp in stamped:
+        path = Path(stamp[0])
         root = next(root for root in location.roots if path.is_relative_to(root))
         with suppress(OSError):
-            content = path.read_bytes()
             # Specs are often kept beside the layers that they use, and editing one does not change the library.
-            if path != root or path.suffix not in SPEC_SUFFIXES or is_block_library(path, content):
-                contents.append((path.relative_to(root.parent).as_posix(), hashlib.sha256(content).hexdigest()))
+            if path != root or path.suffix not in SPEC_SUFFIXES or is_block_library(path, path.read_bytes()):
+                contents.append((path.relative_to(root.parent).as_posix(), _file_digest(stamp)))
     return digest([location.modules, contents])[:16]
+
+
+@lru_cache(maxsize=4096)
+def _file_digest(stamp: Stamp) -> str:
+    """A library's data may be large, and is not read again for each edit of its code."""
+    with Path(stamp[0]).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

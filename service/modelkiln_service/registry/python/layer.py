@@ -134,7 +134,8 @@ class PythonLayer(Component):
         return self.probed.weights if self.probed else ()
 
     def constructor(self, dtype: DType) -> Expr:
-        return self.creation()
+        """A model in another dtype is cast as a whole. A module may hold float64 too, as a tensor from NumPy is."""
+        return code.expr("module.float()", module=self.creation()) if dtype is DType.FLOAT32 else self.creation()
 
     def call(self, call: Call) -> Expr:
         if self.probed and (picker := _PICKERS.get(self.probed.access)):

@@ -86,9 +86,8 @@ class Prober:
         with suppress(Exception, SystemExit):
             if not self._subject.is_held_by_its_state_dict(run.values):
                 message = "keeps random values outside its state dict, so no two copies of the model would agree"
-                problems.append(
-                    Problem(Code.PLUGIN_FAILED, message, "keep them in a persistent buffer: register_buffer")
-                )
+                hint = "keep them in a persistent buffer (register_buffer), and make any view of a weight in forward"
+                problems.append(Problem(Code.PLUGIN_FAILED, message, hint))
         if problems:
             raise Problems(problems)
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy
@@ -102,7 +103,9 @@ class Subject:
         def results(seed: int, state: Mapping[str, Any]) -> list[torch.Tensor]:
             with seeded(seed):
                 module = make(self.constructor, self.dtype).eval()
-            module.load_state_dict(state)
+            # As builds and clients give a module its weights: in new memory, and past any hook of load_state_dict.
+            for name, tensor in module.state_dict(keep_vars=True).items():
+                tensor.data = state[name].clone()
             with seeded(0):
                 return list(unpack(self._run(module, [t.clone() for t in tensors]), self.output_names)[2].values())
 
@@ -186,6 +189,12 @@ def make(constructor: Expr, dtype: DType) -> nn.Module:
     module = evaluated(constructor)
     if not isinstance(module, nn.Module):
         raise Problem(Code.PLUGIN_FAILED, f"made a {type(module).__name__}, where an nn.Module is needed")
+    if dtype is DType.FLOAT32:
+        return module.float()
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        if tensor.is_complex():
+            message = f"has {name} in {tensor.dtype}, whose imaginary part a cast to {dtype} would drop"
+            raise Problem(Code.PLUGIN_FAILED, message, "hold it as real pairs: torch.view_as_real")
     return module.to(getattr(torch, dtype))
 
 
