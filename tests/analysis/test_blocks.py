@@ -551,3 +551,77 @@ blocks: {{Double: {{inputs: {{x: {{}}, spare: {{optional: true}}}}, nodes: [{{ex
 nodes: [{{id: a, type: Double, inputs: {inputs}, repeat: 4, when: $(index != 2)}}]
 """)
     assert torch.equal(model(X), 8 * X)
+
+
+def test_a_formula_chains_and_hands_on_the_value_that_it_names_first():
+    formula = 'expr: "2 * rnn + rnn.h_n[0][:, None]"'
+    model = checked(
+        f"""
+modelkiln: 1
+inputs: {{x: {{shape: [B, T, 4]}}}}
+nodes:
+  - {{id: rnn, type: GRU, params: {{hidden_size: 4, batch_first: true}}}}
+  - {{id: twice, {formula}, repeat: 2}}
+  - {{id: never, {formula}, when: false}}
+outputs: {{twice: twice, never: never}}
+""",
+        X[None],
+    )
+    steps, last = model.rnn(X[None])
+    torch.testing.assert_close(model(X[None]), (4 * steps + 3 * last[0][:, None], steps))
+
+
+def test_a_list_in_a_repeated_formula_is_not_what_chains():
+    model = checked(f"""
+nodes:
+  - {{id: fc, {LINEAR}, repeat: 2, chain: false}}
+  - {{expr: "fc[:][index] * x", repeat: 2}}
+""")
+    torch.testing.assert_close(model(X), model.fc[1](X) * model.fc[0](X) * X)
+
+
+def test_a_repeated_formula_carries_results_that_are_named_like_its_operands():
+    model = checked("""
+nodes:
+  - {id: v, expr: cos(x)}
+  - {id: steps, expr: "[x + v, v - x]", outputs: [x, v], repeat: 3}
+  - expr: steps.x * steps.v
+""")
+    x, v = X, X.cos()
+    for _ in range(3):
+        x, v = x + v, v - x
+    torch.testing.assert_close(model(X), x * v)
+
+
+def test_uses_of_a_shared_block_may_split_into_different_numbers_of_pieces():
+    model = checked("""
+blocks:
+  Front:
+    nodes:
+      - {id: parts, type: Split, params: {split_size_or_sections: 2, dim: 1}}
+      - {id: fc, type: Linear, inputs: parts.0, params: {out_features: 6}}
+nodes: [{id: front, type: Front, repeat: 2, share: front}]
+""")
+    fc = model.front[0].fc
+    assert model.front[1].fc is fc
+    torch.testing.assert_close(model(X), fc(fc(X[:, :2])[:, :2]))
+
+
+def test_one_attention_module_may_be_called_with_and_without_is_causal():
+    model = checked(
+        """
+modelkiln: 1
+inputs: {x: {shape: [T, 4]}}
+nodes:
+  - {id: first, type: MultiheadAttention, params: {num_heads: 2, is_causal: true}, share: attention}
+  - {id: second, type: MultiheadAttention, params: {num_heads: 2}, share: attention}
+"""
+    )
+    y = model.first(X, X, X, attn_mask=nn.Transformer.generate_square_subsequent_mask(3))[0]
+    torch.testing.assert_close(model(X), model.first(y, y, y)[0])
+
+
+def test_an_override_beats_the_params_of_a_slots_value():
+    text = "params: {ffn: {role: feedforward, default: {name: swiglu, hidden_dim: 6}}}\nnodes: [{id: f, type: $ffn}]"
+    model = checked(text, overrides={"f.hidden_dim": 9})
+    assert {tuple(each.shape) for each in model.parameters()} == {(9, 4), (4, 9)}

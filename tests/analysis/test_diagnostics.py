@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import pytest
+import torch
 
 from modelkiln_service.analysis.outline import outline
 from modelkiln_service.diagnostics import Diagnostic
@@ -310,3 +311,77 @@ nodes:
 def test_an_override_that_reaches_into_a_slot_is_told_how_to():
     (diagnostic,) = analysed(EXAMPLES / "slots.yaml", overrides={"attention.n_heads": 2}).diagnostics
     assert diagnostic.hint == "attention is a slot, and takes its params with its name: {name: ..., n_heads: ...}"
+
+
+def test_indexing_a_node_as_if_it_were_a_list_gets_a_warning():
+    text = """
+modelkiln: 1
+inputs: {x: {shape: [B, T, 4]}}
+nodes:
+  - {id: attn, type: MultiheadAttention, params: {num_heads: 2, batch_first: true}}
+  - {id: layers, type: ReLU, repeat: 2}
+  - {id: y, expr: "x + attn[0] + layers[-1] + layers[:][0] + attn[0, :] + attn[:1] + x[0]"}
+"""
+    assert [(each.code, each.message, each.hint) for each in analysed(text).diagnostics] == [
+        (
+            "suspicious-shape",
+            "node y (formula) has `attn[0]`, which takes one sample from the batch of float32[B, T, 4]",
+            "attn is already the first output: write attn, or pick another by its port",
+        ),
+        (
+            "suspicious-shape",
+            "node y (formula) has `layers[-1]`, which takes one sample from the batch of float32[B, T, 4]",
+            "layers is the last copy's output: pick a copy with layers.0 or layers[:][i]",
+        ),
+    ]
+
+
+def test_a_list_of_outputs_cannot_take_the_name_of_another():
+    assert findings('nodes: [{id: a, type: ReLU, repeat: 2}]\noutputs: {y: "a[:]", y_0: x}') == [
+        "4 duplicate-id: the output y_0 needs the name y_0, which another output has"
+    ]
+
+
+def test_an_init_that_sharing_discards_gets_a_warning():
+    shared = "type: Linear, params: {out_features: 4}, share: s"
+    assert findings(f"nodes: [{{id: a, {shared}, repeat: 2, init: {{weight: zeros}}}}, {{id: b, {shared}}}]") == []
+    assert findings(f"nodes: [{{id: a, {shared}}}, {{id: b, {shared}, init: {{weight: zeros}}}}]") == [
+        "3 suspicious-param: node b has an init, and shares s with a, whose first values it takes"
+    ]
+
+
+def test_an_init_must_fit_the_dtype_as_in_torch():
+    text = "nodes: [{id: p, type: Parameter, params: {shape: [4]}, init: -1e9}, {expr: x + p}]"
+    with pytest.raises(RuntimeError, match="overflow"):
+        torch.nn.init.constant_(torch.zeros(4, dtype=torch.int8), 300)
+    assert findings(text.replace("Parameter, params: {", "Buffer, params: {dtype: int8, ").replace("-1e9", "300")) == [
+        "3 invalid-init: node p (Buffer) cannot initialise its tensor: int8 cannot hold 300"
+    ]
+    assert findings(text) == []
+    assert findings(text, dtype="float16") == [
+        "3 invalid-init: node p (Parameter) cannot initialise its tensor: float16 cannot hold -1e+09"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("node", "hint"),
+    [
+        ('{expr: "to(fc, torch.float32)"}', "constants and dtypes have bare names: write float32"),
+        ('{expr: "reshape(fc, [B, 4 / 2, 2])"}', "write whole numbers: `/` gives a float, and `//` an integer"),
+        (
+            '{expr: "fc(fc)"}',
+            "fc is a node, and stands for its output: wire it with `inputs`, or reuse it with `share`",
+        ),
+        (
+            '{type: Add, inputs: [fc, "x[:, 0]"]}',
+            "a ref only names a value: compute this in a node of its own, with `expr`",
+        ),
+        (
+            "{id: n, type: LayerNorm, init: ones}",
+            "only a Parameter or Buffer takes a bare initialiser: write init: {weight: ...}",
+        ),
+    ],
+)
+def test_a_habit_from_torch_gets_a_hint_of_its_own(node, hint):
+    (error,) = analysed(f"{HEAD}nodes: [{{id: fc, type: Linear, params: {{out_features: 4}}}}, {node}]").diagnostics
+    assert error.hint == hint

@@ -134,3 +134,14 @@ def test_named_pieces_of_an_axis_that_varies_are_a_constraint_on_it():
     model = built({"modelkiln": 1, "inputs": {"x": {"shape": ["B", 8]}}, "nodes": nodes})
     x = torch.randn(4, 8)
     torch.testing.assert_close(model(x), x)
+
+
+def test_a_norm_demands_nothing_of_sizes_that_are_sure_to_give_it_several_values():
+    nodes = [
+        {"id": "conv", "type": "Conv1d", "params": {"out_channels": 4, "kernel_size": 3, "stride": 2}},
+        {"id": "again", "type": "Conv1d", "params": {"out_channels": 4, "kernel_size": 3, "stride": 2}},
+        {"id": "norm", "type": "GroupNorm", "params": {"num_groups": 2}},
+    ]
+    spec = {"modelkiln": 1, "inputs": {"x": {"shape": ["B", 1, "T"]}}, "nodes": nodes}
+    assert analysed(spec).plan.constraints.describe() == ["T >= 7"]
+    assert built(spec)(torch.randn(1, 1, 7)).shape == (1, 4, 1)

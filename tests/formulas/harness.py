@@ -43,6 +43,9 @@ class Block:
     def pieces(self, name):
         return ()
 
+    def siblings(self, name):
+        return ""
+
     def anchor(self):
         tensors = (name for name, value in self.values.items() if isinstance(value, TensorType) and not value.optional)
         return next(map(self.lookup, tensors), None)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from tests.spec.helpers import SEEDS, read
 from tests.spec.peer import assert_same_as_mlnode
 from tests.spec.test_mlnode import FILES
 from tests.spec.test_torch_truth import CASES
-from tests.support import EXAMPLES, planned
+from tests.support import EXAMPLES, module_of, planned
 
 MODELS = [*(EXAMPLES / f"{name}.yaml" for name in ("llama", "mish", "resnet50", "slots")), *sorted(SEEDS.iterdir())]
 HEADER = "modelkiln: 1\ninputs: {x: [B, 6, 4]}\n"
@@ -223,3 +224,26 @@ def test_a_number_is_an_initialiser_in_both_directions():
     text = converted(HEADER + "nodes: [{id: p, type: Parameter, params: {shape: [4]}, init: 3}, {expr: x + p}]", "yaml")
     assert "init: 3" in text
     assert [tensor.weight.initialiser.value for tensor in planned(text).tensors] == [3]
+
+
+def test_a_tied_parameter_is_written_out_in_a_form_that_reads_back():
+    nodes = """nodes:
+  - {id: fc, type: Linear, params: {out_features: 4}}
+  - {id: w, type: Parameter, params: {shape: [4]}, tie: {weight: fc.bias}}
+  - expr: fc * w
+"""
+    assert planned(converted(HEADER + nodes, "yaml", expanded=True)).aliases == {"w": "fc.bias"}
+
+
+def test_an_expanded_spec_means_the_same_in_another_dtype():
+    source = """
+modelkiln: 1
+inputs: {t: {shape: [B, 4], dtype: float32}}
+nodes:
+  - expr: "to(sin(1000 * t), model_dtype) * (2 if model_dtype in [int8, int16] else 1)"
+  - {id: fc, type: Linear, params: {out_features: 4}}
+"""
+    plan = planned(converted(source, "yaml", expanded=True), dtype="bfloat16")
+    assert plan_digest(plan) == plan_digest(planned(source, dtype="bfloat16"))
+    model, t = module_of(plan), torch.randn(3, 4)
+    assert torch.equal(model(t), model.fc(torch.sin(1000 * t).bfloat16()))

@@ -14,6 +14,7 @@ from modelkiln_service.analysis.scope import Scope
 from modelkiln_service.analysis.wiring import DEFAULT_OUTPUT, EVERY_COPY
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, check_names
+from modelkiln_service.formulas.binding import BUILT_IN_NAMES
 from modelkiln_service.shapes import Symbolic
 from modelkiln_service.shapes.checker import Checker
 
@@ -39,6 +40,8 @@ class FormulaScope:
     local: Mapping[str, Wired]
     """The node's own wires, which hide the block's names."""
     inputs: Iterable[Wired]
+    chained: Mapping[str, Wired]
+    """What the copy before feeds, by ref. It replaces that one value, and not the node's other ports or its list."""
     operands: dict[str, Operand] = field(default_factory=dict)
     read: dict[str, Wired] = field(default_factory=dict)
     integers: dict[str, int] = field(default_factory=dict)
@@ -64,8 +67,8 @@ class FormulaScope:
 
     def lookup(self, name: str, port: str | None = None) -> object:
         key = f"{name}.{port}" if port else name
-        if key in self.local:
-            return self._variable(key, self.local[key])
+        if wired := self.chained.get(key) or self.local.get(key):
+            return self._variable(key, wired)
         if name in self.values:
             try:
                 return self._variable(key, self.values[name].read(port or ""))
@@ -78,7 +81,8 @@ class FormulaScope:
                     problem.hint = "leave the device out: new tensors are made on that of the block's tensors"
                 raise
         if port is not None:
-            raise Problem(Code.INVALID_FORMULA, f"reads {name}.{port}, and {name} is no node")
+            hint = f"constants and dtypes have bare names: write {port}" if port in BUILT_IN_NAMES else ""
+            raise Problem(Code.INVALID_FORMULA, f"reads {name}.{port}, and {name} is no node", hint)
         value = self.scope.find(name)
         if type(value) is int:
             self.integers[name] = value
@@ -104,6 +108,15 @@ class FormulaScope:
     def pieces(self, name: str) -> Iterable[str]:
         results = None if name in self.local else self.values.get(name)
         return results.ports if results and results.default is None and results.copies is None else ()
+
+    def siblings(self, name: str) -> str:
+        results = None if name in self.local else self.values.get(name)
+        if results is None or results.default is None:
+            return ""
+        if results.copies:
+            return f"{name} is the last copy's output: pick a copy with {name}.0 or {name}[:][i]"
+        has_several = len(results.ports) > 1
+        return f"{name} is already the first output: write {name}, or pick another by its port" if has_several else ""
 
     def anchor(self) -> Variable | None:
         usable = [w for w in (*self.read.values(), *self.inputs) if w.type and not w.type.optional]

@@ -29,7 +29,7 @@ def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
             Input(
                 name=name,
                 shape=_dims(tensor),
-                dtype=None if tensor.dtype is plan.dtype else tensor.dtype.value,
+                dtype=None if _follows_the_model(plan, name) else tensor.dtype.value,
                 optional=tensor.optional,
             )
             for name, tensor in plan.root.inputs.items()
@@ -57,6 +57,12 @@ def plan_digest(plan: Plan) -> str:
 
 def _digest(data: object) -> str:
     return "sha256:" + hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def _follows_the_model(plan: Plan, name: str) -> bool:
+    """Whether an input has whatever dtype the model is compiled in. One declared as float32 stays so in bfloat16."""
+    contract = plan.root.contracts.get(name)
+    return plan.root.inputs[name].dtype is plan.dtype and (contract is None or contract.dtype in (None, "floating"))
 
 
 def _dims(tensor: TensorType) -> tuple[int | str, ...]:
@@ -135,7 +141,7 @@ class _Flattener:
             expect=Contract(shape=_dims(next(iter(layer.outputs.values())))) if self.with_shapes else None,
             origin=origin,
             share=share,
-            tie={weight: target for weight, target in ties.items() if target} or None,
+            tie={weight or "weight": target for weight, target in ties.items() if target} or None,
             init={weight: {"name": s.name, **s.arguments} for weight, s in layer.schemes.items()} or None,
         )
 

@@ -108,7 +108,11 @@ def build_graph(
     failed = len(wiring.outputs) < max(len(block.outputs), 1)
     for position, (output, link) in enumerate(wiring.outputs):
         try:
-            results |= _output(run, output, link, values, scope, may_be_none=bool(path) and position > 0)
+            named = _output(run, output, link, values, scope, may_be_none=bool(path) and position > 0)
+            if taken := [name for name in named if name in results]:
+                hint = "the items of an output that is a list are numbered: rename one of them"
+                raise Problem(Code.DUPLICATE_ID, f"needs the name {taken[0]}, which another output has", hint)
+            results |= named
         except Problem as problem:
             about = f"the output {output.name}{f' of {path} ({block.name})' if path else ''}"
             details = {"hint": problem.hint, "expected": problem.expected, "actual": problem.actual}

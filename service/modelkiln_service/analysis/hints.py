@@ -35,7 +35,10 @@ def _whereabouts(run: Run, namespace: Namespace, name: str) -> str:
     if name == "index":
         return "index counts the copies of a node with `repeat`; hand it to a block as a param"
     if name.endswith("()"):
-        folded = name.removesuffix("()").replace("_", "").casefold()
+        called = name.removesuffix("()")
+        if run.can_search(len(block.nodes)) and any(called == node.id for node in block.nodes):
+            return f"{called} is a node, and stands for its output: wire it with `inputs`, or reuse it with `share`"
+        folded = called.replace("_", "").casefold()
         layer = next((each for each in LAYERS if each.casefold() == folded), None)
         return f"{layer} is a layer: give it a node of its own, with `type: {layer}`" if layer else ""
     if not run.can_search(len(block.nodes)):

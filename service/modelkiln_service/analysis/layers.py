@@ -10,10 +10,11 @@ from modelkiln_service.analysis.edits import Edits, arrived, descend
 from modelkiln_service.analysis.initialisation import Scheme
 from modelkiln_service.analysis.plan import Layer, Outputs, Totals
 from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
+from modelkiln_service.catalog.checks import RANGES
 from modelkiln_service.catalog.component import Component, Site
-from modelkiln_service.catalog.initialisers import Constant, Weight
+from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.spec.model import Value
 
@@ -93,7 +94,20 @@ def _scheme_for(run: Run, weight: Weight, edits: Edits) -> Scheme | None:
         elif weight.dtype and not weight.dtype.is_floating and not isinstance(scheme.initialiser((1, 1)), Constant):
             reason = f"only a constant suits {weight.dtype}"
         elif weight.trainable or not rule.is_pattern:
+            _check_range(scheme.initialiser(weight.shape), weight.dtype or run.dtype, weight.name)
             return scheme
         if not rule.is_pattern:
             raise Problem(Code.INVALID_INIT, f"cannot initialise {weight.name or 'its tensor'}: {reason}")
     return None
+
+
+def _check_range(initialiser: Initialiser, dtype: DType, name: str) -> None:
+    """torch.nn.init refuses a number that the dtype cannot hold, so model.py could not make its module."""
+    values = [initialiser.value] if isinstance(initialiser, Constant) else []
+    if isinstance(initialiser, Uniform):
+        values = [initialiser.low, initialiser.high, initialiser.high - initialiser.low]
+    low, high = RANGES.get(dtype, (-math.inf, math.inf))
+    for value in values:
+        if not low <= value <= high:
+            message = f"cannot initialise {name or 'its tensor'}: {dtype} cannot hold {value:g}"
+            raise Problem(Code.INVALID_INIT, message, f"use a value from {low:g} to {high:g}")

@@ -180,6 +180,8 @@ def _report_unmatched_rules(run: Run, spec: ModelSpec) -> None:
         else:
             code = Code.SUSPICIOUS_PARAM if rule.is_pattern else Code.INVALID_INIT
             hint = "name a parameter as the state dict does, starting from here: weight, fc.bias, @Linear.weight"
+            if not rule.key:
+                hint = "only a Parameter or Buffer takes a bare initialiser: write init: {weight: ...}"
             run.report(rule.origin, code, f"the init of {rule.key or 'this node'} matches no parameter", hint=hint)
 
 

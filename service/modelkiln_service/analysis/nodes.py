@@ -243,14 +243,23 @@ class NodeAnalyser:
         local = {port or "x": each for port, each in use.wires}
         if len(local) < len(use.wires):
             raise Problem(Code.WRONG_INPUTS, "has several inputs without names", "name them: inputs: {a: ..., b: ...}")
-        if use.previous and (first := next(iter(local), "") or join(wired.first_operand, wired.first_port)):
-            local[first] = use.previous.read("")
-        scope = FormulaScope(self.run, use.scope, self.values, local, self.inputs)
+        scope = FormulaScope(self.run, use.scope, self.values, local, self.inputs, self._chained(use, local))
         use.inputs = scope.read
         expression, use.operands, warnings = scope.bind(wired.formula)
         for warning in warnings:
             self._report(use, warning)
         return expression
+
+    def _chained(self, use: Use, local: Mapping[str, Wired]) -> dict[str, Wired]:
+        """What a formula reads from the copy before: its first result, and any that is named like an operand."""
+        wired, previous = use.wired, use.previous
+        if previous is None:
+            return {}
+        if not local and wired.first_operand:
+            self.values[wired.first_operand].read(wired.first_port)  # `parts[0]` must be written as a ref here.
+        first = next(iter(local), "") or join(wired.first_operand, wired.first_port)
+        named = {name: each for name, each in previous.other_names.items() if name in local or name in wired.needs}
+        return {first: previous.default or next(iter(previous.ports.values()))} | named
 
     def _component(self, use: Use, choice: Choice) -> Operation:
         node = use.wired.node
@@ -263,6 +272,9 @@ class NodeAnalyser:
             use.kind = definition.name
             self._report(use, Problem(Code.TYPE_CASE, f"has its type written as {choice.name}", f"write {use.kind}"))
         params = self._params(use, definition)
+        # A slot value's params beat the node's, but not an override, which would then do nothing.
+        overridden = {rule.target for rule in use.overrides if rule.sets_param and rule.target in params}
+        choice = choice._replace(params={key: item for key, item in choice.params.items() if key not in overridden})
         role = ROLES.get(definition.role or "")
         if role:
             use.inputs = self._bind(use, role.inputs) if len(use.wires) <= len(role.inputs) else {}

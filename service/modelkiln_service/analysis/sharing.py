@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from modelkiln_service import code
 from modelkiln_service.analysis.plan import Expression, Graph, Layer, Placed, Repeat, Step, Tie, join, place
 from modelkiln_service.analysis.run import AlreadyReported, Run
 from modelkiln_service.analysis.scope import Scope
+from modelkiln_service.catalog.component import Call
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.shapes import format_shape
@@ -93,6 +96,18 @@ def _holders(step: Step, key: str = "") -> list[Placed]:
     return [each for each in place(step, "", key) if isinstance(each.operation, Layer) and each.operation.weights]
 
 
+def _code(step: Step) -> object:
+    """How a block's `forward` runs the step. That may follow its inputs' types, as the pieces of a Split do."""
+    operation = step.operation
+    if isinstance(operation, Expression):
+        return ast.dump(operation.formula.code), tuple(operation.outputs)
+    if not isinstance(operation, Layer):
+        return None
+    arguments = {port: code.literal(port) for port in operation.inputs}
+    call = operation.component.call(Call(code.name("layer"), arguments, operation.inputs, operation.wanted))
+    return ast.dump(call), operation.component.layout(operation.outputs)
+
+
 def _weights(step: Step, key: str = "") -> Iterator[tuple[str, str, Weight]]:
     """With the path and the key of the node that holds each."""
     for placed in place(step, "", key):
@@ -158,8 +173,15 @@ class _Linker:
             self.run.report(origin, Code.INVALID_SHARING, message, about=f"node {path}", node=path, hint=hint)
             return True
         self.links.shared |= pairs
-        for (_, alias, weight), (_, target, _) in zip(_weights(step, key), _weights(owner, owner_key), strict=True):
+        starts_alike = True
+        for (_, alias, weight), (_, target, kept) in zip(_weights(step, key), _weights(owner, owner_key), strict=True):
             self._join(join(alias, weight.name), join(target, weight.name), weight)
+            starts_alike &= weight.initialiser == kept.initialiser
+        if step.node.init and not starts_alike:
+            path, origin = join(path, step.id), step.node.origin.at("init")
+            message = f"has an init, and shares {name} with {owner_path}, whose first values it takes"
+            hint = f"give {owner_path} the init"
+            self.run.report(origin, Code.SUSPICIOUS_PARAM, message, about=f"node {path}", node=path, hint=hint)
         return True
 
     def _differ_only_in_code(self, step: Step, other: Step) -> bool:
@@ -179,9 +201,13 @@ class _Linker:
         """Equal for steps that one module can serve."""
         operation = step.operation
         if id(operation) not in self.signatures:
-            described: object = [(inner.attribute, inner.inputs, self._signature(inner)) for inner in step.contents]
+            described: object = [
+                (inner.attribute, inner.inputs, self._signature(inner), _code(inner)) for inner in step.contents
+            ]
             if isinstance(operation, Layer):
-                described = operation.component.type_name(), operation.component.params()
+                # Params that go into each call, such as `is_causal`, are no part of the module.
+                made = operation.component.constructor(self.run.dtype)
+                described = operation.component.type_name(), ast.dump(made) if made else operation.component.params()
             elif isinstance(operation, Expression):
                 described = operation.formula.text
             elif isinstance(operation, Graph):

@@ -173,6 +173,8 @@ class _Wirer:
     def _suggest(self, ref: str) -> str:
         if (picked := re.fullmatch(r"(.+)\[([0-9]+)\]", ref)) and picked[1] in self.nodes:
             return f"write {picked[1]}.{picked[2]}"
+        if re.search(r"[(\[]| [-+*/@] ", ref.replace(EVERY_COPY, "")):
+            return "a ref only names a value: compute this in a node of its own, with `expr`"
         return suggest(ref, self.origins) if self.run.can_search(len(self.origins)) else ""
 
     def _wire_formula(self, wired: WiredNode, text: str, previous: str, stored: Container[str]) -> None:
@@ -189,8 +191,10 @@ class _Wirer:
             if name in self.nodes:
                 self.nodes[name].wanted |= {port.rpartition(".")[2] for port in wired.formula.ports.get(name, ())}
         # What flows through `gamma * x` is x, as a Parameter is never a default input.
-        wired.first_operand = next((name for name in read if name not in stored), read[0] if read else "")
-        wired.first_port = min(wired.formula.ports.get(wired.first_operand, ()), default="")
+        ports = wired.formula.first_ports
+        flowing = (name for name in ports if name in read and name not in stored)
+        wired.first_operand = next(flowing, read[0] if read else "")
+        wired.first_port = ports.get(wired.first_operand, "")
         if not wired.needs and wired.node.when is not True:
             wired.first_operand = previous
             wired.needs = [previous]

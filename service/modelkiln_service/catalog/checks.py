@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from modelkiln_service.catalog.component import Site
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
+from modelkiln_service.shapes.sizes import is_batch
 
 ANY = frozenset(DType)
 FLOATING = frozenset(dtype for dtype in DType if dtype.is_floating)
@@ -14,8 +15,7 @@ INDICES = frozenset([DType.INT32, DType.INT64])
 
 _DTYPE_CLASSES = {NUMERIC: "a numeric dtype", FLOATING: "a floating dtype"}
 _SPATIAL_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
-_BATCH_SYMBOLS = frozenset(["b", "batch", "batch_size", "bs", "bsz"])
-_RANGES: dict[DType, tuple[float, float]] = {
+RANGES: dict[DType, tuple[float, float]] = {
     DType.UINT8: (0, 2**8 - 1),
     DType.INT8: (-(2**7), 2**7 - 1),
     DType.INT16: (-(2**15), 2**15 - 1),
@@ -79,7 +79,7 @@ def floating_result(dtype: DType) -> DType:
 
 def fits(site: Site, param: str, value: float, dtype: DType) -> None:
     """A param that torch converts to the input's dtype, refusing any overflow."""
-    low, high = _RANGES.get(dtype, (value, value))
+    low, high = RANGES.get(dtype, (value, value))
     if not low <= value <= high:
         message, expected = f"has {param} {value:g}, which {dtype} cannot hold", f"from {low:g} to {high:g}"
         raise Problem(Code.INVALID_PARAM, message, f"use a value {expected}", param, "", expected, f"{value:g}")
@@ -166,7 +166,7 @@ def sequence(site: Site, port: str, *, batch_first: bool) -> tuple[Shape, Size, 
 
 def warn_if_batch_is_time(site: Site, port: str, *, batch_first: bool) -> None:
     batch, length, _ = sequence(site, port, batch_first=batch_first)
-    if str(length).casefold() in _BATCH_SYMBOLS:
+    if is_batch(length):
         shape = format_shape(site.inputs[port].shape)
         message = f"reads the batch axis {length} of {shape} as time, so samples of a batch affect each other"
         hint = f"set batch_first to {str(not batch_first).lower()}" if batch else "add a time axis with Unsqueeze"

@@ -1,6 +1,6 @@
 """Normalisation over a batch, a sample, a group of channels or the last axes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
@@ -47,8 +47,10 @@ def _normalised(site: Site, *, has_weights: bool) -> TensorType:
     return checks.of_dtype(site, checks.HALF | {site.dtype} if site.dtype is DType.FLOAT32 else (site.dtype,))
 
 
-def _needs_several(site: Site, count: Size, where: str) -> None:
-    if not site.constraints.at_least(count, 2):
+def _needs_several(site: Site, sizes: Sequence[Size], where: str) -> None:
+    # One axis that is long enough settles it, and keeps a product that always holds out of the constraints.
+    is_settled = any(site.constraints.always_at_least(size, 2) for size in sizes)
+    if not is_settled and not site.constraints.at_least(product(sizes), 2):
         wants, shape = f"more than one value {where}", format_shape(site.inputs["input"].shape)
         hint = "one value has no variance: use a larger input, or LayerNorm"
         raise checks.mismatch(site, "input", wants, expected=wants, actual=shape, hint=hint)
@@ -95,7 +97,7 @@ class _BatchNorm(_RunningNorm):
         count = product((batch, *sizes))
         # Running statistics serve a batch of one in evaluation, so a free batch size is left free.
         if not self.track_running_stats or site.constraints.bounds(count)[1] < 2:
-            _needs_several(site, count, "in each channel")
+            _needs_several(site, (batch, *sizes), "in each channel")
         return {"output": tensor}
 
     def training_obstacle(self, inputs: Mapping[str, TensorType], sizes: Constraints) -> str | None:
@@ -125,7 +127,7 @@ class _InstanceNorm(_RunningNorm):
         leading, sizes = checks.spatial(site, self.axes)
         self._check_channels(site, leading[-1])
         tensor = _normalised(site, has_weights=self.affine)
-        _needs_several(site, product(sizes), "in each channel of a sample")
+        _needs_several(site, sizes, "in each channel of a sample")
         return {"output": tensor}
 
 
@@ -151,7 +153,7 @@ class GroupNorm(Builtin):
         width = checks.multiple_of(
             site, 1, self.num_groups, param="num_groups", hint="choose a divisor of the channels"
         )
-        _needs_several(site, product((tensor.shape[0], width, *tensor.shape[2:])), "in each group")
+        _needs_several(site, (tensor.shape[0], width, *tensor.shape[2:]), "in each group")
         return {"output": tensor}
 
     def weights(self) -> Iterator[Weight]:

@@ -24,7 +24,7 @@ from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
 from modelkiln_service.shapes.checker import Checker
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
-from modelkiln_service.shapes.sizes import symbols_in
+from modelkiln_service.shapes.sizes import is_batch, symbols_in
 
 _MODEL_DTYPE = object()
 
@@ -77,7 +77,7 @@ def check_names(parsed: ParsedFormula, is_defined: Callable[[str], bool], scope:
                 pending += [*arguments, *keywords]
             case ast.Name(name):
                 if name not in BUILT_IN_NAMES and not is_defined(name):
-                    raise _unknown_name(name, None, scope)
+                    raise _unknown_name(name, scope)
             case _:
                 pending += ast.iter_child_nodes(node)
 
@@ -89,10 +89,8 @@ def _function_named(name: str) -> str:
     return name
 
 
-def _unknown_name(name: str, port: str | None, scope: Scope) -> Problem:
+def _unknown_name(name: str, scope: Scope) -> Problem:
     hint = f"call it: {name}(...)" if name in FUNCTIONS else suggest(name, scope.names())
-    if name == "torch" and port in BUILT_IN_NAMES:
-        hint = f"write {port}"
     return Problem(
         Code.UNKNOWN_NAME, f"uses {name}, which is not a node, an input, a param or a size", hint, actual=name
     )
@@ -149,8 +147,11 @@ class _Binder(Evaluator):
         if found is UNDEFINED and port is None:
             found = BUILT_IN_NAMES.get(name, UNDEFINED)
         if found is UNDEFINED:
-            raise _unknown_name(name, port, self.scope)
-        return self.checker.dtype if found is _MODEL_DTYPE else self._adopt(found)
+            raise _unknown_name(name, self.scope)
+        if found is _MODEL_DTYPE:
+            # It keeps its name in the text, so that an expanded spec can still be compiled in another dtype.
+            return Term(self.checker.dtype, code.literal(self.checker.dtype), code.name(name))
+        return self._adopt(found)
 
     def _adopt(self, found: object) -> Any:
         if isinstance(found, Variable):
@@ -204,7 +205,17 @@ class _Binder(Evaluator):
             return self._adopt(copies)
         if isinstance(node.value, ast.Name) and (ports := self.scope.pieces(node.value.id)):
             return self.subscript(self.bounded([self._lookup(node.value.id, port) for port in ports]), node)
-        return super().visit_Subscript(node)
+        whole = self.visit(node.value)
+        part = self.subscript(whole, node)
+        if isinstance(node.value, ast.Name) and not isinstance(node.slice, ast.Tuple) and _is_one_sample(part, whole):
+            self._warn_if_a_list_was_meant(node.value.id, node, whole.type)
+        return part
+
+    def _warn_if_a_list_was_meant(self, name: str, node: ast.Subscript, whole: TensorType) -> None:
+        """`attn[0]` and `layers[i]` are habits from torch. Here they give one sample, which then broadcasts."""
+        if hint := self.scope.siblings(name):
+            message = f"has {quote(node)}, which takes one sample from the batch of {whole}"
+            self.checker.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, hint))
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         condition = self._condition(node.test)
@@ -254,6 +265,8 @@ class _Binder(Evaluator):
         return comparisons[0] if len(comparisons) == 1 else reduce(both, map(conditions.as_condition, comparisons))
 
     def operate(self, op: ast.AST, *operands: Any) -> Any:
+        if isinstance(op, ast.cmpop):
+            operands = tuple(map(_with_plain_dtypes, operands))
         running = [operand for operand in operands if isinstance(operand, Term)]
         if not running:
             if isinstance(op, ast.cmpop) and None not in operands and not is_known(list(operands)):
@@ -302,6 +315,16 @@ class _Binder(Evaluator):
         if isinstance(value, Term) and isinstance(value.type, Pieces):
             return subscripts.index_pieces(value, value.type, keys)
         return super().index(value, keys)
+
+
+def _with_plain_dtypes(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_plain_dtypes(item) for item in value]
+    return value.type if isinstance(value, Term) and isinstance(value.type, DType) else value
+
+
+def _is_one_sample(part: Any, whole: Any) -> bool:
+    return is_tensor(whole) and part.type.rank < whole.type.rank and is_batch(whole.type.shape[0])
 
 
 def _are_tensors(types: Any) -> bool:

@@ -45,6 +45,8 @@ class ParsedFormula:
     """The values that it mentions, in written order. Functions are not among them."""
     ports: Mapping[str, frozenset[str]]
     """What follows each name that is written as `node.port`."""
+    first_ports: Mapping[str, str]
+    """The port, or "", with which each name is first read as one value. `name[:]` reads a list, and does not count."""
     limits: Limits
 
 
@@ -60,14 +62,19 @@ def parse_formula(text: str, limits: Limits) -> ParsedFormula:
     for node in nodes:
         _restore(node, originals)
     callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+    listed = {node.value for node in nodes if isinstance(node, ast.Subscript) and listed_name(node)}
+    port_of = {node.value: node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    first_ports: dict[str, str] = {}
     for node in nodes:
         _check(node)
         if isinstance(node, ast.Name) and node not in callees:
             names[node.id] = None
+            if node not in listed:
+                first_ports.setdefault(node.id, port_of.get(node, ""))
         elif isinstance(node, ast.Attribute):
             owner = node.value.id if isinstance(node.value, ast.Name) else listed_name(node.value)
             ports[owner] = ports.get(owner, frozenset()) | {node.attr}
-    return ParsedFormula(tree, tuple(names), ports, limits)
+    return ParsedFormula(tree, tuple(names), ports, first_ports, limits)
 
 
 def listed_name(node: ast.expr) -> str:

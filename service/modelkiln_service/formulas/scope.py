@@ -27,6 +27,9 @@ class Scope(Protocol):
     def pieces(self, name: str) -> Iterable[str]:
         """The ports of a node whose results are equals, so that `name[0]` picks one. Other names have none."""
 
+    def siblings(self, name: str) -> str:
+        """How to pick among a node's copies or outputs, if it has several and its name stands for one."""
+
     def anchor(self) -> Variable | None:
         """Some tensor that is never None, on whose device new tensors are made."""
 

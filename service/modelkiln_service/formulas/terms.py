@@ -40,7 +40,7 @@ class Pieces:
         return dict(zip(self.names or map(str, range(len(self.types))), self.types, strict=True))
 
 
-Type: TypeAlias = TensorType | Symbolic | Number | Pieces
+Type: TypeAlias = TensorType | Symbolic | Number | Pieces | DType
 
 MOST_AXES = 64
 

@@ -127,6 +127,11 @@ def add_up(counts: Mapping[Size, int]) -> Size:
     return from_terms(terms)
 
 
+def is_batch(size: Size) -> bool:
+    """Whether it has a name that people give to the batch axis. That is a guess, so it may only lead to a warning."""
+    return str(size).casefold() in ("b", "batch", "batch_size", "bs", "bsz")
+
+
 def symbols_in(sizes: Iterable[Size]) -> frozenset[str]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Symbolic)))
 

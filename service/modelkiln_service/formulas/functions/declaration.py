@@ -20,10 +20,12 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.functions.kinds import MAY_BE_NONE, Kind
 from modelkiln_service.formulas.terms import (
+    Number,
     Pieces,
     Term,
     code_of,
     describe,
+    number_kind,
     require_possible,
     require_present,
     source_of,
@@ -101,7 +103,7 @@ class Function:
             value = parameter.kind.adapt(value)
             if not (parameter.takes_none if value is None else parameter.kind.accepts(type_of(value))):
                 message = f"wants {parameter.kind.description} as {name} of {self.name}, and has {describe(value)}"
-                raise Misfit(message, matched=position)
+                raise Misfit(message, _whole_number_hint(parameter, value), matched=position)
             default = parameter.declared.default
             if type(value) is not type(default) or value != default:
                 bound[name] = value
@@ -120,6 +122,14 @@ class Function:
         """Required arguments go by position, and the others by name."""
         required = [name for name, parameter in self.parameters.items() if parameter.required]
         return [values[name] for name in required], {name: v for name, v in values.items() if name not in required}
+
+
+def _whole_number_hint(parameter: Parameter, value: Any) -> str:
+    """For `d / 2` where `d // 2` would do."""
+    items = type_of(value) if isinstance(value, list) else [type_of(value)]
+    whole = [1 if number_kind(item) is Number.FLOAT else item for item in items]
+    would_fit = parameter.kind.accepts(whole if isinstance(value, list) else whole[0])
+    return "write whole numbers: `/` gives a float, and `//` an integer" if would_fit else ""
 
 
 class Misfit(Exception):
@@ -202,4 +212,5 @@ def resolve(overloads: list[Function], arguments: list[Any], keywords: Mapping[s
         except Misfit as misfit:
             misfits.append(misfit)
     nearest = max(misfits, key=lambda misfit: misfit.matched)
-    raise Problem(Code.INVALID_FORMULA, nearest.message, nearest.hint or f"write {' or '.join(map(str, overloads))}")
+    signatures = " or ".join(dict.fromkeys(map(str, overloads)))
+    raise Problem(Code.INVALID_FORMULA, nearest.message, nearest.hint or f"write {signatures}")
