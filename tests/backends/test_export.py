@@ -170,7 +170,16 @@ def test_onnx_floors_a_negative_size(tmp_path):
     check(formula("pad(x, [0, 0, 0, -(-T // 4) * 4 - T]) * ((T - 6) // 4)"), "onnx", tmp_path, *sizes)
 
 
+@both
+@pytest.mark.parametrize(
+    "text", ["x * linspace(-1, 1, T)[:, None]", "scaled_dot_product_attention(x, x, x, scale=T ** -0.5)"]
+)
+def test_a_number_that_follows_from_a_size_is_not_frozen(text, format_name, tmp_path):
+    assert not check(formula(text), format_name, tmp_path, {"B": 1, "T": 1}, {"B": 2, "T": 9})[1]
+
+
 REWRITTEN_FOR_ONNX = [
+    *("chunk(cat([x, 2 * x]), 2)[1]", "split(cat([x, 2 * x], 1), T, 1)[1]", "floor(long(9 * x))"),
     *("cumprod(x, 1)", "cumprod(relu(x), -1)", "cumprod(long(2 * x), -1)", "hypot(1e30 * x, relu(x)) / 1e30"),
     *("lgamma(5 * x)", "digamma(abs(5 * x) + 0.1)", "logsigmoid(200 * x)", "logaddexp(200 * x, x)"),
     *("roll(x, T // 2, 1)", "roll(x, -T)", "repeat_interleave(x, T, 0)", "linspace(-1, B, T)"),

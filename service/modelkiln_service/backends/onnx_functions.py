@@ -86,9 +86,34 @@ def _linspace(start: Any, end: Any, steps: Any, **named: Any) -> Tensor:
     """Likewise only constants."""
     if not any(map(_varies, (start, end, steps))):
         return torch.linspace(start, end, steps, **named)
-    places = torch.arange(steps)
+    dtype = named.get("dtype") or torch.float32
+    places = torch.arange(steps, device=named.get("device")).to(torch.promote_types(dtype, torch.float32))
     values: Tensor = start + (end - start) * places / places.max().clamp_min(1)
-    return values.to(named.get("dtype") or values.dtype)
+    return values.to(dtype)
+
+
+def _split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
+    """Torch's translation takes a size that varies only in a list."""
+    if _varies(split_size):
+        length = input.size(dim)
+        split_size = _sections(length, split_size, int((length + split_size - 1) // split_size))
+    return torch.split(input, split_size, dim)
+
+
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    length = input.size(dim)
+    if not _varies(length):
+        return torch.chunk(input, chunks, dim)
+    return torch.split(input, _sections(length, (length + chunks - 1) // chunks, chunks), dim)
+
+
+def _sections(length: int, piece: int, count: int) -> list[int]:
+    return [*[piece] * (count - 1), length - piece * (count - 1)]
+
+
+def _rounded(usual: Callable[..., Tensor], input: Tensor, **named: Any) -> Tensor:
+    """ONNX rounds only floats."""
+    return usual(input, **named) if input.is_floating_point() or named else input.clone()
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
@@ -203,8 +228,9 @@ def _spellings(*names: str) -> list[Callable[..., Tensor]]:
     return [getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)]
 
 
-_REWRITTEN: dict[str, Callable[..., Tensor]] = {
+_REWRITTEN: dict[str, Callable[..., Any]] = {
     "cdist": _cdist,
+    "chunk": _chunk,
     "cumprod": _cumprod,
     "digamma": _digamma,
     "hypot": _hypot,
@@ -215,16 +241,18 @@ _REWRITTEN: dict[str, Callable[..., Tensor]] = {
     "repeat_interleave": _repeat_interleave,
     "roll": _roll,
     "scatter_reduce": _scatter_reduce,
+    "split": _split,
 }
 _TAKE_NUMBERS = ("remainder", "__mod__", "fmod", "pow", "__pow__", "clamp", "clip")
 
-FUNCTIONS: dict[object, Callable[..., Tensor]] = {
+FUNCTIONS: dict[object, Callable[..., Any]] = {
     **{usual: substitute for name, substitute in _REWRITTEN.items() for usual in _spellings(name)},
     **{usual: partial(_of_bools, torch.logical_or, usual) for usual in _spellings("add", "__add__", "maximum")},
     **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("mul", "__mul__", "minimum")},
     **{usual: partial(_of_sizes, usual) for usual in _spellings(*_TAKE_NUMBERS)},
     **{usual: partial(_scattered, usual) for usual in _spellings("scatter", "scatter_add")},
     **{usual: partial(_joined, usual) for usual in _spellings("cat", "concat", "stack")},
+    **{usual: partial(_rounded, usual) for usual in _spellings("floor", "ceil", "round", "trunc")},
     F.logsigmoid: _logsigmoid,
     F.scaled_dot_product_attention: _attention,
     torch.where: _where,

@@ -99,7 +99,20 @@ def _batch_norm(
     return (result if bias is None else result + bias).transpose(1, -1)
 
 
-FOR_PT2: Substitutes = {F.max_pool1d: _max_pool1d}
+def _with_any_scale(attend: Callable[..., Tensor], query: Tensor, *more: Any, **named: Any) -> Tensor:
+    """Torch takes the scale for a constant, so one that follows from a size goes into the query."""
+    if isinstance(named.get("scale"), torch.SymFloat):
+        query, named["scale"] = query * named["scale"], 1.0
+    return attend(query, *more, **named)
+
+
+_ATTENTION = F.scaled_dot_product_attention
+
+FOR_PT2: Substitutes = {
+    F.max_pool1d: _max_pool1d,
+    torch.linspace: onnx_functions.FUNCTIONS[torch.linspace],
+    _ATTENTION: partial(_with_any_scale, _ATTENTION),
+}
 FOR_ONNX: Substitutes = {
     **FOR_PT2,
     **onnx_functions.FUNCTIONS,
@@ -112,6 +125,7 @@ FOR_ONNX: Substitutes = {
             ("adaptive_max_pool{}d_with_indices", _adaptive_max_pool),
         )
     },
+    _ATTENTION: partial(_with_any_scale, onnx_functions.FUNCTIONS[_ATTENTION]),
     F.batch_norm: _batch_norm,
     F.interpolate: _interpolate,
     F.rrelu: _rrelu,
