@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from modelkiln import Client, InvalidRequestError, LoadError, NotFoundError
 from tests.client.helpers import LARGE, LLAMA, TINY_LLAMA, Proxy, chain, linear, succeed
@@ -73,6 +73,17 @@ def test_buffers_scalars_and_recurrent_weights_are_filled(kiln, dtype, tmp_path)
     x = torch.randn(2, 4, 5, dtype=dtype)
     assert not model.training
     torch.testing.assert_close(model(x), lstm(model.norm(x))[0])
+
+
+def test_a_partial_load_of_a_renamed_ddp_checkpoint_logs_what_it_seeded(kiln, tmp_path, caplog):
+    trained = {"module.body.weight": torch.rand(4, 8), "module.old.weight": torch.rand(2, 4)}
+    save_file(trained, path := tmp_path / "ddp.safetensors")
+    spec = chain(linear("body", 4, bias=False), linear("head", 2))
+    model = kiln.load(spec, weights=path, renames={"module.old.": "head."}, partial=True)
+    assert torch.equal(model.body.weight, trained["module.body.weight"])
+    assert torch.equal(model.head.weight, trained["module.old.weight"])
+    (message,) = caplog.messages
+    assert "the checkpoint lacks 1 tensor: head.bias" in message
 
 
 def test_a_model_without_weights_loads(kiln):

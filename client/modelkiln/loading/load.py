@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+
 import torch
 from torch import nn
 
@@ -12,6 +14,8 @@ from modelkiln.manifest import Manifest
 from modelkiln.requests import BuildOptions, Document, Spec, compile_order
 from modelkiln.transport.builds import Build, Builds
 
+log = logging.getLogger("modelkiln")
+
 
 def load(builds: Builds, spec: Spec | Manifest, device: Device, options: BuildOptions) -> nn.Module:
     on_meta = torch.device(device).type == "meta"
@@ -21,6 +25,10 @@ def load(builds: Builds, spec: Spec | Manifest, device: Device, options: BuildOp
         model = construct(_source(builds, manifest), manifest, on_meta=on_meta)
         if not on_meta:
             fill(model, manifest, builds.blobs, device)
+            # The caller gets only the module, which does not show that weights were seeded, or became infinite.
+            for warning in manifest.warnings:
+                if warning.code.startswith("checkpoint-"):
+                    log.warning("%s", warning)
         return model.train(manifest.mode != "eval")
 
     def make_if_whole(build: Build) -> nn.Module:

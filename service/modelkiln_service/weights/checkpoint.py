@@ -119,16 +119,20 @@ def _places(plan: Plan) -> dict[str, Tensor]:
 def _destinations(keys: Iterable[str], checkpoint: Checkpoint, places: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """For each key that has one. A node may be called `module`, so that prefix goes only if nothing fits with it."""
     names = {key: checkpoint.renamed(key) for key in keys}
-    for prefix in ("", _DATA_PARALLEL):
-        destinations = {
+
+    def without(prefix: str) -> dict[str, Tensor]:
+        return {
             key: places[spelling]
             for key, name in names.items()
             for each in (_WRAPPERS.sub("", name).replace("/", "."), name)
             if (spelling := each.removeprefix(prefix)) in places
         }
-        if destinations:
-            break
-    return destinations
+
+    destinations = without("")
+    # That a key fits once it is renamed says nothing of how the file spells the rest.
+    if any(names[key] == key for key in destinations):
+        return destinations
+    return without(_DATA_PARALLEL) | destinations
 
 
 def _fits(stored: Stored, tensor: Tensor) -> bool:
