@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,6 +55,9 @@ class Settings:
 def _address(value: str) -> str:
     if not isinstance(value, str) or value.startswith(("http://", "https://")) or not value.strip().isprintable():
         raise ValueError
+    # gRPC would keep the lower 16 bits, and so call another port.
+    if (port := re.fullmatch(r"(?!unix[:-]).*:(\d+)", value.strip())) and int(port[1]) >= 1 << 16:
+        raise ValueError
     return value.strip()
 
 
@@ -82,7 +86,7 @@ def _count(value: int | str) -> int:
 
 
 _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "server": (_address, "HOST:PORT, with no http:// or https://"),
+    "server": (_address, "HOST:PORT, with no http:// or https:// and a port up to 65535"),
     "token": (_token, "one line of ASCII text"),
     "tls": (lambda value: _TRUTHS[str(value).lower()], "true or false"),
     "ca_cert": (full_path, "a path"),

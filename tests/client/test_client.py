@@ -24,7 +24,7 @@ from modelkiln import (
     Model,
     NotFoundError,
 )
-from tests.client.helpers import BROKEN, LARGE, LLAMA, MISH, TINY_LLAMA, Proxy, chain, linear
+from tests.client.helpers import BROKEN, LARGE, LLAMA, MISH, TINY_LLAMA, Proxy, chain, closed_port, linear
 
 
 def test_every_public_name_resolves():
@@ -111,6 +111,17 @@ def test_an_invalid_spec_is_a_report_from_validate_and_an_error_from_compile(kil
 def test_wrong_arguments_are_named(kiln, spec, options, message):
     with pytest.raises(InvalidRequestError, match=message):
         kiln.compile(spec, **options)
+
+
+def test_a_port_past_the_last_is_not_taken_for_another():
+    with closed_port() as address, pytest.raises(InvalidRequestError, match="a port up to 65535"):
+        Client(f"127.0.0.1:{int(address.partition(':')[2]) + 2**16}")
+
+
+def test_an_empty_authority_is_not_taken_for_the_default_roots(server_address, tmp_path):
+    (tmp_path / "ca.pem").touch()
+    with Client(server_address, ca_cert=tmp_path / "ca.pem") as kiln, pytest.raises(FileError, match="holds no PEM"):
+        kiln.server_info()
 
 
 def test_a_misspelt_option_is_not_ignored(kiln):

@@ -75,6 +75,8 @@ def test_the_registry_is_listed_and_described(server):
     assert "out_features" in json.loads(component.params_schema_json)["required"]
     with refused(StatusCode.NOT_FOUND, "there is no component named 'Conv2dd'; did you mean Conv2d?"):
         server.stub.GetComponent(pb.GetComponentRequest(name="Conv2dd"))
+    with refused(StatusCode.NOT_FOUND):
+        server.stub.GetComponent(pb.GetComponentRequest(name="Linear@2"))
     with refused(StatusCode.INVALID_ARGUMENT):
         server.stub.ListComponents(pb.ListComponentsRequest(role="hero"))
     assert wait_for(lambda: server.metric("registry_components")) > len(norms)

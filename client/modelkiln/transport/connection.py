@@ -12,9 +12,11 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import grpc
 
+from modelkiln.errors import FileError
 from modelkiln.files import read_file
 from modelkiln.private_server import PrivateServer
 from modelkiln.settings import Settings
@@ -105,7 +107,7 @@ class Connection:
             return grpc.insecure_channel(address, options)
         # Read each time, so that a channel opened later gets renewed certificates.
         paths = settings.ca_cert, settings.client_key, settings.client_cert
-        pems = [read_file(path) if path else None for path in paths]
+        pems = [_read_pem(path) if path else None for path in paths]
         return grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), options)
 
     def _close_channel(self) -> None:
@@ -118,6 +120,13 @@ class Connection:
         if self._channel is not None:
             _ABANDONED.append(self._channel.close.detach())
         self._lock, self._users, self._channel = threading.Lock(), 0, None
+
+
+def _read_pem(path: Path) -> bytes:
+    """gRPC takes an empty file for none, and would then trust its default roots in place of the one authority."""
+    if b"-----BEGIN " not in (content := read_file(path)):
+        raise FileError(f"cannot read {path}: it holds no PEM certificate or key")
+    return content
 
 
 def _after_fork_in_child() -> None:

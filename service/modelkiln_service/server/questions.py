@@ -10,10 +10,10 @@ from grpc import StatusCode
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.collector import collector_paused
-from modelkiln_service.diagnostics import DiagnosticError, Problem, suggest
+from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import ROLES, Entry
 from modelkiln_service.server.reports import write_diagnostics, write_report
-from modelkiln_service.server.status import Refusal, invalid, one_of
+from modelkiln_service.server.status import Refusal, one_of
 from modelkiln_service.server.workshop import Workshop
 from modelkiln_service.shapes import WEIGHT_DTYPES, DType
 
@@ -66,7 +66,8 @@ def get_component(data: bytes, workshop: Workshop) -> bytes:
     try:
         entry = workshop.registry.find(name)
     except Problem as problem:
-        raise invalid(f"the request {problem}; {problem.hint}".removesuffix("; ")) from None
+        code = StatusCode.NOT_FOUND if problem.code is Code.UNKNOWN_TYPE else StatusCode.INVALID_ARGUMENT
+        raise Refusal(code, f"the request {problem}; {problem.hint}".removesuffix("; ")) from None
     if entry is None:
         hint = suggest(name, [entry.name for entry in workshop.registry.entries()])
         raise Refusal(StatusCode.NOT_FOUND, f"there is no component named {name!r:.200}; {hint}".removesuffix("; "))
