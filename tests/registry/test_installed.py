@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from modelkiln import Client
+from modelkiln import Client, Input, Layer, Model
 from tests.registry.helpers import direct, one_node, write
 from tests.support import EXAMPLES
 
@@ -197,3 +197,32 @@ def test_a_layers_tensors_are_cast_alike_everywhere_or_it_is_refused(tmp_path, m
         assert "has turn in torch.complex64, which a model cannot hold" in refusal(direct("kiln_casts:Spectral", True))
         assert "whose imaginary part" in refusal(direct("kiln_casts:Spectral", False, dtype="float64"), "float64")
         assert "keeps random values outside its state dict" in refusal(direct("kiln_casts:Viewing"))
+
+
+def test_a_plain_class_gets_each_input_and_switch_as_it_was_meant(tmp_path, monkeypatch):
+    source = """
+        from torch import nn
+        from modelkiln.plugins import Contract, layer
+
+        @layer("reordered", inputs=["key", "query"])
+        class Reordered(nn.Module):
+            def forward(self, query, key):
+                return query - key
+
+        @layer("renamed", inputs={"key": None, "bias": Contract(optional=True), "query": Contract(optional=True)})
+        class Renamed(nn.Module):
+            def __init__(self, negated: bool = False):
+                super().__init__()
+
+            def forward(self, k, b=None, q=None):
+                return k if q is None else q - k
+    """
+    monkeypatch.syspath_prepend(folder := write(tmp_path / "library" / "kiln_ports.py", source))
+    x = Input("x", ["B", 1])
+    with server(tmp_path, "--library-folder", folder) as address, Client(address) as kiln:
+        for name in ("reordered", "renamed"):
+            assert kiln.load(Model(x, Layer(name)(query=x * 5, key=x)))(torch.ones(1, 1)).item() == 4
+        for spec in (one_node("renamed", {"negated": "no"}), direct("kiln_ports:Renamed", "no")):
+            (error,) = kiln.validate(spec).errors
+            assert error.message.endswith("has negated 'no', which is text")
+            assert error.hint == "make negated true or false"

@@ -61,6 +61,7 @@ class NnModule(PythonLayer):
         arguments = _by_name(args, signature["positional"] + more, kwargs)
         check_arguments(arguments)
         signatures.check_names(signature["schema"], {name: arguments[name] for name in arguments.keys() - more})
+        signatures.check_switches(signature["schema"], arguments)
         given = {cls.factory_param: factory, "args": args, "kwargs": dict(sorted(kwargs.items()))}
         return cls.model_construct(given=given, source=source, signature=signature)
 

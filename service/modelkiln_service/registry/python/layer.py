@@ -210,7 +210,13 @@ def extra_version(distribution: str, extra: str) -> str:
 
 def class_invocation(call: Call, ports: Sequence[Port], signature: Signature) -> Expr:
     """A class need not call its inputs what its ports are called, so one goes by name only where `forward` has it."""
-    optional = {port.name for port in ports if port.optional} & {name for name, *_ in signature["ports"]}
-    named = optional.union(signature["keyword_only_ports"])
-    by_position = [value for port, value in call.inputs.items() if port not in named]
+    ours, theirs = [port.name for port in ports], [name for name, *_ in signature["ports"]]
+    is_reordered = set(ours) <= set(theirs) and ours != theirs[: len(ours)]
+    named = {port.name for port in ports if port.name in theirs and (port.optional or is_reordered)}
+    named.update(signature["keyword_only_ports"])
+    order = list(call.inputs) if any(port.variadic for port in ports) else ours
+    # None holds the place of an unwired port, or the next would slide into it.
+    by_position = [call.inputs.get(port) for port in order if port not in named]
+    while by_position and by_position[-1] is None:
+        by_position.pop()
     return code.call(call.module, by_position, {port: value for port, value in call.inputs.items() if port in named})

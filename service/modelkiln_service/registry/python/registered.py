@@ -17,7 +17,7 @@ from modelkiln_service.registry.libraries import Library
 from modelkiln_service.registry.python.arguments import check_arguments, check_plain
 from modelkiln_service.registry.python.contracts import Binder
 from modelkiln_service.registry.python.layer import PythonLayer, class_invocation
-from modelkiln_service.registry.python.signatures import as_wanted, check_names
+from modelkiln_service.registry.python.signatures import as_wanted, check_names, check_switches
 from modelkiln_service.registry.roles import ROLES
 from modelkiln_service.shapes import Shape, Symbolic, TensorType, format_shape
 
@@ -57,7 +57,11 @@ class Registered(PythonLayer):
         given = {name: params[name] for name in sorted(params) if name in schema["properties"] or name not in unwanted}
         check_names(schema, given)
         # A definition's fields were written for requests, and its own validators judge them when it is probed.
-        (check_plain if is_definition else check_arguments)(given)
+        if is_definition:
+            check_plain(given)
+        else:
+            check_arguments(given)
+            check_switches(schema, given)
         source = cls.host.use(cls.library.location, cls.record["module"], cls.library.fingerprint)
         return cls.model_construct(given=given, source=source)
 

@@ -76,6 +76,17 @@ def check_names(schema: Mapping[str, Any], given: Mapping[str, object]) -> None:
         raise Problems(problems)
 
 
+def check_switches(schema: Mapping[str, Any], given: Mapping[str, object]) -> None:
+    """YAML's `no` and `off` are text, which a constructor would take for true. Other wrong types fail by themselves."""
+    problems = [
+        Problem(Code.INVALID_PARAM, f"has {name} {value!r:.80}, which is text", f"make {name} true or false", name)
+        for name, value in given.items()
+        if isinstance(value, str) and schema["properties"].get(name, {}).get("type") == "boolean"
+    ]
+    if problems:
+        raise Problems(problems)
+
+
 def as_wanted(signature: Signature, name: str | None, value: object) -> object:
     """A class that tests `isinstance(size, tuple)` would take a list for one number."""
     return tuple(value) if isinstance(value, list) and name in signature["tuples"] else value
