@@ -625,3 +625,32 @@ def test_an_override_beats_the_params_of_a_slots_value():
     text = "params: {ffn: {role: feedforward, default: {name: swiglu, hidden_dim: 6}}}\nnodes: [{id: f, type: $ffn}]"
     model = checked(text, overrides={"f.hidden_dim": 9})
     assert {tuple(each.shape) for each in model.parameters()} == {(9, 4), (4, 9)}
+
+
+def test_sizes_hold_where_a_cache_is_not_passed():
+    text = """
+modelkiln: 1
+inputs: {x: {shape: [4, T]}, past: {shape: [4, P], optional: true}}
+nodes:
+  - {id: all, expr: "x if past is None else cat([past, x], 1)"}
+  - {id: window, expr: "all[:, -2:]", expect: [4, S]}
+  - expr: sum(window, 1) / S
+"""
+    x = X.T
+    model = checked(text, x)
+    torch.testing.assert_close((model(x[:, :1]), model(x[:, :1], x)), (x[:, 0], (x[:, -1] + x[:, 0]) / 2))
+    with_conv = text + "  - {id: conv, type: Conv1d, inputs: all, params: {out_channels: 1, kernel_size: 2}}"
+    assert planned(with_conv).constraints.describe() == ["P + T >= 2"]
+
+
+def test_an_optional_context_of_attention_has_a_length_of_its_own():
+    text = """
+modelkiln: 1
+inputs: {x: {shape: [T, 4]}, context: {shape: [S, 4], optional: true}}
+nodes: [{id: attn, type: MultiheadAttention, inputs: [x, context], params: {num_heads: 2}}]
+"""
+    assert planned(text).constraints.describe() == []
+    context = torch.randn(5, 4)
+    model = checked(text, X, context, check_inputs=True)
+    expected = model.attn(X, context, context)[0], model.attn(X, X, X)[0]
+    torch.testing.assert_close((model(X, context), model(X)), expected)

@@ -145,3 +145,22 @@ def test_a_norm_demands_nothing_of_sizes_that_are_sure_to_give_it_several_values
     spec = {"modelkiln": 1, "inputs": {"x": {"shape": ["B", 1, "T"]}}, "nodes": nodes}
     assert analysed(spec).plan.constraints.describe() == ["T >= 7"]
     assert built(spec)(torch.randn(1, 1, 7)).shape == (1, 4, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("GRU", {"hidden_size": 2}),
+        ("Conv1d", {"out_channels": 2, "kernel_size": 3, "padding": 2}),
+        ("AdaptiveMaxPool1d", {"output_size": 2}),
+    ],
+)
+def test_a_layer_that_cannot_take_an_empty_slice_says_how_long_its_input_must_be(name, params):
+    cut = "x[2:]" if name == "GRU" else "permute(x[2:], 1, 2, 0)"
+    nodes = [{"expr": cut}, {"id": "layer", "type": name, "params": params}]
+    spec = {"modelkiln": 1, "inputs": {"x": {"shape": ["T", 2, 4]}}, "nodes": nodes}
+    assert analysed(spec).plan.constraints.describe() == ["T >= 3"]
+    model = built(spec)
+    model(torch.randn(3, 2, 4))
+    with pytest.raises(RuntimeError):
+        model(torch.randn(2, 2, 4))

@@ -84,9 +84,15 @@ class MultiheadAttention(Builtin):
             except Problem as problem:
                 problem.hint = f"set {param} to the width of the {role}"
                 raise
-            checks.of_shape(site, port, (*leading, actual), "there must be a value for each key")
+            if port != "query" or not self._falls_back_whole(site):
+                checks.of_shape(site, port, (*leading, actual), "there must be a value for each key")
         site.filled[param] = None if width == embed_dim else width
         return known(width)
+
+    @staticmethod
+    def _falls_back_whole(site: Site) -> bool:
+        """Whether the query replaces the key and the value together, and nothing else depends on their length."""
+        return len(site.inputs) == 2 and "attn_output_weights" not in site.wanted
 
     def weights(self) -> Iterator[Weight]:
         width = known(self.embed_dim)

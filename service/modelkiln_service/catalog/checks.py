@@ -91,10 +91,21 @@ def of_rank(site: Site, *forms: str, port: str = "input") -> TensorType:
     for form in forms:
         named = form.count(",") + 1 if form else 0
         if tensor.rank >= named - 1 if "..." in form else tensor.rank == named:
-            return tensor
+            return tensor if "..." in form else not_empty(site, port)
     wants = either(f"[{form}]" for form in forms)
     hint = "add axes with Unsqueeze or Unflatten, or remove them with Flatten or Squeeze"
     raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+
+
+def not_empty(site: Site, port: str = "input") -> TensorType:
+    """A slice such as `x[:, 1:]` may leave an axis empty, which torch's layers of images and sequences refuse."""
+    tensor = site.inputs[port]
+    for size in tensor.shape:
+        # Bounds on a size of several symbols are loose, and would give constraints that always hold.
+        if (isinstance(size, int) or len(size.symbols) == 1) and not site.constraints.at_least(size, 1):
+            wants, hint = "a tensor that is not empty", "check the slices that lead to it"
+            raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+    return tensor
 
 
 def spatial_form(axes: int) -> str:

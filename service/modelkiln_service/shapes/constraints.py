@@ -111,7 +111,20 @@ class Constraints:
 
     def always_at_least(self, size: Size, floor: Size) -> bool:
         """Whether it is known to hold already. This demands nothing."""
-        return self._is_never_negative(self.resolve(size - floor), _CASES_DEEP)
+        gap = self.resolve(size - floor)
+        return self._is_never_negative(gap, _CASES_DEEP) and not self._rests_on_optional(gap)
+
+    def _rests_on_optional(self, gap: Size) -> bool:
+        """`P + T >= 2` holds where both are sizes, but not where P counts as 0 because its input is not passed."""
+        if not self.optional or isinstance(gap, int) or self.optional.isdisjoint(gap.symbols):
+            return False
+        try:
+            bare = substitute(gap, dict.fromkeys(self.optional, 0))
+        except ZeroDivisionError:
+            return False
+        # What cannot hold without the input is asked only where the input is known to be there.
+        can_hold = isinstance(bare, Symbolic) and bounds(bare, self.domains)[1] >= 0
+        return can_hold and not self._is_never_negative(bare, _CASES_DEEP)
 
     def _is_never_negative(self, gap: Size, depth: int) -> bool:
         if isinstance(gap, int):
@@ -240,7 +253,7 @@ class Constraints:
         low, high = bounds(size, self.domains)
         if high < 0 or (exactly and low > 0):
             return False
-        if isinstance(size, int) or (low >= 0 and not exactly):
+        if isinstance(size, int) or (low >= 0 and not exactly and not self._rests_on_optional(size)):
             return True
         if exactly and any(_extrema(size)) and all(self._is_never_negative(s, _CASES_DEEP) for s in (size, -size)):
             return True
@@ -259,6 +272,8 @@ class Constraints:
                     value = symbol(name) - size * sign
                     if isinstance(value, int) or name not in value.symbols:
                         return self._define(name, value)
+        if not exactly and (only := self._only_case(size)) is not None:
+            return self._demand(only, exactly=False)
         if (relation := _Relation(size, exactly, text)) not in self._relations:
             self._relations += (relation,)
         return True
@@ -275,6 +290,16 @@ class Constraints:
                     margin = loser - value if atom.kind == "min" else value - loser
                     if winner == value or bounds(margin, self.domains)[0] > 0:
                         return winner - value, margin
+        return None
+
+    def _only_case(self, gap: Symbolic) -> Size | None:
+        """`max(T - 2, 0) - 1` is at least zero just where `T - 3` is, since the other operand never does."""
+        for atom, coefficient in _extrema(gap):
+            if (atom.kind == "max") == (coefficient > 0):
+                rest = gap - from_terms({(atom,): coefficient})
+                cases = [rest + coefficient * operand for operand in atom.operands]
+                if len(possible := [case for case in cases if bounds(case, self.domains)[1] >= 0]) == 1:
+                    return possible[0]
         return None
 
     def _without_common_factors(self, size: Size) -> Size:
