@@ -77,3 +77,12 @@ def test_a_node_whose_port_is_read_cannot_be_removed():
     x = Input("x", [2, 3, 4])
     with pytest.raises(ValueError, match=r"rnn cannot be removed while rnn\.h_n is read"):
         Model(x, Layer("GRU", "rnn", hidden_size=2)(x).port("h_n")).select("rnn").remove()
+
+
+def test_an_insertion_that_nothing_would_read_is_refused(kiln):
+    x = Input("x", ["B", "T", 4])
+    states = Layer("LSTM", "lstm", hidden_size=4, batch_first=True)(x)
+    with pytest.raises(ValueError, match=r"nothing would read a layer after lstm, which is read only as lstm\.output"):
+        Model(x, states.port("output")).select("lstm").insert_after(Layer("ReLU"))
+    both = Model(x, {"all": states, "last": states.port("h_n")})
+    assert not kiln.validate(both.select("lstm").insert_after(Layer("ReLU"))).diagnostics

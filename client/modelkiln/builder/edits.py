@@ -46,6 +46,11 @@ def remove(graph: Graph, ids: Collection[str]) -> Graph:
 
 
 def insert_after(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
+    refs = graph.refs()
+    plain = {ref.node for ref in refs if not ref.selector}
+    # Only the server knows which port is a node's first, so a ref to a port cannot be moved.
+    if missed := next((ref for ref in refs if ref.node in ids and ref.node not in plain), None):
+        raise ValueError(f"nothing would read a layer after {missed.node}, which is read only as {missed}")
     # An id would hide a param of the same name from the formulas that use it.
     taken = graph.names() | {ref.node for node in graph.nodes for ref in node.mentions()}
     nodes, moves = [], {}
