@@ -149,3 +149,8 @@ def test_a_probability_is_checked_on_each_side_of_a_choice(p):
     for text in (f"dropout(x, {p})", f"scaled_dot_product_attention(x, x, x, dropout_p={p})"):
         (diagnostic,) = analysed(one_formula(text)).diagnostics
         assert "which is not from 0 to 1" in diagnostic.message
+
+
+def test_nan_to_num_refuses_a_number_that_an_export_would_freeze():
+    (found,) = analysed(spec("nan_to_num(relu, 1 / T)")).diagnostics
+    assert "wants a fixed number as nan of nan_to_num" in found.message

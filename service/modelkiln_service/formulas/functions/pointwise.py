@@ -41,7 +41,7 @@ def logit(call: Call, input: Tensor, eps: FixedFloat | None = None) -> TensorTyp
 
 @MATHS.declare(Home.TORCH)
 def nan_to_num(
-    call: Call, input: Tensor, nan: Float = 0.0, posinf: Float | None = None, neginf: Float | None = None
+    call: Call, input: Tensor, nan: FixedFloat = 0.0, posinf: FixedFloat | None = None, neginf: FixedFloat | None = None
 ) -> TensorType:
     return input
 
