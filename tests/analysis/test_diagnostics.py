@@ -287,6 +287,12 @@ def test_what_is_no_size_gets_a_hint_of_its_own(size, hint):
     assert error.hint == hint
 
 
+@pytest.mark.parametrize(("size", "needs"), [(0, "B >= 1"), (2**63 - 1, f"B <= {2**62}")])
+def test_a_size_that_no_tensor_has_is_told_the_bound_that_it_breaks(size, needs):
+    (error,) = analysed("modelkiln: 1\ninputs: {x: [B, 4]}\nnodes: [{type: ReLU}]", sizes={"B": size}).diagnostics
+    assert error.message == f"B cannot be {size}: the model needs {needs}"
+
+
 def test_sizes_that_leave_batch_norm_one_value_get_a_warning():
     text = "blocks: {A: {nodes: [{id: bn, type: BatchNorm1d}]}}\nnodes: [{id: a, type: A, repeat: 2}]"
     assert findings(text, sizes={"B": 2}) == []

@@ -22,6 +22,7 @@ from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Pro
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import ROLES, Registry
 from modelkiln_service.shapes import Constraints, DType, TensorType, symbol
+from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.sizes import symbols_in
 from modelkiln_service.spec.model import ModelSpec
 
@@ -208,7 +209,7 @@ def _with_sizes(run: Run, spec: ModelSpec, sizes: Mapping[str, int]) -> Constrai
             run.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=suggest(name, sized.domains))
         elif not sized.equal(symbol(name), value):
             about_it = [text for text in run.constraints.describe() if name in re.findall(r"\w+", text)]
-            needs = " and ".join(about_it) if about_it and value >= 1 else f"{name} >= 1"
+            needs = f"{name} >= 1" if value < 1 else " and ".join(about_it) or f"{name} <= {LARGEST}"
             message = f"{name} cannot be {value}: the model needs {needs}"
             run.report(spec.origin.at("inputs"), Code.CONSTRAINT_BROKEN, message, expected=needs, actual=str(value))
     return sized

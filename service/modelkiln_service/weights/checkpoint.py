@@ -78,7 +78,7 @@ def check_ties(path: Path, matched: Match) -> None:
         Diagnostic(
             Code.CHECKPOINT_MISMATCH,
             f"{first} and {other} are one tensor in the model, and differ in the checkpoint",
-            hint="remove the tie from the spec, or one of the two from the checkpoint",
+            hint="remove one of the two from the checkpoint, or the tie or the rename that joins them",
         )
         for copies in matched.found.values()
         for first, *others in [copies]

@@ -103,7 +103,9 @@ def rms_norm(
 
 
 @FAMILY.declare(Home.FUNCTIONAL)
-def pad(call: Call, input: Tensor, pad: Lengths, mode: Text = "constant", value: Float | None = None) -> TensorType:
+def pad(
+    call: Call, input: Tensor, pad: Lengths, mode: Text = "constant", value: FixedFloat | None = None
+) -> TensorType:
     checks.one_of(mode, "mode", ["constant", "reflect", "replicate", "circular"])
     count, odd = divmod(len(pad), 2)
     if odd or count > input.rank:
