@@ -146,6 +146,7 @@ QUOTE = "(inside {...} and [...], a formula or ref that has commas, colons or br
         (b"a: !!python/object/apply:os.system [ls]", "1: syntax: the tag !!python/object/apply:os.system is not"),
         (b"a: {{ width }}", "1: syntax: a key is a list or a mapping (if this is a template, fill it in first)"),
         (b"a:\n    b:\n\tc: 1", "3: syntax: tabs and spaces are mixed so that the meaning depends on the width"),
+        (b"a:\n    b:\n      - c: 1\n\t- d: 2\n      - e: 3", "4: syntax: this line is indented with a tab"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -69,7 +69,12 @@ def _build_without_tabs(text: str, name: str, findings: Findings, error: yaml.YA
         except yaml.YAMLError as another:
             errors.append(another)
     if not readings:
-        raise _syntax_error(max(errors, key=_line_of_error), text, name, findings)
+        furthest = max(errors, key=_line_of_error)
+        # An indentation that is too deep is noticed only on the line after it.
+        if "\n " in text and _line_of_error(furthest) - (place := at_offset(name, text, tab.start())).line in (0, 1):
+            message = "this line is indented with a tab, and others with spaces"
+            raise findings.fatal(place, Code.SYNTAX, message, hint="indent with spaces")
+        raise _syntax_error(furthest, text, name, findings)
     try:
         if all(reading[1] == readings[0][1] for reading in readings):
             return readings[0]
