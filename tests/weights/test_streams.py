@@ -73,8 +73,12 @@ def test_rounding_is_torchs_for_ties_subnormals_overflow_and_nan(dtype):
 
 
 def test_values_past_a_dtypes_range_become_infinite(tmp_path):
-    values = weights(parameters("float16", p=([100], {"name": "uniform", "a": 1e6, "b": 1e7})), tmp_path)["p"]
-    assert values.isposinf().all()
+    # Validation refuses a uniform range that is too wide, as torch does. A normal has no ends to check.
+    wide = ([100], {"name": "normal", "std": 1e5})
+    full, half = (weights(parameters(dtype, p=wide), tmp_path)["p"] for dtype in ("float32", "float16"))
+    assert half.isposinf().any()
+    assert half.isneginf().any()
+    assert torch.equal(half, full.to(torch.float16))
 
 
 def test_the_layout_finds_each_tensor_aligned(tmp_path):
