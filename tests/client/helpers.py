@@ -56,11 +56,6 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextmanager
 def closed_port():
     """An address that is ours, and refuses every connection."""

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from modelkiln import Client
-from tests.client.helpers import EXAMPLES, MISH, Proxy, chain, free_port, linear, run, serving, succeed
+from tests.client.helpers import EXAMPLES, MISH, Proxy, chain, linear, run, serving, succeed
 
 pytestmark = pytest.mark.integration
 
@@ -47,9 +47,9 @@ def train(optimizer, steps, loss_at):
 
 
 def torchrun(*arguments, server):
-    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    launcher = Path(__file__).with_name("loopback_torchrun.py")
     environment = {"MODELKILN_SERVER": server, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return succeed(sys.executable, *launcher, f"--master-port={free_port()}", *arguments, env=environment)
+    return succeed(sys.executable, launcher, "--nproc-per-node=2", *arguments, env=environment)
 
 
 def test_the_demo_trains_through_a_private_server(tmp_path):
