@@ -72,3 +72,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # DTensor's caches keep gloo's threads alive, and one that frees a tensor while Python shuts down aborts the rank.
+    # This skips the shutdown, and with it exit handlers and flushing: close your files first.
+    os._exit(0)

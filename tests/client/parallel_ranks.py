@@ -1,5 +1,7 @@
 """Run by torchrun: shards that are columns, uneven or empty, and a module under DDP."""
 
+import os
+
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,5 +36,6 @@ with Client() as kiln:
     replicated(x * distributed.get_rank()).sum().backward()
     whole(torch.cat([x * 0, x])).sum().div(2).backward()
     torch.testing.assert_close(replicated.module.up.weight.grad, whole.up.weight.grad)
-print("agrees")
+print("agrees", flush=True)
 distributed.destroy_process_group()
+os._exit(0)  # As in examples/train_fsdp.py: gloo's threads can abort an interpreter that is shutting down.
