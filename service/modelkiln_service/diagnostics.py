@@ -82,6 +82,9 @@ class Code(StrEnum):
     BATCH_FIRST = "batch-first", "A sequence layer reads the batch axis as time.", Severity.WARNING
     SUSPICIOUS_PARAM = "suspicious-param", "A param has no effect, or not the likely one.", Severity.WARNING
     SUSPICIOUS_SHAPE = "suspicious-shape", "A shape is legal, and not the likely one.", Severity.WARNING
+    SUSPICIOUS_VALUE = "suspicious-value", "A word such as `None` or `off` is read as text.", Severity.WARNING
+    SUSPICIOUS_INIT = "suspicious-init", "An initialiser passes over a tensor that it matches.", Severity.WARNING
+    NO_DERIVATIVE = "no-derivative", "A trained path has a missing or invalid derivative.", Severity.WARNING
     OPERAND_ORDER = "operand-order", "mlnode would reorder these operands, and get another result.", Severity.WARNING
     FORMAT_CAVEAT = "format-caveat", "A file was built, with a limit that its user should know.", Severity.WARNING
     CHECKPOINT_PARTIAL = "checkpoint-partial", "A partial load seeded or ignored some tensors.", Severity.WARNING
