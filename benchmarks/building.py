@@ -33,6 +33,7 @@ from benchmarks.harness import (
     require,
     server,
 )
+from modelkiln import torch_compat
 
 _LLAMA_7B = {"vocab": 32000, "width": 4096, "hidden": 11008, "depth": 32, "heads": 32, "kv_heads": 32}
 _SAMPLING_SECONDS = 0.05
@@ -98,8 +99,8 @@ def torchscript(bench: Bench) -> Iterator[Line]:
 
     def peer(path: Path) -> None:
         with warnings.catch_warnings(action="ignore"):
-            traced = torch.jit.trace(MLnodeModel.load(path).build().eval(), torch.randn(1, 3, 224, 224))
-            torch.jit.save(traced, bench.downloads / "peer.pt")
+            traced = torch_compat.trace(MLnodeModel.load(path).build().eval(), torch.randn(1, 3, 224, 224))
+            torch_compat.save(traced, bench.downloads / "peer.pt")
 
     first, again, traced = bench.medians(
         bench.on_new_file(graphs.resnet50, cold), reseeded, bench.on_new_file(graphs.resnet50, peer)

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from modelkiln import torch_compat
 from modelkiln_service.shapes import evaluate
 from tests.support import analysed, module_of
 
@@ -143,7 +144,7 @@ def test_an_architecture_gives_the_values_and_gradients_of_plain_torch(path):
     weights = list(model.parameters())
     for weight in weights:
         torch.nn.init.normal_(weight, std=0.3)
-    scripted = torch.jit.script(model)
+    scripted = torch_compat.script(model)
     for least in (1, 5):
         sizes = {name: next(domain.upward_from(least)) for name, domain in plan.constraints.domains.items()}
         sizes = sizes if least == 1 else plan.constraints.example(sizes)

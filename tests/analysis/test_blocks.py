@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from modelkiln import torch_compat
 from modelkiln_service.analysis.flatten import flatten, plan_digest
 from modelkiln_service.analysis.outline import outline
 from modelkiln_service.catalog.initialisers import Constant, Normal, Uniform
@@ -25,8 +26,8 @@ def checked(text, *inputs, **options):
     assert plan.parameter_count == sum(parameter.numel() for parameter in module.parameters())
     assert plan.parameter_count == sum(row.parameter_count for row in outline(plan) if not row.parent)
     saved = io.BytesIO()
-    torch.jit.save(torch.jit.script(module), saved)
-    torch.testing.assert_close(torch.jit.load(io.BytesIO(saved.getvalue()))(*inputs), module(*inputs))
+    torch_compat.save(torch_compat.script(module), saved)
+    torch.testing.assert_close(torch_compat.load(io.BytesIO(saved.getvalue()))(*inputs), module(*inputs))
     flat_plan = planned(flatten(plan))
     assert plan_digest(flat_plan) == plan_digest(plan)
     flat = module_of(flat_plan).eval()

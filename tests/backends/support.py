@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
+from modelkiln import torch_compat
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.backends.examples import least_sizes, typical_sizes
 from modelkiln_service.backends.job import BuildJob
@@ -76,7 +77,7 @@ def load_onnx(path):
 
 
 LOADERS = {
-    "torchscript": lambda path: torch.jit.load(path).eval(),
+    "torchscript": lambda path: torch_compat.load(path).eval(),
     "pt2": lambda path: torch.export.load(path).module(),
     "onnx": load_onnx,
 }
@@ -106,7 +107,7 @@ def random_inputs(plan, sizes):
 
 
 def assert_agrees(loaded, model, inputs, tolerance=1e-4):
-    with torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.no_grad(), torch_compat.optimized_execution(False):
         torch.manual_seed(0)
         expected = model(*inputs)
         torch.manual_seed(0)

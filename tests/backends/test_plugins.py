@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from modelkiln_service.diagnostics import Code, DiagnosticError
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.weights.checkpoint import Checkpoint
@@ -56,8 +57,8 @@ def test_what_cannot_be_scripted_is_traced_with_a_warning(tmp_path, plan_with):
         "model.pt was traced, so it stays in eval mode and follows one path through the code; "
         "node own0 (NnModule) cannot be scripted: Lambda aren't supported (awkward.py:25)"
     )
-    assert_agrees(torch.jit.load(path), eager(plan, tmp_path), [torch.randn(7, 8)])
-    assert (torch.jit.load(build(plan, "torchscript", tmp_path, mode="train").path)(torch.randn(9, 8)) == 0).any()
+    assert_agrees(torch_compat.load(path), eager(plan, tmp_path), [torch.randn(7, 8)])
+    assert (torch_compat.load(build(plan, "torchscript", tmp_path, mode="train").path)(torch.randn(9, 8)) == 0).any()
 
 
 @pytest.mark.parametrize(

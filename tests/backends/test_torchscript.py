@@ -6,6 +6,7 @@ import zipfile
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from modelkiln_service.diagnostics import Code, DiagnosticError
 from modelkiln_service.limits import Limits
 from tests.backends.support import assert_agrees, build, eager, random_inputs, weights
@@ -17,7 +18,7 @@ def small(**options):
 
 
 def load(plan, folder, **options):
-    return torch.jit.load(build(plan, "torchscript", folder, **options).path)
+    return torch_compat.load(build(plan, "torchscript", folder, **options).path)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
@@ -64,13 +65,14 @@ def test_a_shared_module_stays_one(tmp_path):
 
 def test_a_new_seed_is_not_compiled_again(tmp_path, monkeypatch):
     first = load(small(), tmp_path)
-    monkeypatch.delattr(torch.jit._recursive, "create_script_module")
+    monkeypatch.delattr(torch_compat.jit_recursive, "create_script_module")
     assert not torch.equal(load(small(), tmp_path, seed=1).fc.weight, first.fc.weight)
 
 
 def test_it_loads_with_torch_alone(tmp_path):
     program = (
-        "import sys, torch; print(*torch.jit.load(sys.argv[1])(torch.ones(2, 8)).shape, "
+        "import sys, torch; from torch.jit._serialization import load;"
+        "print(*load(sys.argv[1])(torch.ones(2, 8)).shape, "
         "[name for name in sys.modules if 'modelkiln' in name and 'editable' not in name])"
     )
     path = build(small(), "torchscript", tmp_path).path

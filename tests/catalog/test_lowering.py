@@ -11,6 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from modelkiln import torch_compat
 from modelkiln_service.catalog import LAYERS
 from tests.catalog.agreement import assert_same_results, verdict
 from tests.catalog.case import Case
@@ -61,10 +62,10 @@ AWKWARD = {
 
 def assert_scripts(case):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(built(case.spec())), file)
+    torch_compat.save(torch_compat.script(built(case.spec())), file)
     file.seek(0)
     state, expected = verdict(partial(Judge, case), case.tensors())
-    assert_same_results(torch.jit.load(file), state, case.tensors(), expected)
+    assert_same_results(torch_compat.load(file), state, case.tensors(), expected)
 
 
 @pytest.mark.parametrize("name", LAYERS)

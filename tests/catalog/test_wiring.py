@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from tests.catalog.case import Case
 from tests.support import analysed, built, module_of, planned
 
@@ -26,7 +27,7 @@ def test_unpooling_to_the_size_of_the_pools_input_takes_odd_sizes():
     plan = planned(UNPOOLING % ", x")
     assert plan.constraints.describe() == ["H >= 2", "W >= 2"]
     x = torch.rand(1, 2, 5, 7)
-    y = torch.jit.script(module_of(plan))(x)
+    y = torch_compat.script(module_of(plan))(x)
     assert (y != 0).sum() == 2 * 2 * 3
     assert torch.equal(y[y != 0], x[y != 0])
 
@@ -83,7 +84,7 @@ def test_optional_inputs_may_be_none_at_run_time():
           - {id: lstm, type: LSTM, inputs: [attend, h, c], params: {hidden_size: 4, batch_first: true}}
     """)
     x, state = torch.randn(2, 3, 4), torch.zeros(1, 2, 4)
-    for module in (model, torch.jit.script(model)):
+    for module in (model, torch_compat.script(model)):
         torch.testing.assert_close(module(x), module(x, x, torch.zeros(2, 3, dtype=torch.bool), state, state))
         with pytest.raises((ValueError, torch.jit.Error), match="both h_0 and c_0"):
             module(x, None, None, state)
@@ -95,7 +96,7 @@ def test_a_split_of_a_free_axis_gives_the_pieces_that_are_read():
     )
     assert plan.constraints.describe() == ["T >= 5"]
     assert [str(tensor) for tensor in plan.outputs.values()] == ["float32[B, 4]", "float32[B, min(T - 4, 4)]"]
-    model = torch.jit.script(module_of(plan))
+    model = torch_compat.script(module_of(plan))
     assert [[piece.size(1) for piece in model(torch.ones(1, length))] for length in (6, 13)] == [[4, 2], [4, 4]]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from modelkiln import Client, InvalidRequestError, LoadError, NotFoundError
+from modelkiln import Client, InvalidRequestError, LoadError, NotFoundError, torch_compat
 from tests.client.helpers import LARGE, LLAMA, TINY_LLAMA, Proxy, chain, linear, succeed
 
 TOKENS = torch.arange(12).reshape(2, 6)
@@ -46,7 +46,7 @@ def test_it_can_be_copied_scripted_and_compiled(kiln, llama):
     twin = copy.deepcopy(model)
     assert twin.lm_head.weight is twin.model.embed_tokens.weight is not model.lm_head.weight
     assert inspect.getsource(type(model)).startswith("class Model(")
-    for other in (twin, torch.jit.script(model), torch.compile(model, backend="eager", fullgraph=True)):
+    for other in (twin, torch_compat.script(model), torch.compile(model, backend="eager", fullgraph=True)):
         torch.testing.assert_close(other(TOKENS), model(TOKENS))
 
 

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 
-from modelkiln import Client
+from modelkiln import Client, torch_compat
 from tests.deploy.programs import ROOT, SMALL_SPEC, program, run, serving
 
 pytestmark = pytest.mark.integration
@@ -104,7 +104,7 @@ def test_the_image_serves_a_compile_as_its_own_user_on_a_read_only_root(image, k
 
     kiln.compile(SMALL_SPEC, seed=7).save(tmp_path / "host")
     assert (tmp_path / "image/model.safetensors").read_bytes() == (tmp_path / "host/model.safetensors").read_bytes()
-    assert torch.jit.load(tmp_path / "image/model.pt")(torch.ones(2, 4)).shape == (2, 3)
+    assert torch_compat.load(tmp_path / "image/model.pt")(torch.ones(2, 4)).shape == (2, 3)
 
 
 def test_the_image_holds_the_examples_and_nothing_of_its_build(image):

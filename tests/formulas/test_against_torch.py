@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from modelkiln import torch_compat
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
 from modelkiln_service.shapes import substitute
@@ -72,7 +73,7 @@ def judge(text, tensors, *, symbolic, scripted=True):
     if tensors["x"].dtype is torch.float32 and actual.isfinite().all() and (slope := gradient(expected, tensors["x"])):
         torch.testing.assert_close(gradient(actual, tensors["x"]) or (torch.zeros_like(slope[0]),), slope, **close)
     if scripted:
-        torch.testing.assert_close(run(torch.jit.script(module), *operands), expected, **close)
+        torch.testing.assert_close(run(torch_compat.script(module), *operands), expected, **close)
 
     again = block.rebind(formula)
     assert (again.type, again.text, ast.dump(again.code)) == (formula.type, formula.text, ast.dump(formula.code))

@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from modelkiln import torch_compat
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import parse_formula
 from modelkiln_service.formulas.functions import FUNCTIONS
@@ -90,7 +91,7 @@ def test_demands_become_constraints(block, text, constraints):
 @pytest.mark.parametrize("training", [True, False])
 def test_run_time_choices_agree_with_python_when_scripted(block, text, training):
     formula = block.bind(text)
-    module = torch.jit.script(block.module(formula).train(training))
+    module = torch_compat.script(block.module(formula).train(training))
     for mask in (None, torch.rand(2, 4) > 0.5):
         values = {"x": torch.randn(2, 4, 8), "mask": mask, "B": 2, "T": 4}
         names = {"training": training, "where": torch.where, "size": torch.Tensor.size}

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from modelkiln_service.analysis.flatten import flatten, plan_digest
 from modelkiln_service.shapes import evaluate
 from tests.support import EXAMPLES, analysed, module_of, planned
@@ -46,7 +47,7 @@ def test_a_formula_scripts_and_survives_expansion(formula):
     assert plan_digest(expanded) == plan_digest(plan)
     model, twin, inputs = module_of(plan), module_of(expanded), (torch.randn(2, 3, 4), torch.rand(2, 3))
     twin.load_state_dict(model.state_dict())
-    torch.testing.assert_close(torch.jit.script(model)(*inputs), twin(*inputs))
+    torch.testing.assert_close(torch_compat.script(model)(*inputs), twin(*inputs))
 
 
 def test_the_smaller_branch_is_expanded_to_the_larger():
@@ -54,7 +55,7 @@ def test_the_smaller_branch_is_expanded_to_the_larger():
     model["nodes"].insert(0, {"id": "band", "expr": "tril(ones(T, T)) > 0"})
     plan = planned(model)
     assert plan_digest(planned(flatten(plan))) == plan_digest(plan)
-    module, x, mask = torch.jit.script(module_of(plan)), torch.randn(2, 3, 4), torch.tensor([[1.0, 1, 0], [0, 1, 1]])
+    module, x, mask = torch_compat.script(module_of(plan)), torch.randn(2, 3, 4), torch.tensor([[1.0, 1, 0], [0, 1, 1]])
     band = torch.ones(3, 3, dtype=torch.bool).tril()
     torch.testing.assert_close(module(x), band.expand(2, 1, 3, 3))
     torch.testing.assert_close(module(x, mask), band & mask.bool()[:, None, None])
@@ -68,7 +69,7 @@ def with_optional_size(formula):
 def test_a_size_of_an_optional_input_can_be_used_where_it_is_there():
     plan = planned(with_optional_size("x if y is None else x * T"))
     assert plan_digest(planned(flatten(plan))) == plan_digest(plan)
-    module, x = torch.jit.script(module_of(plan)), torch.randn(2, 8)
+    module, x = torch_compat.script(module_of(plan)), torch.randn(2, 8)
     torch.testing.assert_close((module(x), module(x, torch.ones(2, 5))), (x, x * 5))
 
 
@@ -127,7 +128,7 @@ def test_positions_past_the_end_of_a_table_are_refused():
 @pytest.mark.parametrize("length", ["int(T * 0.75)", "int(0.25 * T)", "ceil(T / 3)", "floor(T / 1.5)", "round(T)"])
 def test_a_fraction_of_a_size_is_exact(length):
     plan = planned(one_formula(f"x[:, :{length}]"))
-    module = torch.jit.script(module_of(plan))
+    module = torch_compat.script(module_of(plan))
     for size in range(1, 14):
         expected = eval(length, {"T": size, "ceil": math.ceil, "floor": math.floor})
         assert (
@@ -138,7 +139,7 @@ def test_a_fraction_of_a_size_is_exact(length):
 def test_a_number_or_a_flag_may_depend_on_an_optional_input():
     text = "scaled_dot_product_attention(x, x, x, extra, is_causal=extra is None)"
     text += " * (2 if extra is None else extra[..., :1])"
-    module = torch.jit.script(module_of(planned(one_formula(text))))
+    module = torch_compat.script(module_of(planned(one_formula(text))))
     x, extra, attend = torch.randn(2, 3, 4), torch.randn(2, 3, 3), torch.nn.functional.scaled_dot_product_attention
     torch.testing.assert_close(module(x), 2 * attend(x, x, x, is_causal=True))
     torch.testing.assert_close(module(x, extra), attend(x, x, x, extra) * extra[..., :1])

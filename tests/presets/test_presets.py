@@ -7,6 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from modelkiln import torch_compat
 from modelkiln_service.registry import built_in
 from modelkiln_service.shapes import evaluate
 from tests.support import EXAMPLES, REGISTRY, ROOT, analysed, built, module_of, planned
@@ -57,7 +58,7 @@ def take_a_step(plan, model):
 def test_validates_scripts_and_takes_a_training_step(name, overrides):
     analysis = analysed(REGISTRY.preset(name), overrides=overrides)
     assert analysis.diagnostics == ()
-    take_a_step(analysis.plan, torch.jit.script(module_of(analysis.plan)))
+    take_a_step(analysis.plan, torch_compat.script(module_of(analysis.plan)))
 
 
 @pytest.mark.parametrize("name", [name for name in built_in.preset_names() if name != "resnet50"])

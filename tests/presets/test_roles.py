@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from tests.formulas.oracle import rope
 from tests.support import analysed, built, planned
 
@@ -43,7 +44,7 @@ def test_graph_layers_match_pytorch_geometric(name, params, peer, peer_arguments
     x = torch.randn(6, 5, requires_grad=True)
     for edges in (EDGES, EDGES[:, :0], torch.randint(6, (2, 40))):
         expected = theirs(x, edges)
-        for actual in (ours(x, edges), torch.jit.script(ours)(x, edges)):
+        for actual in (ours(x, edges), torch_compat.script(ours)(x, edges)):
             torch.testing.assert_close(actual, expected)
             slopes = (torch.autograd.grad(y.square().sum(), x, retain_graph=True) for y in (actual, expected))
             torch.testing.assert_close(*slopes, atol=1e-3, rtol=1e-4)
@@ -71,11 +72,11 @@ def test_attention_matches_its_definition(kv_heads):
         weights = scores.masked_fill(~seen, -math.inf).softmax(-1).nan_to_num()
         expected = layer.o_proj((weights @ v).transpose(1, 2).flatten(2))
         torch.testing.assert_close(model(x, mask), expected)
-        torch.testing.assert_close(torch.jit.script(model)(x, mask), expected)
+        torch.testing.assert_close(torch_compat.script(model)(x, mask), expected)
 
 
 def test_attention_dropout_follows_the_mode_when_scripted():
-    model, x = torch.jit.script(built(attention_spec(dropout=0.5))), torch.randn(2, 8, 24)
+    model, x = torch_compat.script(built(attention_spec(dropout=0.5))), torch.randn(2, 8, 24)
     assert not torch.equal(model(x), model(x))
     assert torch.equal(model.eval()(x), model(x))
 

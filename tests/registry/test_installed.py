@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from modelkiln import Client, Input, Layer, Model
+from modelkiln import Client, Input, Layer, Model, torch_compat
 from tests.registry.helpers import direct, one_node, write
 from tests.support import EXAMPLES
 
@@ -50,7 +50,7 @@ def test_the_example_plugin_from_pip_to_an_edit_to_a_restart(tmp_path):
     def compile_and_run(address):
         choice = "activation={name: scaled_relu, scale: 3}"
         modelkiln(address, "compile", tmp_path / "slotted.yaml", "--set", choice, "-f", "torchscript", "-o", tmp_path)
-        return torch.jit.load(tmp_path / "model.pt")(torch.tensor([[-1.0, 0, 1, 2]])).tolist()
+        return torch_compat.load(tmp_path / "model.pt")(torch.tensor([[-1.0, 0, 1, 2]])).tolist()
 
     with server(tmp_path) as address, Client(address) as kiln:
         assert "scaled_relu" not in modelkiln(address, "registry", "list", "activation")
@@ -193,7 +193,7 @@ def test_a_layers_tensors_are_cast_alike_everywhere_or_it_is_refused(tmp_path, m
         x = torch.randn(2, 4)
         for spec in (direct("kiln_casts:FromNumpy"), direct("kiln_casts:Spectral", False)):
             kiln.compile(spec, ["torchscript"], output=tmp_path / "out")
-            torch.testing.assert_close(kiln.load(spec)(x), torch.jit.load(tmp_path / "out" / "model.pt")(x))
+            torch.testing.assert_close(kiln.load(spec)(x), torch_compat.load(tmp_path / "out" / "model.pt")(x))
         assert "has turn in torch.complex64, which a model cannot hold" in refusal(direct("kiln_casts:Spectral", True))
         assert "whose imaginary part" in refusal(direct("kiln_casts:Spectral", False, dtype="float64"), "float64")
         assert "keeps random values outside its state dict" in refusal(direct("kiln_casts:Viewing"))

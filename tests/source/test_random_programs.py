@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from modelkiln_service.analysis.flatten import flatten, plan_digest
 from tests.support import module_of, planned
 
@@ -76,5 +77,5 @@ def test_the_module_computes_what_the_spec_says(first_seed):
         flat = planned(flatten(plan))
         assert plan_digest(flat) == plan_digest(plan), seed
         modules = [module_of(plan), module_of(flat)]
-        for module in modules if seed % 10 else [*modules, torch.jit.script(modules[0])]:
+        for module in modules if seed % 10 else [*modules, torch_compat.script(modules[0])]:
             torch.testing.assert_close(module(*inputs), expected if len(expected) > 1 else expected[0], msg=str(seed))

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from modelkiln import torch_compat
 from modelkiln_service import code
 from modelkiln_service.backends.source import input_names, lower
 from tests.support import EXAMPLES, analysed, built, module_of, planned
@@ -23,8 +24,8 @@ texts = st.sampled_from(AWKWARD) | st.text(min_size=1, max_size=12).map(str.stri
 
 def reloaded(module):
     saved = io.BytesIO()
-    torch.jit.save(torch.jit.script(module), saved)
-    return torch.jit.load(io.BytesIO(saved.getvalue()))
+    torch_compat.save(torch_compat.script(module), saved)
+    return torch_compat.load(io.BytesIO(saved.getvalue()))
 
 
 def spec_with(model_input, output, block, param, first, second, inner, prose):
@@ -93,7 +94,7 @@ def test_a_literal_is_the_value_and_nothing_more(value):
 
 
 def test_any_id_scripts_saves_and_loads():
-    scripted = torch.jit.script(nn.Linear(1, 1))
+    scripted = torch_compat.script(nn.Linear(1, 1))
     ids = [name for name in dir(scripted) + dir(type(scripted)) if not name.startswith("_")]
     ids = list(dict.fromkeys([*ids, *AWKWARD, *keyword.kwlist, "Ellipsis", "NoneType", "inf", "ops", "int", "input"]))
     nodes = [{"id": name, "type": "PReLU"} for name in ids]

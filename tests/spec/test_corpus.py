@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from modelkiln import torch_compat
 from modelkiln_service.analysis.flatten import plan_digest
 from tests.spec.peer import assert_same_as_mlnode, example_inputs, our_key
 from tests.spec.test_writing import converted
@@ -82,7 +83,7 @@ def test_a_nexuml_file_has_nexumls_shapes_and_keys(name):
 )
 def test_a_file_compiles_to_three_formats_that_agree(name, kiln, tmp_path):
     kiln.compile(CORPUS / name, formats=["safetensors", "torchscript", "python"]).save(tmp_path)
-    scripted = torch.jit.load(tmp_path / "model.pt").eval()
+    scripted = torch_compat.load(tmp_path / "model.pt").eval()
     namespace = {"__name__": "model"}
     exec((tmp_path / "model.py").read_text(encoding="utf-8"), namespace)
     module = namespace["Model"]().eval()

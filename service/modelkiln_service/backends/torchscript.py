@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.jit import _recursive
-from torch.jit._script import call_prepare_scriptable_func
 
+from modelkiln import torch_compat
 from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.failures import first_cause
 from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
@@ -52,7 +51,7 @@ def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:
             # In place, so that ties hold, and so do the lists of weights that recurrent layers keep.
             lookup(model, name).data = weight
         with warnings.catch_warnings(action="ignore"):
-            torch.jit.save(model, path)
+            torch_compat.save(model, path)
     finally:
         _drop_weights(model, job.plan)
     output.adopt(path)
@@ -97,15 +96,15 @@ def _script(module: nn.Module) -> torch.jit.ScriptModule:
     def methods_of(instance: Any) -> object:
         kind = instance if "forward" in vars(instance) else type(instance)
         if kind not in parsed:
-            parsed[kind] = _recursive.infer_methods_to_compile(instance)
+            parsed[kind] = torch_compat.jit_recursive.infer_methods_to_compile(instance)
         return parsed[kind]
 
     try:
-        prepared = call_prepare_scriptable_func(module)
-        scripted: torch.jit.ScriptModule = _recursive.create_script_module(prepared, methods_of)
+        prepared = torch_compat.call_prepare_scriptable_func(module)
+        scripted: torch.jit.ScriptModule = torch_compat.jit_recursive.create_script_module(prepared, methods_of)
     except Exception:
         # Torch would remember the half-made class, and answer each later try with "can't redefine method".
-        _recursive.concrete_type_store = _recursive.ConcreteTypeStore()
+        torch_compat.jit_recursive.concrete_type_store = torch_compat.jit_recursive.ConcreteTypeStore()
         raise
     return scripted
 
@@ -117,7 +116,7 @@ def _unscriptable(model: nn.Module, plan: Plan) -> Unsupported | None:
         try:
             if placed.key in modules:
                 # Some code scripts and saves, and then cannot be loaded.
-                torch.jit.load(io.BytesIO(_script(modules[placed.key]).save_to_buffer()))
+                torch_compat.load(io.BytesIO(_script(modules[placed.key]).save_to_buffer()))
         except Exception as error:
             place = _PLACE_IN_SOURCE.search(str(error))
             at = f" ({place['file']}:{place['line']})" if place else ""
@@ -134,7 +133,7 @@ def _hollowed(compiled: torch.jit.ScriptModule, plan: Plan) -> torch.jit.ScriptM
             if not name.endswith(".debug_pkl"):
                 copy.writestr(name, archive.read(name))
     hollow.seek(0)
-    loaded: torch.jit.ScriptModule = torch.jit.load(hollow)
+    loaded: torch.jit.ScriptModule = torch_compat.load(hollow)
     return loaded
 
 

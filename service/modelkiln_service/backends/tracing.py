@@ -10,6 +10,7 @@ from itertools import islice
 import torch
 from torch import nn
 
+from modelkiln import torch_compat
 from modelkiln_service.backends.examples import (
     agrees,
     example_inputs,
@@ -30,7 +31,7 @@ def trace(model: nn.Module, job: BuildJob, cause: Unsupported) -> tuple[torch.ji
     plan, mode = job.plan, job.mode or "eval"
     sizes = typical_sizes(plan)
     try:
-        traced = torch.jit.trace(model.train(mode == "train"), example_inputs(plan, sizes), check_trace=False)
+        traced = torch_compat.trace(model.train(mode == "train"), example_inputs(plan, sizes), check_trace=False)
         traced.save_to_buffer()
     except Exception as error:
         node = blame(error, model, plan) or cause.node
