@@ -23,6 +23,7 @@ from modelkiln_service.analysis.plan import (
     join,
 )
 from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes.costs import Cost, rewrite
 
 _KINDS = {Layer: "layer", Expression: "formula", Graph: "block", Repeat: "repeat", type(None): "unknown"}
 
@@ -47,7 +48,7 @@ class Row:
     results: list[Edge]
     parameter_count: int
     weight_bytes: int
-    macs: Size
+    macs: Cost
     contracts: list[str]
     same_as_previous: bool
     line: int
@@ -69,12 +70,18 @@ class _Outliner:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.sizes: dict[Size, Size] = {}
+        self.costs: dict[Cost, Cost] = {}
         self.ids: dict[Graph, frozenset[str]] = {}
 
     def _plain(self, size: Size) -> Size:
         if size not in self.sizes:
             self.sizes[size] = self.plan.sizes.simplify(size)
         return self.sizes[size]
+
+    def _cost(self, cost: Cost) -> Cost:
+        if cost not in self.costs:
+            self.costs[cost] = rewrite(cost, self._plain, self.plan.sizes)
+        return self.costs[cost]
 
     def edges(self, inputs: Mapping[str, Operand], graph: Graph, path: str) -> list[Edge]:
         if graph not in self.ids:
@@ -129,7 +136,7 @@ class _Outliner:
             results=results,
             parameter_count=parameters + sum(child.parameter_count for child in children),
             weight_bytes=weight_bytes + sum(child.weight_bytes for child in children),
-            macs=self._plain(totals.macs),
+            macs=self._cost(totals.macs),
             contracts=contracts,
             same_as_previous=previous is not None and _are_alike(step, previous),
             line=step.node.origin.line,

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from modelkiln_service.catalog.component import Component, Plugin
 from modelkiln_service.catalog.initialisers import Constructed, Weight
-from modelkiln_service.shapes import Constraints, DType, Size, TensorType
-from modelkiln_service.shapes.sizes import add_up
+from modelkiln_service.shapes import Constraints, DType, TensorType
+from modelkiln_service.shapes.costs import Cost, add_up, rewrite
 from modelkiln_service.spec.model import Contract, Node
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Totals:
     nodes: int = 1
     parameters: int = 0
     weight_bytes: int = 0
-    macs: Size = 0
+    macs: Cost = 0
     has_links: bool = False
     """Whether anything within is shared or tied."""
     depth: int = 0
@@ -195,8 +195,8 @@ class Plan:
     """The constraints, with any values that the request gave for the symbols. `sizes.simplify` is for reports."""
 
     @property
-    def macs(self) -> Size:
-        return self.sizes.simplify(self.root.totals.macs)
+    def macs(self) -> Cost:
+        return rewrite(self.root.totals.macs, self.sizes.simplify, self.sizes)
 
     def walk(self) -> Iterator[Placed]:
         """Every layer and formula, in running order."""
@@ -247,7 +247,7 @@ def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:
 def total(steps: Sequence[Step]) -> Totals:
     nodes, parameters, weight_bytes, depth = 1, 0, 0, 0
     has_links = any(step.ties or step.node.share for step in steps)
-    macs: Counter[Size] = Counter()
+    macs: Counter[Cost] = Counter()
     for operation, count in Counter([step.operation for step in steps]).items():
         if operation is not None:
             part = operation.totals

@@ -25,7 +25,7 @@ from modelkiln_service.catalog.params import (
 )
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, Shape, TensorType, product
+from modelkiln_service.shapes import DType, Shape, TensorType
 
 _ADAPTIVE_SOFTMAX = code.helper(
     "_AdaptiveLogSoftmaxWithLoss",
@@ -231,7 +231,7 @@ class AdaptiveLogSoftmaxWithLoss(Builtin):
         if "log_prob" in site.wanted:
             outputs["log_prob"] = TensorType((*samples, self.n_classes), site.dtype)
         # With targets, the work in the clusters depends on the data, and only the head's is counted.
-        site.macs += product(samples) * (matrices[0] * ("loss" in outputs) + sum(matrices) * ("log_prob" in outputs))
+        site.count_macs(*samples, matrices[0] * ("loss" in outputs) + sum(matrices) * ("log_prob" in outputs))
         return outputs
 
     def weights(self) -> Iterator[Weight]:

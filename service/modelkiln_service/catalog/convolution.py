@@ -97,7 +97,7 @@ class _Conv(_Convolution):
                 least = widest + (self.padding_mode == "reflect")
                 checks.long_enough(site, window.axis, least, param="padding", hint=hint)
         output = TensorType(leading + (sizes if self.padding == "same" else slide(site, along)), site.dtype)
-        site.macs += output.numel * math.prod(self._filter(channels))
+        site.count_macs(*output.shape, *self._filter(channels))
         return {"output": output}
 
     def weights(self) -> Iterator[Weight]:
@@ -128,7 +128,7 @@ class _ConvTranspose(_Convolution):
             sizes = requested_sizes(site, along, may_shrink=False)
         else:
             sizes = unslide(site, along, self.output_padding)
-        site.macs += site.inputs["input"].numel * math.prod(self._filter(self.out_channels))
+        site.count_macs(*site.inputs["input"].shape, *self._filter(self.out_channels))
         return {"output": TensorType(leading + sizes, site.dtype)}
 
     def weights(self) -> Iterator[Weight]:

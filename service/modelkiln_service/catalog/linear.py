@@ -30,7 +30,7 @@ class Linear(Builtin):
         tensor = checks.of_rank(site, "..., features")
         hint = _WRONG_AXIS if tensor.rank > 2 else ""
         site.size_param("in_features", self.in_features, tensor.shape[-1], "input features", if_unfixed=hint)
-        site.macs += tensor.numel * self.out_features
+        site.count_macs(*tensor.shape, self.out_features)
         return {"output": tensor.with_shape((*tensor.shape[:-1], self.out_features))}
 
     def weights(self) -> Iterator[Weight]:
@@ -59,7 +59,7 @@ class Bilinear(Builtin):
         right = site.size_param("in2_features", self.in2_features, second.shape[-1], "input features", "input2")
         checks.of_shape(site, "input2", (*first.shape[:-1], right), "the inputs may differ only on their last axis")
         output = first.with_shape((*first.shape[:-1], self.out_features))
-        site.macs += output.numel * (left + 1) * right
+        site.count_macs(*output.shape, left + 1, right)
         return {"output": output}
 
     def weights(self) -> Iterator[Weight]:

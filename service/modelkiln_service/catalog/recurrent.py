@@ -11,7 +11,7 @@ from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import Count, Depth, Flag, Natural, Probability
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import Shape, TensorType, product
+from modelkiln_service.shapes import Shape, TensorType
 
 _ONE_STATE = (Port("input"), Port("h_0", optional=True, also=("hx", "hidden")))
 _TWO_STATES = (Port("input"), Port("h_0", optional=True), Port("c_0", optional=True))
@@ -61,7 +61,7 @@ class _Recurrent(Builtin):
 
     def _count_macs(self, site: Site, width: int) -> None:
         matrices = (weight.shape for weight in self.but(input_size=width).weights() if len(weight.shape) == 2)
-        site.macs += product(site.inputs["input"].shape[:-1]) * sum(rows * columns for rows, columns in matrices)
+        site.count_macs(*site.inputs["input"].shape[:-1], sum(rows * columns for rows, columns in matrices))
 
     def call(self, call: Call) -> Expr:
         tensor, *states = call.inputs.values()

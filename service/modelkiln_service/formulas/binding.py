@@ -21,7 +21,7 @@ from modelkiln_service.formulas.grammar import ParsedFormula, listed_name, quote
 from modelkiln_service.formulas.scope import UNDEFINED, Scope, Variable
 from modelkiln_service.formulas.terms import Number, Pieces, Term, describe, is_known, is_tensor, number_kind, type_of
 from modelkiln_service.limits import Limits
-from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
+from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, costs
 from modelkiln_service.shapes.checker import Checker
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 from modelkiln_service.shapes.sizes import is_batch, symbols_in
@@ -221,13 +221,13 @@ class _Binder(Evaluator):
         condition = self._condition(node.test)
         if isinstance(condition, bool):
             return self.visit(node.body if condition else node.orelse)
-        macs, sides, costs = self.checker.macs, [], []
+        macs, sides, spent = self.checker.macs, [], []
         for side, present in ((node.body, condition.present_if_true), (node.orelse, condition.present_if_false)):
+            self.checker.macs = 0
             with self._knowing(present):
                 sides.append(self.visit(side))
-            costs.append(self.checker.macs - macs)
-            self.checker.macs = macs
-        self.checker.macs = macs + self.checker.constraints.maximum(*costs)
+            spent.append(self.checker.macs)
+        self.checker.macs = costs.add(macs, costs.maximum(spent[0], spent[1], self.checker.constraints))
         with blaming(node):
             return conditions.choose(condition, sides[0], sides[1], self.checker, self._measure, self._lost(condition))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import costs
 from modelkiln_service.shapes.constraints import Constraints
 from modelkiln_service.shapes.dtypes import DType
 from modelkiln_service.shapes.sizes import Size, cancel, divide_exactly, product
@@ -20,8 +21,23 @@ class Checker:
     dtype: DType
     """The dtype that the model is compiled in, and so that of every parameter."""
     warnings: list[Problem] = field(default_factory=list)
-    macs: Size = 0
-    """A rule adds the multiply-accumulates of its matrix and convolution work here."""
+    macs: costs.Cost = 0
+    """The multiply-accumulates of the node's matrix and convolution work."""
+
+    def count_macs(self, *factors: Size) -> None:
+        """Adds the product of these. Give sizes one by one: multiplied out, they may pass the limit on a size."""
+        self.macs = costs.add(self.macs, costs.product(factors))
+
+    def check_causal(self, queries: Size, keys: Size, param: str = "is_causal") -> None:
+        """Warns where torch's causal mask, which starts at the first key, is not the one that a cache needs."""
+        queries, keys = self.constraints.simplify(queries), self.constraints.simplify(keys)
+        if queries != keys:
+            message = (
+                f"has {param}, with a query length of {queries} and a key length of {keys}: "
+                "the mask starts at the first key, so the first query sees only that one"
+            )
+            hint = "if the queries come after cached keys, give a mask that ends at the last key; one query needs none"
+            self.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint, param))
 
     def axis(self, dim: int, rank: int, *, param: str = "dim") -> int:
         """A possibly negative axis as an index. As in torch, a tensor without axes takes 0 and -1."""

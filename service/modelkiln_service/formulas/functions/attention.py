@@ -5,7 +5,7 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Condition, FixedFloat, Flag, Float, OptionalTensor, Tensor
-from modelkiln_service.shapes import DType, Shape, TensorType, product
+from modelkiln_service.shapes import DType, Shape, TensorType
 
 FAMILY = Family("Attention")
 
@@ -90,7 +90,10 @@ def scaled_dot_product_attention(
     if isinstance(dropout_p, float) and dropout_p > 0:
         message, hint = "has a dropout_p that stays on in eval mode", f"write dropout_p={dropout_p} if training else 0"
         call.checker.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint))
-    call.checker.macs += product(scores) * query.shape[-1] + product(result) * key.shape[-2]
+    if is_causal is True:
+        call.checker.check_causal(query.shape[-2], key.shape[-2])
+    call.checker.count_macs(*scores, query.shape[-1])
+    call.checker.count_macs(*result, key.shape[-2])
     return query.with_shape(result)
 
 

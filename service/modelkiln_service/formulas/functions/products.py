@@ -6,7 +6,7 @@ from collections import Counter
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import FixedFloat, OptionalTensor, SpreadTensors, Tensor, Text
-from modelkiln_service.shapes import DType, Size, TensorType, format_shape, product, promote
+from modelkiln_service.shapes import DType, Size, TensorType, format_shape, promote
 
 FAMILY = Family("Products")
 
@@ -27,7 +27,7 @@ def matmul(call: Call, input: Tensor, other: Tensor) -> TensorType:
         raise checks.misshapen(f"cannot multiply {shapes}: {input.shape[-1]} and {inner} differ", "transpose one side")
     batch = call.checker.broadcast(input.shape[:-2], other.shape[:-2])
     shape = (*batch, *input.shape[-2:-1], *(other.shape[-1:] if other.rank > 1 else ()))
-    call.checker.macs += product(shape) * inner
+    call.checker.count_macs(*shape, inner)
     call.write("input @ other")
     return input.with_shape(shape)
 
@@ -66,7 +66,7 @@ def cdist(call: Call, x1: Tensor, x2: Tensor, p: FixedFloat = 2.0) -> TensorType
     if not p >= 0:
         raise checks.invalid(f"has p {p}, which is negative")
     shape = (*call.checker.broadcast(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2])
-    call.checker.macs += product(shape) * x1.shape[-1]
+    call.checker.count_macs(*shape, x1.shape[-1])
     return x1.with_shape(shape)
 
 
@@ -79,7 +79,7 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: OptionalTensor | Non
     if bias is not None:
         checks.has_dtype(bias, "the bias", input.dtype)
         checks.same_shape(call, bias.shape, weight.shape[:1], "a bias")
-    call.checker.macs += input.numel * weight.shape[0]
+    call.checker.count_macs(*input.shape, weight.shape[0])
     return checks.resized(input, input.rank - 1, weight.shape[0])
 
 
@@ -105,7 +105,7 @@ def einsum(call: Call, equation: Text, operands: SpreadTensors) -> TensorType:
     kept = _labels(right, sum(isinstance(label, int) for label in uses))
     if len(set(kept)) < len(kept) or not uses.keys() >= set(kept):
         raise checks.invalid(f"has the result {right!r}, whose subscripts must each be an operand's, and come once")
-    call.checker.macs += _contraction_macs(axes, sizes, set(kept))
+    _count_contractions(call, axes, sizes, set(kept))
     return operands[0].with_shape(sizes[label] for label in kept)
 
 
@@ -122,14 +122,12 @@ def _common_size(call: Call, label: Label, sizes: list[Size]) -> Size:
     return first
 
 
-def _contraction_macs(axes: list[dict[Label, Size]], sizes: dict[Label, Size], kept: set[Label]) -> Size:
+def _count_contractions(call: Call, axes: list[dict[Label, Size]], sizes: dict[Label, Size], kept: set[Label]) -> None:
     """As torch contracts: left to right, with a matrix product wherever both sides have an axis that is summed."""
     spans = [{label for label, size in each.items() if size != 1} for each in axes]
-    total: Size = 0
     held = spans[0]
     for position, span in enumerate(spans[1:], 2):
         needed = kept.union(*spans[position:])
         summed, held = (held & span) - needed, (held | span) & needed
         if summed:
-            total += product(sizes[label] for label in held | summed)
-    return total
+            call.checker.count_macs(*(size for label, size in sizes.items() if label in held | summed))

@@ -3,7 +3,7 @@
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Length, OptionalTensor, PerAxis, Tensor
-from modelkiln_service.shapes import Size, TensorType, product
+from modelkiln_service.shapes import Size, TensorType
 
 FAMILY = Family("Convolution and pooling")
 
@@ -63,7 +63,7 @@ def convolve(
     spans = [gap * (size - 1) + 1 for size, gap in zip(kernel, dilations, strict=True)]
     sides = [_steps(call, *each) for each in zip(input.shape[-axes:], spans, strides, paddings, strict=True)]
     result = input.with_shape((*input.shape[: -axes - 1], filters, *sides))
-    call.checker.macs += result.numel * width * product(kernel)
+    call.checker.count_macs(*result.shape, width, *kernel)
     return result
 
 
