@@ -8,6 +8,7 @@ import pytest
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.backends.job import BuildJob, Checkpoint
 from modelkiln_service.limits import Limits
+from tests.support import planned
 from tests.weights.support import chain, linear
 
 COMPILED = {"torchscript", "pt2", "onnx"}
@@ -32,6 +33,26 @@ def keys(plan=None, **options):
 )
 def test_a_key_changes_with_what_its_files_depend_on(change, affected):
     assert {name for name, key in change().items() if key != keys()[name]} == affected
+
+
+def formulas(**texts):
+    nodes = [{"id": name, "expr": text} for name, text in texts.items()]
+    return planned({"modelkiln": 1, "inputs": {"x": {"shape": ["B", "T"]}}, "nodes": nodes})
+
+
+def differing(one, other):
+    return {name for name, key in keys(one).items() if key != keys(other)[name]}
+
+
+def test_constraints_are_in_the_key_of_an_export():
+    choice = "x * 3 if T > 8 else -x"
+    long, longer = formulas(check="x[:, 3]", y=choice), formulas(check="x[:, 15]", y=choice)
+    assert differing(long, longer) >= COMPILED
+    assert differing(longer, formulas(y=choice)) >= COMPILED
+
+
+def test_the_names_that_warnings_use_are_in_the_key_of_an_export():
+    assert differing(formulas(**{"a-b": "-x", "y": "x"}), formulas(a_b="-x", y="x")) >= COMPILED
 
 
 def test_a_checkpoint_counts_by_content_and_options_and_not_by_place():

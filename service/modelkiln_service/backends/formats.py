@@ -43,7 +43,7 @@ class Format:
         return self.is_compiled or (self.holds_weights and not job.plan.portable)
 
     def key(self, job: BuildJob) -> Mapping[str, object]:
-        """JSON data on which the files' content depends, and nothing else."""
+        """JSON data on which the files and their warnings depend, and nothing else."""
         plan, checkpoint = job.plan, job.checkpoint
         packages = ["modelkiln", *self.packages, *(["torch"] if self.needs_torch(job) else [])]
         key: dict[str, object] = {
@@ -52,13 +52,21 @@ class Format:
             "plugins": plan.plugins,
         }
         if self.holds_code:
-            key["source"] = hashlib.sha256(lower(plan).encode()).hexdigest()
+            key["source"] = _sha256(lower(plan))
         if self.holds_weights:
             key |= {"plan": plan_digest(plan), "seed": job.seed}
         if self.holds_weights and checkpoint:
             key["checkpoint"] = (checkpoint.digest, checkpoint.renames, checkpoint.partial, dict(plan.renamed))
         if self.is_compiled:
-            key |= {"mode": job.mode, "inputs": _names(plan.inputs), "outputs": _names(plan.outputs)}
+            key |= {
+                "mode": job.mode,
+                "inputs": _names(plan.inputs),
+                "outputs": _names(plan.outputs),
+                # A recording is made, and is right, only at the sizes that these allow.
+                "constraints": plan.constraints.describe(),
+                # Warnings name nodes and count them, which neither the source nor the plan's digest does.
+                "nodes": (plan.root.totals.nodes, _sha256(" ".join(placed.path for placed in plan.walk()))),
+            }
         return key
 
     def build(self, job: BuildJob, output: Output) -> Sequence[Diagnostic]:
@@ -143,3 +151,7 @@ def _writer(format_name: str) -> Any:
 
 def _names(tensors: Mapping[str, object]) -> list[tuple[str, str]]:
     return [(name, str(tensor)) for name, tensor in tensors.items()]
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
