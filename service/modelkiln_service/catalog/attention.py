@@ -7,7 +7,7 @@ from dataclasses import replace
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attending import Attending, check_heads, xavier
-from modelkiln_service.catalog.attention_code import UNFUSED, WITH_WEIGHTS
+from modelkiln_service.catalog.attention_code import WITH_WEIGHTS, unfused
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, torch_layer
 from modelkiln_service.catalog.component import Call, Component, Port, Site
 from modelkiln_service.catalog.initialisers import ZEROS, Normal, Weight
@@ -110,8 +110,7 @@ class MultiheadAttention(Builtin):
             yield Weight("out_proj.bias", (width,), ZEROS)
 
     def constructor(self, dtype: DType) -> Expr | None:
-        module = torch_layer(self.type_name(), **self.keywords())
-        return module if self.bias else code.call(UNFUSED, [module])
+        return unfused(torch_layer(self.type_name(), **self.keywords()))
 
     def call(self, call: Call) -> Expr:
         key, value = (self._first_present(call, role) for role in ("key", "value"))

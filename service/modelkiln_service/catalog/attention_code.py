@@ -1,6 +1,7 @@
-"""What generated source needs, beside torch's attention layers, for them to be causal and to script."""
+"""What generated source needs, beside torch's attention layers, for them to be causal, unfused and scriptable."""
 
 from modelkiln_service import code
+from modelkiln_service.code import Expr
 
 CAUSAL_MASK = code.helper(
     "_causal_mask",
@@ -26,7 +27,7 @@ WITH_WEIGHTS = code.helper(
     """,
 )
 
-UNFUSED = code.helper(
+_UNFUSED = code.helper(
     "_unfused",
     '''
     class _UnfusedAttention(nn.MultiheadAttention):
@@ -43,7 +44,11 @@ UNFUSED = code.helper(
         ) -> tuple[torch.Tensor, torch.Tensor | None]:
             swapped = self.batch_first and query.dim() == 3
             if swapped:
-                query, key, value = query.transpose(0, 1), key.transpose(0, 1), value.transpose(0, 1)
+                # One tensor in several roles must stay one, for torch to project it with one product.
+                keys = key.transpose(0, 1)
+                query = keys if query is key else query.transpose(0, 1)
+                value = keys if value is key else value.transpose(0, 1)
+                key = keys
             attended, weights = F.multi_head_attention_forward(
                 query,
                 key,
@@ -72,7 +77,43 @@ UNFUSED = code.helper(
             return attended.transpose(0, 1) if swapped else attended, weights
 
 
-    class _UnfusedEncoderLayer(nn.TransformerEncoderLayer):
+    def _unfused(module: nn.Module) -> nn.Module:
+        """Turns off torch's fused inference path, which gives NaN or other values for some masks under no_grad."""
+        for part in module.modules():
+            if isinstance(part, nn.TransformerEncoder):
+                part.use_nested_tensor = False
+            elif isinstance(part, nn.TransformerEncoderLayer):
+                part.activation_relu_or_gelu = 0  # Only the fused path reads this.
+            elif type(part) is nn.MultiheadAttention:
+                part.__class__ = _UnfusedAttention
+        return module
+    ''',
+)
+
+_UNFUSED_SUBCLASSES = code.helper(
+    "_unfused_subclasses",
+    '''
+    def _unfused_instance(kind: type) -> nn.Module:
+        """An empty instance of a subclass of nn.MultiheadAttention, whose `super().forward` is the unfused one."""
+
+        def reduce(self, protocol):
+            return _unfused_instance, (kind,), self.__getstate__()
+
+        return object.__new__(type(kind.__name__, (kind, _UnfusedAttention), {"__reduce_ex__": reduce}))
+
+
+    def _unfused_subclasses(module: nn.Module) -> nn.Module:
+        for part in module.modules():
+            if isinstance(part, nn.MultiheadAttention) and not isinstance(part, _UnfusedAttention):
+                part.__class__ = type(_unfused_instance(type(part)))
+        return module
+    ''',
+)
+
+SCRIPTABLE_WITHOUT_BIASES = code.helper(
+    "_scriptable",
+    '''
+    class _PlainEncoderLayer(nn.TransformerEncoderLayer):
         def forward(
             self,
             src: torch.Tensor,
@@ -87,7 +128,7 @@ UNFUSED = code.helper(
             return self.norm2(x + self._ff_block(x))
 
 
-    class _UnfusedEncoder(nn.TransformerEncoder):
+    class _PlainEncoder(nn.TransformerEncoder):
         def forward(
             self,
             src: torch.Tensor,
@@ -100,11 +141,17 @@ UNFUSED = code.helper(
             return src if self.norm is None else self.norm(src)
 
 
-    def _unfused(module: nn.Module) -> nn.Module:
-        """Takes away torch's fused inference path, which cannot be scripted without biases."""
-        plain = {kind.__base__: kind for kind in (_UnfusedAttention, _UnfusedEncoderLayer, _UnfusedEncoder)}
+    def _scriptable(module: nn.Module) -> nn.Module:
+        """Removes the code of the encoders' fused path, which cannot be scripted without biases."""
+        plain = {kind.__base__: kind for kind in (_PlainEncoderLayer, _PlainEncoder)}
         for part in module.modules():
             part.__class__ = plain.get(type(part), type(part))
         return module
     ''',
 )
+
+
+def unfused(module: Expr, *, subclasses: bool = False) -> Expr:
+    """The module with the same results under no_grad. A plugin's may hold `subclasses` of torch's attention."""
+    module = code.call(_UNFUSED, [module])
+    return code.call(_UNFUSED_SUBCLASSES, [module]) if subclasses else module

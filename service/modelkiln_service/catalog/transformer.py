@@ -8,7 +8,7 @@ from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention import MultiheadAttention
-from modelkiln_service.catalog.attention_code import UNFUSED
+from modelkiln_service.catalog.attention_code import SCRIPTABLE_WITHOUT_BIASES, unfused
 from modelkiln_service.catalog.builtin import Builtin, dense_weights, known, torch_layer
 from modelkiln_service.catalog.component import Call, Component, Port, Site
 from modelkiln_service.catalog.initialisers import Weight
@@ -94,7 +94,7 @@ class _Transformer(Builtin):
         return torch_layer(self.type_name(), **self._layer_keywords())
 
     def constructor(self, dtype: DType) -> Expr | None:
-        return self._module() if self.bias else code.call(UNFUSED, [self._module()])
+        return unfused(self._module() if self.bias else code.call(SCRIPTABLE_WITHOUT_BIASES, [self._module()]))
 
     def call(self, call: Call) -> Expr:
         keywords: dict[str, object] = {}
@@ -165,7 +165,7 @@ class TransformerEncoder(_Stack):
         return self._stack_weights(_ENCODING)
 
     def _module(self) -> Expr:
-        # With nested tensors, padded positions would come out as zeros in evaluation only.
+        # Left on, torch would warn wherever it could not use nested tensors, which `unfused` rules out anyway.
         return self._stack(enable_nested_tensor=False)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from modelkiln_service import code
@@ -24,11 +24,16 @@ class Construction:
     constants: Mapping[str, object]
     defaults: Mapping[str, object]
     """What leaving a keyword out means, where that is known."""
+    helpers: tuple[Expr, ...] = ()
+    """Those that the new module is passed through, innermost first."""
 
     @classmethod
     def of(cls, call: Expr, defaults: Mapping[str, object]) -> Construction:
         if not isinstance(call, ast.Call):
             return cls(call, {}, {})
+        if _is_helper(call.func) and len(call.args) == 1 and not call.keywords:
+            inner = cls.of(call.args[0], defaults)
+            return replace(inner, helpers=(*inner.helpers, call.func))
         constants, others = {}, []
         for keyword in call.keywords:
             if keyword.arg and all(isinstance(node, _CONSTANT_NODES) for node in ast.walk(keyword.value)):
@@ -39,14 +44,20 @@ class Construction:
 
     def form(self) -> tuple[str, list[str]]:
         """Equal for constructions that differ only in constants."""
-        return ast.dump(self.rest), sorted(self.constants.keys() - self.defaults.keys())
+        return ast.dump(self.written({})), sorted(self.constants.keys() - self.defaults.keys())
 
     def written(self, keywords: Mapping[str, object]) -> Expr:
-        if not isinstance(self.rest, ast.Call):
-            return self.rest
-        call = code.call(self.rest.func, self.rest.args, keywords)
-        call.keywords += self.rest.keywords
-        return call
+        made = self.rest
+        if isinstance(self.rest, ast.Call):
+            made = code.call(self.rest.func, self.rest.args, keywords)
+            made.keywords += self.rest.keywords
+        for helper in self.helpers:
+            made = code.call(helper, [made])
+        return made
+
+
+def _is_helper(function: Expr) -> bool:
+    return isinstance(function, ast.Name) and function.id.startswith("_")
 
 
 @dataclass(frozen=True, slots=True)
