@@ -14,7 +14,7 @@ from modelkiln_service.catalog.initialisers import ZEROS, Normal, Weight
 from modelkiln_service.catalog.params import Count, Flag, Probability
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, TensorType, product
+from modelkiln_service.shapes import DType, TensorType
 
 
 class MultiheadAttention(Builtin):
@@ -62,10 +62,13 @@ class MultiheadAttention(Builtin):
         key = self._sources("key", site.inputs)[0]
         attending = Attending("query", key, "attn_mask", "key_padding_mask", "is_causal")
         batch, queries, keys = attending.check(site, self.num_heads, batch_first=self.batch_first)
+        if self.is_causal:
+            site.check_causal(queries, keys)
         projected = self._width(site, "key", "kdim", width) + self._width(site, "value", "vdim", width)
         checks.warn_if_batch_is_time(site, "query", batch_first=self.batch_first)
         attended = keys + self.add_bias_kv + self.add_zero_attn
-        site.macs += product(batch) * width * (2 * queries * (width + attended) + keys * projected)
+        site.count_macs(2 * width, *batch, queries, width + attended)
+        site.count_macs(width * projected, *batch, keys)
         heads = () if self.average_attn_weights else (self.num_heads,)
         return {
             "attn_output": site.inputs["query"],

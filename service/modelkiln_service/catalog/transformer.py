@@ -16,7 +16,7 @@ from modelkiln_service.catalog.normalisation import scale_and_shift
 from modelkiln_service.catalog.params import Count, Depth, Flag, NonNegative, Probability
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, TensorType, product
+from modelkiln_service.shapes import DType, TensorType
 
 _TARGET = Attending("tgt", "tgt", "tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")
 _MEMORY = Attending("tgt", "memory", "memory_mask", "memory_key_padding_mask", "memory_is_causal")
@@ -62,9 +62,11 @@ class _Transformer(Builtin):
             actual = checks.sequence(site, use.key, batch_first=self.batch_first)[2]
             width = site.size_param("d_model", width, actual, "features", use.key)
             batch, queries, keys = use.check(site, self.nhead, batch_first=self.batch_first)
-            macs = 2 * width * (queries * keys + (queries + keys) * width)
-            feedforward = 2 * queries * width * self.dim_feedforward if use.query == use.key else 0
-            site.macs += self._depth(use) * product(batch) * (macs + feedforward)
+            hidden = self.dim_feedforward if use.query == use.key else 0
+            site.count_macs(2 * self._depth(use) * width, *batch, queries, keys + width + hidden)
+            site.count_macs(2 * self._depth(use) * width * width, *batch, keys)
+            if getattr(self, use.is_causal):
+                site.check_causal(queries, keys, use.is_causal)
         for problem in check_heads(self, "nhead", width):
             raise problem
         port = self.uses[-1].query
