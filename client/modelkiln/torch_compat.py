@@ -4,18 +4,22 @@ torch 2.16 no longer exports `torch.jit.script`, `trace`, `save` or `load`. They
 Each name is imported when it is first used: some take seconds, and importing this module needs no torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
     from torch._dynamo.source import ConstantSource as ConstantSource
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
     from torch.distributed.tensor.placement_types import _StridedShard
+    from torch.export import ExportedProgram
     from torch.export._patches import register_gru_while_loop_decomposition as register_gru_while_loop_decomposition
     from torch.export._patches import register_lstm_while_loop_decomposition as register_lstm_while_loop_decomposition
     from torch.export.exported_program import _convert_guards_to_code
     from torch.fx.experimental import _config
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.jit import _recursive
     from torch.jit._fuser import optimized_execution as optimized_execution
     from torch.jit._script import call_prepare_scriptable_func as call_prepare_scriptable_func
@@ -26,34 +30,46 @@ if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
     StridedShard = _StridedShard
+    assert_scalar: Any
     convert_guards_to_code = _convert_guards_to_code
     jit_recursive = _recursive
     symbolic_shapes_config = _config
 
-# Our name, and its place in torch: a module, or `module:attribute`.
+# Our name, and its place in torch: `module:attribute`, or `module:` for a whole module.
 PLACES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
     "convert_guards_to_code": "torch.export.exported_program:_convert_guards_to_code",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
-    "jit_recursive": "torch.jit._recursive",
+    "jit_recursive": "torch.jit._recursive:",
     "load": "torch.jit._serialization:load",
     "optimized_execution": "torch.jit._fuser:optimized_execution",
     "register_gru_while_loop_decomposition": "torch.export._patches:register_gru_while_loop_decomposition",
     "register_lstm_while_loop_decomposition": "torch.export._patches:register_lstm_while_loop_decomposition",
     "save": "torch.jit._serialization:save",
     "script": "torch.jit._script:script",
-    "symbolic_shapes_config": "torch.fx.experimental._config",
+    "symbolic_shapes_config": "torch.fx.experimental._config:",
     "trace": "torch.jit._trace:trace",
 }
+
+
+def forget_input_guards(program: ExportedProgram) -> None:
+    """Takes out the checks of sizes that `program.module()` would make for each of torch.export's assumptions."""
+    program._guards_code = []
+
+
+def keep_size_ranges(environment: ShapeEnv) -> None:
+    """Stops a guard such as `T <= 25` from narrowing T's range, which would settle a later `T > 100` with no record."""
+    vars(environment)["_refine_ranges"] = lambda condition: None
+
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in PLACES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module, _, attribute = PLACES[name].partition(":")
-        return getattr(import_module(module), attribute) if attribute else import_module(module)
+        return resolve_name(PLACES[name])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 import math
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from modelkiln_service.weights.stream import fill_arrays
 SOURCE_FILE = "model.py"
 _MODULE_NAME = "modelkiln_model"
 
+Rewrite: TypeAlias = Callable[[ast.Module], ast.Module]
+
 
 def make_weights(job: BuildJob) -> tuple[dict[str, torch.Tensor], tuple[Diagnostic, ...]]:
     """The tensors that model.safetensors holds, by name, and the checkpoint's warnings."""
@@ -42,9 +45,12 @@ def blank_weights(plan: Plan) -> dict[str, torch.Tensor]:
 
 
 @contextmanager
-def instantiate(plan: Plan, weights: Mapping[str, torch.Tensor]) -> Iterator[nn.Module]:
-    """The model, holding these very tensors. Its source can be inspected until the context ends."""
-    with _imported(lower(plan)) as source, _compiling():
+def instantiate(plan: Plan, weights: Mapping[str, torch.Tensor], rewrite: Rewrite | None = None) -> Iterator[nn.Module]:
+    """The model, holding these very tensors. Its source can be inspected until the context ends.
+
+    `rewrite` changes the code that runs. It must keep the line numbers, by which a failure is traced to its node.
+    """
+    with _imported(lower(plan), rewrite) as source, _compiling():
         # A plugin may hold tensors outside its state dict, which only its constructor can make.
         with torch.device("cpu" if plan.plugins else "meta"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
@@ -75,12 +81,14 @@ def lookup(model: nn.Module, key: str) -> Any:
 
 
 @contextmanager
-def _imported(text: str) -> Iterator[ModuleType]:
+def _imported(text: str, rewrite: Rewrite | None) -> Iterator[ModuleType]:
     source = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
     source.__file__ = SOURCE_FILE
     linecache.cache[SOURCE_FILE] = (len(text), None, text.splitlines(keepends=True), SOURCE_FILE)
     try:
-        exec(compile(text, SOURCE_FILE, "exec", dont_inherit=True), vars(source))
+        exec(
+            compile(rewrite(ast.parse(text)) if rewrite else text, SOURCE_FILE, "exec", dont_inherit=True), vars(source)
+        )
         yield source
     finally:
         del sys.modules[_MODULE_NAME]
