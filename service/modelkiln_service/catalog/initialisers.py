@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
@@ -56,9 +56,13 @@ class Weight:
     shape: tuple[int, ...]
     initialiser: Initialiser
     trainable: bool = True
+    """True for a parameter, even a frozen one, and false for a buffer."""
     dtype: DType | None = None
     """None is the dtype that the model is compiled in."""
     zero_row: int | None = None
     """A row that starts as zeros whatever the initialiser: an embedding's padding."""
     aliases: tuple[str, ...] = ()
     """Other keys within the module that are this same tensor."""
+    # The plan digest hashes the repr. It covers this already, through the plugin's version and params.
+    frozen: bool = field(default=False, repr=False)
+    """A parameter that a plugin makes with `requires_grad=False`."""

@@ -129,10 +129,9 @@ class Subject:
         ]
 
     def trace(self, values: Values, *, symbolic: bool) -> Trace:
-        from torch._dispatch.python import enable_python_dispatcher
-        from torch._dynamo.source import ConstantSource
-        from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+        from modelkiln.torch_compat import ConstantSource, FakeTensorMode, enable_python_dispatcher
 
         # A new module each time, since one that keeps a cache would keep fake tensors in it.
         module, device = self._weightless(), torch.device(self._weightless_device)
