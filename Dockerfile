@@ -1,7 +1,7 @@
 # The modelkiln server, with CPU torch: building a model needs no GPU, whatever it is trained on.
 #
-#   docker build -t modelkiln:0.1.0 .
-#   docker build -t modelkiln:0.1.0 --build-arg EXTRAS=server,onnx,hf .
+#   docker build -t modelkiln:0.2.0 .
+#   docker build -t modelkiln:0.2.0 --build-arg EXTRAS=server,onnx,hf .
 
 # Any Debian-like image with Python 3.11 or later and its venv module.
 ARG BASE_IMAGE=docker.io/library/python:3.11-slim

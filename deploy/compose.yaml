@@ -3,7 +3,7 @@ name: modelkiln
 
 services:
   modelkiln:
-    image: modelkiln:0.1.0
+    image: modelkiln:0.2.0
     build:
       context: ..
     environment:

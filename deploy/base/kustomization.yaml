@@ -16,7 +16,7 @@ labels:
 
 images:
   - name: modelkiln
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 # Its name holds a hash of its contents, so that a changed setting rolls the pods.
 configMapGenerator:

@@ -8,4 +8,4 @@ resources:
 images:
   # The server's image will do on CPUs. For GPUs, use your own, with the thin client installed.
   - name: modelkiln
-    newTag: 0.1.0
+    newTag: 0.2.0

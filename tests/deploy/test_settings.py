@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from dataclasses import fields
-from importlib.metadata import version
 
 import grpc
 import pytest
@@ -17,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from modelkiln import Client
 from modelkiln.errors import AuthenticationError
 from modelkiln.settings import Settings as ClientSettings
+from modelkiln.version import VERSION
 from modelkiln_service.server.settings import OPTIONS, read_settings
 from modelkiln_service.server.values import BYTES
 from tests.deploy.programs import DEPLOY, KUSTOMIZATIONS, ROOT, SMALL_SPEC, only, render, run, serving
@@ -44,7 +44,7 @@ def test_every_variable_exists():
 
 
 def test_image_tags_are_this_version():
-    assert found_in_files(r"(?:newTag: |modelkiln:)(\d+\.\d+\.\d+)") == {version("modelkiln")}
+    assert found_in_files(r"(?:newTag: |modelkiln:)(\d+\.\d+\.\d+)") == {VERSION}
 
 
 @pytest.mark.integration

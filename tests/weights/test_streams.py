@@ -94,7 +94,7 @@ def test_the_layout_finds_each_tensor_aligned(tmp_path):
 def test_a_tied_tensor_is_stored_once_with_its_aliases(tmp_path):
     with safe_open(build(tied(), "safetensors", tmp_path).path, "pt") as file:
         assert sorted(file.keys()) == ["embed.weight", "head.bias"]
-        assert file.metadata().keys() == {"modelkiln"}
+        assert file.metadata().keys() == {"format", "modelkiln"}
         assert json.loads(file.metadata()["modelkiln"]) == {"version": 1, "aliases": {"head.weight": "embed.weight"}}
 
 

@@ -12,6 +12,8 @@ from functools import lru_cache
 from importlib import invalidate_caches
 from pathlib import Path
 
+from modelkiln.version import VERSION
+
 ENTRY_POINT_GROUP = "modelkiln.libraries"
 
 # An installer makes a package's folders, which shows, and then fills them, which does not.
@@ -19,7 +21,8 @@ _SETTLING_NANOSECONDS = 5 * 10**9
 
 Stamp = tuple[str, int, int, int]
 
-_versions: dict[str, str] = {}
+# An editable install's metadata keeps the version that it was installed at, whatever code has been pulled since.
+_versions = {"modelkiln": VERSION}
 
 
 def stamps(paths: Iterable[str]) -> Iterator[Stamp]:

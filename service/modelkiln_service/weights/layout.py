@@ -51,9 +51,9 @@ def layout(plan: Plan) -> Layout:
     tensors = sorted(plan.tensors, key=lambda tensor: -tensor.dtype.size_bytes)
     offsets = [0, *accumulate(tensor.size_bytes for tensor in tensors)]
     aliases = {alias: tensor.name for tensor in tensors for alias in tensor.aliases}
-    fields: dict[str, object] = {
-        "__metadata__": {METADATA_KEY: _json({"version": METADATA_VERSION, "aliases": aliases})}
-    }
+    # Hugging Face's loaders refuse metadata that does not name its framework.
+    metadata = {"format": "pt", METADATA_KEY: _json({"version": METADATA_VERSION, "aliases": aliases})}
+    fields: dict[str, object] = {"__metadata__": metadata}
     for tensor, start, stop in zip(tensors, offsets, offsets[1:], strict=False):
         code = DTYPE_CODES[tensor.dtype]
         fields[tensor.name] = {"dtype": code, "shape": tensor.weight.shape, "data_offsets": (start, stop)}
