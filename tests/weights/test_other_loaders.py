@@ -4,7 +4,6 @@ import accelerate
 import huggingface_hub
 import pytest
 import torch
-import transformers
 from safetensors import safe_open
 
 
@@ -35,7 +34,10 @@ def test_a_loader_gives_every_weight(kiln, weights, load):
     torch.testing.assert_close(model.state_dict(), kiln.load("tiny_gpt", seed=1).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.integration
 def test_transformers_takes_the_llama_preset_as_its_own(kiln, tmp_path):
+    import transformers
+
     sizes = {"vocab": 64, "width": 32, "hidden": 48, "depth": 2, "heads": 4, "kv_heads": 2}
     manifest = kiln.compile("llama", ["safetensors", "python"], overrides=sizes, output=tmp_path).manifest
     config = transformers.LlamaConfig(
@@ -47,5 +49,6 @@ def test_transformers_takes_the_llama_preset_as_its_own(kiln, tmp_path):
         num_key_value_heads=2,
         tie_word_embeddings=True,
     )
-    theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path, config=config)
+    config.save_pretrained(tmp_path)
+    theirs = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(theirs.state_dict(), kiln.load(manifest).state_dict(), rtol=0, atol=0)
