@@ -69,6 +69,7 @@ class Code(StrEnum):
         "A spec names Python code or a model that the operator has not allowed.",
     )
     MISSING_EXTRA = "missing-extra", "The server lacks an optional package that this layer or format needs."
+    FORMAT_UNAVAILABLE = "format-unavailable", "The server's torch cannot make this format, whatever the model."
     PLUGIN_FAILED = "plugin-failed", "A plugin could not be imported or built, or does not behave as it declares."
     # Building
     FORMAT_UNSUPPORTED = "format-unsupported", "A format or notation cannot hold this model."

@@ -541,10 +541,13 @@ class ConvertRequest(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     NOTATION_FIELD_NUMBER: builtins.int
     EXPANDED_FIELD_NUMBER: builtins.int
+    INCLUDE_WIRING_FIELD_NUMBER: builtins.int
     notation: builtins.str
     """"yaml", "json" or "mlnode". MLnode's has its params worked out and its repeats written out."""
     expanded: builtins.bool
     """Writes one flat graph, with no blocks, params or repeats. State-dict keys and weights stay the same."""
+    include_wiring: builtins.bool
+    """Whether to fill ConvertResponse.wiring."""
     @property
     def source(self) -> global___ModelSource: ...
     def __init__(
@@ -553,9 +556,10 @@ class ConvertRequest(google.protobuf.message.Message):
         source: global___ModelSource | None = ...,
         notation: builtins.str = ...,
         expanded: builtins.bool = ...,
+        include_wiring: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expanded", b"expanded", "notation", b"notation", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expanded", b"expanded", "include_wiring", b"include_wiring", "notation", b"notation", "source", b"source"]) -> None: ...
 
 global___ConvertRequest = ConvertRequest
 
@@ -565,22 +569,107 @@ class ConvertResponse(google.protobuf.message.Message):
 
     DOCUMENT_FIELD_NUMBER: builtins.int
     DIAGNOSTICS_FIELD_NUMBER: builtins.int
+    WIRING_FIELD_NUMBER: builtins.int
     @property
     def document(self) -> global___Document:
         """Unset if any diagnostic is an error."""
 
     @property
     def diagnostics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[modelkiln.v1.report_pb2.Diagnostic]: ...
+    @property
+    def wiring(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockWiring]:
+        """For tools that edit a spec: the model's wiring, and that of each block at its top level. It describes the source,
+        and so the document too unless that is flat. A block that is never used, and cannot be wired, is left out.
+        Servers older than this field send none.
+        """
+
     def __init__(
         self,
         *,
         document: global___Document | None = ...,
         diagnostics: collections.abc.Iterable[modelkiln.v1.report_pb2.Diagnostic] | None = ...,
+        wiring: collections.abc.Iterable[global___BlockWiring] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["document", b"document"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["diagnostics", b"diagnostics", "document", b"document"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["diagnostics", b"diagnostics", "document", b"document", "wiring", b"wiring"]) -> None: ...
 
 global___ConvertResponse = ConvertResponse
+
+@typing.final
+class BlockWiring(google.protobuf.message.Message):
+    """A graph with its default ids, inputs and outputs worked out. Writing these into the spec keeps its meaning."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCK_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    block: builtins.str
+    """Empty for the model."""
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeWiring]:
+        """In written order."""
+
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Link]:
+        """Each `port` is an output's name."""
+
+    def __init__(
+        self,
+        *,
+        block: builtins.str = ...,
+        nodes: collections.abc.Iterable[global___NodeWiring] | None = ...,
+        outputs: collections.abc.Iterable[global___Link] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block", b"block", "nodes", b"nodes", "outputs", b"outputs"]) -> None: ...
+
+global___BlockWiring = BlockWiring
+
+@typing.final
+class NodeWiring(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Link]:
+        """A layer's or a block's first input comes first. The refs in a formula's text are not listed."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        inputs: collections.abc.Iterable[global___Link] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "inputs", b"inputs"]) -> None: ...
+
+global___NodeWiring = NodeWiring
+
+@typing.final
+class Link(google.protobuf.message.Message):
+    """A Wire whose ref is split in two: the ref is `source` and then `selector`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    SELECTOR_FIELD_NUMBER: builtins.int
+    port: builtins.str
+    source: builtins.str
+    """A node's id or an input's name."""
+    selector: builtins.str
+    """Empty, or what is read of the node, such as ".h_n" or "[:]"."""
+    def __init__(
+        self,
+        *,
+        port: builtins.str = ...,
+        source: builtins.str = ...,
+        selector: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["port", b"port", "selector", b"selector", "source", b"source"]) -> None: ...
+
+global___Link = Link
 
 @typing.final
 class ListComponentsRequest(google.protobuf.message.Message):
@@ -796,10 +885,27 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UnavailableFormatsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     VERSIONS_FIELD_NUMBER: builtins.int
     FORMATS_FIELD_NUMBER: builtins.int
     DTYPES_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    UNAVAILABLE_FORMATS_FIELD_NUMBER: builtins.int
     @property
     def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """By package: "modelkiln", "torch", "numpy", and the back ends that are installed."""
@@ -814,6 +920,12 @@ class GetServerInfoResponse(google.protobuf.message.Message):
     def limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """By the name of the setting, which holds the unit: "max_spec_bytes", "max_nodes", "max_build_seconds", ..."""
 
+    @property
+    def unavailable_formats(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By name, why each of the other formats cannot be built here: a package is missing, or torch cannot make it.
+        To find out, a server imports torch once for each installation, so its first answer may take seconds.
+        """
+
     def __init__(
         self,
         *,
@@ -821,7 +933,8 @@ class GetServerInfoResponse(google.protobuf.message.Message):
         formats: collections.abc.Iterable[builtins.str] | None = ...,
         dtypes: collections.abc.Iterable[builtins.str] | None = ...,
         limits: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        unavailable_formats: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dtypes", b"dtypes", "formats", b"formats", "limits", b"limits", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtypes", b"dtypes", "formats", b"formats", "limits", b"limits", "unavailable_formats", b"unavailable_formats", "versions", b"versions"]) -> None: ...
 
 global___GetServerInfoResponse = GetServerInfoResponse

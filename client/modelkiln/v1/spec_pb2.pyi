@@ -311,6 +311,7 @@ class Node(google.protobuf.message.Message):
     TIES_FIELD_NUMBER: builtins.int
     INIT_FIELD_NUMBER: builtins.int
     DOC_FIELD_NUMBER: builtins.int
+    UNWIRED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Its name in refs and in state-dict keys. The default is "<type>_<n>", counted by type within the block.
     A "/" nests: the node "stem/conv" has the key "stem.conv.weight". An id that cannot be a Python attribute is
@@ -329,6 +330,8 @@ class Node(google.protobuf.message.Message):
     """
     doc: builtins.str
     """For people; no part of the cache key."""
+    unwired: builtins.bool
+    """With no `inputs`, the node reads nothing, and not the node before it. YAML spells this `inputs: []`."""
     @property
     def component(self) -> global___Component: ...
     @property
@@ -377,9 +380,10 @@ class Node(google.protobuf.message.Message):
         ties: collections.abc.Iterable[global___Tie] | None = ...,
         init: collections.abc.Iterable[global___NamedValue] | None = ...,
         doc: builtins.str = ...,
+        unwired: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "expect", b"expect", "expr", b"expr", "operation", b"operation", "repeat", b"repeat", "when", b"when"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "doc", b"doc", "expect", b"expect", "expr", b"expr", "id", b"id", "init", b"init", "inputs", b"inputs", "operation", b"operation", "outputs", b"outputs", "repeat", b"repeat", "share", b"share", "ties", b"ties", "when", b"when"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "doc", b"doc", "expect", b"expect", "expr", b"expr", "id", b"id", "init", b"init", "inputs", b"inputs", "operation", b"operation", "outputs", b"outputs", "repeat", b"repeat", "share", b"share", "ties", b"ties", "unwired", b"unwired", "when", b"when"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chain", b"_chain"]) -> typing.Literal["chain"] | None: ...
     @typing.overload

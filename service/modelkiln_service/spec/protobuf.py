@@ -190,6 +190,8 @@ def _node(message: spec_pb2.Node, origin: Origin, fields: Fields) -> Node:
                 given["expr"] = value.strip() or None
             case "inputs":
                 given["inputs"] = tuple(_wire(wire, origin, index, fields) for index, wire in enumerate(value))
+            case "unwired":
+                given.setdefault("inputs", ())
             case "outputs":
                 given["outputs"] = fields.names({"outputs": list(value)}, "outputs", origin)
             case "id" | "share":
