@@ -86,6 +86,7 @@ class Code(StrEnum):
     SUSPICIOUS_VALUE = "suspicious-value", "A word such as `None` or `off` is read as text.", Severity.WARNING
     SUSPICIOUS_INIT = "suspicious-init", "An initialiser passes over a tensor that it matches.", Severity.WARNING
     NO_DERIVATIVE = "no-derivative", "A trained path has a missing or invalid derivative.", Severity.WARNING
+    ROUNDED_TENSOR = "rounded-tensor", "A plugin's float32 tensor is cast to half precision.", Severity.WARNING
     OPERAND_ORDER = "operand-order", "mlnode would reorder these operands, and get another result.", Severity.WARNING
     FORMAT_CAVEAT = "format-caveat", "A file was built, with a limit that its user should know.", Severity.WARNING
     CHECKPOINT_PARTIAL = "checkpoint-partial", "A partial load seeded or ignored some tensors.", Severity.WARNING
