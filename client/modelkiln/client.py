@@ -191,12 +191,16 @@ class Client:
     ) -> Conversion:
         """The spec as "yaml", "json" or "mlnode". `expanded` writes one flat graph, with no blocks or repeats."""
         request = compiler_pb2.ConvertRequest(source=model_source(spec, **options), notation=to, expanded=expanded)
+        reply = self._convert(request, timeout)
+        return Conversion(reply.document.content.decode(), list(map(Diagnostic.from_proto, reply.diagnostics)))
+
+    def _convert(self, request: compiler_pb2.ConvertRequest, timeout: float | None) -> compiler_pb2.ConvertResponse:
         with self._operation(timeout) as operation:
-            reply = operation.call(lambda stub: stub.Convert, request)
-        diagnostics = [Diagnostic.from_proto(diagnostic) for diagnostic in reply.diagnostics]
+            reply: compiler_pb2.ConvertResponse = operation.call(lambda stub: stub.Convert, request)
         if not reply.HasField("document"):
-            raise InvalidSpecError(f"the spec cannot be written as {to}", diagnostics)
-        return Conversion(reply.document.content.decode(), diagnostics)
+            diagnostics = list(map(Diagnostic.from_proto, reply.diagnostics))
+            raise InvalidSpecError(f"the spec cannot be written as {request.notation}", diagnostics)
+        return reply
 
     def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
         """What a node's type may name, and the presets; or only what can fill a slot of one role."""

@@ -1,7 +1,14 @@
+import os
+from functools import cache
+
+from modelkiln.builder.opening import read_model
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.limits import Limits
+from modelkiln_service.server import questions
+from modelkiln_service.server.settings import read_settings
+from modelkiln_service.server.workshop import Workshop
 from modelkiln_service.spec.protobuf import read_source
-from tests.support import REGISTRY
+from tests.support import REGISTRY, document
 
 
 def chain(tensor, *layers):
@@ -14,3 +21,18 @@ def spec_of(model):
     reading = read_source(compiler_pb2.ModelSource(spec=model.to_proto()), Limits(), REGISTRY.preset)
     assert reading.diagnostics == ()
     return reading.spec
+
+
+@cache
+def _workshop():
+    return Workshop(read_settings(["--private"], os.environ))
+
+
+def opened(spec, libraries=(), *, include_wiring=True):
+    """As open_model gives it. Without the wiring, as it does from a server that sends none."""
+    model, *others = (compiler_pb2.Document(content=document(each).content) for each in (spec, *libraries))
+    source = compiler_pb2.ModelSource(document=model, libraries=others)
+    request = compiler_pb2.ConvertRequest(source=source, notation="json", include_wiring=include_wiring)
+    reply = compiler_pb2.ConvertResponse.FromString(questions.convert(request.SerializeToString(), _workshop()))
+    assert reply.HasField("document"), reply.diagnostics
+    return read_model(reply)

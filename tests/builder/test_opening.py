@@ -1,18 +1,13 @@
 """A spec that is opened must be the same model, and an edit of it the same as that edit of its text."""
 
-import json
 from pathlib import Path
 
 import pytest
 
 from modelkiln.builder import Layer
-from modelkiln.builder.opening import read_model
 from modelkiln_service.analysis.flatten import plan_digest
-from modelkiln_service.limits import Limits
-from modelkiln_service.spec import reading
-from modelkiln_service.spec.native_writer import write_native_model
-from tests.builder.helpers import spec_of
-from tests.support import EXAMPLES, ROOT, document, planned
+from tests.builder.helpers import opened, spec_of
+from tests.support import EXAMPLES, ROOT, planned
 
 PRESETS = sorted((ROOT / "service/modelkiln_service/catalog/library/presets").glob("*.yaml"))
 ARCHITECTURES = sorted((ROOT / "tests/analysis/architectures").glob("*.yaml"))
@@ -31,11 +26,6 @@ nodes:
   - {id: layers, type: Residual, repeat: 2}
   - {type: Linear, params: {out_features: 2}}
 """
-
-
-def opened(spec, libraries=()):
-    read = reading.read_model(document(spec), Limits(), [document(each) for each in libraries])
-    return read_model(json.loads(json.dumps(write_native_model(read.spec))))
 
 
 def assert_same(model, spec, **options):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import re
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -168,7 +170,19 @@ class Model(_Closed):
         model.blocks.extend(library.messages.values())
         request = copy.deepcopy(self._request)
         request.model.CopyFrom(model)
+        if library.renamed:
+            _warn_of_missed_patterns(request, library.renamed)
         return request
+
+
+def _warn_of_missed_patterns(request: spec_pb2.ModelSpec, renamed: Mapping[str, str]) -> None:
+    """`@Name` in an init or an override does not match a second block of that name, which is numbered."""
+    owners = [owner for block in (request.model, *request.model.blocks) for owner in (block, *block.nodes)]
+    for rule in (*request.overrides, *(rule for owner in owners for rule in owner.init)):  # type: ignore[attr-defined]
+        for new, old in renamed.items():
+            if f"@{old}" in re.split(r"[./]", rule.name):
+                message = f"the pattern {rule.name} does not reach the changed {old}, which is now {new}"
+                warnings.warn(f"{message}: name the nodes by their paths", stacklevel=3)
 
 
 Edited = TypeVar("Edited", bound=_Closed)
@@ -181,9 +195,18 @@ class Selection(Generic[Edited]):
     _owner: Edited
     paths: tuple[str, ...]
 
-    def replace(self, layer: Layer) -> Edited:
-        """Each node keeps its id and its inputs, and gets weights of its own."""
-        return self._edit(lambda graph, ids: edits.replace_layers(graph, ids, layer))
+    def replace(self, layer: Layer, *, inherit: bool = True) -> Edited:
+        """Each node keeps its id and its inputs, and gets weights of its own.
+
+        It inherits the `repeat`, `when`, `expect` and `outputs` that the layer does not set. A `share`, `tie` or `init`
+        is dropped, with a warning. With `inherit=False` the node has the layer's settings alone, and nothing is said.
+        """
+        selected = frozenset(self.paths)
+        for path, node in self._owner._walk("") if inherit else ():
+            if path in selected and (lost := edits.lost_settings(node.layer, layer)):
+                advice = "set that on the new layer, or pass inherit=False"
+                warnings.warn(f"replacing {path} drops its {' and '.join(lost)}: {advice}", stacklevel=2)
+        return self._edit(lambda graph, ids: edits.replace_layers(graph, ids, layer, inherit))
 
     def with_params(self, **params: Value) -> Edited:
         return self._edit(lambda graph, ids: edits.change_layers(graph, ids, lambda old: old.with_params(**params)))
@@ -205,6 +228,8 @@ class _Library:
 
     def __init__(self) -> None:
         self.messages: dict[str, spec_pb2.Block] = {}
+        self.renamed: dict[str, str] = {}
+        """The name that each numbered block had."""
         self._names: dict[Block | bytes, str] = {}
 
     def add(self, block: Block) -> str:
@@ -214,6 +239,7 @@ class _Library:
             if content not in self._names:
                 if message.name in self.messages:
                     message.name = free_name(message.name, self.messages, 2)
+                    self.renamed[message.name] = block.name
                 self._names[content] = message.name
                 self.messages[message.name] = message
             self._names[block] = self._names[content]

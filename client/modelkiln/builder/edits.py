@@ -3,9 +3,14 @@
 import copy
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from typing import Any
 
-from modelkiln.builder.graph import Graph, Node, Ref, default_id_stem, free_name, is_stored
-from modelkiln.builder.layers import Layer
+from modelkiln.builder.graph import Graph, Node, Ref, default_id_stem, free_name
+from modelkiln.builder.layers import ALL_COPIES, Layer
+from modelkiln.v1 import spec_pb2
+
+_INHERITED = ("repeat", "chain", "when", "expect", "outputs")
+_OF_WEIGHTS = {"share": "share", "ties": "tie", "init": "init"}
 
 
 def change_layers(graph: Graph, ids: Collection[str], change: Callable[[Layer], Layer]) -> Graph:
@@ -15,7 +20,7 @@ def change_layers(graph: Graph, ids: Collection[str], change: Callable[[Layer], 
     return replace(graph, nodes=tuple(nodes))
 
 
-def replace_layers(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
+def replace_layers(graph: Graph, ids: Collection[str], layer: Layer, inherit: bool) -> Graph:
     names = graph.names()
 
     def rewire(node: Node) -> Node:
@@ -23,17 +28,33 @@ def replace_layers(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
         was_formula = node.id in ids and bool(node.layer._node.expr) and not layer._node.expr
         return node._replace(wires=tuple(("", ref) for ref in node.reads(names))) if was_formula else node
 
-    return change_layers(replace(graph, nodes=tuple(map(rewire, graph.nodes))), ids, lambda old: copy.copy(layer))
+    def successor(old: Layer) -> Layer:
+        own = settings_of(layer)
+        # `chain` says how the old repeat was wired, and nothing of a new one.
+        kept = [name for name in _INHERITED if name not in own and not (name == "chain" and "repeat" in own)]
+        inherited = {name: value for name, value in settings_of(old).items() if inherit and name in kept}
+        return layer._with(spec_pb2.Node(**inherited))
+
+    return change_layers(replace(graph, nodes=tuple(map(rewire, graph.nodes))), ids, successor)
+
+
+def settings_of(layer: Layer) -> dict[str, Any]:
+    return {field.name: value for field, value in layer._node.ListFields()}
+
+
+def lost_settings(old: Layer, new: Layer) -> list[str]:
+    """What a node says of its weights, and its replacement does not, by the spec's keys."""
+    return [key for name, key in _OF_WEIGHTS.items() if name in settings_of(old) and name not in settings_of(new)]
 
 
 def remove(graph: Graph, ids: Collection[str]) -> Graph:
     if lost := next((ref for ref in graph.refs() if ref.node in ids and ref.selector), None):
         raise ValueError(f"{lost.node} cannot be removed while {lost} is read")
-    names, stored = graph.names(), {node.id for node in graph.nodes if is_stored(node.layer)}
+    names, stored = graph.names(), {node.id for node in graph.nodes if node.is_stored}
     moves: dict[Ref, Ref] = {}
     for node in graph.nodes:
         if node.id in ids:
-            sources = sorted(node.reads(names), key=lambda ref: ref.node in stored)
+            sources = sorted(node.reads(names), key=lambda ref: _is_passed_over(node, ref, stored))
             if not sources:
                 raise ValueError(f"{node.id} cannot be removed, since it has no input to hand on")
             moves[Ref(node.id)] = sources[0]
@@ -43,6 +64,11 @@ def remove(graph: Graph, ids: Collection[str]) -> Graph:
             passed.add(moves[ref])
             moves[ref] = moves[moves[ref]]
     return graph.rewired((node for node in graph.nodes if node.id not in ids), moves)
+
+
+def _is_passed_over(node: Node, ref: Ref, stored: Collection[str]) -> bool:
+    """A node's first input is not a Parameter, nor a list that its formula names."""
+    return ref.node in stored or (bool(node.layer._node.expr) and ref.selector.startswith(ALL_COPIES))
 
 
 def insert_after(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:

@@ -33,6 +33,11 @@ class Node(NamedTuple):
         """In a formula, the names of its wires, which hide those of the graph."""
         return {port or "x" for port, _ in self.wires}
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is a layer that reads nothing, as a Parameter is."""
+        return not self.wires and not self.layer._node.expr
+
     def mentions(self) -> list[Ref]:
         return [Ref(*mention) for mention in mentions(self.layer._node.expr, self.local_names)]
 
@@ -91,11 +96,6 @@ def default_id_stem(layer: Layer) -> str:
     return re.sub(r"\W+", "_", layer._node.component.type or "expr").strip("_")
 
 
-def is_stored(layer: Layer) -> bool:
-    """Whether it is a tensor of the state dict, which reads nothing and is never a default input."""
-    return layer._node.component.type in ("Parameter", "Buffer")
-
-
 def free_name(stem: str, taken: Container[str], start: int) -> str:
     while f"{stem}_{start}" in taken:
         start += 1
@@ -111,6 +111,7 @@ def write_nodes(graph: Graph, types: Mapping[Layer, str]) -> list[spec_pb2.Node]
         message = copy.deepcopy(node.layer._node)
         message.id = node.id
         message.inputs.extend(spec_pb2.Wire(port=port, ref=str(ref)) for port, ref in node.wires)
+        message.unwired = node.is_stored
         if node.layer in types:
             message.component.type = types[node.layer]
         if uses[node.layer] > 1 and not message.share and not message.expr:

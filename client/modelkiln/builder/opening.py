@@ -1,20 +1,21 @@
 """A file or a preset as a Model, to be edited.
 
-The server reads the spec, in whatever notation, and writes it as JSON in one spelling. Only that spelling is read here.
+The server reads the spec, in whatever notation, and sends it as JSON in one spelling, with its wiring worked out.
 """
 
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from modelkiln.builder.blocks import SPEC_VERSION, Block, Model, Param, write_param
-from modelkiln.builder.graph import Graph, Node, Ref, default_id_stem, is_stored
-from modelkiln.builder.layers import ALL_COPIES, Layer, formula
-from modelkiln.builder.values import write_contract, write_value, write_values
-from modelkiln.v1 import spec_pb2
+from modelkiln.builder.default_wiring import default_wiring
+from modelkiln.builder.graph import Graph, Node, Ref
+from modelkiln.builder.layers import Layer, formula
+from modelkiln.builder.values import listed, read_wires, write_contract, write_value, write_values
+from modelkiln.requests import model_source
+from modelkiln.v1 import compiler_pb2, spec_pb2
 
 if TYPE_CHECKING:
     from modelkiln.client import Client
@@ -25,23 +26,31 @@ Data = Mapping[str, Any]
 
 def open_model(client: Client, spec: Spec, **options: Unpack[SourceOptions]) -> Model:
     """The same model, with the same cache key, whose nodes can be selected and edited."""
-    return read_model(json.loads(client.convert(spec, "json", **options).text))
+    request = compiler_pb2.ConvertRequest(source=model_source(spec, **options), notation="json", include_wiring=True)
+    return read_model(client._convert(request, None))
 
 
-def read_model(data: Data) -> Model:
-    written: Mapping[str, Data] = data.get("blocks", {})
+def read_model(reply: compiler_pb2.ConvertResponse) -> Model:
+    data = json.loads(reply.document.content)
+    wiring = {each.block: each for each in reply.wiring or default_wiring(data)}
+    written = {name: each for name, each in data.get("blocks", {}).items() if name in wiring}
+    unwired = {name: each for name, each in data.get("blocks", {}).items() if name not in wiring}
     blocks: dict[str, Block] = {}
+
+    def opened(name: str) -> Block:
+        return Block._of(*_opened(name, written[name], wiring[name], blocks))
+
     # A block is opened after those that it uses. One that contains itself stays closed, and is known by its name.
     while ready := [name for name, each in written.items() if name not in blocks and not _waits(each, written, blocks)]:
-        blocks |= {name: Block._of(*_opened(name, written[name], blocks)) for name in ready}
-    closed = {name: Block._of(*_opened(name, each, blocks)) for name, each in written.items() if name not in blocks}
-    model = Model._of(*_opened(data.get("name", ""), {**data, "blocks": {}}, blocks))
-    model._named_blocks = (*blocks.values(), *closed.values())
+        blocks |= {name: opened(name) for name in ready}
+    closed = [opened(name) for name in written if name not in blocks]
+    model = Model._of(*_opened(data.get("name", ""), {**data, "blocks": unwired}, wiring[""], blocks))
+    model._named_blocks = (*blocks.values(), *closed)
     overrides = data.get("overrides", [])
     model._request = spec_pb2.ModelSpec(
         version=SPEC_VERSION,
         libraries=[_message(each.get("name", ""), each) for each in data.get("libraries", ())],
-        overrides=[each for group in _listed(overrides) for each in write_values(group)],
+        overrides=[each for group in listed(overrides) for each in write_values(group)],
     )
     return model
 
@@ -51,40 +60,23 @@ def _waits(block: Data, written: Container[str], opened: Container[str]) -> bool
     return any(name in written and name not in opened for name in types)
 
 
-def _opened(name: str, data: Data, blocks: Mapping[str, Block]) -> tuple[spec_pb2.Block, Graph]:
+def _opened(
+    name: str, data: Data, wiring: compiler_pb2.BlockWiring, blocks: Mapping[str, Block]
+) -> tuple[spec_pb2.Block, Graph]:
     """With every id, wire and output written out, so that an edit cannot change what a default means."""
-    header, inputs = _header(name, data), tuple(data.get("inputs") or ["x"])
+    header = _header(name, data)
     in_reach = {name: block for name, block in blocks.items() if name not in data.get("blocks", {})}
-    layers = [_layer(node, in_reach) for node in data.get("nodes", ())]
-    ids = list(_ids(layers, inputs))
-    names, previous, nodes = {*inputs, *ids}, inputs[0], []
-    for id, layer, written in zip(ids, layers, data.get("nodes", ()), strict=True):
-        default = [] if layer._node.expr or is_stored(layer) else [previous]
-        wires = _wires(written.get("inputs", default))
-        nodes.append(Node(id, layer, tuple((port, _ref(ref, names)) for port, ref in wires)))
-        previous = previous if is_stored(layer) else id
+    nodes = tuple(
+        Node(wired.id, _layer(written, in_reach), tuple(map(_wire, wired.inputs)))
+        for written, wired in zip(data.get("nodes", ()), wiring.nodes, strict=True)
+    )
     if not header.outputs:
-        header.outputs.add(name="output", value=(*inputs[:1], *ids)[-1])
-    return header, Graph(inputs, tuple(nodes), {each.name: _ref(each.value, names) for each in header.outputs})
+        header.outputs.add(name=wiring.outputs[0].port)
+    return header, Graph(tuple(data.get("inputs") or ["x"]), nodes, dict(map(_wire, wiring.outputs)))
 
 
-def _ids(layers: list[Layer], inputs: tuple[str, ...]) -> Iterator[str]:
-    """As the server gives them, since they seed the weights."""
-    taken = {*inputs, *(layer._node.id for layer in layers)}
-    counts: Counter[str] = Counter()
-    for layer in layers:
-        name = layer._node.id or f"{default_id_stem(layer)}_{counts[layer._node.component.type]}"
-        while not layer._node.id and name in taken:
-            name += "_"
-        counts[layer._node.component.type] += 1
-        taken.add(name)
-        yield name
-
-
-def _ref(text: str, names: Container[str]) -> Ref:
-    cuts = (text, text.rpartition(ALL_COPIES)[0], text.rsplit(".", 1)[0], text.rsplit(".", 2)[0])
-    name = next((cut for cut in cuts if cut in names), text)
-    return Ref(name, text.removeprefix(name))
+def _wire(link: compiler_pb2.Link) -> tuple[str, Ref]:
+    return link.port, Ref(link.source, link.selector)
 
 
 def _message(name: str, data: Data) -> spec_pb2.Block:
@@ -92,7 +84,9 @@ def _message(name: str, data: Data) -> spec_pb2.Block:
     message = _header(name, data)
     for written in data.get("nodes", ()):
         message.nodes.append(_layer(written, {})._node)
-        message.nodes[-1].inputs.extend(spec_pb2.Wire(port=p, ref=ref) for p, ref in _wires(written.get("inputs", [])))
+        node, wires = message.nodes[-1], read_wires(written.get("inputs", []))
+        node.inputs.extend(spec_pb2.Wire(port=port, ref=ref) for port, ref in wires)
+        node.unwired = "inputs" in written and not wires
     return message
 
 
@@ -137,11 +131,3 @@ def _layer(data: Data, blocks: Mapping[str, Block]) -> Layer:
 
 def _contract(data: Data) -> spec_pb2.Contract:
     return write_contract(data.get("shape"), data.get("dtype"))
-
-
-def _wires(written: Any) -> list[tuple[str, str]]:
-    return [wire for each in _listed(written) for wire in (each.items() if isinstance(each, dict) else [("", each)])]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

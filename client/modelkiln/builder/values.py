@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from types import EllipsisType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from modelkiln.v1 import spec_pb2
 
@@ -83,3 +83,12 @@ def write_contract(shape: Shape | None, dtype: str | None) -> spec_pb2.Contract:
             else:
                 raise TypeError(f"a size is an integer or a name, such as 'B', and this is {size!r}")
     return contract
+
+
+def read_wires(inputs: Any) -> list[tuple[str, str]]:
+    """The ports and refs in a node's `inputs`, as JSON spells them."""
+    return [wire for each in listed(inputs) for wire in (each.items() if isinstance(each, dict) else [("", each)])]
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

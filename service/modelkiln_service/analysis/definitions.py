@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from modelkiln_service.analysis.params import bind_params
 from modelkiln_service.analysis.run import AlreadyReported, Run
@@ -72,7 +72,7 @@ def find(run: Run, namespace: Namespace, name: str, role: str | None = None) -> 
     """With a role, the name is a slot's value. The answer's name differs from `name` if its letter case was wrong."""
     if (name, role) not in namespace._meanings:
         try:
-            definition = _lookup(run, namespace, name, role) or _lookup_in_any_case(run, namespace, name, role)
+            definition = _lookup_in_any_case(run, namespace, name, role) or _unknown(run, namespace, name, role)
         except Problem:
             # Several roles may have a name, such as `identity`, that outside a slot means the torch layer.
             if role or not (twins := _torch_twins(run, name)):
@@ -125,8 +125,11 @@ def least_nodes(run: Run, namespace: Namespace, depth: int = 0) -> int:
 
 
 def takes_no_input(run: Run, namespace: Namespace, name: str) -> bool:
+    """False of a `$` type, which is not known until the block is used."""
+    if name.startswith("$"):
+        return False
     try:
-        definition = namespace._meanings.get((name, None)) or _lookup(run, namespace, name, None)
+        definition = namespace._meanings.get((name, None)) or _lookup_in_any_case(run, namespace, name, None)
     except Problem:
         return False
     if definition is None:
@@ -169,14 +172,22 @@ def _lookup(run: Run, namespace: Namespace, name: str, role: str | None) -> Defi
     return Definition(name, entry.role or None, library.children[entry.definition.name])
 
 
-def _lookup_in_any_case(run: Run, namespace: Namespace, name: str, role: str | None) -> Definition:
-    names = _names(run, namespace, role)
-    # `RELU` and `Lienar` mean the torch layers, though roles have a `relu` and a `linear` too.
-    capitalised = {known.casefold() for known in names if not known.islower()}
-    names = [known for known in names if known not in capitalised]
-    alike = [known for known in names if known.casefold() == name.casefold()]
-    if len(alike) == 1 and (definition := _lookup(run, namespace, alike[0], role)):
+def _lookup_in_any_case(run: Run, namespace: Namespace, name: str, role: str | None) -> Definition | None:
+    if definition := _lookup(run, namespace, name, role):
         return definition
+    alike = [known for known in _likely_names(run, namespace, role) if known.casefold() == name.casefold()]
+    return _lookup(run, namespace, alike[0], role) if len(alike) == 1 else None
+
+
+def _likely_names(run: Run, namespace: Namespace, role: str | None) -> list[str]:
+    """`RELU` and `Lienar` mean the torch layers, though roles have a `relu` and a `linear` too."""
+    names = _names(run, namespace, role)
+    capitalised = {known.casefold() for known in names if not known.islower()}
+    return [known for known in names if known not in capitalised]
+
+
+def _unknown(run: Run, namespace: Namespace, name: str, role: str | None) -> NoReturn:
+    names = _likely_names(run, namespace, role)
     what = f"{role} layer" if role else "type"
     bare = name.removeprefix("torch.").removeprefix("nn.")
     hint = f"write {bare}" if bare in names else suggest(name, names)

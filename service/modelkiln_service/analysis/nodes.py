@@ -22,6 +22,7 @@ from modelkiln_service.analysis.skipping import handed_on, ports_if_it_ran
 from modelkiln_service.analysis.wiring import WiredNode, inputs_of
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, Problems
+from modelkiln_service.formulas import names_within
 from modelkiln_service.registry import ROLES
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.spec.model import Value
@@ -44,6 +45,11 @@ class Use:
     kind: str = "formula"
     inputs: Mapping[str, Wired] = field(default_factory=dict)
     operands: Mapping[str, Operand] | None = None
+
+
+def _is_retyped(use: Use) -> bool:
+    is_overridden = any(rule.target == "type" and not rule.sets_param for rule in use.overrides)
+    return is_overridden or (use.wired.node.type or "").startswith("$")
 
 
 class _Twin(NamedTuple):
@@ -147,11 +153,15 @@ class NodeAnalyser:
         defaults = {name: self.values[name].default for name in use.wired.needs if name in self.values}
         return {name: wired.ref if (wired := defaults.get(name)) else Ref(name) for name in use.wired.needs}
 
-    def _setting(self, use: Use, name: str, value: Value) -> Value:
+    def _overridden(self, use: Use, name: str, value: Value) -> Value:
         for rule in use.overrides:
             if rule.target == name and not rule.sets_param:
                 self.run.rules[rule] = True
                 value = rule.value
+        return value
+
+    def _setting(self, use: Use, name: str, value: Value) -> Value:
+        value = self._overridden(use, name, value)
         return use.scope.resolve_fixed(value, name) if isinstance(value, str | dict) else value
 
     def _once(self, use: Use, index: int | None = None) -> tuple[Step | None, Results]:
@@ -197,8 +207,9 @@ class NodeAnalyser:
             raise Problem(Code.INVALID_PARAM, message, param="repeat")
         if count > self.run.limits.max_nodes:
             raise self.run.too_many_nodes(wired.node.origin.at("repeat"), use.path)
-        is_switched_whole = "index" not in str(wired.node.when)
-        if count == 0 or (is_switched_whole and not self._setting(use, "when", wired.node.when)):
+        when = self._overridden(use, "when", wired.node.when)
+        is_switched_whole = "index" not in names_within(when, self.run.limits)
+        if count == 0 or (is_switched_whole and not self._setting(use, "when", when)):
             return None, replace(self._handed_on(use), copies=())
         edits = descend(self.edits, wired.id)
         copies: list[Step] = []
@@ -320,7 +331,8 @@ class NodeAnalyser:
         return resolved
 
     def _bind(self, use: Use, ports: Sequence[Port]) -> dict[str, Wired]:
-        if not ports and use.wired.node.inputs is None:
+        # Where a slot or an override makes the node a Parameter, its inputs were written for other types.
+        if not ports and (use.wired.node.inputs is None or _is_retyped(use)):
             return {}
         bound = bind_ports(ports, use.wires)
         if use.previous and bound:

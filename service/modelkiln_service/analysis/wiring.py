@@ -57,6 +57,8 @@ class Wiring:
     inputs: Sequence[Input]
     nodes: list[WiredNode] = field(default_factory=list)
     """In running order."""
+    written: list[WiredNode] = field(default_factory=list)
+    """The same, in written order."""
     outputs: list[tuple[Output, Link]] = field(default_factory=list)
     broken: bool = False
 
@@ -109,6 +111,7 @@ class _Wirer:
             if not is_source:
                 previous = wired.id
         self._wire_outputs()
+        self.wiring.written = list(self.nodes.values())
         self.wiring.nodes = self._in_running_order()
         if not self.wiring.broken:
             self._warn_of_dead_nodes()

@@ -9,6 +9,8 @@ from grpc import StatusCode
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
+from modelkiln_service.analysis.resolved_wiring import BlockWiring, resolved_wiring
+from modelkiln_service.analysis.wiring import EVERY_COPY, Link
 from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import ROLES, Entry
@@ -48,7 +50,20 @@ def convert(data: bytes, workshop: Workshop) -> bytes:
             reply.document.name, reply.document.content = document.name, document.content
         except DiagnosticError as error:
             reply.diagnostics.extend(write_diagnostics(error.diagnostics))
+        if request.include_wiring:
+            wiring = resolved_wiring(examined.spec, workshop.registry, workshop.settings.limits)
+            reply.wiring.extend(map(_wiring, wiring))
     return reply.SerializeToString()
+
+
+def _wiring(wiring: BlockWiring) -> pb.BlockWiring:
+    nodes = [pb.NodeWiring(id=name, inputs=map(_link, links)) for name, links in wiring.nodes.items()]
+    return pb.BlockWiring(block=wiring.block, nodes=nodes, outputs=map(_link, wiring.outputs))
+
+
+def _link(link: Link) -> pb.Link:
+    selector = link.rest if not link.rest or link.rest.startswith(EVERY_COPY) else f".{link.rest}"
+    return pb.Link(port=link.port or "", source=link.name, selector=selector)
 
 
 def list_components(data: bytes, workshop: Workshop) -> bytes:
