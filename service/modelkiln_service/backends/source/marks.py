@@ -1,0 +1,28 @@
+"""The code by which a model's numbered layers remember their keys, for `Client.fill`."""
+
+from __future__ import annotations
+
+import ast
+
+from modelkiln.marks import MARK, layout_of
+from modelkiln_service import code
+from modelkiln_service.analysis.plan import Plan
+
+_MARK_LAYERS = code.helper(
+    "_mark_layers",
+    '''
+    def _mark_layers(model: nn.Module, attribute: str, layout: str) -> None:
+        """Lets modelkiln's `fill` know each layer of a list, even after the list has been cut or reordered."""
+        for key, module in model.named_modules():
+            if key.rpartition(".")[2].isdecimal():
+                setattr(module, attribute, f"{layout}:{key}")
+    ''',
+)
+
+
+def mark_layers(plan: Plan) -> list[ast.stmt]:
+    """For the end of `Model.__init__`."""
+    keys = [key for tensor in plan.tensors for key in (tensor.name, *tensor.aliases)]
+    if not any(part.isdecimal() for key in keys for part in key.split(".")[:-1]):
+        return []
+    return code.statements("mark(self, attribute, layout)", mark=_MARK_LAYERS, attribute=MARK, layout=layout_of(keys))
