@@ -6,11 +6,12 @@ A rule that finds a mistake raises a `Problem`, which knows nothing of files. Wh
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
+
+from modelkiln_service.spelling import likely_names
 
 
 class Severity(StrEnum):
@@ -106,6 +107,8 @@ class Source:
     name: str = ""
     line_of: Callable[[FieldPath], int] = lambda path: 0
     """The line of the longest leading part of a path that the document has, or 0."""
+    is_quoted: Callable[[FieldPath], bool] = lambda path: False
+    """Whether the text at a path is in quotes that could have been left out, as only YAML's can."""
 
 
 class Origin(NamedTuple):
@@ -120,6 +123,10 @@ class Origin(NamedTuple):
     @property
     def line(self) -> int:
         return self.source.line_of(self.path)
+
+    @property
+    def is_quoted(self) -> bool:
+        return self.source.is_quoted(self.path)
 
     @property
     def field_path(self) -> str:
@@ -205,15 +212,18 @@ class Problems(Problem):
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` is most likely a slip for."""
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name[:200].casefold(), by_folded, n=1)
-    return by_folded[matches[0]] if matches else None
+    """The known name that `name` stands for, if there is just one."""
+    likely = likely_names(name, known)
+    return likely[0] if len(likely) == 1 else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A hint for a name that is not known: the likely one, or all of them if they are few."""
-    choices = list(known)
-    if match := closest(name, choices):
-        return f"did you mean {match}?"
+    """A hint for a name that is not known: the likely ones, or all of them if they are few."""
+    choices = list(dict.fromkeys(known))
+    if 0 < len(likely := likely_names(name, choices)) <= 4:
+        return f"did you mean {either(likely)}?"
     return f"choose from {', '.join(choices)}" if 0 < len(choices) <= 16 else ""
+
+
+def either(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]

@@ -117,7 +117,7 @@ def test_huge_params_are_refused_without_working_through_them(name, params, shap
         ("Conv1d", {"out_channels": 6, "kernel_size": 1}, ["B", "T"], "[C, L]: for a batch, add the channel axis"),
         ("Linear", {"out_features": 6}, ["B", 8, "T"], "Transpose the features there, or pool that axis away"),
         ("Linear", {"out_features": 6}, ["B", "D"], "set in_features, or fix the input's size"),
-        ("Linear", {"out_features": 6, "bias": "no"}, TEXT, "write true or false"),
+        ("Linear", {"out_features": 6, "bias": "no"}, TEXT, "write false"),
         ("BatchNorm2d", {"momentum": "None"}, IMAGE, "write null"),
         ("Conv2d", {"out_channels": 6, "kernel": 3}, IMAGE, "did you mean kernel_size?"),
         ("Reshape", {"shape": ["B", 2, 4]}, ["B", 8], "write -1 for one size that varies, or use a formula"),

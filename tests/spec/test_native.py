@@ -48,7 +48,7 @@ def test_all_mistakes_come_in_one_pass():
     assert refused(text) == [
         '3: invalid-value: type must be a param type, and is "integer" (did you mean int?)',
         "5: invalid-value: shape[0] must be a size or a size name, and is null (name a size that varies, such as B)",
-        '5: invalid-value: optional must be true or false, and is "yes"',
+        '5: invalid-value: optional must be true or false, and is "yes" (write true, without quotes)',
         '7: invalid-value: nodes[0] must be a mapping, and is "ReLU" (write {type: ReLU})',
         "8: unknown-key: out_features is not a key of a node (a layer's own settings go under params)",
         "9: invalid-value: node both has both a type and an expr (make them two nodes)",

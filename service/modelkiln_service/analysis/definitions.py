@@ -13,7 +13,10 @@ from modelkiln_service.analysis.scope import Scope
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.catalog.component import Component
 from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.formulas.functions import FUNCTIONS
 from modelkiln_service.spec.model import Block
+from modelkiln_service.spec.respelling import WORDS
+from modelkiln_service.spelling import same_names
 
 
 @dataclass(eq=False)
@@ -191,6 +194,10 @@ def _unknown(run: Run, namespace: Namespace, name: str, role: str | None) -> NoR
     what = f"{role} layer" if role else "type"
     bare = name.removeprefix("torch.").removeprefix("nn.")
     hint = f"write {bare}" if bare in names else suggest(name, names)
+    if WORDS.get(name.lower()) in ("null", "false"):
+        hint = "write null for no layer, in a slot that is optional" if role else "write Identity for no layer"
+    elif not role and not same_names(bare, names) and (functions := same_names(bare, FUNCTIONS)):
+        hint = f"{functions[0]} is a function: call it in a formula, with `expr` in place of `type`"
     hint = hint or "`modelkiln registry list` shows what the server has; --library adds blocks"
     raise Problem(Code.UNKNOWN_TYPE, f"names the unknown {what} {name:.80}", hint, actual=name[:80])
 

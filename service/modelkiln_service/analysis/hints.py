@@ -2,31 +2,98 @@
 
 from __future__ import annotations
 
+import ast
+import re
+from collections.abc import Sequence
+
 from modelkiln_service.analysis.contracts import size_names
 from modelkiln_service.analysis.definitions import Namespace
-from modelkiln_service.analysis.run import Run
+from modelkiln_service.analysis.edits import Rule
+from modelkiln_service.analysis.run import AlreadyReported, Run
 from modelkiln_service.analysis.scope import Scope
-from modelkiln_service.analysis.wiring import inputs_of
+from modelkiln_service.analysis.wiring import inputs_of, local_name_hint
 from modelkiln_service.catalog import LAYERS
-from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.spec.model import Node
+from modelkiln_service.diagnostics import Code, Problem, either
+from modelkiln_service.formulas import parse_formula
+from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
+from modelkiln_service.spec.model import Node, Value
+from modelkiln_service.spec.respelling import WORDS, as_substitution, respelling_hint
+from modelkiln_service.spelling import likely_names, same_names
 
 
-def hint_for(problem: Problem, node: Node, run: Run, namespace: Namespace, scope: Scope) -> str:
+def hint_for(
+    problem: Problem, node: Node, overrides: Sequence[Rule], run: Run, namespace: Namespace, scope: Scope
+) -> str:
     """A better hint than the problem's own, or that one."""
+    is_in_formula = problem.code in (Code.UNKNOWN_NAME, Code.INVALID_FORMULA) and not problem.param
+    if node.expr and is_in_formula and (name := _unspellable_name(run, namespace, node.expr, problem)):
+        return local_name_hint(name)
     if problem.code is Code.UNKNOWN_NAME:
         return _whereabouts(run, namespace, problem.actual) or problem.hint
-    written = None
+    written = {"type": node.type, "repeat": node.repeat, "when": node.when, **node.params}
+    written |= {rule.target: rule.value for rule in overrides}
     if problem.code is Code.UNKNOWN_TYPE:
-        written = node.type
-    elif problem.code is Code.INVALID_PARAM:
-        written = {"repeat": node.repeat, "when": node.when, **node.params}.get(problem.param)
-    if isinstance(written, str) and not written.startswith("$"):
-        if written in scope.names():
-            return f"write ${written}"
-        if "$" in written:
-            return f"write $({written.replace('$', ''):.80})"
+        kind = written["type"]
+        is_name = isinstance(kind, str) and (kind in scope.names() or "$" in kind[1:])
+        return (_substitution_hint(str(kind), scope) if is_name else "") or problem.hint
+    if problem.code is Code.INVALID_PARAM and problem.param in written:
+        return _value_hint(written[problem.param], scope) or problem.hint
     return problem.hint
+
+
+def _value_hint(written: Value, scope: Scope) -> str:
+    """For a value that was refused, if it was meant as another."""
+    if isinstance(written, list):
+        hints = ((item, _value_hint(item, scope)) for item in written if isinstance(item, str))
+        return next((f"for {item}, {hint}" for item, hint in hints if hint), "")
+    if not isinstance(written, str):
+        return ""
+    if not written.startswith("$"):
+        return (written not in scope.names() and respelling_hint(written)) or _substitution_hint(written, scope)
+    hint = respelling_hint(scope.find(written[1:])) if written[1:] in scope.names() else ""
+    return hint and f"where {written[1:]} is set, {hint}"
+
+
+def _substitution_hint(text: str, scope: Scope) -> str:
+    """For `width` or `2 * $width`, if it can be worked out as a `$` value."""
+    fixed = as_substitution(text)
+    try:
+        scope.resolve_fixed(fixed, "")
+        tree = parse_formula(fixed[1:], scope.limits).tree
+    except (Problem, AlreadyReported):
+        return ""
+    # Whoever writes 2^10 means a power.
+    return "" if any(isinstance(node, ast.BitXor) for node in ast.walk(tree)) else f"write {fixed}"
+
+
+def _unspellable_name(run: Run, namespace: Namespace, formula: str, problem: Problem) -> str:
+    """The node or input, such as `stem/fc`, that a formula fails to name because it is no identifier."""
+    block = namespace.block
+    if not run.can_search(len(block.nodes)):
+        return ""
+    names = [*(each.name for each in inputs_of(block)), *(node.id for node in block.nodes if node.id)]
+    odd = sorted((name for name in names if not name.isidentifier() and not name.isdecimal()), key=len, reverse=True)
+    for name in odd:
+        is_blamed = problem.actual in re.findall(r"\w+", name) if problem.actual else f"reads {name}" in problem.message
+        if is_blamed and name in formula:
+            return name
+    likely = likely_names(problem.actual, names) if odd and problem.actual else []
+    return likely[0] if likely and set(likely) <= set(odd) else ""
+
+
+def _function_hint(called: str) -> str:
+    """For a function that formulas lack."""
+    if (plain := called.removesuffix("_")) != called and ALIASES.get(plain, plain) in FUNCTIONS:
+        return f"a formula changes no tensor in place: use {plain}, which gives a new one"
+    if called.islower() and same_names(called, FUNCTIONS):
+        return ""
+    match same_names(called, LAYERS):
+        case []:
+            return ""
+        case [layer]:
+            return f"{layer} is a layer: give it a node of its own, with `type: {layer}`"
+        case layers:
+            return f"a layer does this: give it a node of its own, of the type {either(layers)}"
 
 
 def _whereabouts(run: Run, namespace: Namespace, name: str) -> str:
@@ -38,9 +105,9 @@ def _whereabouts(run: Run, namespace: Namespace, name: str) -> str:
         called = name.removesuffix("()")
         if run.can_search(len(block.nodes)) and any(called == node.id for node in block.nodes):
             return f"{called} is a node, and stands for its output: wire it with `inputs`, or reuse it with `share`"
-        folded = called.replace("_", "").casefold()
-        layer = next((each for each in LAYERS if each.casefold() == folded), None)
-        return f"{layer} is a layer: give it a node of its own, with `type: {layer}`" if layer else ""
+        return _function_hint(called)
+    if name.lower() in WORDS:
+        return f"write {WORDS[name.lower()]}, or put it in quotes if it is text"
     if not run.can_search(len(block.nodes)):
         return ""
     if any(name == each.name for each in inputs_of(block)) or any(name == node.id for node in block.nodes):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
-from modelkiln_service.analysis import contracts, definitions, roles
+from modelkiln_service.analysis import contracts, definitions, roles, words
 from modelkiln_service.analysis.definitions import Definition, Namespace
 from modelkiln_service.analysis.edits import Edits, Rule, arrived, descend, start_inits
 from modelkiln_service.analysis.expressions import FormulaScope
@@ -20,6 +20,7 @@ from modelkiln_service.analysis.scope import Scope
 from modelkiln_service.analysis.sharing import with_share_resolved
 from modelkiln_service.analysis.skipping import handed_on, ports_if_it_ran
 from modelkiln_service.analysis.wiring import WiredNode, inputs_of
+from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.formulas import names_within
@@ -50,6 +51,12 @@ class Use:
 def _is_retyped(use: Use) -> bool:
     is_overridden = any(rule.target == "type" and not rule.sets_param for rule in use.overrides)
     return is_overridden or (use.wired.node.type or "").startswith("$")
+
+
+def _as_written(use: Use) -> words.Given:
+    node = use.wired.node
+    own = {name: (value, node.origin.at("params", name)) for name, value in node.params.items()}
+    return own | {rule.target: (rule.value, rule.origin) for rule in use.overrides if rule.sets_param}
 
 
 class _Twin(NamedTuple):
@@ -142,7 +149,7 @@ class NodeAnalyser:
     def _report(self, use: Use, error: Exception) -> None:
         if isinstance(error, Problem):
             for problem in error:
-                problem.hint = hint_for(problem, use.wired.node, self.run, self.namespace, use.scope)
+                problem.hint = hint_for(problem, use.wired.node, use.overrides, self.run, self.namespace, use.scope)
             overrides = {rule.target: rule.origin for rule in use.overrides}
             self.run.report_node(error, use.wired.node, use.path, use.kind, use.inputs, overrides)
 
@@ -185,6 +192,8 @@ class NodeAnalyser:
             return (None, self._handed_on(use)) if index is None else self._placeholder(use, index)
         operands = {port: each.ref for port, each in use.inputs.items()} if use.operands is None else use.operands
         name, attribute = (wired.id, wired.attribute) if index is None else (str(index), str(index))
+        if wired.node.share:
+            words.check_share(self.run, wired.node, use.path)
         step = Step(name, attribute, operation, operands, with_share_resolved(wired.node, use.scope))
         if isinstance(operation, Graph) and operation.failed:
             return step, Results.failed(wired.id, use.path)
@@ -296,9 +305,12 @@ class NodeAnalyser:
             params = {**params, **choice.params}
         operation: Operation
         if isinstance(definition.target, Namespace):
+            words.check_given(self.run, definition.target.block, _as_written(use), use.path)
             operation = self._block(use, definition.target, params)
         else:
             operation = self._layer(use, definition, params)
+            if not isinstance(operation.component, Builtin):
+                words.check_given(self.run, None, _as_written(use), use.path)
         if role and operation.outputs and (x := next(iter(use.inputs.values())).type):
             roles.check_result(self.run, role, params, x, next(iter(operation.outputs.values())))
         if node.id is None and operation.totals.weight_bytes:

@@ -13,6 +13,7 @@ from modelkiln_service.formulas import names_within
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import ROLES
 from modelkiln_service.spec.model import Block, Param, Value
+from modelkiln_service.spec.respelling import respelling_hint
 
 _TYPES: Mapping[str, tuple[type, str]] = {
     "int": (int, "an integer"),
@@ -89,13 +90,18 @@ def waiting_for_sizes(block: Block, given: Mapping[str, Value], limits: Limits) 
     return waiting
 
 
+def kind_of(param: Param) -> str:
+    """Its declared type, or else the name of its default's."""
+    is_computed = isinstance(param.default, str) and param.default.startswith("$")
+    return param.type or ("any" if is_computed else type(param.default).__name__)
+
+
 def _checked(param: Param, value: Any) -> Value:
     if value is None:
         if param.optional:
             return None
         raise Problem(Code.INVALID_PARAM, f"has {param.name} null, and it is not optional", "give it a value")
-    is_computed = isinstance(param.default, str) and param.default.startswith("$")
-    kind = param.type or ("any" if is_computed else type(param.default).__name__)
+    kind = kind_of(param)
     if param.role or kind not in _TYPES:
         return value
     expected, description = _TYPES[kind]
@@ -104,7 +110,7 @@ def _checked(param: Param, value: Any) -> Value:
     if expected is float and type(value) is int and abs(value) < 2**63:
         return float(value)
     if type(value) is not expected:
-        hint = ""
+        hint = respelling_hint(value)
         if param.type is None and expected is int and type(value) in (float, list):
             wider = "float" if type(value) is float else "any"
             hint = f"its default is an integer; declare it as {{type: {wider}, default: {param.default}}}"

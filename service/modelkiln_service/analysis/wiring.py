@@ -5,12 +5,16 @@ This is worked out once for a block, however often and with whatever params it i
 
 from __future__ import annotations
 
+import ast
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from modelkiln_service.analysis import words
 from modelkiln_service.analysis.attributes import attribute_names
 from modelkiln_service.analysis.contracts import size_names
 from modelkiln_service.analysis.plan import join
@@ -19,9 +23,11 @@ from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Origin, Problem, suggest
 from modelkiln_service.formulas import ParsedFormula, names_within, parse_formula
 from modelkiln_service.spec.model import Block, Input, Node, Output, Wire
+from modelkiln_service.spec.respelling import respelled
 
 EVERY_COPY = "[:]"
 DEFAULT_OUTPUT = "output"
+_JOINED_NAMES = re.compile(r"\b\w++(?:[-/]\w++)+")
 _DEFAULT_INPUTS = (Input(name="x"),)
 
 
@@ -67,9 +73,17 @@ def inputs_of(block: Block) -> Sequence[Input]:
     return block.inputs or _DEFAULT_INPUTS
 
 
+def local_name_hint(name: str) -> str:
+    """For a formula that needs a node or input whose name is no identifier."""
+    local = asciify(name)
+    local = local if local.isidentifier() else f"node_{local}"
+    return f"a formula cannot spell {name}: add `inputs: {{{local}: {json.dumps(name)}}}`, and write {local}"
+
+
 def wire(run: Run, block: Block, path: str, takes_no_input: Callable[[str], bool]) -> Wiring:
     if id(block) in run.wirings:
         return run.wirings[id(block)]
+    words.check_declarations(run, block)
     wiring = _Wirer(run, block, path).wire(takes_no_input)
     # A trial's findings are thrown away, so the real run must come upon them again.
     if not run.is_trial:
@@ -176,6 +190,8 @@ class _Wirer:
     def _suggest(self, ref: str) -> str:
         if (picked := re.fullmatch(r"(.+)\[([0-9]+)\]", ref)) and picked[1] in self.nodes:
             return f"write {picked[1]}.{picked[2]}"
+        if spelling := respelled(ref):
+            return "leave it out" if spelling == "null" else f"write {spelling}"
         if re.search(r"[(\[]| [-+*/@] ", ref.replace(EVERY_COPY, "")):
             return "a ref only names a value: compute this in a node of its own, with `expr`"
         return suggest(ref, self.origins) if self.run.can_search(len(self.origins)) else ""
@@ -184,12 +200,14 @@ class _Wirer:
         try:
             wired.formula = parse_formula(text, self.run.limits)
         except Problem as problem:
+            problem.hint = self._hint_for_odd_name(text) or problem.hint
             self.run.report_node(problem, wired.node, join(self.path, wired.id), "formula", {}, {})
             wired.broken = self.wiring.broken = True
             return
         local = {link.port or "x" for link in wired.links}
         read = [name for name in wired.formula.names if name in self.origins and name not in local]
         wired.needs += read
+        self._warn_of_split_ids(wired, text, read)
         for name in read:
             if name in self.nodes:
                 self.nodes[name].wanted |= {port.rpartition(".")[2] for port in wired.formula.ports.get(name, ())}
@@ -201,6 +219,24 @@ class _Wirer:
         if not wired.needs and wired.node.when is not True:
             wired.first_operand = previous
             wired.needs = [previous]
+
+    def _hint_for_odd_name(self, text: str) -> str:
+        """For a formula that cannot be read, if the cause is a name such as `1st` or `my node`."""
+        names = self.origins if self.run.can_search(len(self.origins)) else ()
+        odd = max((name for name in names if not name.isidentifier() and name in text), key=len, default="")
+        with suppress(Problem):
+            if odd and parse_formula(text.replace(odd, "x"), self.run.limits):
+                return local_name_hint(odd)
+        return ""
+
+    def _warn_of_split_ids(self, wired: WiredNode, text: str, read: Container[str]) -> None:
+        """`a/b` is a division, even where a node has that id."""
+        for written in _JOINED_NAMES.findall(text):
+            if written in self.origins and all(part in read for part in re.split("[-/]", written)):
+                path, origin = join(self.path, wired.id), wired.node.origin.at("expr")
+                message = f"has {written}, which is read as arithmetic, and not as the node of that id"
+                hint = f"{local_name_hint(written)}; for arithmetic, put spaces around the sign"
+                self.run.report(origin, Code.SUSPICIOUS_VALUE, message, about=f"node {path}", node=path, hint=hint)
 
     def _wire_outputs(self) -> None:
         outputs = self.block.outputs
@@ -267,11 +303,22 @@ class _Wirer:
             hint = "in a formula, a node's id hides a param or size of the same name: give this node another id"
         self._fail(wired.node.origin, Code.CYCLE, f"is on a cycle: {' -> '.join(shown)}", wired, hint)
 
+    def _paths_in(self, target: str) -> list[str]:
+        """What a tie's target may come out as, so far as its text tells."""
+        if not target.startswith("$("):
+            return [target]
+        try:
+            nodes = ast.walk(parse_formula(target[1:], self.run.limits).tree)
+        except Problem:
+            return []
+        return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+
     def _warn_of_dead_nodes(self) -> None:
         live = {link.name for _, link in self.wiring.outputs}
         read_by_dead: set[str] = set()
         targets = (target for node in self.block.nodes if node.tie for target in node.tie.values())
-        tied_to = {name for target in targets for name in re.findall(r"""(?:^|['"])([^.'"]+)""", target)}
+        paths = [path.split(".") for target in targets for path in self._paths_in(target)]
+        tied_to = {".".join(parts[:end]) for parts in paths for end in range(1, min(len(parts), 32) + 1)}
         for wired in reversed(self.wiring.nodes):
             if wired.id in live:
                 live.update(wired.needs + self.binders[wired.id] if self.binders else wired.needs)

@@ -35,7 +35,11 @@ _REFUSED: Mapping[type[ast.AST], str] = {
     ast.Set: "a set",
     ast.NamedExpr: "an assignment",
 }
-_SLIPS = {"$": "names take no $ inside an expression", "lambda": "write a block, in place of a lambda"}
+_SLIPS = {
+    r"\$\{": "names take no ${...} inside an expression: write the name alone",
+    r"\$": "names take no $ inside an expression",
+    r"\blambda\b[\w\s,]*:": "write a block, in place of a lambda",
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -121,7 +125,9 @@ def _parse(text: str, originals: dict[str, str], limits: Limits) -> ast.expr:
         reason = str(error.args[0]).split(". ")[0]
         if "too many nested" in reason:
             raise _too_deep(limits) from None
-        hint = next((hint for slip, hint in _SLIPS.items() if slip in text), "write one expression, as in Python")
+        bare = _TOKEN.sub(lambda token: "" if token["string"] else token[0], text)
+        hints = (hint for slip, hint in _SLIPS.items() if re.search(slip, bare))
+        hint = next(hints, "write one expression, as in Python")
         raise Problem(Code.INVALID_FORMULA, f"cannot read {quote(text)}: {reason}", hint) from None
 
 

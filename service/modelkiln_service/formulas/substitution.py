@@ -9,6 +9,7 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.constants import Evaluator
 from modelkiln_service.formulas.grammar import parse_formula, quote
 from modelkiln_service.limits import Limits
+from modelkiln_service.spec.respelling import as_substitution
 
 
 def resolve_value(value: object, lookup: Callable[[str], object], limits: Limits) -> object:
@@ -41,12 +42,19 @@ def _resolve(value: object, evaluator: Evaluator) -> object:
     if text.isidentifier():
         return evaluator.bounded(evaluator.lookup(text))
     if not text.startswith("("):
-        hint = "write $name or $(expression), or $$ for a literal $"
-        raise Problem(Code.INVALID_FORMULA, f"cannot read {quote(value)}", hint)
+        raise Problem(Code.INVALID_FORMULA, f"cannot read {quote(value)}", _spelling_hint(value, evaluator.limits))
     result = evaluator.visit(parse_formula(text, evaluator.limits).tree)
     if _has_ellipsis(result):
         raise Problem(Code.INVALID_FORMULA, f"has a bare ... in {quote(value)}", hint="put it in quotes")
     return result
+
+
+def _spelling_hint(value: str, limits: Limits) -> str:
+    """For `${width}` and `$width * 2`."""
+    with suppress(Problem):
+        if len(value) <= 200 and not parse_formula((fixed := as_substitution(value))[1:], limits).ports:
+            return f"write {fixed}"
+    return "write $name or $(expression), or $$ for a literal $"
 
 
 def _has_ellipsis(value: object) -> bool:

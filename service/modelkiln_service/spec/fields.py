@@ -1,6 +1,5 @@
 """Takes typed fields out of plain data. A field of the wrong kind is reported, and a harmless stand-in comes back."""
 
-import difflib
 import json
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from modelkiln_service.diagnostics import Code, Origin, suggest
 from modelkiln_service.spec.findings import Findings
 from modelkiln_service.spec.model import UNREADABLE_SIZE, Value
+from modelkiln_service.spec.respelling import WORDS
+from modelkiln_service.spelling import same_names, slips
 
 INT64_LIMIT = 2**63
 UNREADABLE_NAME = "?"
@@ -50,7 +51,7 @@ class Fields(Findings):
     ) -> Mapping:
         """Reports the other keys. A plain slip is then read as what it stands for, so that it causes no more errors."""
         for key in [key for key in owner if key not in known]:
-            meant = difflib.get_close_matches(key[:40].casefold(), known, n=1, cutoff=0.75)
+            meant = same_names(key[:40], known) or slips(key[:40], known)
             if synonyms and key in synonyms and synonyms[key] not in owner:
                 meant = [synonyms[key]]
             advice = f"did you mean {meant[0]}?" if meant else hint or suggest(key, known)
@@ -120,7 +121,7 @@ class Fields(Findings):
         if isinstance(value, bool):
             return value
         if value is not None:
-            self.wrong(value, origin.at(key), "true or false")
+            self.wrong(value, origin.at(key), "true or false", _flag_hint(value))
         return default
 
     def values(self, owner: Mapping, key: str, origin: Origin) -> dict[str, Value]:
@@ -162,6 +163,11 @@ class Fields(Findings):
         shape = tuple(self.size(size, origin.at(axis)) for axis, size in enumerate(sizes))
         self.contain(blocking)
         return shape
+
+
+def _flag_hint(value: Any) -> str:
+    spelling = WORDS.get(value.lower()) if isinstance(value, str) else None
+    return f"write {spelling}, without quotes" if spelling else ""
 
 
 def _is_plain(value: Any, levels_left: int) -> bool:

@@ -18,6 +18,7 @@ from modelkiln_service.spec.model import (
     Value,
     Wire,
 )
+from modelkiln_service.spec.respelling import respelled
 
 BLOCK_KEYS = ("name", "doc", "metadata", "role", "params", "inputs", "blocks", "nodes", "outputs", "init")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
@@ -154,8 +155,13 @@ def _shape(value: Any, origin: Origin, fields: Fields) -> tuple[int | str, ...] 
         return fields.shape(value, origin)
     if value is None or (isinstance(value, str) and value.startswith("$")):
         return value
-    fields.wrong(value, origin, "a list of sizes", "write it like [B, 3, 224, 224]")
+    fields.wrong(value, origin, "a list of sizes", _shape_hint(value))
     return None
+
+
+def _shape_hint(value: Any) -> str:
+    spelling = respelled(value) if isinstance(value, str) else ""
+    return f"write {spelling}" if spelling.startswith("[") else "write it like [B, 3, 224, 224]"
 
 
 def read_input(name: str, value: Any, origin: Origin, fields: Fields) -> Input:
@@ -219,11 +225,19 @@ def _rare_node_fields(data: Mapping, origin: Origin, fields: Fields) -> Mapping:
         "chain": fields.flag(data, "chain", origin, True),
         "when": True if data.get("when") is None else fields.value(data["when"], origin.at("when")),
         "expect": expect,
-        "share": fields.name(data, "share", origin),
+        "share": _share(data, origin, fields),
         "tie": tie or None,
         "init": _node_init(data, origin, fields),
         "doc": fields.text(data, "doc", origin),
     }
+
+
+def _share(data: Mapping, origin: Origin, fields: Fields) -> str | None:
+    if not isinstance(share := data.get("share"), bool):
+        return fields.name(data, "share", origin)
+    hint = "name what the nodes share" if share else "write null to share nothing, or leave it out"
+    fields.wrong(share, origin.at("share"), "a name", hint)
+    return None
 
 
 def is_initialiser(value: Any) -> bool:

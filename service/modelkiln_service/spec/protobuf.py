@@ -72,7 +72,9 @@ def write_value(value: Value) -> spec_pb2.Value:
 
 def _override(message: compiler_pb2.Override, origin: Origin, fields: Fields) -> Override:
     if message.WhichOneof("kind") == "text":
-        value = fields.value(parse_value(message.text, f"override {message.key}", fields), origin)
+        value, root = parse_value(message.text, f"override {message.key}", fields)
+        value, depth = fields.value(value, origin), len(origin.path)
+        origin = Origin(Source(is_quoted=lambda path: root.source.is_quoted(path[depth:])), origin.path)
     else:
         value = _value(message.value, origin, fields)
     return Override(key=message.key, value=value, origin=origin)

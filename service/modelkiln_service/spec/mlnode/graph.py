@@ -6,13 +6,13 @@ and the rest is still analysed.
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from modelkiln_service.diagnostics import Code, Origin, closest, suggest
 from modelkiln_service.spec.fields import UNREADABLE_NAME, Fields, Mapping
 from modelkiln_service.spec.mlnode.vocabulary import EXTENSION_KEY, TYPES
+from modelkiln_service.spelling import slips
 
 NODE_KEYS = frozenset(
     {"id", "type", "params", "outputs", "shared_id", "reduction", "reduction_dim", EXTENSION_KEY}
@@ -93,7 +93,7 @@ def warn_of_slips(data: Mapping, origin: Origin, fields: Fields, known: frozense
     for key in data:
         if key in known or not fields.is_first("unknown key", key, at_most=100):
             continue
-        if meant := difflib.get_close_matches(key[:40].casefold(), known, n=1, cutoff=0.8):
+        if meant := slips(key[:40], sorted(known)):
             fields.add(origin.at(key), Code.IGNORED_KEY, f"the key {key} is ignored", hint=f"did you mean {meant[0]}?")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from modelkiln_service.diagnostics import Code, Origin, Source
 from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.findings import Findings
+from modelkiln_service.spec.syntax.binary import refuse_binary
 from modelkiln_service.spec.syntax.encoding import decode
 from modelkiln_service.spec.syntax.json_text import parse_json
 
@@ -14,6 +15,7 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*["}/]|\[\s*\{\s*"|/[/*])')
 
 def parse(document: Document, findings: Findings) -> tuple[Any, Origin]:
     """The document's data, and the origin of its root."""
+    refuse_binary(document, findings)
     size, allowed = len(document.content), findings.limits.max_spec_bytes
     if size > allowed:
         message = f"the file has {size:,} bytes, and max_spec_bytes allows {allowed:,}"
@@ -27,8 +29,8 @@ def parse(document: Document, findings: Findings) -> tuple[Any, Origin]:
     return parse_yaml(text, document.name, findings)
 
 
-def parse_value(text: str, name: str, findings: Findings) -> Any:
+def parse_value(text: str, name: str, findings: Findings) -> tuple[Any, Origin]:
     """One value as a person types it on a command line."""
     from modelkiln_service.spec.syntax.yaml_text import parse_yaml
 
-    return parse_yaml(text, name, findings)[0]
+    return parse_yaml(text, name, findings)

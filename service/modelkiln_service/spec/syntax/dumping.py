@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from modelkiln_service.spec.respelling import respelled
 from modelkiln_service.spec.syntax.scalars import resolve
 
 _LINE_WIDTH = 130
@@ -68,5 +69,8 @@ def _scalar(value: Any) -> yaml.ScalarEvent:
             text = text.replace("e", ".0e")
         return yaml.ScalarEvent(None, None, (True, False), text)
     is_text = _YAML_1_1.resolve(yaml.ScalarNode, value, (True, False)) == _YAML_1_1.DEFAULT_SCALAR_TAG  # type: ignore[no-untyped-call]
-    can_be_plain = is_text and resolve(value) is value and value.count("(") <= value.count(")")
-    return yaml.ScalarEvent(None, None, (can_be_plain, True), value)
+    is_text = is_text and resolve(value) is value and not respelled(value) and "\xa0" not in value
+    can_be_plain = is_text and value.count("(") <= value.count(")")
+    # Only double quotes can escape what ends a line in YAML 1.1, and not in 1.2.
+    style = None if set(value).isdisjoint("\x85\u2028\u2029") else '"'
+    return yaml.ScalarEvent(None, None, (can_be_plain, True), value, style=style)

@@ -16,7 +16,9 @@ from modelkiln_service.spec.syntax.places import at_line, at_offset
 
 # An unclosed string or comment runs to the end, so that no pattern is tried twice over the same text.
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
-_COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
+_REMARK = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+_COMMENT = re.compile(rf"{_STRING}|({_REMARK})", re.DOTALL)
+_NO_BREAK_SPACE = re.compile(rf"{_STRING}|{_REMARK}|(\xa0)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[\]}}])", re.DOTALL)
 _TOKEN = re.compile(rf"({_STRING})(\s*:)?|[{{}}]", re.DOTALL)
 _SEPARATORS = re.compile(r"[\s,:]*")
@@ -39,6 +41,7 @@ def parse_json(text: str, name: str, findings: Findings) -> tuple[Any, Origin]:
         data = from_json(text)
     except ValueError:
         check_is_text(text, name, findings)
+        text = _NO_BREAK_SPACE.sub(lambda found: " " if found[1] else found[0], text)
         text = _blank_out(_COMMENT, "comments", text, name, findings)
         text = _blank_out(_TRAILING_COMMA, "trailing commas", text, name, findings)
         try:

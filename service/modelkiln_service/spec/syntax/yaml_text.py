@@ -5,6 +5,7 @@ is the anchored object itself, and is charged the size that it would have if wri
 """
 
 import re
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -13,7 +14,9 @@ from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, Se
 
 from modelkiln_service.diagnostics import Code, DiagnosticError, FieldPath, Origin, Source
 from modelkiln_service.spec.findings import Findings
+from modelkiln_service.spec.respelling import as_substitution
 from modelkiln_service.spec.syntax.encoding import check_is_text
+from modelkiln_service.spec.syntax.layout import LEADING_SPACE, repaired, repaired_outside
 from modelkiln_service.spec.syntax.places import at_line, at_offset
 from modelkiln_service.spec.syntax.scalars import Scalar, resolve
 
@@ -26,21 +29,26 @@ _CONTAINER_TAGS = {None, "!", *(_TAG_PREFIX + tag for tag in ("map", "seq", "pyt
 _SCALAR_TAGS = {
     _TAG_PREFIX + tag: kind for tag, kind in {"int": int, "float": float, "bool": bool, "null": type(None)}.items()
 }
-_LEADING_SPACE = re.compile(r"^[ \t-]+", re.MULTILINE)
-_FORMULA = re.compile(r"\$\(|\$\{|\bexpr:|\[:\]")
+_QUOTED: Lines = {}
+"""The members of a scalar that is marked as text."""
+_STRAY_SPACE = re.compile(r"(?:^|[-: \t])\xa0|[\x85\u2028\u2029]")
+"""In a plain scalar, white space that was meant to indent, to separate or to end a line."""
+_BREAKS_IN_1_1, _MASKS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
+"""libyaml would end a line at these, even within quotes, so noncharacters stand in for them while it reads."""
+_MASK, _UNMASK = str.maketrans(_BREAKS_IN_1_1, _MASKS), str.maketrans(_MASKS, _BREAKS_IN_1_1)
+_TEMPLATE = re.compile(r"\$\{[^{}]{1,80}\}")
+_FORMULA = re.compile(r"\$\(|\bexpr:|\[:\]")
 _QUOTE_HINT = "inside {...} and [...], a formula or ref that has commas, colons or brackets needs quotes"
+_OPEN_TUPLE = re.compile(r"\(\s*[-+$.\w]+")
+_TUPLE_HINT = "YAML has no tuples: write a list, with [ and ] in place of ( and )"
 
 
 def parse_yaml(text: str, name: str, findings: Findings) -> tuple[Any, Origin]:
-    try:
-        data, lines, found = _Builder(text, name, findings).build()
-    except yaml.YAMLError as error:
-        check_is_text(text, name, findings)
-        data, lines, found = _build_without_tabs(text, name, findings, error)
+    data, lines, found = _build(text, name, findings)
     for line, key, first_line in found:
         hint = f"it is first given on line {first_line}"
         findings.add(at_line(name, line), Code.DUPLICATE_KEY, f"the key {key} is given twice", hint=hint)
-    return data, Origin(Source(name, partial(_line_of, lines)))
+    return data, Origin(Source(name, partial(_line_of, lines), partial(_is_quoted, lines)))
 
 
 def _line_of(lines: Lines, path: FieldPath) -> int:
@@ -52,20 +60,50 @@ def _line_of(lines: Lines, path: FieldPath) -> int:
     return line
 
 
+def _is_quoted(lines: Lines, path: FieldPath) -> bool:
+    for part in (0, *path):
+        lines = lines.get(part, (0, _NO_MEMBERS))[1]
+    return lines is _QUOTED
+
+
 Built: TypeAlias = tuple[Any, Lines, list[tuple[int, str, int]]]
 """The data, its lines, and each repeated key with its two lines."""
 
 
+def _build(text: str, name: str, findings: Findings) -> Built:
+    """As it is written, if that is good YAML; otherwise with its white space repaired."""
+    if any(each in text for each in ("\xa0", *_BREAKS_IN_1_1)):
+        with suppress(yaml.YAMLError, DiagnosticError):
+            builder = _Builder(text, name, findings)
+            built = builder.build()
+            if built[0] is not None and not any(map(_STRAY_SPACE.search, builder.plain)):
+                return built
+        text = re.sub(f"[{_BREAKS_IN_1_1}]", "\n", text)
+    try:
+        return _build_repaired(text, 0, name, findings)
+    except yaml.YAMLError as error:
+        check_is_text(text, name, findings)
+        return _build_without_tabs(text, name, findings, error)
+
+
+def _build_repaired(text: str, tab_width: int, name: str, findings: Findings) -> Built:
+    spaced = repaired(text, tab_width) if tab_width or "\xa0" in text else text
+    builder = _Builder(spaced, name, findings)
+    built = builder.build()
+    if spaced != text and (kept := repaired_outside(builder.quoted, text, tab_width)) != spaced:
+        return _Builder(kept, name, findings).build()
+    return built
+
+
 def _build_without_tabs(text: str, name: str, findings: Findings, error: yaml.YAMLError) -> Built:
     """YAML forbids tabs in indentation. They are read all the same, if every tab width that parses means the same."""
-    tab = next((found for found in _LEADING_SPACE.finditer(text) if "\t" in found[0]), None)
+    tab = next((found for found in LEADING_SPACE.finditer(text) if "\t" in found[0]), None)
     if tab is None:
         raise _syntax_error(error, text, name, findings)
     readings, errors = [], []
     for width in (2, 4, 8):
-        spaced = _LEADING_SPACE.sub(partial(_expand_tabs, width), text)
         try:
-            readings.append(_Builder(spaced, name, findings).build())
+            readings.append(_build_repaired(text, width, name, findings))
         except yaml.YAMLError as another:
             errors.append(another)
     if not readings:
@@ -82,10 +120,6 @@ def _build_without_tabs(text: str, name: str, findings: Findings, error: yaml.YA
         raise findings.too_deep(Origin(Source(name)), "aliases") from None
     message = "tabs and spaces are mixed so that the meaning depends on the width of a tab"
     raise findings.fatal(at_offset(name, text, tab.start()), Code.SYNTAX, message, hint="indent with spaces")
-
-
-def _expand_tabs(width: int, found: re.Match[str]) -> str:
-    return found[0].expandtabs(width)
 
 
 def _line_of_error(error: yaml.YAMLError) -> int:
@@ -109,7 +143,9 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: str, findings: Finding
         else:  # What was left open is the mistake, rather than whatever came after it.
             context, line = f"{context}; it is still open on line {line}", opening_line
     hint = ""
-    if ("flow" in context or "plain" in context) and _FORMULA.search(written[line - 1]):
+    if "flow" in context and (template := _TEMPLATE.search(written[line - 1])):
+        hint = f"write '{as_substitution(template[0])}' in place of {template[0]}"
+    elif ("flow" in context or "plain" in context) and _FORMULA.search(written[line - 1]):
         hint = _QUOTE_HINT
     elif "flow" not in context and "quoted" not in context:
         hint = "check the indentation, and quote text that has ': ' in it or starts with @, * or %"
@@ -120,6 +156,11 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: str, findings: Finding
 class _Builder:
     def __init__(self, text: str, name: str, findings: Findings) -> None:
         self._next_event = yaml.CSafeLoader(text).get_event
+        if any(each in text for each in _BREAKS_IN_1_1):
+            self._next_event = partial(_unmasked, yaml.CSafeLoader(text.translate(_MASK)))
+        self.quoted: list[ScalarEvent] = []
+        """The quoted and block scalars so far."""
+        self._plain_keys: set[str] = set()
         self._name = name
         self._findings = findings
         self._anchors: dict[str, tuple[Any, Lines, int]] = {}
@@ -129,6 +170,11 @@ class _Builder:
         self._duplicates: list[tuple[int, str, int]] = []
         # Readers hold blocks and values to max_nesting. A level of blocks takes up to three levels here.
         self._max_depth = 4 * findings.limits.max_nesting + 8
+
+    @property
+    def plain(self) -> set[str]:
+        """The plain scalars so far."""
+        return {*self._resolved, *self._plain_keys}
 
     def build(self) -> Built:
         data: Any = None
@@ -149,7 +195,8 @@ class _Builder:
             return self._alias(event)
         size_before = self._size
         if kind is ScalarEvent:
-            value, members, last = self._scalar(event, in_flow), _NO_MEMBERS, event
+            value, last = self._scalar(event, in_flow), event
+            members = _QUOTED if event.style or event.tag else _NO_MEMBERS
         elif depth > self._max_depth:
             raise self._findings.too_deep(at_line(self._name, _line(event)), "lists and mappings")
         elif event.tag not in _CONTAINER_TAGS:
@@ -165,12 +212,15 @@ class _Builder:
 
     def _scalar(self, event: Any, in_flow: bool) -> Any:
         text = event.value
+        if event.style:
+            self.quoted.append(event)
         if event.tag is not None:
             return self._tagged_scalar(event)
         if event.style:
             return text
         if in_flow and "(" in text and text.count("(") > text.count(")"):
-            raise self._error(event, f"the value {text[:80]} is cut short at a comma or a bracket", _QUOTE_HINT)
+            hint = _TUPLE_HINT if _OPEN_TUPLE.fullmatch(text) else _QUOTE_HINT
+            raise self._error(event, f"the value {text[:80]} is cut short at a comma or a bracket", hint)
         if text not in self._resolved:
             self._resolved[text] = resolve(text)
         return self._resolved[text]
@@ -219,6 +269,10 @@ class _Builder:
     def _key(self, event: Any, depth: int) -> str:
         """Keys are always text: `0` and `null` name things."""
         if type(event) is ScalarEvent and event.anchor is None:
+            if event.style:
+                self.quoted.append(event)
+            else:
+                self._plain_keys.add(event.value)
             return str(event.value)
         key, _ = self._value(event, depth, False)
         if isinstance(key, dict | list):
@@ -256,6 +310,13 @@ class _Builder:
 
     def _error(self, event: Any, message: str, hint: str = "") -> DiagnosticError:
         return self._findings.fatal(at_line(self._name, _line(event)), Code.SYNTAX, message, hint=hint)
+
+
+def _unmasked(loader: yaml.CSafeLoader) -> Any:
+    event = loader.get_event()
+    if type(event) is ScalarEvent:
+        event.value = event.value.translate(_UNMASK)
+    return event
 
 
 def _line(event: Any) -> int:
