@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     jit_recursive = _recursive
     symbolic_shapes_config = _config
 
+SUPPORTED_RELEASES = "2.13 to 2.16"
+
 # Our name, and its place in torch: `module:attribute`, or `module:` for a whole module.
 PLACES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
@@ -55,6 +57,10 @@ PLACES = {
     "symbolic_shapes_config": "torch.fx.experimental._config:",
     "trace": "torch.jit._trace:trace",
 }
+
+# The attributes under which torch.compile's and activation checkpointing's wrappers keep their module.
+COMPILED_MODULE = "_orig_mod"
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 
 
 def forget_input_guards(program: ExportedProgram) -> None:
