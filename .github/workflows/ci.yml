@@ -15,16 +15,17 @@ concurrency:
 env:
   # PyPI's torch brings gigabytes of CUDA. A CPU build of the same release sorts above it.
   PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+  UV_TORCH_BACKEND: cpu
 
 jobs:
   make:
     name: make ${{ matrix.target }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 30
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, demo]
+        target: [lint, test, test-newest, demo]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -46,6 +47,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0  # The tests of compatibility run the released commit.
       - uses: actions/setup-node@v4
         with:
           node-version: 20
