@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from modelkiln.requests import Document as Document
     from modelkiln.result import CompileResult as CompileResult
     from modelkiln.result import Conversion as Conversion
+    from modelkiln.torchscript import load_torchscript as load_torchscript
     from modelkiln.transport.operation import Progress as Progress
 
 _NAMES = {
@@ -68,6 +69,7 @@ _NAMES = {
     "report": ["Diagnostic", "NodeInfo", "Report", "TensorInfo"],
     "requests": ["Document"],
     "result": ["CompileResult", "Conversion"],
+    "torchscript": ["load_torchscript"],
     "transport.operation": ["Progress"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

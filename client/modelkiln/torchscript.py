@@ -1,0 +1,39 @@
+"""`modelkiln.load_torchscript`: one way to load a TorchScript file on every supported release of torch."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from modelkiln import torch_compat
+from modelkiln.errors import FileError, LoadError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def load_torchscript(
+    path: str | os.PathLike[str], map_location: str | torch.device | None = None
+) -> torch.jit.ScriptModule:
+    """Does what `torch.jit.load` did until torch removed it. `map_location` is the device for the weights.
+
+    The file is code, so load only one that you trust.
+    """
+    try:
+        import torch
+    except ModuleNotFoundError:
+        raise LoadError("loading a TorchScript file needs PyTorch, which is not installed") from None
+    try:
+        Path(path).open("rb").close()
+    except OSError as error:
+        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch.jit.load`")
+            module: torch.jit.ScriptModule = torch_compat.load(path, map_location)
+    except RuntimeError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise LoadError(f"torch {torch.__version__} cannot load {os.fspath(path)} as TorchScript: {reason}") from error
+    return module
