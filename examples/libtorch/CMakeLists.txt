@@ -4,6 +4,8 @@ project(modelkiln_libtorch_example CXX)
 
 find_package(Torch REQUIRED)
 
-add_executable(train train.cpp)
-target_compile_features(train PRIVATE cxx_std_20)
-target_link_libraries(train PRIVATE ${TORCH_LIBRARIES})
+foreach(program train infer)
+  add_executable(${program} ${program}.cpp)
+  target_compile_features(${program} PRIVATE cxx_std_20)
+  target_link_libraries(${program} PRIVATE ${TORCH_LIBRARIES})
+endforeach()

@@ -108,15 +108,25 @@ def test_grpcurl_compiles_by_reflection(kiln, server_address, tmp_path):
     assert refused.stderr.startswith("unknown-type: ")
 
 
+def cpp_example(name, folder):
+    succeed("cmake", "-S", EXAMPLES / "libtorch", "-B", folder, f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}")
+    succeed("cmake", "--build", folder, "--target", name, timeout=900)
+    assert not [line for line in succeed("ldd", folder / name).splitlines() if "python" in line.split()[0]]
+    return folder / name
+
+
+def test_aotinductor_compiles_a_pt2_file_that_cpp_runs_at_any_batch_size(kiln, tmp_path):
+    exported, compiled = kiln.compile(MISH, ["pt2"], output=tmp_path / "out").paths[0], tmp_path / "compiled.pt2"
+    succeed(sys.executable, EXAMPLES / "libtorch" / "compile_pt2.py", exported, compiled, timeout=900)
+    infer, model = cpp_example("infer", tmp_path), kiln.load(MISH, mode="eval")
+    for batch in (1, 5, 300):
+        printed = torch.tensor(list(map(float, succeed(infer, compiled, batch).split()))).view(batch, 2)
+        torch.testing.assert_close(printed, model(torch.arange(batch * 8.0).sin().reshape(batch, 8)))
+
+
 def test_libtorch_trains_without_python(kiln, tmp_path):
-    succeed(
-        "cmake", "-S", EXAMPLES / "libtorch", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}"
-    )
-    succeed("cmake", "--build", tmp_path, timeout=900)
-    assert not [line for line in succeed("ldd", tmp_path / "train").splitlines() if "python" in line.split()[0]]
-    losses = losses_in(
-        succeed(tmp_path / "train", kiln.compile(MISH, ["torchscript"], output=tmp_path / "out").paths[0])
-    )
+    file = kiln.compile(MISH, ["torchscript"], output=tmp_path / "out").paths[0]
+    losses = losses_in(succeed(cpp_example("train", tmp_path), file))
 
     model = kiln.load(MISH)
     features = torch.arange(16 * 8.0).sin().reshape(16, 8)
