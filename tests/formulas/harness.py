@@ -7,6 +7,7 @@ from itertools import count
 
 from modelkiln_service import code
 from modelkiln_service.formulas import UNDEFINED, Variable, bind_formula, parse_formula
+from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE
 from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import Constraints, DType, Symbolic, TensorType
 from modelkiln_service.shapes.checker import Checker
@@ -69,13 +70,14 @@ class Block:
     def module(self, formula):
         """A module that takes the formula's operands in order."""
         parameters = "".join(f", _{n}: {_annotation(self.values[key])}" for n, key in enumerate(formula.operands))
+        written = code.fill(formula.code, {MODEL_DTYPE: code.literal(self.dtype), DEVICE: code.literal(None)})
         helpers = {definition.source for definition in code.definitions(formula.code)}
         source = "\n".join(
             [
                 "import torch\nimport torch.nn.functional as F",
                 *helpers,
                 f"class Model(torch.nn.Module):\n    def forward(self{parameters}):",
-                f"        return {ast.unparse(formula.code)}\n",
+                f"        return {ast.unparse(written)}\n",
             ]
         )
         # TorchScript reads a function's source through linecache.

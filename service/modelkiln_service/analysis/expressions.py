@@ -63,7 +63,8 @@ class FormulaScope:
         outputs = formula.type.by_port if isinstance(formula.type, Pieces) else {DEFAULT_OUTPUT: formula.type}
         check_sizes(outputs)
         operands = {str(key): self.operands[str(key)] for key in formula.operands}
-        return Expression(formula, outputs, Totals(macs=checker.macs)), operands, checker.warnings
+        has_gaps = any(gap for flow in formula.flows for _, gap in flow)
+        return Expression(formula, outputs, Totals(macs=checker.macs, has_gaps=has_gaps)), operands, checker.warnings
 
     def lookup(self, name: str, port: str | None = None) -> object:
         key = f"{name}.{port}" if port else name
@@ -120,7 +121,7 @@ class FormulaScope:
 
     def anchor(self) -> Variable | None:
         usable = [w for w in (*self.read.values(), *self.inputs) if w.type and not w.type.optional]
-        best = max(usable, key=lambda wired: bool(wired.type and wired.type.dtype is self.run.dtype), default=None)
+        best = max(usable, key=lambda wired: bool(wired.type and wired.type.follows(self.run.dtype)), default=None)
         if best is None:
             return None
         return self._variable(next((key for key, wired in self.read.items() if wired is best), ANCHOR), best)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from modelkiln_service.analysis.edits import Edits, arrived, descend
+from modelkiln_service.analysis.edits import Edits, Rule, arrived, descend
 from modelkiln_service.analysis.initialisation import Scheme
 from modelkiln_service.analysis.plan import Layer, Outputs, Totals
 from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
@@ -66,23 +66,29 @@ def _infer(run: Run, component: Component, site: Site, edits: Edits) -> Layer:
         component = component.model_copy(update=site.filled)
     weights = list(component.weights())
     parameters = weight_bytes = 0
-    schemes: dict[str, Scheme] = {}
+    rules: dict[str, Rule] = {}
     for index, weight in enumerate(weights):
         count = math.prod(weight.shape)
         parameters += count * weight.trainable
         weight_bytes += count * (weight.dtype or run.dtype).size_bytes
-        if edits and (scheme := _scheme_for(run, weight, edits)):
-            schemes[weight.name] = scheme
-            weights[index] = replace(weight, initialiser=scheme.initialiser(weight.shape))
+        if edits and (rule := _rule_for(run, weight, edits)):
+            rules[weight.name] = rule
+            weights[index] = replace(weight, initialiser=rule.value.initialiser(weight.shape))
     if weight_bytes > run.limits.max_artifact_bytes:
         message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
         raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {run.limits.max_artifact_bytes:,}")
     check_sizes(outputs)
-    totals = Totals(1 + len(weights) // _WEIGHTS_PER_NODE, parameters, weight_bytes, site.macs)
-    return Layer(component, site.inputs, site.wanted, outputs, tuple(weights), totals, schemes)
+    floats = [tensor.follows(run.dtype) for tensor in site.inputs.values() if tensor.dtype.is_floating]
+    follows = all(floats) if floats else any(weight.dtype is None for weight in weights)
+    outputs = {port: tensor.pinned_unless(follows, run.dtype) for port, tensor in outputs.items()}
+    nodes = 1 + len(weights) // _WEIGHTS_PER_NODE
+    has_gaps, has_frozen = component.overwrites_weights, any(weight.frozen for weight in weights)
+    totals = Totals(nodes, parameters, weight_bytes, site.macs, has_gaps=has_gaps, has_frozen=has_frozen)
+    schemes = {name: rule.value for name, rule in rules.items()}
+    return Layer(component, site.inputs, site.wanted, outputs, tuple(weights), totals, schemes, rules)
 
 
-def _scheme_for(run: Run, weight: Weight, edits: Edits) -> Scheme | None:
+def _rule_for(run: Run, weight: Weight, edits: Edits) -> Rule | None:
     """An exact name beats a pattern. Of exact names the outermost wins, and of patterns the nearest and last."""
     rules = arrived(descend(edits, weight.name), "init")
     for rule in rules:
@@ -95,7 +101,7 @@ def _scheme_for(run: Run, weight: Weight, edits: Edits) -> Scheme | None:
             reason = f"only a constant suits {weight.dtype}"
         elif weight.trainable or not rule.is_pattern:
             _check_range(scheme.initialiser(weight.shape), weight.dtype or run.dtype, weight.name)
-            return scheme
+            return rule
         if not rule.is_pattern:
             raise Problem(Code.INVALID_INIT, f"cannot initialise {weight.name or 'its tensor'}: {reason}")
     return None

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from modelkiln_service.analysis import contracts, definitions, roles
 from modelkiln_service.analysis.definitions import Namespace, library_namespace
 from modelkiln_service.analysis.edits import Edits, Rule, start
+from modelkiln_service.analysis.gradients import warn_of_missing_derivatives
 from modelkiln_service.analysis.graphs import build_graph, meet_input_contracts, use_block
 from modelkiln_service.analysis.params import bind_params
+from modelkiln_service.analysis.passed_over import warn_of_passed_over_inits
 from modelkiln_service.analysis.plan import Graph, Layer, Plan, Ref, Totals, join
 from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
 from modelkiln_service.analysis.scope import Scope
@@ -84,8 +86,13 @@ def analyse(
         check_inputs=options.check_inputs,
         sizes=sizes,
     )
-    if sizes.definitions and not any(diagnostic.is_error for diagnostic in run.diagnostics):
-        _warn_of_training_obstacles(run, plan)
+    if not root.failed and not any(diagnostic.is_error for diagnostic in run.diagnostics):
+        if sizes.definitions:
+            _warn_of_training_obstacles(run, plan)
+        if root.totals.has_gaps:
+            warn_of_missing_derivatives(run, plan)
+        if links.aliases and run.rules:
+            warn_of_passed_over_inits(run, plan)
     return Analysis(tuple(sorted(run.diagnostics, key=lambda each: (each.file, each.line))), plan)
 
 
@@ -107,7 +114,7 @@ def _build(run: Run, spec: ModelSpec) -> Graph:
     )
     run.constraints.optional = frozenset(run.constraints.domains) - required
     meet_input_contracts(run, spec, inputs, scope)
-    return build_graph(run, model, scope, inputs, edits, "")
+    return replace(build_graph(run, model, scope, inputs, edits, ""), is_root=True)
 
 
 def _path_overrides(run: Run, spec: ModelSpec) -> Edits:
@@ -137,6 +144,7 @@ def _inputs(run: Run, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, Wire
             if not contracts.has_fixed_rank(each, scope):
                 raise Problem(Code.INVALID_VALUE, "needs a shape with a fixed number of axes", example)
             tensor = contracts.most_general(each, each.name, scope, run.dtype)._replace(optional=each.optional)
+            tensor = tensor.pinned_unless(each.dtype in (None, "floating"), run.dtype)
         except Problem as problem:
             run.report(each.origin, problem.code, problem.message, about=f"the input {each.name}", hint=problem.hint)
         except AlreadyReported:

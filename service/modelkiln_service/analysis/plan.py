@@ -20,6 +20,7 @@ from modelkiln_service.shapes.costs import Cost, add_up, rewrite
 from modelkiln_service.spec.model import Contract, Node
 
 if TYPE_CHECKING:
+    from modelkiln_service.analysis.edits import Rule
     from modelkiln_service.analysis.initialisation import Scheme
     from modelkiln_service.formulas import Formula
 
@@ -65,6 +66,10 @@ class Totals:
     """Whether anything within is shared or tied."""
     depth: int = 0
     """How deep blocks nest within."""
+    has_gaps: bool = False
+    """Whether anything within may break backward."""
+    has_frozen: bool = False
+    """Whether any parameter within is frozen."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -77,6 +82,8 @@ class Layer:
     totals: Totals
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     """The weights whose initialiser the spec chose, by name."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    """What chose each of those."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -117,6 +124,7 @@ class Graph:
     failed: bool = False
     ports: tuple[str, ...] = ()
     """The names of `outputs`, and of those that are left out of it because they are always None, in written order."""
+    is_root: bool = False
 
 
 Operation: TypeAlias = Layer | Expression | Repeat | Graph
@@ -198,6 +206,11 @@ class Plan:
     def macs(self) -> Cost:
         return rewrite(self.root.totals.macs, self.sizes.simplify, self.sizes)
 
+    @property
+    def frozen_parameter_count(self) -> int:
+        frozen = (tensor for tensor in self.tensors if tensor.weight.frozen) if self.root.totals.has_frozen else ()
+        return sum(math.prod(tensor.weight.shape) for tensor in frozen)
+
     def walk(self) -> Iterator[Placed]:
         """Every layer and formula, in running order."""
         for step in self.root.steps:
@@ -247,6 +260,7 @@ def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:
 def total(steps: Sequence[Step]) -> Totals:
     nodes, parameters, weight_bytes, depth = 1, 0, 0, 0
     has_links = any(step.ties or step.node.share for step in steps)
+    has_gaps = has_frozen = False
     macs: Counter[Cost] = Counter()
     for operation, count in Counter([step.operation for step in steps]).items():
         if operation is not None:
@@ -256,8 +270,10 @@ def total(steps: Sequence[Step]) -> Totals:
             weight_bytes += count * part.weight_bytes
             macs[part.macs] += count
             has_links = has_links or part.has_links
+            has_gaps = has_gaps or part.has_gaps
+            has_frozen = has_frozen or part.has_frozen
             depth = max(depth, part.depth)
-    return Totals(nodes, parameters, weight_bytes, add_up(macs), has_links, depth)
+    return Totals(nodes, parameters, weight_bytes, add_up(macs), has_links, depth, has_gaps, has_frozen)
 
 
 def join(outer: str, inner: str) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import ClassVar, Literal
 
+from modelkiln_service import code
 from modelkiln_service.catalog import checks
-from modelkiln_service.catalog.builtin import Builtin, InPlace, call_in_float32
+from modelkiln_service.catalog.builtin import Builtin, InPlace
 from modelkiln_service.catalog.component import Call, Site
 from modelkiln_service.catalog.initialisers import Constant, Weight
 from modelkiln_service.catalog.params import Count, Integer, NonNegative, Real
@@ -82,7 +83,9 @@ class RReLU(_InPlace):
             yield self.refuse("upper", f"which is below its lower {self.lower}", "swap them")
 
     def call(self, call: Call) -> Expr:
-        return call_in_float32(call) if call.types["input"].dtype is DType.FLOAT16 else super().call(call)
+        # On a CPU, torch has a kernel for every floating dtype but float16.
+        template = "module(x.float() if x.dtype == torch.float16 else x).type_as(x)"
+        return code.expr(template, module=call.module, x=call.inputs["input"])
 
 
 class PReLU(Builtin):

@@ -116,11 +116,16 @@ def torch_function(name: LiteralString, /, *arguments: object, **keywords: objec
     return code.call(code.expr(name), arguments, keywords)
 
 
+def widened(tensor: Expr) -> Expr:
+    """The tensor in float32 at least. That is decided as it runs, since the module may have been cast."""
+    return code.expr("x.to(torch.promote_types(x.dtype, torch.float32))", x=tensor)
+
+
 def call_in_float32(call: Call) -> Expr:
     """The call of a layer that torch cannot run in half precision on a CPU."""
     tensor = call.inputs["input"]
-    if call.types["input"].dtype in (DType.FLOAT16, DType.BFLOAT16):
-        return code.expr("module(x.float()).type_as(x)", module=call.module, x=tensor)
+    if call.types["input"].dtype.is_floating:
+        return code.expr("module(wide).type_as(x)", module=call.module, wide=widened(tensor), x=tensor)
     return code.call(call.module, [tensor])
 
 

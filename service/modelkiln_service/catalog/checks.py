@@ -85,27 +85,37 @@ def fits(site: Site, param: str, value: float, dtype: DType) -> None:
         raise Problem(Code.INVALID_PARAM, message, f"use a value {expected}", param, "", expected, f"{value:g}")
 
 
-def of_rank(site: Site, *forms: str, port: str = "input") -> TensorType:
-    """An input in one of these forms, such as "N, C, L". A form with "..." takes any number of axes there."""
+def of_rank(site: Site, *forms: str, port: str = "input", may_be_empty: bool = False) -> TensorType:
+    """An input in one of these forms, such as "N, C, L". A form with "..." takes any number of axes there.
+
+    In the others, no axis may be empty but the batch of images.
+    """
     tensor = site.inputs[port]
     for form in forms:
         named = form.count(",") + 1 if form else 0
         if tensor.rank >= named - 1 if "..." in form else tensor.rank == named:
-            return tensor if "..." in form else not_empty(site, port)
+            is_free = may_be_empty or "..." in form
+            return tensor if is_free else not_empty(site, port, first_axis=int(form.startswith("N, C, ")))
     wants = either(f"[{form}]" for form in forms)
     hint = "add axes with Unsqueeze or Unflatten, or remove them with Flatten or Squeeze"
     raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
 
 
-def not_empty(site: Site, port: str = "input") -> TensorType:
+def not_empty(site: Site, port: str = "input", *, first_axis: int = 0) -> TensorType:
     """A slice such as `x[:, 1:]` may leave an axis empty, which torch's layers of images and sequences refuse."""
     tensor = site.inputs[port]
-    for size in tensor.shape:
-        # Bounds on a size of several symbols are loose, and would give constraints that always hold.
-        if (isinstance(size, int) or len(size.symbols) == 1) and not site.constraints.at_least(size, 1):
+    for size in tensor.shape[first_axis:]:
+        if not site.constraints.not_empty(size):
             wants, hint = "a tensor that is not empty", "check the slices that lead to it"
             raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
     return tensor
+
+
+def has_norm(site: Site, p: float, shape: Shape) -> None:
+    """Along the last axis. A norm of negative order has no value for an empty one."""
+    if p < 0 and not all(map(site.constraints.not_empty, shape[-1:])):
+        message = f"has p {p:g}, and no such norm of the empty last axis of {format_shape(shape)}"
+        raise Problem(Code.SHAPE_MISMATCH, message, "check the slices that lead to it", "p")
 
 
 def spatial_form(axes: int) -> str:

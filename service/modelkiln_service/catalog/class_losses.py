@@ -74,6 +74,8 @@ class _Likelihood(Loss):
         """The input's shape without its classes."""
         shape = checks.of_rank(site, "N, C, ...", "C").shape
         axis = min(len(shape) - 1, 1)
+        if not site.inputs["target"].dtype.is_floating and site.constraints.may_be_empty(shape[axis]):
+            checks.long_enough(site, axis, 1, param="", hint="a target needs a class to point at")
         self.check_weights(site, "weight", axis)
         return shape[:axis] + shape[axis + 1 :]
 

@@ -8,7 +8,7 @@ depend only on the params and the site: its answer is reused for equal nodes.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -33,6 +33,8 @@ class Port(NamedTuple):
     """It takes one or more wires. Such a port is the only one."""
     also: tuple[str, ...] = ()
     """Its other names, where torch's docs and its signature differ."""
+    differentiable: bool = True
+    """Whether the gradient of the results goes back to it."""
 
 
 class Plugin(NamedTuple):
@@ -174,12 +176,26 @@ class Component(BaseModel):
         """Why it runs only in eval mode, if it does, once all is known of the sizes."""
         return None
 
+    @property
+    def overwrites_weights(self) -> bool:
+        """Whether running it changes its parameters in place, which breaks backward for an earlier user of them."""
+        return False
+
     def plugin(self) -> Plugin | None:
         return None
 
-    def constructed_tensors(self, seed: int, dtype: DType) -> Mapping[str, Any]:
-        """The torch tensors of the weights that are `Constructed`, by name. Called only in a build worker."""
-        return {}
+    def uncast_tensors(self) -> Iterable[str]:
+        """The parameters and buffers that the cast to the model's dtype must leave alone, by name."""
+        return [weight.name for weight in self.weights() if weight.dtype and weight.dtype.is_floating]
+
+    def constructed_tensors(
+        self, seed: int, dtype: DType, needed: Collection[str] = ()
+    ) -> tuple[Mapping[str, Any], list[Problem]]:
+        """The torch tensors of the weights that are `Constructed`, by name, and warnings about the `needed` ones.
+
+        Called only in a build worker.
+        """
+        return {}, []
 
 
 def param_problems(error: ValidationError, known: Iterable[str]) -> list[Problem]:

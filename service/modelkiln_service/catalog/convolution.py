@@ -107,7 +107,7 @@ class _Conv(_Convolution):
 class _ConvTranspose(_Convolution):
     """A transposed convolution. A tensor wired to `output_size` lends its spatial sizes to the output."""
 
-    input_ports = (Port("input"), Port("output_size", optional=True))
+    input_ports = (Port("input"), Port("output_size", optional=True, differentiable=False))
 
     padding: Margins = 0
     output_padding: Margins = 0

@@ -39,4 +39,5 @@ class PairwiseDistance(_Distance):
     def infer(self, site: Site) -> Mapping[str, TensorType]:
         dtype = checks.floating_result(result_dtype(checks.of_dtype(site, checks.NUMERIC, p) for p in site.inputs))
         shape = checks.broadcast(site, "x1", "x2")
+        checks.has_norm(site, self.p, shape)
         return {"output": TensorType(shape[:-1] + ((1,) if self.keepdim and shape else ()), dtype)}

@@ -136,6 +136,7 @@ class HingeEmbeddingLoss(_Elementwise):
 class SoftMarginLoss(Loss):
     """The logistic loss, for targets of 1 and -1."""
 
+    input_ports = (Port("input"), Port("target", differentiable=False))
     function = "F.soft_margin_loss"
     target_dtypes = INTEGERS
 

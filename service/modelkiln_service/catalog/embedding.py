@@ -49,6 +49,10 @@ class _Table(Builtin):
     def weights(self) -> Iterator[Weight]:
         yield Weight("weight", (self.num_embeddings, self.embedding_dim), Normal(), zero_row=self.padding_idx)
 
+    @property
+    def overwrites_weights(self) -> bool:
+        return self.max_norm is not None
+
     def call(self, call: Call) -> Expr:
         if self.max_norm is not None:
             arguments = [code.attribute(call.module, "weight"), call.inputs["input"], self.max_norm, self.norm_type]

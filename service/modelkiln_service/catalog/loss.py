@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, LiteralString, TypeAlias
 
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
-from modelkiln_service.catalog.builtin import Function, torch_function
+from modelkiln_service.catalog.builtin import Function, torch_function, widened
 from modelkiln_service.catalog.component import Call, Port, Site
 from modelkiln_service.catalog.params import listed, number
 from modelkiln_service.code import Expr
@@ -45,8 +45,7 @@ class Loss(Function):
 
     def call(self, call: Call) -> Expr:
         first, *others = self.arguments(call)
-        widened = not self.has_half_kernel and call.types[self.input_ports[0].name].dtype in checks.HALF
-        prediction = code.expr("x.float()", x=first) if widened else first
+        prediction = first if self.has_half_kernel else widened(first)
         keywords = {
             name: code.expr("torch.tensor(items, dtype=x.dtype, device=x.device)", items=list(value), x=prediction)
             if isinstance(value, tuple)
@@ -54,7 +53,7 @@ class Loss(Function):
             for name, value in self.keywords().items()
         }
         loss = torch_function(self.function, prediction, *others, **keywords)
-        return code.expr("loss.type_as(x)", loss=loss, x=first) if widened else loss
+        return loss if self.has_half_kernel else code.expr("loss.type_as(x)", loss=loss, x=first)
 
     def check_weights(self, site: Site, param: str, axis: int, *, broadcasts: bool = False) -> None:
         """A list with a weight for each class, where the classes lie along this axis of the input."""

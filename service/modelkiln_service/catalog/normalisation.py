@@ -125,6 +125,8 @@ class _InstanceNorm(_RunningNorm):
 
     def infer(self, site: Site) -> Mapping[str, TensorType]:
         leading, sizes = checks.spatial(site, self.axes)
+        if self.affine or self.track_running_stats:
+            checks.not_empty(site)
         self._check_channels(site, leading[-1])
         tensor = _normalised(site, has_weights=self.affine)
         _needs_several(site, sizes, "in each channel of a sample")

@@ -7,10 +7,13 @@ from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, Site
 from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis, spread
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes.rules.padding import EDGE_MODES, dtypes_for, least_size
 
 
 class _Pad(Builtin):
+    mode: ClassVar[str] = "constant"
+
     padding: Annotated[int | tuple[int, ...], per_axis(integer(-MAX_WINDOW, MAX_WINDOW), each=2)]
 
     @classmethod
@@ -29,15 +32,11 @@ class _Pad(Builtin):
         amounts = spread(self.padding, 2 * self.axes)
         return zip(range(-1, -self.axes - 1, -1), amounts[::2], amounts[1::2], strict=True)
 
-    def _least_size(self, before: int, after: int) -> int:
-        """What this kind of padding needs of an axis, beyond that something is left of it."""
-        return -min(before, 0) - min(after, 0)
-
     def infer(self, site: Site) -> Mapping[str, TensorType]:
         tensor = checks.of_rank(site, f"..., {checks.spatial_form(self.axes)}")
         shape = list(tensor.shape)
         for axis, before, after in self._sides():
-            least = max(self._least_size(before, after), 1 - before - after)
+            least = least_size(site.constraints, self.mode, before, after)
             checks.long_enough(site, axis, least, param="padding", hint="pad or crop by less")
             shape[axis] += before + after
         return {"output": tensor.with_shape(shape)}
@@ -58,35 +57,29 @@ class _ConstantPad(_Pad):
 
 
 class _CopyingPad(_Pad):
-    dtypes: ClassVar[frozenset[DType]] = checks.NUMERIC
-
     def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, self.dtypes)
-        checks.spatial(site, self.axes)
+        checks.of_dtype(site, dtypes_for(self.mode))
+        form = checks.spatial_form(self.axes)
+        checks.of_rank(site, f"N, C, {form}", f"C, {form}", may_be_empty=self.mode not in EDGE_MODES)
         return super().infer(site)
 
 
 class _ReflectionPad(_CopyingPad):
     """Pads with the input mirrored at its edge."""
 
-    def _least_size(self, before: int, after: int) -> int:
-        return max(before, after) + 1
+    mode = "reflect"
 
 
 class _ReplicationPad(_CopyingPad):
     """Pads with the value at the edge."""
 
-    def _least_size(self, before: int, after: int) -> int:
-        return 1
+    mode = "replicate"
 
 
 class _CircularPad(_CopyingPad):
     """Pads with values from the opposite edge."""
 
-    dtypes = checks.ANY
-
-    def _least_size(self, before: int, after: int) -> int:
-        return max(before, after, 0) + super()._least_size(before, after)
+    mode = "circular"
 
 
 class ZeroPad1d(_ZeroPad):

@@ -9,7 +9,6 @@ from modelkiln_service.catalog.component import Call, Component, Port, Site
 from modelkiln_service.catalog.params import Flag, Integer, Margins, Real, Sizes, Steps, spread
 from modelkiln_service.catalog.windows import (
     Maximum,
-    Window,
     output_size_keyword,
     requested_sizes,
     slide,
@@ -19,6 +18,7 @@ from modelkiln_service.catalog.windows import (
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
+from modelkiln_service.shapes.rules.windows import Window
 
 
 class _Pool(Builtin):
@@ -60,8 +60,7 @@ class _MaxPool(Maximum, _Pool):
         along = self._windows(self.padding, self.dilation)
         sizes = slide(site, along, ceil_mode=self.ceil_mode)
         for window in along:
-            if window.padding:
-                # A window that steps over the input has no maximum, and torch's gradient then writes out of bounds.
+            if window.may_skip:
                 hint = "a window would hold only padding: use less dilation"
                 checks.long_enough(site, window.axis, window.dilation, param="dilation", hint=hint)
         return self.results(site, sizes)
@@ -116,7 +115,7 @@ class _LPPool(_Pool):
 class _MaxUnpool(Function, _Pool):
     """Puts each maximum back where it was. Wire the pool's input to `output_size` if its windows left a remainder."""
 
-    input_ports = (Port("input"), Port("indices"), Port("output_size", optional=True))
+    input_ports = (Port("input"), Port("indices"), Port("output_size", optional=True, differentiable=False))
 
     padding: Margins = 0
 

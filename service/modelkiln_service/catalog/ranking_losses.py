@@ -62,4 +62,6 @@ class TripletMarginLoss(Loss):
     swap: Flag = False
 
     def infer(self, site: Site) -> Mapping[str, TensorType]:
-        return self.reduced(_broadcast_in_one_rank(site, *site.inputs)[:-1], self.result_dtype(site))
+        shape = _broadcast_in_one_rank(site, *site.inputs)
+        checks.has_norm(site, self.p, shape)
+        return self.reduced(shape[:-1], self.result_dtype(site))

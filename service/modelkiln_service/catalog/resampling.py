@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from fractions import Fraction
 from typing import Annotated, Literal
 
 from modelkiln_service.catalog import checks
@@ -19,34 +18,21 @@ from modelkiln_service.catalog.params import (
     per_axis,
     spread,
 )
-from modelkiln_service.catalog.windows import Window, slide, windows
+from modelkiln_service.catalog.windows import slide, windows
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, product
+from modelkiln_service.shapes.rules import resizing
+from modelkiln_service.shapes.rules.windows import Window
 
 _Size = Annotated[int | tuple[int, ...], one_or_listed(integer(1, MAX_WINDOW), most=3)]
 _Factor = Annotated[float | tuple[float, ...], one_or_listed(number(0, MAX_WINDOW), most=3)]
 _Padding = Annotated[int | tuple[int, ...], per_axis(integer(0, MAX_WINDOW))]
 
-_AXES_OF_MODE = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
-
 
 def scaled(site: Site, factors: tuple[float, ...], param: str) -> Shape:
     """The input's last sizes times these factors, rounded down as torch does it."""
-    sizes: list[Size] = []
-    for axis, factor in enumerate(factors, -len(factors)):
-        size = site.constraints.simplify(site.inputs["input"].shape[axis])
-        if isinstance(size, int):
-            sizes.append(math.floor(size * factor))
-        else:
-            ratio = Fraction(factor).limit_denominator(1 << 20)
-            sizes.append(size * ratio.numerator // ratio.denominator)
-            if ratio - Fraction(factor) > ratio / 2**54:
-                message = f"has {param} {factor}, which is just under {ratio} as a float: some sizes come out 1 smaller"
-                checks.warn(site, param, message, f"use {math.nextafter(factor, math.inf)}, or give the size itself")
-        if not site.constraints.at_least(sizes[-1], 1):
-            message = f"has {param} {factor}, which leaves nothing of a size of {size}"
-            raise Problem(Code.SHAPE_MISMATCH, message, f"use a larger {param}", param, "input", actual=str(size))
-    return tuple(sizes)
+    sizes = site.inputs["input"].shape[-len(factors) :]
+    return tuple(resizing.scale(site, size, factor, param) for size, factor in zip(sizes, factors, strict=True))
 
 
 class _Resize(Builtin):
@@ -69,7 +55,7 @@ class Upsample(_Resize):
 
     def conflicts(self) -> Iterator[Problem]:
         yield from super().conflicts()
-        if self.align_corners is not None and self.mode not in _AXES_OF_MODE:
+        if self.align_corners is not None and not resizing.takes_corners(self.mode):
             yield self.refuse("align_corners", f"which the mode {self.mode} does not take", "leave it out")
         if self.recompute_scale_factor and self.size is not None:
             yield self.refuse("recompute_scale_factor", "and no scale_factor", "leave it out")
@@ -80,10 +66,8 @@ class Upsample(_Resize):
         )
 
     def infer(self, site: Site) -> Mapping[str, TensorType]:
-        bytes_too = self.mode not in ("area", "linear", "trilinear")
-        checks.of_dtype(site, checks.FLOATING | {DType.UINT8} if bytes_too else checks.FLOATING)
-        choices = [_AXES_OF_MODE[self.mode]] if self.mode in _AXES_OF_MODE else [1, 2, 3]
-        tensor = checks.of_rank(site, *(f"N, C, {checks.spatial_form(axes)}" for axes in choices))
+        checks.of_dtype(site, resizing.dtypes_for(self.mode))
+        tensor = checks.of_rank(site, *(f"N, C, {checks.spatial_form(n)}" for n in resizing.SPATIAL_AXES[self.mode]))
         axes = tensor.rank - 2
         param = "scale_factor" if self.size is None else "size"
         if isinstance(value := getattr(self, param), tuple):
@@ -118,6 +102,7 @@ class PixelShuffle(Builtin):
 
     def infer(self, site: Site) -> Mapping[str, TensorType]:
         tensor, factor = checks.of_rank(site, "..., C, H, W"), self.upscale_factor
+        checks.not_empty(site)
         hint = "the channels must be a multiple of upscale_factor squared"
         channels = checks.multiple_of(site, -3, factor**2, param="upscale_factor", hint=hint)
         return {"output": tensor.with_shape((*tensor.shape[:-3], channels, *(n * factor for n in tensor.shape[-2:])))}
@@ -130,6 +115,7 @@ class PixelUnshuffle(Builtin):
 
     def infer(self, site: Site) -> Mapping[str, TensorType]:
         tensor, factor = checks.of_rank(site, "..., C, H, W"), self.downscale_factor
+        checks.not_empty(site)
         hint = "pad the input, or change downscale_factor"
         sizes = [checks.multiple_of(site, axis, factor, param="downscale_factor", hint=hint) for axis in (-2, -1)]
         return {"output": tensor.with_shape((*tensor.shape[:-3], tensor.shape[-3] * factor**2, *sizes))}
@@ -142,6 +128,7 @@ class ChannelShuffle(Builtin):
 
     def infer(self, site: Site) -> Mapping[str, TensorType]:
         tensor = checks.of_rank(site, "N, C, L, ...")
+        checks.long_enough(site, 1, 1, param="groups", hint="check the slices that lead to it")
         checks.multiple_of(site, 1, self.groups, param="groups", hint="groups must divide the channels")
         return {"output": tensor}
 

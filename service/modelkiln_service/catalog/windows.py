@@ -1,7 +1,7 @@
-"""The arithmetic of a window that slides along an axis, which convolution, pooling and their inverses share."""
+"""The checks on sliding windows that the layers of convolution, pooling and their inverses share."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
@@ -9,35 +9,10 @@ from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Call, Site
 from modelkiln_service.catalog.params import Flag, spread
 from modelkiln_service.code import Expr
-from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
+from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
+from modelkiln_service.shapes.rules.windows import Window
 
 PerAxis: TypeAlias = int | tuple[int, ...]
-
-
-class Window(NamedTuple):
-    axis: int
-    """Counted from the end."""
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-
-    @property
-    def span(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
-
-    def overhang(self, *, ceil_mode: bool = False) -> int:
-        """Added to a size, it gives the last place where a window may start, counted from the padding's edge."""
-        overhang = 2 * self.padding - self.span
-        # A last window that is cut short must still start inside the input.
-        return min(overhang + self.stride - 1, self.padding - 1) if ceil_mode else overhang
-
-    def positions(self, size: Size, *, ceil_mode: bool = False) -> Size:
-        return (size + self.overhang(ceil_mode=ceil_mode)) // self.stride + 1
-
-    def covered(self, count: Size) -> Size:
-        """The smallest size that holds this many windows."""
-        return (count - 1) * self.stride - self.overhang()
 
 
 def windows(axes: int, kernel: PerAxis, stride: PerAxis, padding: PerAxis = 0, dilation: PerAxis = 1) -> list[Window]:

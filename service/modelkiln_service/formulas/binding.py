@@ -7,19 +7,29 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import Any
 
 from modelkiln_service import code
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
-from modelkiln_service.formulas import conditions, numbers, subscripts, terms
+from modelkiln_service.formulas import conditions, numbers, subscripts, sums, terms
 from modelkiln_service.formulas.constants import NUMBER_FUNCTIONS, Evaluator, blaming, unknown_function
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS, OPERATOR_FUNCTIONS, apply
 from modelkiln_service.formulas.grammar import ParsedFormula, listed_name, quote, too_long
 from modelkiln_service.formulas.scope import UNDEFINED, Scope, Variable
-from modelkiln_service.formulas.terms import Number, Pieces, Term, describe, is_known, is_tensor, number_kind, type_of
+from modelkiln_service.formulas.terms import (
+    Flow,
+    Number,
+    Pieces,
+    Term,
+    describe,
+    is_known,
+    is_tensor,
+    number_kind,
+    type_of,
+)
 from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, costs
 from modelkiln_service.shapes.checker import Checker
@@ -27,6 +37,7 @@ from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 from modelkiln_service.shapes.sizes import is_batch, symbols_in
 
 _MODEL_DTYPE = object()
+_CHARS_PER_COPY = len("_10[100000], ")
 
 BUILT_IN_NAMES: dict[str, object] = {
     "training": Term(Number.BOOL, code.expr("self.training"), code.name("training")),
@@ -48,6 +59,10 @@ class Formula:
     """Python, in which operand `i` is the name `_i`."""
     text: str
     """The formula with all that is known folded in, and operands named as in `code`. It binds to the same again."""
+    holes: frozenset[str] = frozenset()
+    """`DEVICE` and `MODEL_DTYPE`, if `code` still has them because no operand can tell."""
+    flows: tuple[Flow, ...] = ()
+    """For each tensor of the result, by the operands' keys."""
 
 
 def bind_formula(parsed: ParsedFormula, scope: Scope, checker: Checker) -> Formula:
@@ -55,13 +70,18 @@ def bind_formula(parsed: ParsedFormula, scope: Scope, checker: Checker) -> Formu
     result = binder.visit(parsed.tree)
     if result is None:
         return Formula(None, (), code.literal(None), "None")
-    if isinstance(result, list) and all(is_tensor(item) and not item.type.optional for item in result):
+    items = result if isinstance(result, list) else None
+    if items is not None and all(is_tensor(item) and not item.type.optional for item in items):
         result = Term(Pieces(tuple(type_of(result))), terms.code_of(result), terms.source_of(result))
     if not (isinstance(result, Term) and isinstance(result.type, TensorType | Pieces) and type_of(result)):
         hint = "write a number in the formula that needs it, or make a tensor of it with full([], ...)"
         hint = hint if number_kind(result) else ""
         raise Problem(Code.INVALID_FORMULA, f"gives {describe(result)}, and a formula must give a tensor", hint)
-    return binder.finish(result)
+    if isinstance(result.type, TensorType):
+        return binder.finish(result, [result.flow])
+    flows = [item.flow for item in items] if items else [result.flow] * len(result.type.types)
+    pairs = zip(flows, result.type.types, strict=True)
+    return binder.finish(result, [flow if tensor.dtype.is_floating else frozenset() for flow, tensor in pairs])
 
 
 def check_names(parsed: ParsedFormula, is_defined: Callable[[str], bool], scope: Scope) -> None:
@@ -106,41 +126,46 @@ class _Binder(Evaluator):
         self.stand_ins: dict[Hashable, str] = {}
         self.present: frozenset[str] = frozenset()
         """The optional operands that are not None in the branch being bound."""
+        self.most_chars = limits.max_formula_chars
+        """Of the folded text. It grows where a repeat's copies are spelled out, since `max_nodes` bounds those."""
 
-    def finish(self, result: Term) -> Formula:
+    def finish(self, result: Term, flows: list[Flow]) -> Formula:
         # Folding can repeat a subtree, so a short formula may stand for a vast one.
-        most_nodes = 4 * self.limits.max_formula_chars
+        most_nodes = 4 * self.most_chars
         if next(islice(ast.walk(result.source), most_nodes, None), None):
             raise too_long(self.limits)
         used = [name for name in dict.fromkeys(_names(result.source)) if name in self.variables]
-        written = self._place(result.code, used)
+        written, holes = self._place(result.code, used)
         numbered = {name: code.name(f"_{position}") for position, name in enumerate(used)}
         text = ast.unparse(code.fill(result.source, numbered))
-        if len(text) > self.limits.max_formula_chars:
+        if len(text) > self.most_chars:
             raise too_long(self.limits)
         assert isinstance(result.type, TensorType | Pieces)
         operands = tuple(self.variables[name].key for name in used)
-        return Formula(result.type, operands, code.fill(written, numbered), text)
+        return Formula(result.type, operands, code.fill(written, numbered), text, holes, tuple(flows))
 
-    def _place(self, written: Expr, used: list[str]) -> Expr:
-        """Says where new tensors get their device and dtype. This may add the block's anchor to what is used."""
-        if terms.DEVICE not in _names(written):
-            return written
+    def _place(self, written: Expr, used: list[str]) -> tuple[Expr, frozenset[str]]:
+        """Says where new tensors get their device and dtype, and which holes are left. It may add an operand."""
+        names, model_dtype = set(_names(written)), self.checker.dtype
+        if names.isdisjoint((terms.DEVICE, terms.WEIGHTS_DTYPE)):
+            return written, frozenset()
+        holes: dict[str, Expr] = {terms.WEIGHTS_DTYPE: code.name(terms.MODEL_DTYPE)}
         types = {name: self.variables[name].type for name in used}
-        dtypes = {name: t.dtype for name, t in types.items() if isinstance(t, TensorType) and not t.optional}
-        if self.checker.dtype not in dtypes.values() and (anchor := self.scope.anchor()):
+        follows = {
+            name: t.follows(model_dtype) for name, t in types.items() if isinstance(t, TensorType) and not t.optional
+        }
+        if terms.DEVICE in names and not any(follows.values()) and (anchor := self.scope.anchor()):
             assert isinstance(anchor.type, TensorType)
-            if not dtypes or (anchor.type.dtype is self.checker.dtype and terms.MODEL_DTYPE in _names(written)):
+            if not follows or (anchor.type.follows(model_dtype) and terms.MODEL_DTYPE in names):
                 used.append(name := self._stand_in(anchor))
-                dtypes[name] = anchor.type.dtype
-        holes = {terms.DEVICE: code.literal(None), terms.MODEL_DTYPE: code.literal(self.checker.dtype)}
-        if dtypes:
-            like = max(dtypes, key=lambda name: dtypes[name] is self.checker.dtype)
+                follows[name] = anchor.type.follows(model_dtype)
+        if follows:
+            like = max(follows, key=follows.__getitem__)
             holes[terms.DEVICE] = code.attribute(code.name(like), "device")
-            if dtypes[like] is self.checker.dtype:
+            if follows[like]:
                 holes[terms.MODEL_DTYPE] = code.attribute(code.name(like), "dtype")
         placed: Expr = code.fill(written, holes)
-        return placed
+        return placed, frozenset(_names(placed)) & {terms.DEVICE, terms.MODEL_DTYPE}
 
     def _lookup(self, name: str, port: str | None = None) -> Any:
         found = self.scope.lookup(name, port)
@@ -150,7 +175,7 @@ class _Binder(Evaluator):
             raise _unknown_name(name, self.scope)
         if found is _MODEL_DTYPE:
             # It keeps its name in the text, so that an expanded spec can still be compiled in another dtype.
-            return Term(self.checker.dtype, code.literal(self.checker.dtype), code.name(name))
+            return Term(self.checker.dtype, code.name(terms.WEIGHTS_DTYPE), code.name(name))
         return self._adopt(found)
 
     def _adopt(self, found: object) -> Any:
@@ -161,7 +186,9 @@ class _Binder(Evaluator):
             seen = found.type if isinstance(found.type, TensorType | Symbolic) else Pieces(found.type)
             if isinstance(seen, TensorType) and stand_in in self.present:
                 seen = seen._replace(optional=False)
-            return Term(seen, code.name(stand_in), code.name(stand_in))
+            is_exact = isinstance(seen, Symbolic) or (isinstance(seen, TensorType) and not seen.dtype.is_floating)
+            flow = frozenset([] if is_exact else [(found.key, None)])
+            return Term(seen, code.name(stand_in), code.name(stand_in), flow=flow)
         if isinstance(found, Symbolic):
             return self._measure(found)
         return [self._adopt(item) for item in found] if isinstance(found, list | tuple) else found
@@ -282,8 +309,11 @@ class _Binder(Evaluator):
             result = apply(OPERATOR_FUNCTIONS[type(op)], list(operands), {}, self.checker)
             return replace(result, source=numbers.write_operation(op)(*map(terms.source_of, operands)))
         if isinstance(op, ast.Add) and all(isinstance(type_of(operand), list) for operand in operands):
-            return self.bounded([self.index(part, [n]) for part in operands for n in range(len(type_of(part)))])
+            return self.bounded([item for part in operands for item in self._items(part)])
         return numbers.operate(op, list(operands), self.checker.constraints)
+
+    def _items(self, listed: Any) -> list[Any]:
+        return listed if isinstance(listed, list) else [self.index(listed, [n]) for n in range(len(type_of(listed)))]
 
     def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
         name = _function_named(name)
@@ -293,6 +323,12 @@ class _Binder(Evaluator):
             return self.operate(ast.Pow(), *arguments)
         if name == "sum" and len(arguments) == 1 and not keywords and _are_tensors(type_of(arguments[0])):
             return self._add_up(arguments[0])
+        if name in ("sum", "min", "max") and len(arguments) == 1 and not keywords and _are_running(arguments[0]):
+            self.spend(len(arguments[0]))
+            return terms.in_pairs(
+                lambda *pair: self.operate(ast.Add(), *pair) if name == "sum" else self.call(name, list(pair), {}),
+                arguments[0],
+            )
         if name in NUMBER_FUNCTIONS and is_known([*arguments, *keywords.values()]):
             return super().call(name, arguments, keywords)
         if name in NUMBER_FUNCTIONS and not keywords and all(map(number_kind, arguments)):
@@ -302,18 +338,21 @@ class _Binder(Evaluator):
         return apply(name, arguments, keywords, self.checker)
 
     def _add_up(self, tensors: Any) -> Any:
-        """Python's `sum` of a list. Adding pairs keeps the code shallow, however long the list is."""
-        items = self.bounded([self.index(tensors, [n]) for n in range(len(type_of(tensors)))])
-        while len(items) > 1:
-            pairs = (items[n : n + 2] for n in range(0, len(items), 2))
-            items = [self.operate(ast.Add(), *pair) if len(pair) == 2 else pair[0] for pair in pairs]
-        return items[0]
+        add, count = partial(self.operate, ast.Add()), len(type_of(tensors))
+        self.spend(count)
+        if count > sums.MOST_WRITTEN_OUT:
+            return sums.long_sum(tensors, add)
+        return terms.in_pairs(add, self._items(tensors))
 
     def index(self, value: Any, keys: list[Any]) -> Any:
         if isinstance(value, Term) and isinstance(value.type, TensorType):
             return subscripts.index_tensor(value, value.type, keys, self.checker)
         if isinstance(value, Term) and isinstance(value.type, Pieces):
-            return subscripts.index_pieces(value, value.type, keys)
+            picked = subscripts.index_pieces(value, value.type, keys)
+            if isinstance(value.code, ast.Name):
+                self.spend(count := len(picked) if isinstance(picked, list) else 1)
+                self.most_chars += count * _CHARS_PER_COPY
+            return picked
         return super().index(value, keys)
 
 
@@ -325,6 +364,11 @@ def _with_plain_dtypes(value: Any) -> Any:
 
 def _is_one_sample(part: Any, whole: Any) -> bool:
     return is_tensor(whole) and part.type.rank < whole.type.rank and is_batch(whole.type.shape[0])
+
+
+def _are_running(items: Any) -> bool:
+    """Whether it is a list of numbers, some of which only the running model knows."""
+    return isinstance(items, list) and all(map(number_kind, items)) and not is_known(items)
 
 
 def _are_tensors(types: Any) -> bool:

@@ -14,7 +14,7 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import apply
 from modelkiln_service.formulas.functions.checks import promoted
 from modelkiln_service.formulas.numbers import as_arithmetic, as_float, write_operation
-from modelkiln_service.formulas.terms import Number, Term, compose, describe, is_tensor, number_kind, type_of
+from modelkiln_service.formulas.terms import Number, Term, compose, describe, flow_of, is_tensor, number_kind, type_of
 from modelkiln_service.shapes import Shape, Size, Symbolic, TensorType, substitute
 from modelkiln_service.shapes.checker import Checker
 
@@ -52,7 +52,13 @@ def combine(op: ast.boolop, left: Term, right: bool | Term) -> bool | Term:
     is_or = isinstance(op, ast.Or)
     if isinstance(right, bool):
         return right if right == is_or else left
-    both = compose(Number.BOOL, lambda *sides: ast.BoolOp(op, list(sides)), left, right)
+
+    def write(first: ast.expr, second: ast.expr) -> ast.expr:
+        # Nested, a long run of conditions would be too deep to write out.
+        earlier = first.values if isinstance(first, ast.BoolOp) and type(first.op) is type(op) else [first]
+        return ast.BoolOp(op, [*earlier, second])
+
+    both = compose(Number.BOOL, write, left, right)
     if is_or:
         return replace(both, present_if_false=left.present_if_false | right.present_if_false)
     return replace(both, present_if_true=left.present_if_true | right.present_if_true)
@@ -101,14 +107,27 @@ def choose(
     if one.rank != other.rank or not all(map(checker.constraints.equal, one.shape, other.shape)):
         raise Problem(Code.SHAPE_MISMATCH, message, hint="give both the same shape, with expand(...) if need be")
     optional = len(sides) == 1 or one.optional or other.optional
-    return compose(one._replace(optional=optional, counts_to=None), ast.IfExp, condition, first, second)
+    result = one._replace(optional=optional, counts_to=None, pinned=one.pinned or other.pinned)
+    return replace(
+        compose(result, ast.IfExp, condition, first, second), flow=flow_of(_trained(condition, first, second))
+    )
+
+
+def _trained(condition: Term, first: Any, second: Any) -> list[Any]:
+    """The sides that may run in training."""
+    match condition.source:
+        case ast.Name("training"):
+            return [first]
+        case ast.UnaryOp(ast.Not(), ast.Name("training")):
+            return [second]
+    return [first, second]
 
 
 def _as_tensor(side: Any, other: Any, checker: Checker) -> Any:
     """The 0 of `0 if bias is None else bias`, in the other side's dtype."""
     if not (number_kind(side) and is_tensor(other)) or promoted(other.type, type_of(side)) is not other.type.dtype:
         return side
-    if other.type.dtype is checker.dtype:
+    if other.type.follows(checker.dtype):
         return apply("full", [[], as_float(side)], {}, checker)
     return apply("full", [[], side], {"dtype": other.type.dtype}, checker)
 

@@ -14,7 +14,7 @@ from typing import Any
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.constants import OPERATORS
-from modelkiln_service.formulas.terms import Number, Term, compose, describe, number_kind, type_of
+from modelkiln_service.formulas.terms import Number, Term, compose, describe, in_pairs, number_kind, type_of
 from modelkiln_service.shapes import Constraints, Symbolic
 
 _ON_SIZES = (ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod, ast.USub)
@@ -90,7 +90,7 @@ def call(name: str, arguments: list[Any], constraints: Constraints) -> Any:
         case "abs", [value]:
             return call("max", [value, operate(ast.USub(), [value], constraints)], constraints)
         case "min" | "max", [_, _, *_]:
-            return reduce(lambda left, right: _extreme(name, [left, right], constraints), arguments)
+            return in_pairs(lambda left, right: _extreme(name, [left, right], constraints), arguments)
     return None
 
 

@@ -71,6 +71,15 @@ def require_position(position: Size, size: Size, axis: int, constraints: Constra
         raise Problem(Code.SHAPE_MISMATCH, f"has index {position}, and axis {axis} has size {size}")
 
 
+def require_positions(index: TensorType, size: Size, axis: int, constraints: Constraints) -> None:
+    """What is known of an index tensor before it has values: where `arange` ends, and that it points at something."""
+    if index.counts_to is not None and not constraints.at_least(size, index.counts_to):
+        message = f"has positions up to {index.counts_to - 1}, and axis {axis} has size {size}"
+        raise Problem(Code.SHAPE_MISMATCH, message)
+    if constraints.may_be_empty(size) and not any(map(constraints.may_be_empty, index.shape)):
+        require_position(0, size, axis, constraints)
+
+
 def _subscript(result: TensorType | Pieces, value: Term, keys: list[Any]) -> Term:
     def write(tree_of: Any) -> ast.expr:
         key = tree_of(keys[0]) if len(keys) == 1 else ast.Tuple([tree_of(key) for key in keys], ast.Load())
@@ -78,7 +87,8 @@ def _subscript(result: TensorType | Pieces, value: Term, keys: list[Any]) -> Ter
 
     if isinstance(result, TensorType):
         require_possible(result)
-    return Term(result, write(code_of), write(source_of)) if keys else value
+    flow = frozenset() if isinstance(result, TensorType) and not result.dtype.is_floating else value.flow
+    return Term(result, write(code_of), write(source_of), flow=flow) if keys else value
 
 
 def _without_ellipsis(keys: list[Any], tensor: TensorType) -> list[Any]:
@@ -131,8 +141,7 @@ def _lookup_shape(key: Any, size: Size, axis: int, constraints: Constraints) -> 
         masks = "a mask would make the shape depend on the data: use where or masked_fill"
         hint = masks if key.dtype is DType.BOOL else "convert it with to(index, int64)"
         raise Problem(Code.DTYPE_MISMATCH, f"cannot index a tensor with {describe(key)}", hint)
-    if key.counts_to is not None and not constraints.at_least(size, key.counts_to):
-        raise Problem(Code.SHAPE_MISMATCH, f"has positions up to {key.counts_to - 1}, and axis {axis} has size {size}")
+    require_positions(key, size, axis, constraints)
     return key.shape
 
 

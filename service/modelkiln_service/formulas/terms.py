@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import ast
 import math
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from modelkiln_service import code
 from modelkiln_service.code import Expr
@@ -48,6 +49,21 @@ DEVICE = "_device"
 """Stands in code for the device of the formula's tensors, until binding ends and one of them is picked."""
 MODEL_DTYPE = "_model_dtype"
 """Likewise for the model's dtype, which is read from a tensor so that a module can be cast after it is built."""
+WEIGHTS_DTYPE = "_weights_dtype"
+"""The target of a cast to `model_dtype`. It is never read from the formula's tensors, which may need the cast."""
+
+T = TypeVar("T")
+
+
+class Gap(NamedTuple):
+    """Why a derivative is missing or invalid."""
+
+    reason: str
+    hint: str
+
+
+Flow: TypeAlias = frozenset[tuple[Hashable, Gap | None]]
+"""The operands that a tensor's gradient goes back to, each alone and with every gap on the way there."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -61,6 +77,7 @@ class Term:
     present_if_false: frozenset[str] = frozenset()
     ratio: tuple[Term, Fraction] | None = None
     """For a float that is a size times a fixed number, and that no rounding can move past an integer."""
+    flow: Flow = frozenset()
 
 
 def type_of(value: Any) -> Any:
@@ -70,6 +87,19 @@ def type_of(value: Any) -> Any:
     if not isinstance(value, Term):
         return value
     return list(value.type.types) if isinstance(value.type, Pieces) else value.type
+
+
+def flow_of(value: Any) -> Flow:
+    if isinstance(value, list):
+        return frozenset().union(*map(flow_of, value))
+    return value.flow if isinstance(value, Term) else frozenset()
+
+
+def in_pairs(combine: Callable[[T, T], T], items: list[T]) -> T:
+    """Like `reduce`, as a balanced tree."""
+    while len(items) > 1:
+        items = [combine(*items[n : n + 2]) if n + 1 < len(items) else items[n] for n in range(0, len(items), 2)]
+    return items[0]
 
 
 def is_known(value: Any) -> bool:

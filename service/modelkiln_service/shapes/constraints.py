@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain, islice
@@ -98,6 +99,10 @@ class Constraints:
         trial = self.copy()
         return trial._demand(size - floor, exactly=False) and self._adopt(trial)
 
+    def not_empty(self, size: Size) -> bool:
+        """Like `at_least` with a floor of 1, for the size of an axis. It adds no relation that always holds."""
+        return not self.may_be_empty(size) or self.at_least(size, 1)
+
     def divisible(self, size: Size, divisor: Size) -> bool:
         size, divisor = self.resolve(size), self.resolve(divisor)
         if isinstance(divisor, int):
@@ -113,6 +118,20 @@ class Constraints:
         """Whether it is known to hold already. This demands nothing."""
         gap = self.resolve(size - floor)
         return self._is_never_negative(gap, _CASES_DEEP) and not self._rests_on_optional(gap)
+
+    def may_be_empty(self, size: Size) -> bool:
+        """Whether an axis of this size is seen to be empty for some sizes, as after `x[:, 1:]`. This demands nothing.
+
+        Bounds on a size of several symbols are loose, so such a size is tried with each symbol least, or large.
+        """
+        size = self.resolve(size)
+        if isinstance(size, int) or len(size.symbols) == 1:
+            return not self.always_at_least(size, 1)
+        least = {name: self.domains[name].low for name in size.symbols}
+        trials = [least, *(least | {name: self.domains[name].high} for name in least)]
+        with suppress(ZeroDivisionError):
+            return any(sizes.evaluate(size, values) < 1 for values in trials)
+        return True
 
     def _rests_on_optional(self, gap: Size) -> bool:
         """`P + T >= 2` holds where both are sizes, but not where P counts as 0 because its input is not passed."""

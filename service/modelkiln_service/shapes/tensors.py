@@ -20,6 +20,16 @@ class TensorType(NamedTuple):
     """For a pool's indices, the spatial sizes that they point into."""
     counts_to: Size | None = None
     """For positions that come from `arange`, the number of rows that a table needs to have them all."""
+    pinned: bool = False
+    """Whether it has the model's dtype only by chance, as `float(x)` may, and keeps it when the module is cast."""
+
+    def follows(self, model_dtype: DType) -> bool:
+        """Whether it has the model's dtype, whatever the module is cast to."""
+        return self.dtype is model_dtype and not self.pinned
+
+    def pinned_unless(self, follows: bool, model_dtype: DType) -> TensorType:
+        pinned = self.dtype is model_dtype and not follows
+        return self if pinned == self.pinned else self._replace(pinned=pinned)
 
     @property
     def rank(self) -> int:
@@ -30,7 +40,7 @@ class TensorType(NamedTuple):
         return product(self.shape)
 
     def with_shape(self, shape: Iterable[Size]) -> TensorType:
-        return TensorType(tuple(shape), self.dtype)
+        return TensorType(tuple(shape), self.dtype, pinned=self.pinned)
 
     def with_dtype(self, dtype: DType) -> TensorType:
         return TensorType(self.shape, dtype)

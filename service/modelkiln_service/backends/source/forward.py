@@ -15,6 +15,7 @@ from modelkiln_service import code
 from modelkiln_service.analysis.plan import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step
 from modelkiln_service.backends.source.members import copies_of, has_module, is_tensor_list
 from modelkiln_service.backends.source.names import Namer, argument_names, member
+from modelkiln_service.backends.source.placement import fill_holes, holes_passed_to
 from modelkiln_service.catalog.component import Call, Layout
 from modelkiln_service.code import Expr
 from modelkiln_service.shapes import DType, TensorType
@@ -37,7 +38,10 @@ class _Line(NamedTuple):
 
 
 def write_forward(graph: Graph, dtype: DType, guards: Guards | None = None) -> ast.FunctionDef:
-    return _Writer(graph, dtype).write(guards)
+    writer = _Writer(graph, dtype)
+    function = writer.write(guards)
+    fill_holes(function, graph, dtype, writer.namer)
+    return function
 
 
 def statement_owners(graph: Graph, dtype: DType) -> list[str]:
@@ -74,7 +78,9 @@ def _call(step: Step, module: Expr, inputs: Mapping[str, Expr]) -> Expr:
         filled: Expr = code.fill(operation.formula.code, holes)
         return filled
     assert isinstance(operation, Graph)
-    return code.call(module, [inputs[name] for name in operation.inputs])
+    return code.call(
+        module, [*(inputs[name] for name in operation.inputs), *map(code.name, holes_passed_to(operation))]
+    )
 
 
 def _annotation(tensor: TensorType) -> Expr:

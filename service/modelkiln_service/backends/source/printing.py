@@ -15,7 +15,7 @@ def print_class(definition: ast.ClassDef) -> str:
 
 def _lines(statement: ast.stmt, indent: str) -> list[str]:
     if isinstance(statement, ast.FunctionDef):
-        signature = f"def {statement.name}({ast.unparse(statement.args).replace('None=None', 'None = None')})"
+        signature = f"def {statement.name}({ast.unparse(statement.args).replace('=', ' = ')})"
         heading = f"{indent}{signature} -> {ast.unparse(statement.returns or ast.Constant(None))}:"
         return [heading, *(line for inner in statement.body for line in _lines(inner, indent + _INDENT))]
     text = ast.unparse(statement)

@@ -9,7 +9,7 @@ from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Operand, Real, Tensor, Text
 from modelkiln_service.formulas.numbers import as_arithmetic, write_operation
-from modelkiln_service.formulas.terms import DEVICE, Number, code_of, number_kind
+from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE, Gap, Number, code_of, number_kind
 from modelkiln_service.shapes import DType, TensorType
 
 FAMILY = Family("Arithmetic, comparisons and logic")
@@ -35,14 +35,19 @@ class Operator(NamedTuple):
     """From the dtype that the operands promote to."""
     reflects: bool = True
     """Whether TorchScript takes a number on its left."""
+    gap: Gap | None = None
 
 
+_NO_FLOOR_DERIVATIVE = Gap(
+    "torch has no derivative for // of floats",
+    "write floor(a / b), whose derivative is zero, or detach(...) the result",
+)
 BINARY: Mapping[str, Operator] = {
     "add": Operator(ast.Add, _unchanged),
     "sub": Operator(ast.Sub, _unchanged),
     "mul": Operator(ast.Mult, _unchanged),
     "true_divide": Operator(ast.Div, checks.floated),
-    "floor_divide": Operator(ast.FloorDiv, checks.numeric, reflects=False),
+    "floor_divide": Operator(ast.FloorDiv, checks.numeric, reflects=False, gap=_NO_FLOOR_DERIVATIVE),
     "remainder": Operator(ast.Mod, checks.numeric, reflects=False),
     "pow": Operator(ast.Pow, checks.numeric),
     "bitwise_and": Operator(ast.BitAnd, _bits, reflects=False),
@@ -67,8 +72,9 @@ OF_TWO_TENSORS: Mapping[str, Callable[[DType], DType]] = {
 }
 
 
-def _as_tensor(number: Any, dtype: DType) -> ast.expr:
-    return code.expr("torch.full([], n, dtype=t, device=d)", n=code_of(number), t=dtype, d=code.name(DEVICE))
+def _as_tensor(call: Call, number: Any, dtype: DType) -> ast.expr:
+    written = code.name(MODEL_DTYPE) if call.follows_model else dtype
+    return code.expr("torch.full([], n, dtype=t, device=d)", n=code_of(number), t=written, d=code.name(DEVICE))
 
 
 @FAMILY.declare(Home.TORCH, *(name for name in BINARY if name != "pow"))
@@ -103,7 +109,9 @@ def _operate(call: Call, operator: Operator, left: Operand, right: Operand) -> T
         kind = number_kind(value)
         if (kind is Number.BOOL and common is DType.BOOL) or (kind and position == 0 and not operator.reflects):
             checks.fits(value, common)
-            sides[position] = _as_tensor(as_arithmetic(value), common)
+            sides[position] = _as_tensor(call, as_arithmetic(value), common)
+    if operator.gap:
+        call.lacks_derivative(operator.gap, *call.values)
     call.write("operation", operation=write_operation(operator.syntax())(*sides))
     return TensorType(checks.broadcast(call, left, right), dtype)
 
@@ -124,11 +132,12 @@ def div(call: Call, input: Operand, other: Operand, *, rounding_mode: Text | Non
     if rounding_mode is None:
         return _operate(call, BINARY["true_divide"], input, other)
     checks.one_of(rounding_mode, "rounding_mode", ["floor", "trunc"])
-    result = _operate(call, BINARY["floor_divide"], input, other)
-    if rounding_mode == "trunc":
-        numerator = call.values["input"]
-        call.pass_on(input=code_of(numerator) if isinstance(input, TensorType) else _as_tensor(numerator, result.dtype))
-        call.write("torch.div(input, other, rounding_mode='trunc')", other=code_of(as_arithmetic(call.values["other"])))
+    # Unlike `//`, torch's div has a derivative.
+    result = _operate(call, BINARY["floor_divide"]._replace(gap=None), input, other)
+    numerator, denominator = (as_arithmetic(call.values[name]) for name in ("input", "other"))
+    if not isinstance(input, TensorType):
+        call.pass_on(input=_as_tensor(call, numerator, result.dtype))
+    call.write("torch.div(input, other, rounding_mode=rounding_mode)", other=code_of(denominator))
     return result
 
 
@@ -157,7 +166,7 @@ def where(call: Call, condition: Tensor, input: Operand, other: Operand) -> Tens
         checks.fits(side, dtype)
         if kind := number_kind(side):
             value = as_arithmetic(call.values[name])
-            call.pass_on(**{name: _as_tensor(value, dtype) if kind is Number.BOOL else code_of(value)})
+            call.pass_on(**{name: _as_tensor(call, value, dtype) if kind is Number.BOOL else code_of(value)})
     return TensorType(checks.broadcast(call, condition, input, other), dtype)
 
 

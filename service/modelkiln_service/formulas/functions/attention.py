@@ -79,6 +79,10 @@ def scaled_dot_product_attention(
     key_batch, value_batch = (_grouped(call, query, t) if enable_gqa else t.shape[:-2] for t in (key, value))
     scores = (*call.checker.broadcast(query.shape[:-2], key_batch), query.shape[-2], key.shape[-2])
     result = (*call.checker.broadcast(scores[:-2], value_batch), query.shape[-2], value.shape[-1])
+    if result[:-2] != query.shape[:-2]:
+        # Given an empty tensor, torch skips the broadcasting.
+        for tensor in (query, value):
+            checks.not_empty(call, tensor)
     if attn_mask is not None:
         checks.has_dtype(attn_mask, "attn_mask", DType.BOOL, query.dtype)
         checks.has_rank(attn_mask, "an attn_mask", 2)

@@ -94,6 +94,11 @@ def at_least(call: Call, size: Size, floor: Size, what: str) -> None:
         raise misshapen(f"wants {what} to be at least {floor}, and it is {size}")
 
 
+def not_empty(call: Call, tensor: TensorType, first_axis: int = 0) -> None:
+    if not all(map(call.constraints.not_empty, tensor.shape[first_axis:])):
+        raise misshapen(f"wants a tensor that is not empty, and has {tensor}", "check the slices that lead to it")
+
+
 def one_of(value: str, what: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise invalid(f"has the unknown {what} {value!r:.40}", suggest(value, choices))

@@ -8,6 +8,7 @@ from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import (
     Data,
+    Detached,
     Dtype,
     Length,
     Lengths,
@@ -15,7 +16,6 @@ from modelkiln_service.formulas.functions.kinds import (
     Real,
     Scalar,
     SpreadTensors,
-    Tensor,
     Text,
 )
 from modelkiln_service.formulas.numbers import as_arithmetic
@@ -31,7 +31,8 @@ def _new(call: Call, shape: list[Size] | Shape, dtype: DType | None, *numbers: N
         checks.at_least(call, size, 0, "a size")
     if dtype is None and numbers and not checks.promoted(*numbers).is_floating:
         dtype = checks.promoted(*numbers)
-    call.pass_on(dtype=dtype or code.name(MODEL_DTYPE), device=code.name(DEVICE))
+    call.follows_model = call.follows_model or dtype is None
+    call.pass_on(dtype=code.name(MODEL_DTYPE) if call.follows_model else dtype, device=code.name(DEVICE))
     return TensorType(tuple(shape), dtype or call.checker.dtype)
 
 
@@ -57,29 +58,29 @@ def full(call: Call, size: Lengths, fill_value: Scalar, *, dtype: Dtype | None =
 
 
 @FAMILY.declare(Home.TORCH, "zeros_like", "ones_like")
-def constant_like(call: Call, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
+def constant_like(call: Call, input: Detached, *, dtype: Dtype | None = None) -> TensorType:
     return input.with_dtype(dtype or input.dtype)
 
 
 @FAMILY.declare(Home.TORCH, "rand_like", "randn_like")
-def random_like(call: Call, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
+def random_like(call: Call, input: Detached, *, dtype: Dtype | None = None) -> TensorType:
     return checks.floating(input.with_dtype(dtype or input.dtype))
 
 
 @FAMILY.declare(Home.TORCH)
-def full_like(call: Call, input: Tensor, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
+def full_like(call: Call, input: Detached, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
     return _fill_with(call, input.with_dtype(dtype or input.dtype), fill_value)
 
 
 @FAMILY.declare(Home.METHOD, "new_zeros", "new_ones")
-def constant_beside(call: Call, input: Tensor, size: Lengths) -> TensorType:
+def constant_beside(call: Call, input: Detached, size: Lengths) -> TensorType:
     for length in size:
         checks.at_least(call, length, 0, "a size")
     return input.with_shape(size)
 
 
 @FAMILY.declare(Home.METHOD)
-def new_full(call: Call, input: Tensor, size: Lengths, fill_value: Scalar) -> TensorType:
+def new_full(call: Call, input: Detached, size: Lengths, fill_value: Scalar) -> TensorType:
     return _fill_with(call, constant_beside(call, input, size), fill_value)
 
 

@@ -8,7 +8,7 @@ may share a name, and the first that fits the arguments is used.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -20,11 +20,13 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.functions.kinds import MAY_BE_NONE, Kind
 from modelkiln_service.formulas.terms import (
+    Gap,
     Number,
     Pieces,
     Term,
     code_of,
     describe,
+    flow_of,
     number_kind,
     require_possible,
     require_present,
@@ -165,6 +167,9 @@ class Call:
         """The arguments as terms or plain data, for a rule that must look past their types."""
         self.counts_to: Size | None = None
         """Of the result. Only a rule that makes positions, or keeps every one of them, sets it."""
+        self.follows_model = _follows_model(values, checker)
+        """Whether a result in the model's dtype changes with it when the module is cast."""
+        self._gaps: dict[str, Gap] = {}
         self._function = function
         self._code = {name: code_of(value) for name, value in values.items()}
         self._written: Expr | None = None
@@ -172,6 +177,10 @@ class Call:
     def pass_on(self, **arguments: object) -> None:
         """Changes or adds arguments in the code."""
         self._code |= {name: code.literal(value) for name, value in arguments.items()}
+
+    def lacks_derivative(self, gap: Gap, *arguments: str) -> None:
+        """Says that backward raises, or gives NaN, if any of these arguments needs a gradient."""
+        self._gaps |= dict.fromkeys(arguments, gap)
 
     def omit(self, name: str) -> None:
         self._code.pop(name, None)
@@ -192,16 +201,38 @@ class Call:
             return result
         if isinstance(result, TensorType):
             require_possible(result)
-            result = result._replace(counts_to=self.counts_to)
+            result = self._finished(result, self.counts_to)
         else:
-            result = replace(result, types=tuple(each._replace(counts_to=None) for each in result.types))
+            result = replace(result, types=tuple(self._finished(each, None) for each in result.types))
         sources = self._function.spell({name: source_of(value) for name, value in self.values.items()})
-        return Term(result, self._written or self._torch_call(), code.call(code.name(self.name), *sources))
+        written, source = self._written or self._torch_call(), code.call(code.name(self.name), *sources)
+        if isinstance(result, TensorType) and not result.dtype.is_floating:
+            return Term(result, written, source)
+        return Term(result, written, source, flow=frozenset(self._flow()))
+
+    def _finished(self, tensor: TensorType, counts_to: Size | None) -> TensorType:
+        return tensor._replace(counts_to=counts_to).pinned_unless(self.follows_model, self.checker.dtype)
+
+    def _flow(self) -> Iterator[tuple[Hashable, Gap | None]]:
+        for name, value in self.values.items():
+            for operand, gap in flow_of(value) if self._function.parameters[name].kind.differentiable else ():
+                yield operand, gap
+                yield operand, self._gaps.get(name)
 
     def _torch_call(self) -> Expr:
         arguments, keywords = self._function.spell(self._code)
         owner = arguments.pop(0) if self._function.home is Home.METHOD else code.name(self._function.home.value)
         return code.call(code.attribute(owner, self.name), arguments, keywords)
+
+
+def _follows_model(values: Mapping[str, Any], checker: Checker) -> bool:
+    if "dtype" in values:
+        return isinstance(values["dtype"], Term)  # `model_dtype` is the only dtype that is not plain data.
+    seen = (
+        each for value in type_of(list(values.values())) for each in (value if isinstance(value, list) else [value])
+    )
+    floats = [each for each in seen if isinstance(each, TensorType) and each.dtype.is_floating]
+    return bool(floats) and all(each.follows(checker.dtype) for each in floats)
 
 
 def resolve(overloads: list[Function], arguments: list[Any], keywords: Mapping[str, Any], checker: Checker) -> Call:

@@ -18,6 +18,8 @@ class Kind:
     adapt: Callable[[Any], Any] = lambda value: value
     gathers: bool = False
     """Whether, as the last parameter, it takes a list or the items one by one: `zeros([2, 3])`, `zeros(2, 3)`."""
+    differentiable: bool = True
+    """Whether the result's gradient goes back to it."""
 
 
 def _is(*types: type) -> Callable[[Any], bool]:
@@ -51,6 +53,7 @@ def _is_operand(value: Any) -> bool:
 NumberType: TypeAlias = bool | int | float | Symbolic | Number
 
 Tensor = Annotated[TensorType, Kind("a tensor", _is(TensorType))]
+Detached = Annotated[TensorType, Kind("a tensor", _is(TensorType), differentiable=False)]
 MAY_BE_NONE = Kind("a tensor", _is(TensorType))
 OptionalTensor = Annotated[TensorType, MAY_BE_NONE]
 Tensors = Annotated[
@@ -77,6 +80,13 @@ FixedFloats = Annotated[
 Int = Annotated[int, Kind("a fixed integer", _is(int))]
 Ints = Annotated[list[int], Kind("a short list of fixed integers", _per_axis(int), _as_list, gathers=True)]
 PerAxis = Annotated[int | list[int], Kind("a fixed integer or a list of them", _is_dims)]
+Padding = Annotated[
+    int | list[int] | str,
+    Kind(
+        "a fixed integer, a list of them, 'same' or 'valid'",
+        lambda value: _is_dims(value) or value in ("same", "valid"),
+    ),
+]
 Dims = Annotated[int | list[int], Kind("an axis or a list of axes", _is_dims)]
 Length = Annotated[Size, Kind("an integer or a size", _is(int, Symbolic))]
 Lengths = Annotated[

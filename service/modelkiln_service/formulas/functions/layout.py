@@ -6,7 +6,7 @@ from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
-from modelkiln_service.formulas.functions.kinds import Dims, Int, Ints, Length, Lengths, Tensor
+from modelkiln_service.formulas.functions.kinds import Detached, Dims, Int, Ints, Length, Lengths, Tensor
 from modelkiln_service.formulas.subscripts import require_position
 from modelkiln_service.formulas.terms import Term
 from modelkiln_service.shapes import Size, TensorType, format_shape, product
@@ -53,7 +53,7 @@ def reshape(call: Call, input: Tensor, shape: Lengths) -> TensorType:
 
 
 @FAMILY.declare(Home.METHOD, "reshape_as", "view_as")
-def reshape_as(call: Call, input: Tensor, other: Tensor) -> TensorType:
+def reshape_as(call: Call, input: Tensor, other: Detached) -> TensorType:
     call.write("input.reshape_as(other)")
     return input.with_shape(call.checker.reshape(input.shape, other.shape))
 
@@ -140,7 +140,7 @@ def expand(call: Call, input: Tensor, size: Lengths) -> TensorType:
 
 
 @FAMILY.declare(Home.METHOD)
-def expand_as(call: Call, input: Tensor, other: Tensor) -> TensorType:
+def expand_as(call: Call, input: Tensor, other: Detached) -> TensorType:
     checks.broadcasts_to(call, input, other.shape, "the tensor")
     call.counts_to = input.counts_to
     return input.with_shape(other.shape)

@@ -1,8 +1,5 @@
 """The stateless layers of torch.nn.functional: dropout, normalisation, padding and resampling."""
 
-import math
-from fractions import Fraction
-
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
@@ -19,17 +16,10 @@ from modelkiln_service.formulas.functions.kinds import (
     Text,
 )
 from modelkiln_service.formulas.terms import code_of
-from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes import DType, Size, TensorType
+from modelkiln_service.shapes.rules import padding, resizing
 
 FAMILY = Family("Stateless layers")
-
-_INTERPOLATION_RANKS = {
-    **dict.fromkeys(("nearest", "nearest-exact", "area"), (3, 5)),
-    "linear": (3, 3),
-    "bilinear": (4, 4),
-    "bicubic": (4, 4),
-    "trilinear": (5, 5),
-}
 
 
 @FAMILY.declare(Home.FUNCTIONAL)
@@ -50,7 +40,9 @@ def bernoulli(call: Call, input: Tensor) -> TensorType:
 
 @FAMILY.declare(Home.FUNCTIONAL)
 def gumbel_softmax(call: Call, logits: Tensor, tau: Float = 1.0, hard: Flag = False, *, dim: Int = -1) -> TensorType:
-    checks.axis_of(call, logits, dim)
+    axis = checks.axis_of(call, logits, dim)
+    if hard:
+        checks.at_least(call, logits.shape[axis], 1, f"the size of axis {dim}")
     return checks.floating(logits)
 
 
@@ -72,9 +64,12 @@ def cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: Int = 1, eps: Fix
 def _normalised(call: Call, tensor: TensorType, shape: list[Size], **affine: TensorType | None) -> TensorType:
     checks.at_least(call, len(shape), 1, "the length of normalized_shape")
     checks.same_shape(call, checks.floating(tensor).shape[-len(shape) :], tuple(shape), "last axes")
+    # As in the layers, half precision may be normalised with float32 weights.
+    dtypes = [tensor.dtype, DType.FLOAT32] if tensor.dtype.size_bytes == 2 else [tensor.dtype]
     for name, factor in affine.items():
         if factor is not None:
-            checks.has_dtype(factor, f"the {name}", tensor.dtype)
+            checks.has_dtype(factor, f"the {name}", *dtypes)
+            dtypes = [factor.dtype]
             checks.same_shape(call, factor.shape, tuple(shape), f"a {name}")
     return tensor
 
@@ -116,17 +111,19 @@ def pad(
         raise checks.invalid(f"has mode {mode!r}, which pads one to three axes and takes no value")
     else:
         checks.has_rank(input, f"a tensor, for mode {mode!r},", count + 1, count + 2)
-        checks.numeric(input.dtype)
+    if input.dtype not in padding.dtypes_for(mode):
+        raise checks.wrong_dtype("numbers", input.dtype)
+    if mode in padding.EDGE_MODES:
+        checks.not_empty(call, input, -count - 1)
     shape = list(input.shape)
-    for position, amount in enumerate(pad):
-        axis = -1 - position // 2
-        what = f"the size of axis {axis}"
-        if mode != "constant":
-            checks.at_least(call, amount, 0, f"an amount of {mode} padding")
-            checks.at_least(call, input.shape[axis], {"reflect": amount + 1, "circular": amount}.get(mode, 1), what)
-        elif not call.constraints.always_at_least(amount, 0):
-            checks.at_least(call, call.constraints.minimum(shape[axis], input.shape[axis]), -amount, what)
-        shape[axis] += amount
+    for axis, before, after in zip(range(-1, -count - 1, -1), pad[::2], pad[1::2], strict=True):
+        for amount in (before, after):
+            if mode != "constant" and not isinstance(amount, int):
+                checks.at_least(call, amount, 0, f"an amount of {mode} padding")
+        least = padding.least_size(call.constraints, mode, before, after)
+        if least != 0:
+            checks.at_least(call, shape[axis], least, f"the size of axis {axis}")
+        shape[axis] += before + after
     return input.with_shape(shape)
 
 
@@ -141,9 +138,13 @@ def interpolate(
     recompute_scale_factor: Flag | None = None,
     antialias: Flag = False,
 ) -> TensorType:
-    checks.one_of(mode, "mode", _INTERPOLATION_RANKS)
-    checks.has_rank(checks.floating(input), f"a tensor, for mode {mode!r},", *_INTERPOLATION_RANKS[mode])
-    if align_corners is not None and not mode.endswith(("linear", "cubic")):
+    checks.one_of(mode, "mode", resizing.SPATIAL_AXES)
+    if input.dtype not in resizing.dtypes_for(mode):
+        checks.floating(input)
+    axes = resizing.SPATIAL_AXES[mode]
+    checks.has_rank(input, f"a tensor, for mode {mode!r},", axes[0] + 2, axes[-1] + 2)
+    checks.not_empty(call, input, 1)
+    if align_corners is not None and not resizing.takes_corners(mode):
         raise checks.invalid(f"has align_corners, which mode {mode!r} does not take")
     if antialias and (mode not in ("bilinear", "bicubic") or input.dtype.size_bytes < 4):
         raise checks.invalid("has antialias, which needs mode 'bilinear' or 'bicubic', and float32 or float64")
@@ -153,36 +154,30 @@ def interpolate(
         if len(size) == 1:
             call.pass_on(size=code_of(call.values["size"][0]))
     elif size is None and scale_factor is not None:
-        sizes = _scaled(spatial, scale_factor if isinstance(scale_factor, list) else [scale_factor] * len(spatial))
+        sizes = _scaled(
+            call, spatial, scale_factor if isinstance(scale_factor, list) else [scale_factor] * len(spatial)
+        )
     else:
         raise checks.invalid("wants either size or scale_factor", hint="recompute_scale_factor goes with scale_factor")
     if len(sizes) != len(spatial):
         raise checks.misshapen(f"has {len(sizes)} sizes for the {len(spatial)} spatial axes of {input}")
-    for length in (*input.shape[1:], *sizes):
+    for length in size or ():
         checks.at_least(call, length, 1, "each size")
     return input.with_shape((*input.shape[:2], *sizes))
 
 
-def _scaled(spatial: tuple[Size, ...], factors: list[float]) -> list[Size]:
+def _scaled(call: Call, spatial: tuple[Size, ...], factors: list[float]) -> list[Size]:
     if len(factors) != len(spatial) or not all(0 < factor < 2**31 for factor in factors):
         raise checks.invalid(f"wants one positive scale_factor, or {len(spatial)} of them")
-    sizes: list[Size] = []
-    for size, factor in zip(spatial, factors, strict=True):
-        ratio = Fraction(factor)
-        # torch multiplies in floating point, which a formula in integers matches only if the factor is exact.
-        if not isinstance(size, int) and ratio.denominator > 1024:
-            message = f"cannot tell exactly what {size} becomes at scale_factor {factor}"
-            raise checks.invalid(message, hint="give size, or a factor such as 0.5, 1.5 or 2")
-        sizes.append(
-            math.floor(size * factor) if isinstance(size, int) else size * ratio.numerator // ratio.denominator
-        )
-    return sizes
+    pairs = zip(spatial, factors, strict=True)
+    return [resizing.scale(call.checker, size, factor, "scale_factor") for size, factor in pairs]
 
 
 @FAMILY.declare(Home.FUNCTIONAL)
 def pixel_shuffle(call: Call, input: Tensor, upscale_factor: Int) -> TensorType:
     checks.has_rank(input, "a tensor", 3)
     checks.at_least(call, upscale_factor, 1, "upscale_factor")
+    checks.not_empty(call, input)
     *batch, channels, height, width = input.shape
     if not call.constraints.divisible(channels, upscale_factor**2):
         raise checks.misshapen(f"wants a multiple of {upscale_factor**2} channels, and has {channels}")
@@ -193,6 +188,7 @@ def pixel_shuffle(call: Call, input: Tensor, upscale_factor: Int) -> TensorType:
 def pixel_unshuffle(call: Call, input: Tensor, downscale_factor: Int) -> TensorType:
     checks.has_rank(input, "a tensor", 3)
     checks.at_least(call, downscale_factor, 1, "downscale_factor")
+    checks.not_empty(call, input)
     *batch, channels, height, width = input.shape
     if not all(call.constraints.divisible(size, downscale_factor) for size in (height, width)):
         raise checks.misshapen(f"wants sides that are multiples of {downscale_factor}, and has {height} by {width}")

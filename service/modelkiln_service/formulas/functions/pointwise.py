@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
-from modelkiln_service.formulas.functions.kinds import Dtype, FixedFloat, Float, Int, Tensor, Text
+from modelkiln_service.formulas.functions.kinds import Detached, Dtype, FixedFloat, Float, Int, Tensor, Text
 from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 
@@ -46,15 +46,19 @@ def nan_to_num(
     return input
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "relu", "relu6")
 def relu(call: Call, input: Tensor) -> TensorType:
     return input.with_dtype(checks.numeric(input.dtype))
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "relu6", "silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish")
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "softsign", "tanhshrink")
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish")
 def activation(call: Call, input: Tensor) -> TensorType:
     return checks.floating(input)
+
+
+@ACTIVATIONS.declare(Home.FUNCTIONAL, "softsign", "tanhshrink")
+def activation_of_numbers(call: Call, input: Tensor) -> TensorType:
+    return input.with_dtype(checks.floated(checks.numeric(input.dtype)))
 
 
 @ACTIVATIONS.declare(Home.FUNCTIONAL)
@@ -85,7 +89,7 @@ def hardtanh(call: Call, input: Tensor, min_val: FixedFloat = -1.0, max_val: Fix
     if min_val > max_val:
         raise checks.invalid(f"has min_val {min_val} above max_val {max_val}")
     for bound in (min_val, max_val):
-        checks.fits(bound, checks.floating(input).dtype)
+        checks.fits(bound, checks.numeric(input.dtype))
     return input
 
 
@@ -108,7 +112,7 @@ def glu(call: Call, input: Tensor, dim: Int = -1) -> TensorType:
 @ACTIVATIONS.declare(Home.FUNCTIONAL)
 def threshold(call: Call, input: Tensor, threshold: Float, value: Float) -> TensorType:
     for number in (threshold, value):
-        checks.fits(number, checks.floating(input).dtype)
+        checks.fits(number, checks.numeric(input.dtype))
     return input
 
 
@@ -138,17 +142,24 @@ def to(call: Call, input: Tensor, dtype: Dtype) -> TensorType:
 
 
 @DTYPES.declare(Home.METHOD, "type_as", "to")
-def type_as(call: Call, input: Tensor, other: Tensor) -> TensorType:
+def type_as(call: Call, input: Tensor, other: Detached) -> TensorType:
+    call.follows_model = other.follows(call.checker.dtype)
     return input.with_dtype(other.dtype)
 
 
 @DTYPES.declare(Home.METHOD, "float", "double", "half", "bfloat16", "int", "long", "bool")
 def cast(call: Call, input: Tensor) -> TensorType:
+    call.follows_model = False
     # TorchScript lacks some of these methods.
     call.write("input.to(dtype)", dtype=DTYPE_NAMES[call.name])
     return input.with_dtype(DTYPE_NAMES[call.name])
 
 
-@DTYPES.declare(Home.METHOD, "detach", "clone", "contiguous")
+@DTYPES.declare(Home.METHOD)
+def detach(call: Call, input: Detached) -> TensorType:
+    return input
+
+
+@DTYPES.declare(Home.METHOD, "clone", "contiguous")
 def unchanged(call: Call, input: Tensor) -> TensorType:
     return input

@@ -1,10 +1,11 @@
 """Functions that reduce, accumulate or order along axes."""
 
+from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Dims, Dtype, FixedFloat, Flag, Int, Length, Tensor
-from modelkiln_service.formulas.terms import Pieces
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.formulas.terms import Gap, Pieces, code_of
+from modelkiln_service.shapes import DType, TensorType, product
 
 FAMILY = Family("Reductions and order")
 
@@ -29,6 +30,15 @@ def _accumulator(tensor: TensorType, dtype: DType | None) -> DType:
     return checks.numeric(dtype or (tensor.dtype if tensor.dtype.is_floating else DType.INT64))
 
 
+def _total(
+    call: Call, tensor: TensorType, dim: int | list[int] | None, keepdim: bool, dtype: DType | None
+) -> TensorType:
+    if dtype and tensor.dtype.is_floating and not dtype.is_floating:
+        # torch casts first too, but refuses to where the floats need a gradient.
+        call.pass_on(input=code.expr("x.to(dtype)", x=code_of(call.values["input"]), dtype=dtype))
+    return _reduce(call, tensor, dim, keepdim).with_dtype(_accumulator(tensor, dtype))
+
+
 def _with_indices(values: TensorType) -> Pieces:
     return Pieces((values, values.with_dtype(DType.INT64)), ("values", "indices"))
 
@@ -37,7 +47,7 @@ def _with_indices(values: TensorType) -> Pieces:
 def total(
     call: Call, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
 ) -> TensorType:
-    return _reduce(call, input, dim, keepdim).with_dtype(_accumulator(input, dtype))
+    return _total(call, input, dim, keepdim, dtype)
 
 
 @FAMILY.declare(Home.METHOD)
@@ -49,12 +59,12 @@ def mean(
 
 @FAMILY.declare(Home.METHOD, "prod")
 def prod_of_all(call: Call, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
-    return TensorType((), _accumulator(input, dtype))
+    return _total(call, input, None, False, dtype)
 
 
 @FAMILY.declare(Home.METHOD)
 def prod(call: Call, input: Tensor, dim: Int, keepdim: Flag = False, *, dtype: Dtype | None = None) -> TensorType:
-    return _reduce(call, input, dim, keepdim).with_dtype(_accumulator(input, dtype))
+    return _total(call, input, dim, keepdim, dtype)
 
 
 @FAMILY.declare(Home.METHOD, "var", "std")
@@ -70,7 +80,13 @@ def spread(
     if not unbiased and correction is not None:
         raise checks.invalid("has both unbiased and correction", hint="keep one")
     call.omit("unbiased")
-    call.pass_on(correction=int(unbiased) if correction is None else correction)
+    correction = int(unbiased) if correction is None else correction
+    call.pass_on(correction=correction)
+    axes = range(input.rank) if dim is None else checks.axes_of(call, input, dim)
+    sizes = [call.constraints.resolve(size) for axis, size in enumerate(input.shape) if axis in axes]
+    if all(isinstance(size, int) for size in sizes) and product(sizes) in range(1, correction + 1):
+        reason = f"{call.name} has a sample of {product(sizes)} and a correction of {correction}, so it divides by zero"
+        call.lacks_derivative(Gap(reason, "reduce a longer axis, or write correction=0"), "input")
     return _reduce(call, checks.floating(input), dim, keepdim)
 
 

@@ -4,7 +4,9 @@ from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Flag, Int, Length, Real, Tensor, Text
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.formulas.subscripts import require_positions
+from modelkiln_service.formulas.terms import Gap
+from modelkiln_service.shapes import DType, TensorType, format_shape
 
 FAMILY = Family("Masks and indices")
 GRAPHS = Family("Graphs")
@@ -62,6 +64,7 @@ def triangle(call: Call, input: Tensor, diagonal: Length = 0) -> TensorType:
 def one_hot(call: Call, tensor: Tensor, num_classes: Length) -> TensorType:
     checks.has_dtype(tensor, "the classes", DType.INT64)
     checks.at_least(call, num_classes, 1, "num_classes")
+    require_positions(tensor, num_classes, -1, call.constraints)
     return tensor.with_shape((*tensor.shape, num_classes))
 
 
@@ -69,6 +72,7 @@ def one_hot(call: Call, tensor: Tensor, num_classes: Length) -> TensorType:
 def embedding(call: Call, input: Tensor, weight: Tensor) -> TensorType:
     checks.has_dtype(input, "the indices", *_INDEX_DTYPES)
     checks.has_rank(weight, "a weight", 2, 2)
+    require_positions(input, weight.shape[0], 0, call.constraints)
     return weight.with_shape((*input.shape, weight.shape[1]))
 
 
@@ -76,7 +80,9 @@ def embedding(call: Call, input: Tensor, weight: Tensor) -> TensorType:
 def index_select(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorType:
     checks.has_dtype(index, "the index", *_INDEX_DTYPES)
     checks.has_rank(index, "an index", 0, 1)
-    return checks.resized(input, checks.axis_of(call, input, dim), index.numel)
+    axis = checks.axis_of(call, input, dim)
+    require_positions(index, input.shape[axis], axis, call.constraints)
+    return checks.resized(input, axis, index.numel)
 
 
 @FAMILY.declare(Home.METHOD)
@@ -94,6 +100,8 @@ def _check_index(call: Call, tensor: TensorType, index: TensorType, free_axis: i
     for axis, (size, used) in enumerate(zip(tensor.shape, index.shape, strict=True)):
         if axis != free_axis:
             checks.at_least(call, size, used, f"axis {axis} of the {what}")
+        else:
+            require_positions(index, size, axis, call.constraints)
 
 
 @FAMILY.declare(Home.METHOD)
@@ -106,6 +114,12 @@ def gather(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorType:
 def scatter(call: Call, input: Tensor, dim: Int, index: Tensor, src: Tensor) -> TensorType:
     gather(call, input, dim, index)
     _check_index(call, src, index, None, "source")
+    shapes = [format_shape(map(call.constraints.simplify, tensor.shape)) for tensor in (src, index)]
+    if shapes[0] != shapes[1]:
+        reason = f"the gradient of {call.name} needs a source of its index's shape, {shapes[1]}, and has {shapes[0]}"
+        gap = Gap(reason, "expand the index to the source's shape, or slice the source")
+        # These reductions work out the gradient of the input from the source.
+        call.lacks_derivative(gap, "src", *["input"] * (call.values.get("reduce") in ("prod", "amax", "amin")))
     checks.has_dtype(src, "the source", input.dtype)
     return input
 
@@ -142,5 +156,6 @@ def segment_softmax(call: Call, x: Tensor, index: Tensor, n: Length) -> TensorTy
     checks.has_dtype(index, "the index", DType.INT64)
     checks.same_shape(call, index.shape, x.shape[:1], "an index")
     checks.at_least(call, n, 1, "the number of segments")
+    require_positions(index, n, 0, call.constraints)
     call.write("normalise(x, index, n)", normalise=_SEGMENT_SOFTMAX)
     return x
