@@ -5,6 +5,7 @@ shortened name gets one, and a name that has a meaning of its own is never taken
 """
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cache
@@ -46,8 +47,8 @@ _FEW = 16
 
 
 def fold(name: str) -> str:
-    """Without letter case or separators."""
-    return name.casefold().translate(_SEPARATORS)
+    """Without letter case, width or separators."""
+    return unicodedata.normalize("NFKC", name).casefold().translate(_SEPARATORS)
 
 
 def likely_names(name: str, known: Iterable[str]) -> list[str]:

@@ -13,6 +13,7 @@ from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
 from modelkiln_service.spelling import fold, likely_names
+from tests.spec.helpers import mlnode_file, refused
 from tests.support import REGISTRY, analysed, planned
 
 HEAD = (
@@ -108,6 +109,15 @@ def test_nothing_else_is_suggested(node):
         ),
         ("expr: x if w == no else -x", "write false, or put it in quotes if it is text"),
         ("expr: lambda_init * (x", "write one expression, as in Python"),
+        ("expr: F.group_norm(x, 2)", "GroupNorm is a layer: give it a node of its own, with `type: GroupNorm`"),
+        ("expr: x.nonzero()", "formulas have no function nonzero"),
+        ("expr: x ^ 2", "^ is exclusive or: write ** for a power"),
+        ("expr: pad(x, [1, 1], \u201creflect\u201d)", 'write "reflect"'),
+        (
+            "{expr: x * ${w}}",
+            "in an expr, write the name alone; elsewhere put the whole value in '$(...)', with bare names",
+        ),
+        ("{type: ReLU, when: None}", "write false to skip the node, or leave `when` out"),
         ("type: Dense", "did you mean Linear?"),
         ("type: Conv", "did you mean Conv1d, Conv2d or Conv3d?"),
         ("type: BachNorm2D", "did you mean BatchNorm2d?"),
@@ -141,6 +151,7 @@ WIDTH, KERNEL = HEAD + CONV.format("HERE", 3), HEAD + CONV.format(2, "HERE")
         (WIDTH.replace("HERE", "$w").replace("w: 4", "w: HERE"), "1_000", "1000"),
         (WIDTH.replace("HERE", "2") + "overrides:\n  c.kernel_size: HERE", "(3, 5)", "[3, 5]"),
         ("modelkiln: 1\nnodes: [{type: ReLU}]\ninputs:\n  x: HERE", "(B, 1_000)", "[B, 1000]"),
+        ("modelkiln: 1\nnodes: [{type: ReLU}]\ninputs: {x: [B, HERE]}", "1_000", "1000"),
         (HEAD + "nodes:\n- type: Add\n  inputs: HERE", "(x, x)", "[x, x]"),
         (HEAD + "nodes:\n- type: HERE", "${act}", "$act"),
         (HEAD + "nodes:\n- type: ReLU\n  repeat: HERE", "${w}", "4"),
@@ -174,3 +185,8 @@ def test_an_id_that_a_formula_cannot_spell_gets_a_local_name(name, written):
     wire, local = re.search(r"add `(.*)`, and write (\w+)$", error_of(spec.replace("HERE", written)).hint).groups()
     plain = spec.replace(name, "h").replace("HERE", "h")
     assert plan_digest(planned(f"{spec.replace('HERE', local)}  {wire}")) == plan_digest(planned(plain))
+
+
+def test_a_misspelt_mlnode_input_is_named():
+    (found,) = refused(mlnode_file({"x": "Inptu", "act": "ReLU"}, "x>act"))
+    assert found == "1: unknown-type: node x has the unknown type Inptu (did you mean Input?)"

@@ -8,6 +8,8 @@ import yaml
 from modelkiln import Document
 from modelkiln.requests import YamlText
 from modelkiln_service.analysis.flatten import plan_digest
+from modelkiln_service.registry import Registry, RegistrySettings
+from tests.registry.helpers import write
 from tests.spec.helpers import shown
 from tests.support import analysed, planned
 
@@ -112,3 +114,29 @@ def test_a_tie_keeps_a_node_with_a_dot_in_its_id_in_use():
     linear = {"type": "Linear", "inputs": "x", "params": {"out_features": 4}}
     nodes = [{"id": "enc.fc", **linear}, {"id": "b", **linear, "tie": {"weight": "enc.fc.weight"}}]
     assert analysed({"modelkiln": 1, "inputs": {"x": ["B", 4]}, "nodes": nodes}).diagnostics == ()
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("{type: ReLU, when: null}", "when is null, which is read as left out, so the node runs"),
+        (
+            "{id: p, type: Parameter, params: {shape: [1,024]}}",
+            "024 is read on its own, since a comma ends the value before it",
+        ),
+    ],
+)
+def test_other_values_that_are_read_as_another(node, message):
+    (found,) = analysed(f"{HEAD}nodes: [{node}]").diagnostics
+    assert (found.code, found.message) == ("suspicious-value", message)
+
+
+@pytest.mark.integration
+def test_a_word_among_a_plugins_arguments(tmp_path):
+    source = "from torch import nn\ndef biased(bias):\n    return nn.Linear(4, 4, bias=bias)\n"
+    folder = write(tmp_path / "library" / "worded.py", source)
+    registry = Registry(RegistrySettings(tmp_path, (folder,), allowed_factories=("worded:biased",)), may_import=True)
+    spec = HEAD + "nodes: [{id: a, type: NnModule, params: {factory: 'worded:biased', kwargs: {bias: WORD}}}]"
+    (found,) = analysed(spec.replace("WORD", "no"), registry=registry).diagnostics
+    assert (found.code, found.field_path) == ("suspicious-value", "nodes[0].params.kwargs.bias")
+    assert analysed(spec.replace("WORD", "false"), registry=registry).diagnostics == ()

@@ -15,6 +15,7 @@ from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, format_s
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES, Category
 from modelkiln_service.spec.model import UNREADABLE_SIZE, Contract
+from modelkiln_service.spec.respelling import respelled
 
 ANY_SIZE = "_"
 ANY_AXES = "..."
@@ -126,6 +127,8 @@ def _dims(contract: Contract, scope: Scope) -> list[Dim]:
 def _size_hint(written: str) -> str:
     if written.isdecimal():
         return "remove the quotes"
+    if (number := respelled(written)).isdecimal():
+        return f"write {number}"
     is_open = written.casefold() in ("none", "null", "?", "*")
     return "name a size that varies, such as B" if is_open else "write arithmetic as $(...)"
 

@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from modelkiln_service.analysis.contracts import size_names
 from modelkiln_service.analysis.definitions import Namespace
 from modelkiln_service.analysis.edits import Rule
+from modelkiln_service.analysis.function_hints import function_hint
 from modelkiln_service.analysis.run import AlreadyReported, Run
 from modelkiln_service.analysis.scope import Scope
 from modelkiln_service.analysis.wiring import inputs_of, local_name_hint
-from modelkiln_service.catalog import LAYERS
-from modelkiln_service.diagnostics import Code, Problem, either
+from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import parse_formula
-from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
 from modelkiln_service.spec.model import Node, Value
-from modelkiln_service.spec.respelling import WORDS, as_substitution, respelling_hint
-from modelkiln_service.spelling import likely_names, same_names
+from modelkiln_service.spec.respelling import as_substitution, respelled, respelling_hint
+from modelkiln_service.spelling import likely_names
 
 
 def hint_for(
@@ -30,6 +29,8 @@ def hint_for(
         return local_name_hint(name)
     if problem.code is Code.UNKNOWN_NAME:
         return _whereabouts(run, namespace, problem.actual) or problem.hint
+    if problem.code is Code.DTYPE_MISMATCH and re.search(r"has b?float.*, in `[^`&|~]* \^ [^`&|~]*`", problem.message):
+        return "^ is exclusive or: write ** for a power"
     written = {"type": node.type, "repeat": node.repeat, "when": node.when, **node.params}
     written |= {rule.target: rule.value for rule in overrides}
     if problem.code is Code.UNKNOWN_TYPE:
@@ -37,6 +38,8 @@ def hint_for(
         is_name = isinstance(kind, str) and (kind in scope.names() or "$" in kind[1:])
         return (_substitution_hint(str(kind), scope) if is_name else "") or problem.hint
     if problem.code is Code.INVALID_PARAM and problem.param in written:
+        if problem.param == "when" and respelled(str(written["when"])) == "null":
+            return "write false to skip the node, or leave `when` out"
         return _value_hint(written[problem.param], scope) or problem.hint
     return problem.hint
 
@@ -81,21 +84,6 @@ def _unspellable_name(run: Run, namespace: Namespace, formula: str, problem: Pro
     return likely[0] if likely and set(likely) <= set(odd) else ""
 
 
-def _function_hint(called: str) -> str:
-    """For a function that formulas lack."""
-    if (plain := called.removesuffix("_")) != called and ALIASES.get(plain, plain) in FUNCTIONS:
-        return f"a formula changes no tensor in place: use {plain}, which gives a new one"
-    if called.islower() and same_names(called, FUNCTIONS):
-        return ""
-    match same_names(called, LAYERS):
-        case []:
-            return ""
-        case [layer]:
-            return f"{layer} is a layer: give it a node of its own, with `type: {layer}`"
-        case layers:
-            return f"a layer does this: give it a node of its own, of the type {either(layers)}"
-
-
 def _whereabouts(run: Run, namespace: Namespace, name: str) -> str:
     """Where a name that is not defined here is defined, if anywhere."""
     block = namespace.block
@@ -105,9 +93,9 @@ def _whereabouts(run: Run, namespace: Namespace, name: str) -> str:
         called = name.removesuffix("()")
         if run.can_search(len(block.nodes)) and any(called == node.id for node in block.nodes):
             return f"{called} is a node, and stands for its output: wire it with `inputs`, or reuse it with `share`"
-        return _function_hint(called)
-    if name.lower() in WORDS:
-        return f"write {WORDS[name.lower()]}, or put it in quotes if it is text"
+        return function_hint(called)
+    if spelling := respelled(name):
+        return f"write {spelling}" + (", or put it in quotes if it is text" if name.isidentifier() else "")
     if not run.can_search(len(block.nodes)):
         return ""
     if any(name == each.name for each in inputs_of(block)) or any(name == node.id for node in block.nodes):

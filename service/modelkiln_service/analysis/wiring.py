@@ -17,6 +17,7 @@ from typing import NamedTuple
 from modelkiln_service.analysis import words
 from modelkiln_service.analysis.attributes import attribute_names
 from modelkiln_service.analysis.contracts import size_names
+from modelkiln_service.analysis.function_hints import qualified_call_hint
 from modelkiln_service.analysis.plan import join
 from modelkiln_service.analysis.run import Run
 from modelkiln_service.code import asciify
@@ -200,7 +201,8 @@ class _Wirer:
         try:
             wired.formula = parse_formula(text, self.run.limits)
         except Problem as problem:
-            problem.hint = self._hint_for_odd_name(text) or problem.hint
+            called = problem.actual.removesuffix("()")
+            problem.hint = (qualified_call_hint(called) if called else self._hint_for_odd_name(text)) or problem.hint
             self.run.report_node(problem, wired.node, join(self.path, wired.id), "formula", {}, {})
             wired.broken = self.wiring.broken = True
             return

@@ -155,9 +155,11 @@ def _restore(node: ast.AST, originals: Mapping[str, str]) -> None:
 def _check(node: ast.AST) -> None:
     match node:
         case ast.Call(func=ast.Attribute(value=ast.Name(id="torch" | "F" | "math"), attr=name)):
-            raise _outside(f"the call {quote(node)}", f"functions have bare names: write {name}(...)")
+            raise _outside(f"the call {quote(node)}", f"functions have bare names: write {name}(...)", name)
         case ast.Call(func=ast.Attribute(attr=name)):
-            raise _outside(f"the method call {quote(node)}", f"methods take the tensor first: write {name}(x, ...)")
+            raise _outside(
+                f"the method call {quote(node)}", f"methods take the tensor first: write {name}(x, ...)", name
+            )
         case ast.Call(func=function) if not isinstance(function, ast.Name):
             raise _outside(f"the call {quote(node)}", "only a function's name can be called")
         case ast.Attribute(value=owner) if not isinstance(owner, ast.Name) and not listed_name(owner):
@@ -174,5 +176,6 @@ def _check(node: ast.AST) -> None:
         raise _outside(_REFUSED.get(type(node)) or quote(node))
 
 
-def _outside(what: str, hint: str = "") -> Problem:
-    return Problem(Code.INVALID_FORMULA, f"has {what}, which an expression may not have", hint)
+def _outside(what: str, hint: str = "", called: str = "") -> Problem:
+    message = f"has {what}, which an expression may not have"
+    return Problem(Code.INVALID_FORMULA, message, hint, actual=called and f"{called}()")

@@ -215,6 +215,9 @@ def check_operation(node: Node, fields: Fields) -> None:
 
 
 def _rare_node_fields(data: Mapping, origin: Origin, fields: Fields) -> Mapping:
+    if "when" in data and data["when"] is None:
+        message, hint = "when is null, which is read as left out, so the node runs", "write false to skip the node"
+        fields.add(origin.at("when"), Code.SUSPICIOUS_VALUE, message, hint=hint)
     expect = None
     if data.get("expect") is not None:
         expect = Contract(**_contract_fields(data["expect"], origin.at("expect"), fields, "a contract")[0])

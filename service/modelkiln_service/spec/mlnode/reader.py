@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from modelkiln_service.diagnostics import Code, Origin, suggest
+from modelkiln_service.diagnostics import Code, Origin, closest, suggest
 from modelkiln_service.spec.fields import Fields, Mapping, describe
 from modelkiln_service.spec.literals import escape, unique_name
 from modelkiln_service.spec.mlnode.flattening import flatten, in_written_order, warn_of_reordering
@@ -189,7 +189,11 @@ class MlnodeReader:
         flat = flatten(graph, self._fields)
         self._node_count += len(flat.vertices)
         self._fields.check_node_count(self._node_count, graph.origin.at("nodes"))
-        if not _input_vertices(flat) and any(vertex.type != STAND_IN for vertex in flat.vertices.values()):
+        misspelt = _misspelt_inputs(flat)
+        for vertex in misspelt:
+            message, hint = f"node {vertex.id} has the unknown type {vertex.type}", "did you mean Input?"
+            self._fields.add(vertex.origin.at("type"), Code.UNKNOWN_TYPE, message, node=vertex.id, hint=hint)
+        if not misspelt and not _input_vertices(flat) and any(each.type != STAND_IN for each in flat.vertices.values()):
             hint = 'add {"id": "x", "type": "Input"}, and an edge from it'
             self._fields.add(graph.origin.at("nodes"), Code.MISSING_KEY, "no node has the type Input", hint=hint)
         if not graph.blocks:
@@ -273,6 +277,15 @@ class MlnodeReader:
 
 def _file_stem(file: Origin) -> str:
     return PureWindowsPath(file.source.name).name.partition(".")[0]
+
+
+def _misspelt_inputs(graph: Graph) -> list[Vertex]:
+    """Nodes with no edge into them, whose type is a slip for Input."""
+    kinds = {vertex.type for vertex in graph.vertices.values()} - {"Input"}
+    if not (slipped := {kind for kind in kinds if closest(kind, ["Input"])}):
+        return []
+    fed = {graph.input, *(edge.target for edge in graph.edges)}
+    return [vertex for vertex in graph.vertices.values() if vertex.type in slipped and vertex.id not in fed]
 
 
 def _input_vertices(graph: Graph) -> list[Vertex]:

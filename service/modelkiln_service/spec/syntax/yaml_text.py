@@ -36,7 +36,9 @@ _STRAY_SPACE = re.compile(r"(?:^|[-: \t])\xa0|[\x85\u2028\u2029]")
 _BREAKS_IN_1_1, _MASKS = "\x85\u2028\u2029", "\ufdd0\ufdd1\ufdd2"
 """libyaml would end a line at these, even within quotes, so noncharacters stand in for them while it reads."""
 _MASK, _UNMASK = str.maketrans(_BREAKS_IN_1_1, _MASKS), str.maketrans(_MASKS, _BREAKS_IN_1_1)
-_TEMPLATE = re.compile(r"\$\{[^{}]{1,80}\}")
+_TEMPLATE = re.compile(r"((?<!expr)[:,\[] ?(?=\$\{[^{}]{1,80}\} ?[,\]}]))?(\$\{[^{}]{1,80}\})")
+"""`${w}`, after the mark that it follows if it is a whole value."""
+_TEMPLATE_HINT = "in an expr, write the name alone; elsewhere put the whole value in '$(...)', with bare names"
 _FORMULA = re.compile(r"\$\(|\bexpr:|\[:\]")
 _QUOTE_HINT = "inside {...} and [...], a formula or ref that has commas, colons or brackets needs quotes"
 _OPEN_TUPLE = re.compile(r"\(\s*[-+$.\w]+")
@@ -144,7 +146,7 @@ def _syntax_error(error: yaml.YAMLError, text: str, name: str, findings: Finding
             context, line = f"{context}; it is still open on line {line}", opening_line
     hint = ""
     if "flow" in context and (template := _TEMPLATE.search(written[line - 1])):
-        hint = f"write '{as_substitution(template[0])}' in place of {template[0]}"
+        hint = f"write '{as_substitution(template[2])}' in place of {template[2]}" if template[1] else _TEMPLATE_HINT
     elif ("flow" in context or "plain" in context) and _FORMULA.search(written[line - 1]):
         hint = _QUOTE_HINT
     elif "flow" not in context and "quoted" not in context:
@@ -223,7 +225,16 @@ class _Builder:
             raise self._error(event, f"the value {text[:80]} is cut short at a comma or a bracket", hint)
         if text not in self._resolved:
             self._resolved[text] = resolve(text)
+            if in_flow and len(text) == 3:
+                self._warn_of_split_number(event)
         return self._resolved[text]
+
+    def _warn_of_split_number(self, event: Any) -> None:
+        """`[1,024]` is a list of two."""
+        if re.fullmatch("0[0-9][0-9]", event.value):
+            message = f"{event.value} is read on its own, since a comma ends the value before it"
+            hint = "write a number without commas, and without leading zeros"
+            self._findings.add(at_line(self._name, _line(event)), Code.SUSPICIOUS_VALUE, message, hint=hint)
 
     def _tagged_scalar(self, event: Any) -> Any:
         if event.tag in ("!", _TAG_PREFIX + "str"):
@@ -258,6 +269,8 @@ class _Builder:
                 continue
             if value is None and start.flow_style and ":" in key and not getattr(event, "style", True):
                 raise self._error(event, f"{key[:80]} is read as one word", "put a space after the colon")
+            if value is None and start.flow_style and type(event) is ScalarEvent and not event.style:
+                self._warn_of_split_number(event)
             if key in merged:
                 merged.remove(key)
             elif key in entries:
