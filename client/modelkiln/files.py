@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from modelkiln.digests import Hasher
 from modelkiln.errors import FileError
+
+Inputs = Mapping[Path, str]
+"""The files that a call reads, and what each is to it: "spec", "checkpoint"."""
 
 CHUNK_BYTES = 1 << 20
 _MAX_READ_BYTES = 256 << 20  # Far past any spec. A checkpoint given in place of one must not fill memory.
@@ -43,12 +46,24 @@ def read_chunks(path: Path) -> Iterator[bytes]:
 
 def write_file(path: Path, content: bytes) -> None:
     with file_errors("write", path):
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # A pipe, say, which must not be replaced.
+        # A pipe must not be replaced, nor the open file that /dev/stdout leads to.
+        if (path.exists() and not path.is_file()) or (path.is_symlink() and path.is_relative_to("/dev")):
             path.write_bytes(content)
             return
-    with closing(PartialFile(path)) as file:
+    with closing(PartialFile(Path(os.path.realpath(path)) if path.is_symlink() else path)) as file:
         file.append(content)
         file.publish()
+
+
+def check_not_an_input(output: Path, inputs: Inputs) -> None:
+    """Raises if writing `output` would replace one of the files that the same call reads, under any name or link."""
+    for path, role in inputs.items():
+        try:
+            is_same = output.is_file() and output.samefile(path)
+        except OSError:  # Whoever reads or writes it says what is wrong.
+            continue
+        if is_same:
+            raise FileError(f"cannot write {output}: it is the {role} {path}\n  hint: choose another output")
 
 
 def digest_of_file(path: Path) -> str:

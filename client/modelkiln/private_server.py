@@ -71,6 +71,9 @@ class PrivateServer:
             environment["PYTHONPATH"] = os.pathsep.join(str(Path(folder).absolute()) for folder in [*sys.path, "."])
         self._start = partial(_Process, service_command("server", "--private", *arguments), environment)
         self._process = self._start()
+        models = options.allow_models or os.environ.get("MODELKILN_ALLOW_MODEL", "").split(",")
+        self.inputs = {full_path(model) / "model.safetensors": "pretrained model" for model in models if model}
+        """The files here that it may read, and that a build must not replace."""
 
     def address(self) -> str:
         """Waits until the server is ready."""

@@ -7,12 +7,12 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypedDict, TypeGuard
 
 from modelkiln.errors import InvalidRequestError
-from modelkiln.files import digest_of_file, read_file
+from modelkiln.files import Inputs, digest_of_file, read_file
 from modelkiln.manifest import DIGEST, Manifest
 from modelkiln.settings import StrPath
 from modelkiln.v1 import compiler_pb2, spec_pb2
@@ -67,15 +67,20 @@ class Order:
 
     request: compiler_pb2.CompileRequest
     weights: Path | None = None
+    inputs: Inputs = field(default_factory=dict)
+
+
+def source_files(spec: Spec, libraries: Iterable[Library]) -> dict[Path, str]:
+    """Those of a spec and its libraries that may name files, as `Inputs`."""
+    named = [*((library, "library") for library in libraries), (spec, "spec")]
+    return {Path(each).absolute(): role for each, role in named if isinstance(each, str | os.PathLike)}
 
 
 def model_source(
     spec: Spec, overrides: Mapping[str, Any] | None = None, libraries: Iterable[Library] | None = None
 ) -> compiler_pb2.ModelSource:
-    if isinstance(libraries, str | os.PathLike | Mapping | Document):
-        libraries = [libraries]
     source = compiler_pb2.ModelSource(
-        libraries=[_document(library) for library in libraries or ()],
+        libraries=[_document(library) for library in _listed(libraries)],
         overrides=[_override(key, value) for key, value in (overrides or {}).items()],
     )
     if isinstance(spec, spec_pb2.ModelSpec):
@@ -116,7 +121,8 @@ def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options:
         if given := [name for name, value in options.items() if value or name == "seed"]:
             raise InvalidRequestError(f"a manifest fixes the whole build, so {given[0]} cannot be given with it")
         return pinned_order(spec.digest if isinstance(spec, Manifest) else spec, formats)
-    source = model_source(spec, options.get("overrides"), options.get("libraries"))
+    libraries = _listed(options.get("libraries"))
+    source, inputs = model_source(spec, options.get("overrides"), libraries), source_files(spec, libraries)
     request = compiler_pb2.CompileRequest(source=source, formats=formats)
     request.seed = _integer("the seed", options.get("seed", 0), 0, 2**64)
     request.dtype = _dtype(options.get("dtype"))
@@ -126,12 +132,17 @@ def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options:
     if (weights := options.get("weights")) is None:
         if renames or partial:
             raise InvalidRequestError("renames and a partial load apply to weights, and none were given")
-        return Order(request)
+        return Order(request, inputs=inputs)
     request.checkpoint.digest = digest_of_file(Path(weights))
     request.checkpoint.partial = partial
     for old, new in renames.items():
         request.checkpoint.renames.add(from_prefix=as_text(old), to_prefix=as_text(new))
-    return Order(request, Path(weights).absolute())
+    checkpoint = Path(weights).absolute()
+    return Order(request, checkpoint, inputs | {checkpoint: "checkpoint"})
+
+
+def _listed(libraries: Iterable[Library] | None) -> list[Library]:
+    return [libraries] if isinstance(libraries, str | os.PathLike | Mapping | Document) else list(libraries or ())
 
 
 def _is_file(name: str) -> bool:

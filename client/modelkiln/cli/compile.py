@@ -13,6 +13,7 @@ from modelkiln.cli.options import (
     ServerOptions,
     SourceOptions,
     folder_error,
+    only_one,
     parse_pairs,
     read_spec,
 )
@@ -51,7 +52,9 @@ def compile_spec(
         list[Format] | None,
         typer.Option("--format", "-f", metavar="FORMAT", help=f"Any of {', '.join(Format)}; the first by default."),
     ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write.")] = Path("out"),
+    outputs: Annotated[
+        list[Path] | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write; out by default.")
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="The same seed gives the same weights; 0 by default.")
     ] = None,
@@ -60,9 +63,9 @@ def compile_spec(
     check_inputs: Annotated[
         bool, typer.Option("--check-inputs", help="Make the module name any input that breaks its contract.")
     ] = False,
-    weights: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="A safetensors checkpoint to use.", rich_help_panel=_CHECKPOINT),
+    checkpoints: Annotated[
+        list[str] | None,
+        typer.Option("--weights", metavar="FILE", help="A safetensors checkpoint to use.", rich_help_panel=_CHECKPOINT),
     ] = None,
     rename: Annotated[
         list[str] | None,
@@ -75,6 +78,8 @@ def compile_spec(
     as_json: JsonOption = False,
 ) -> None:
     """Build a model, and write its files and manifest.json."""
+    output = only_one("--output", outputs, "copy the folder afterwards") or Path("out")
+    weights = only_one("--weights", checkpoints, "merge the shards of a checkpoint into one file")
     if seed is not None and not 0 <= seed < 2**64:
         raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
     if weights is None and (rename or partial):
@@ -82,6 +87,9 @@ def compile_spec(
     if str(output) == "-":
         raise typer.BadParameter("it takes a folder, since a build has several files", param_hint="--output")
     renames = parse_pairs("--rename", "OLD=NEW", rename, may_be_blank=True)
+    for old in renames:
+        rules = [rule for rule in rename or () if rule.partition("=")[0].strip() == old]
+        only_one("--rename", rules, "a prefix can have only one new name")
     seeding: dict[str, Any] = {} if seed is None else {"seed": seed}  # A digest takes none, not even 0.
     try:
         with server.connect() as kiln, progress_bars() as progress:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.cli.options import ServerOptions, SourceOptions, SpecArgument, folder_error, read_spec
+from modelkiln.cli.options import ServerOptions, SourceOptions, SpecArgument, folder_error, only_one, read_spec
 from modelkiln.cli.output import print_diagnostics, write
 from modelkiln.errors import ModelkilnError
 
@@ -26,11 +26,14 @@ def convert(
         typer.Option(case_sensitive=False, help="The notation to write; by default the output's, or else yaml."),
     ] = None,
     expanded: Annotated[bool, typer.Option("--expanded", help="One flat graph: no blocks or repeats.")] = False,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Standard output by default.")
+    outputs: Annotated[
+        list[Path] | None, typer.Option("--output", "-o", metavar="FILE", help="Standard output by default.")
     ] = None,
 ) -> None:
     """Write a spec in another notation."""
+    output = only_one("--output", outputs, "convert once for each file")
+    if output is not None and str(output) != "-":
+        source.check_output(output, spec)
     try:
         with server.connect() as kiln:
             conversion = kiln.convert(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from modelkiln import requests
     from modelkiln.client import Client
     from modelkiln.report import Diagnostic
+
+Value = TypeVar("Value")
 
 
 class Dtype(StrEnum):
@@ -102,6 +104,13 @@ class SourceOptions:
         overrides = parse_pairs("--set", "KEY=VALUE", self.overrides)
         return {"overrides": {key: YamlText(text) for key, text in overrides.items()}, "libraries": self.libraries}
 
+    def check_output(self, output: Path, spec: str) -> None:
+        """Refuses an output that is the spec or one of the libraries."""
+        from modelkiln.files import check_not_an_input
+
+        inputs = {Path(library): "library" for library in self.libraries or ()}
+        check_not_an_input(output, inputs | {Path("/dev/stdin" if spec == "-" else spec): "spec"})
+
 
 def read_spec(argument: str) -> "requests.Spec":
     from modelkiln.files import file_errors
@@ -123,6 +132,14 @@ def folder_error(argument: str, diagnostics: Iterable["Diagnostic"]) -> FileErro
     if names_no_preset and os.path.isdir(argument):  # noqa: PTH112 - Path raises on a name that is too long
         return FileError(f"{argument} is a folder, and no preset's name: name a file in it")
     return None
+
+
+def only_one(option: str, values: Iterable[Value] | None, hint: str) -> Value | None:
+    """For an option that holds data. typer would keep the last of several, and drop the others without a word."""
+    first, *others = dict.fromkeys(values or [None])
+    if others:
+        raise typer.BadParameter(f"it takes one, and was given {first} and {others[0]}: {hint}", param_hint=option)
+    return first
 
 
 def parse_pairs(option: str, form: str, texts: Iterable[str] | None, *, may_be_blank: bool = False) -> dict[str, str]:

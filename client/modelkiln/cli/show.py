@@ -13,6 +13,7 @@ from modelkiln.cli.options import (
     SizeOption,
     SourceOptions,
     SpecArgument,
+    only_one,
     parse_sizes,
     read_spec,
 )
@@ -27,8 +28,9 @@ def show(
     spec: SpecArgument,
     source: SourceOptions,
     server: ServerOptions,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Draw the graph in a .html or .svg file.")
+    outputs: Annotated[
+        list[Path] | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Draw the graph in a .html or .svg file."),
     ] = None,
     size: SizeOption = None,
     dtype: DtypeOption = None,
@@ -37,8 +39,11 @@ def show(
     ] = None,
 ) -> None:
     """Show each node's shape, parameters and work, as a tree or a picture. An invalid spec is shown too."""
+    output = only_one("--output", outputs, "draw once for each file")
     if output and output.suffix.lower() not in _SUFFIXES:
         raise typer.BadParameter(f"{output.name!r} must end with .html or .svg", param_hint="--output")
+    if output:
+        source.check_output(output, spec)
     sizes = parse_sizes(size)
     with server.connect() as kiln:
         report = kiln.validate(read_spec(spec), sizes=sizes, dtype=dtype, nodes=True, **source.arguments())

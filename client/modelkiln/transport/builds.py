@@ -18,7 +18,7 @@ from modelkiln.manifest import Manifest
 from modelkiln.report import Diagnostic
 from modelkiln.requests import Order
 from modelkiln.transport.blobs import Blobs
-from modelkiln.transport.folder import OutputFolder
+from modelkiln.transport.folder import STALE_FILE, OutputFolder
 from modelkiln.transport.operation import Operation, Progress
 from modelkiln.v1 import compiler_pb2
 
@@ -33,7 +33,7 @@ class Build:
     cache_hit: bool
     failures: list[Diagnostic]
     remarks: list[Diagnostic]
-    """What validation had to say of a spec that passed it."""
+    """What validation had to say of a spec that passed it, and warnings about the folder that it was saved to."""
     paths: list[Path] = field(default_factory=list)
 
 
@@ -64,10 +64,13 @@ class Builds:
 
         def publish(build: Build) -> Build:
             wanted = [file for file in build.manifest.files if not formats or file.format in formats]
+            leftovers = folder.leftovers(build.manifest, wanted)
             paths = folder.publish(build.manifest, wanted, self.blobs)
-            return replace(build, paths=paths)
+            return replace(build, paths=paths, remarks=[*filter(_is_about_the_spec, build.remarks), *leftovers])
 
-        with closing(OutputFolder(directory)) as folder:
+        with closing(OutputFolder(directory, {**self._operation.server_inputs, **order.inputs})) as folder:
+            if not order.request.manifest_digest:  # Only the server knows which formats a pinned build has.
+                folder.check_formats(order.request.formats or ["safetensors"])
             # With a local cache, the manifest comes first: the files may be here already.
             return self.use(order, publish, known, folder if self.blobs.cache is None else None)
 
@@ -116,6 +119,11 @@ class Builds:
         if result is None:
             raise ServerError("the server ended the build without a result")
         return result
+
+
+def _is_about_the_spec(remark: Diagnostic) -> bool:
+    """And not about a folder that the same build was saved to before."""
+    return remark.code != STALE_FILE
 
 
 def _read_result(result: compiler_pb2.CompileResult, remarks: list[Diagnostic]) -> Build:

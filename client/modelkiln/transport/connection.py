@@ -54,6 +54,7 @@ class Connection:
     def __init__(self, settings: Settings, server: str | PrivateServer) -> None:
         self.settings = settings
         self.metadata = (("authorization", f"Bearer {settings.token}"),) if settings.token else ()
+        self.server_inputs = {} if isinstance(server, str) else server.inputs
         self._lock = threading.Lock()
         self._users = 0
         self._closed = False

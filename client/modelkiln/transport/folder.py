@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from modelkiln.errors import ServerError
-from modelkiln.files import PartialFile, file_errors
+from modelkiln.errors import ModelkilnError, ServerError
+from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors
 from modelkiln.manifest import FileInfo, Manifest
+from modelkiln.report import Diagnostic
 from modelkiln.transport.blobs import Blobs
 
 MANIFEST_NAME = "manifest.json"
+STALE_FILE = "stale-file"
+FILE_NAMES = {
+    "safetensors": ("model.safetensors",),
+    "python": ("model.py",),
+    "torchscript": ("model.pt",),
+    "pt2": ("model.pt2",),
+    "onnx": ("model.onnx", "model.onnx.data"),
+}
+"""What each format may write, as far as can be known before the server says."""
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, inputs: Inputs) -> None:
         self._path = path
+        self._inputs = inputs
         self._files: dict[str, PartialFile] = {}
         # Made now, so that a wrong path fails before a long build and not after it.
         with file_errors("write to", path):
@@ -27,15 +40,24 @@ class OutputFolder:
     def has_bytes(self) -> bool:
         return any(file.size for file in self._files.values())
 
+    def check_formats(self, formats: Iterable[str]) -> None:
+        """Refuses, before a build, what `file` would refuse during it."""
+        for name in (MANIFEST_NAME, *(name for each in formats for name in FILE_NAMES.get(each, ()))):
+            check_not_an_input(self._path / name, self._inputs)
+
     def file(self, name: str) -> PartialFile:
         if name not in self._files:
             if name.startswith(".") or not name.isprintable() or (self._path / name).parent != self._path:
                 raise ServerError(f"the server sent {name!r}, which is not the plain name of a file")
+            check_not_an_input(self._path / name, self._inputs)
             self._files[name] = PartialFile(self._path / name)
         return self._files[name]
 
     def publish(self, manifest: Manifest, wanted: list[FileInfo], blobs: Blobs) -> list[Path]:
         """Fetches whatever has not come yet. Returns the paths of the files."""
+        plugin_sources = dict.fromkeys(_plugin_sources(manifest), "plugin")
+        for file in wanted:
+            check_not_an_input(self._path / file.name, plugin_sources)
         for file in wanted:
             blobs.complete(file, self.file(file.name))
         self.file(MANIFEST_NAME).append(manifest.content)
@@ -46,9 +68,40 @@ class OutputFolder:
             partial.publish()
         return [partial.path for partial in files]
 
+    def leftovers(self, manifest: Manifest, wanted: list[FileInfo]) -> list[Diagnostic]:
+        """Warns of files of the build that was here before, which stay and could be taken for this one's."""
+        try:
+            earlier = Manifest.read(self._path / MANIFEST_NAME) if (self._path / MANIFEST_NAME).is_file() else None
+        except ModelkilnError:
+            earlier = None
+        if earlier is None:
+            return []
+        names, formats = {file.name for file in wanted}, {file.format for file in wanted}
+        left = [file for file in earlier.files if file.name not in names and (self._path / file.name).is_file()]
+        hint = "delete it, or give each build a folder of its own"
+        return [
+            Diagnostic("warning", STALE_FILE, f"{self._path / file.name} is left from a different build", hint=hint)
+            for file in left
+            if (self._path / file.name).absolute() not in self._inputs
+            and (file.format in formats or _identity(earlier, file.format) != _identity(manifest, file.format))
+        ]
+
     def close(self) -> None:
         for file in self._files.values():
             file.close()
         for folder in self._created:
             with suppress(OSError):  # It stays if anything is in it.
                 folder.rmdir()
+
+
+def _identity(manifest: Manifest, format: str) -> tuple[object, ...]:
+    """What decides the model that a format's files hold. model.py holds no weights."""
+    weights = () if format == "python" else (manifest.seed, manifest.to_dict()["checkpoint"])
+    return manifest.plan_digest, manifest.dtype, *weights
+
+
+def _plugin_sources(manifest: Manifest) -> Iterator[Path]:
+    """Where a build's plugins may lie on this machine. A user's own module is often called model.py too."""
+    for plugin in manifest.plugins:
+        for folder in (plugin.library, *sys.path, "."):
+            yield Path(folder, f"{plugin.module.replace('.', '/')}.py").absolute()

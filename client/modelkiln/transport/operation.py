@@ -94,6 +94,7 @@ class Operation:
     def __init__(self, connection: Connection, timeout: float | None, progress: ProgressCallback | None) -> None:
         self.report_progress = progress or (lambda event: None)
         self.settings = connection.settings
+        self.server_inputs = connection.server_inputs
         self._connection = connection
         self._timeout = self.settings.timeout if timeout is None else timeout
         self._started = time.monotonic()

@@ -153,6 +153,10 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
 
 
 def _value(option: Option, flag: list[str] | str | bool | None, environment: Mapping[str, str]) -> Any:
+    if option.kind is FILE and isinstance(flag, list):
+        flag, *others = dict.fromkeys(flag)
+        if others:
+            raise SettingsError(f"{option.flag} takes one file, and was given {flag} and {others[0]}")
     if flag is None:
         source, text = option.variable, environment.get(option.variable, "")
     else:
@@ -188,7 +192,8 @@ def _parser() -> argparse.ArgumentParser:
         if option.kind is SWITCH:
             parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=meaning)
         else:
-            action = "append" if option.kind.is_list else "store"
+            # Of several files, argparse would keep the last without a word.
+            action = "append" if option.kind.is_list or option.kind is FILE else "store"
             parser.add_argument(option.flag, action=action, metavar=option.kind.placeholder, help=meaning)
     parser.add_argument("--private", action="store_true", help=argparse.SUPPRESS)
     return parser
