@@ -1,0 +1,90 @@
+"""The last release and today's code work together, as they must during a rolling upgrade. This needs git's history."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from modelkiln import Client
+from modelkiln.version import VERSION
+from modelkiln_service.backends import FORMATS
+from tests.client.helpers import MISH, chain, succeed
+from tests.release.use_the_client import assert_right
+from tests.server.harness import Server
+from tests.support import ROOT
+
+pytestmark = pytest.mark.integration
+
+RELEASED_VERSION, RELEASED_COMMIT = "0.1.0", "e8d256d42a65771559b353c68a41b3082c7c66a2"
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT, "client", "service"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    # It asks its package's metadata for its version, and would otherwise find today's.
+    (metadata := folder / f"client/modelkiln-{RELEASED_VERSION}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: modelkiln\nVersion: {RELEASED_VERSION}\n")
+    return folder
+
+
+def python_path(tree):
+    return os.pathsep.join(map(str, [tree / "client", tree / "service", ROOT]))
+
+
+@contextmanager
+def serving(tree, folder):
+    server = Server(folder, PYTHONPATH=python_path(tree))
+    try:
+        yield server.wait_until_listening()
+    finally:
+        server.stop()
+
+
+def use_the_client(tree, server, folder):
+    variables = {"PYTHONPATH": python_path(tree), "MODELKILN_SERVER": server.address}
+    return succeed(sys.executable, "-m", "tests.release.use_the_client", env=variables, cwd=folder)
+
+
+def test_the_released_client_works_with_the_new_server(released, tmp_path):
+    with serving(ROOT, tmp_path) as server:
+        assert use_the_client(released, server, tmp_path) == f"{released} {VERSION}\n"
+    assert_right(torch.load(tmp_path / "module.pickle", weights_only=False))
+
+
+def test_the_new_client_works_with_the_released_server(released, tmp_path):
+    with serving(released, tmp_path) as server:
+        assert use_the_client(ROOT, server, tmp_path) == f"{ROOT} {RELEASED_VERSION}\n"
+
+
+def test_nothing_that_the_release_cached_answers_a_new_request(released, tmp_path):
+    """Some of its files and probes were wrong. Each version still serves the builds that the other made."""
+    plugin = chain({"type": "NnModule", "params": {"factory": "torch.nn:Softsign"}})
+    # The release cannot write TorchScript with a torch that no longer exports `script`.
+    formats = [name for name in FORMATS if name != "torchscript" or hasattr(torch.jit, "script")]
+
+    def compile_each(server, formats):
+        with Client(server.address, local_cache=tmp_path / "local") as kiln:
+            assert kiln.validate(plugin).valid
+            return [kiln.compile(MISH, [format], output=tmp_path / "out") for format in formats]
+
+    def probes():
+        return set(tmp_path.glob("cache/registry-*/*/*.json"))
+
+    with serving(released, tmp_path) as old, serving(ROOT, tmp_path) as new:
+        before = compile_each(old, formats)
+        old_probes = probes()
+        after = compile_each(new, formats)
+        assert [result.cache_hit for result in after] == [False] * len(after)
+        assert len(probes() - old_probes) >= len(old_probes) > 0
+        assert b'"format":"pt"' in (tmp_path / "out/model.safetensors").read_bytes()
+        for server, results in [(new, before), (old, after)]:
+            for manifest in (result.manifest for result in results):
+                assert server.compile(manifest_digest=manifest.digest).files.keys() == {manifest.files[0].name}
