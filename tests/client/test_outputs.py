@@ -116,7 +116,7 @@ def test_what_a_private_server_reads_is_not_replaced(out):
         with pytest.raises(FileError, match=r"cannot write model\.py: it is the plugin"):
             kiln.compile(spec, ["python"], output=".")
         with pytest.raises(FileError, match="it is the pretrained model"):
-            kiln.compile(chain({"type": "HuggingFaceModel", "params": {"model": "out"}}), output=out)
+            kiln.compile(chain({"type": "hf_model", "params": {"model": "out"}}), output=out)
     assert {path: data for path, data in contents(out.parent).items() if path.suffix != ".pyc"} == before
 
 

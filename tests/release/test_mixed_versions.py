@@ -35,13 +35,13 @@ def released(tmp_path_factory):
     return folder
 
 
-def python_path(tree):
-    return os.pathsep.join(map(str, [tree / "client", tree / "service", ROOT]))
+def python_path(tree, *more):
+    return os.pathsep.join(map(str, [tree / "client", tree / "service", ROOT, *more]))
 
 
 @contextmanager
 def serving(tree, folder):
-    server = Server(folder, PYTHONPATH=python_path(tree))
+    server = Server(folder, "--allow-factory=own:Net", PYTHONPATH=python_path(tree, folder))
     try:
         yield server.wait_until_listening()
     finally:
@@ -66,11 +66,12 @@ def test_the_new_client_works_with_the_released_server(released, tmp_path):
 
 def test_nothing_that_the_release_cached_answers_a_new_request(released, tmp_path):
     """Some of its files and probes were wrong. Each version still serves the builds that the other made."""
-    plugin = chain({"type": "NnModule", "params": {"factory": "torch.nn:Softsign"}})
+    (tmp_path / "own.py").write_text("import torch\n\n\nclass Net(torch.nn.ReLU):\n    pass\n")
+    plugin = chain({"type": "NnModule", "params": {"factory": "own:Net"}})
     # The release cannot write TorchScript with a torch that no longer exports `script`.
     formats = [name for name in FORMATS if name != "torchscript" or hasattr(torch.jit, "script")]
 
-    def compile_each(server, formats):
+    def compile_each(server):
         with Client(server.address, local_cache=tmp_path / "local") as kiln:
             assert kiln.validate(plugin).valid
             return [kiln.compile(MISH, [format], output=tmp_path / "out") for format in formats]
@@ -79,9 +80,9 @@ def test_nothing_that_the_release_cached_answers_a_new_request(released, tmp_pat
         return set(tmp_path.glob("cache/registry-*/*/*.json"))
 
     with serving(released, tmp_path) as old, serving(ROOT, tmp_path) as new:
-        before = compile_each(old, formats)
+        before = compile_each(old)
         old_probes = probes()
-        after = compile_each(new, formats)
+        after = compile_each(new)
         assert [result.cache_hit for result in after] == [False] * len(after)
         assert len(probes() - old_probes) >= len(old_probes) > 0
         assert b'"format":"pt"' in (tmp_path / "out/model.safetensors").read_bytes()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from modelkiln.version import VERSION
 from tests.release.names import RELEASED_NAMES, breaks, current_names
 from tests.support import ROOT
 
@@ -40,9 +39,8 @@ def test_a_signature_may_only_gain_what_no_call_needs(before, after, why):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for part in ("client", "service", "proto", "scripts", "tests/release", "fuzz/seeds"):
+    for part in ("client", "service", "proto", "scripts", "tests/release"):
         shutil.copytree(ROOT / part, tmp_path / part)
-    shutil.rmtree(tmp_path / "tests/release/fixtures")
     for part in ("buf.yaml", "tests/__init__.py"):
         shutil.copy(ROOT / part, tmp_path / part)
     return tmp_path
@@ -100,7 +98,6 @@ def test_additions_pass_and_are_guarded_once_recorded(checkout):
     done = record_release(checkout)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "python modelkiln.Client.close(self, wait=True)\n" in (checkout / "tests/release/names.txt").read_text()
-    assert (checkout / "tests/release/fixtures" / VERSION / "seeded.manifest.json").is_file()
 
     edit(proto, "string colour = 900;", "")
     done = record_release(checkout)
