@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 TORCH_NAMES = Path(__file__).with_name("torch_names.txt")
@@ -44,16 +44,22 @@ _SYNONYMS = """
 
 _SEPARATORS = str.maketrans("", "", "_- ")
 _FEW = 16
+_LONGEST = 200
 
 
 def fold(name: str) -> str:
     """Without letter case, width or separators."""
+    return _fold(name[: 2 * _LONGEST])  # The cache must not hold a request's vast names.
+
+
+@lru_cache(maxsize=1024)
+def _fold(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().translate(_SEPARATORS)
 
 
 def likely_names(name: str, known: Iterable[str]) -> list[str]:
     """The known names that `name` may stand for, all equally likely."""
-    if len(name) > 200:
+    if len(name) > _LONGEST:
         return []
     known = list(known)
     if same := same_names(name, known):
