@@ -49,7 +49,7 @@ def test_parsing_finds_values_and_ports_but_not_functions():
         ("cat(layers[:] + [x], 2)", "float32[B, T, 32]", "layers[:] x", "torch.cat([_0[0], _0[1], _0[2], _1], dim=2)"),
         ("dropout(x, 0.1)", "float32[B, T, 8]", "x", "F.dropout(_0, p=0.1, training=self.training)"),
         ("mask", "bool[B, T] or None", "mask", "_0"),
-        ("ones(T)", "float32[T]", "T tokens", "torch.ones([_0], dtype=torch.float32, device=_1.device)"),
+        ("ones(T)", "float32[T]", "T tokens", "torch.ones([_0], dtype=_model_dtype, device=_1.device)"),
         ("x + ones(8)", "float32[B, T, 8]", "x", "_0 + torch.ones([8], dtype=_0.dtype, device=_0.device)"),
     ],
 )
