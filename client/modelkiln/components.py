@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
@@ -74,7 +74,15 @@ class ServerInfo:
     formats: list[str]
     dtypes: list[str]
     limits: dict[str, int]
+    unavailable_formats: dict[str, str] = field(default_factory=dict)
+    """By name, why the server cannot build each format that `formats` leaves out."""
 
     @classmethod
     def from_proto(cls, message: compiler_pb2.GetServerInfoResponse) -> Self:
-        return cls(dict(message.versions), list(message.formats), list(message.dtypes), dict(message.limits))
+        return cls(
+            dict(message.versions),
+            list(message.formats),
+            list(message.dtypes),
+            dict(message.limits),
+            dict(message.unavailable_formats),
+        )

@@ -17,10 +17,12 @@ from modelkiln.cli import registry, service
 from modelkiln.cli.commands import Command, Group
 from modelkiln.cli.compile import compile_spec
 from modelkiln.cli.convert import convert
+from modelkiln.cli.info import info
 from modelkiln.cli.options import with_option_groups
 from modelkiln.cli.output import print_error, print_line
 from modelkiln.cli.show import show
 from modelkiln.cli.validate import validate
+from modelkiln.version import VERSION
 
 _UNREACHABLE = (errors.UnavailableError, errors.AuthenticationError, errors.DeadlineError)
 
@@ -38,6 +40,7 @@ app.command("validate", cls=Command)(with_option_groups(validate))
 app.command("compile", cls=Command)(with_option_groups(compile_spec))
 app.command("show", cls=Command)(with_option_groups(show))
 app.command("convert", cls=Command)(with_option_groups(convert))
+app.command("info", cls=Command)(with_option_groups(info))
 app.add_typer(registry.app, name="registry")
 app.command("serve", **service.PASS_THROUGH)(service.serve)
 app.command("library", **service.PASS_THROUGH)(service.library)
@@ -45,9 +48,7 @@ app.command("library", **service.PASS_THROUGH)(service.library)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print_line(f"modelkiln {version('modelkiln')}")
+        print_line(f"modelkiln {VERSION}")
         raise typer.Exit
 
 

@@ -10,9 +10,11 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import import_module
 from typing import Any
 
+from modelkiln.torch_compat import SUPPORTED_RELEASES
 from modelkiln_service.analysis.flatten import plan_digest
 from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
 from modelkiln_service.backends.source import lower
@@ -36,8 +38,15 @@ class Format:
         """Whether torch makes the file from a live module."""
         return self.holds_code and self.holds_weights
 
-    def is_installed(self) -> bool:
-        return all(map(installed_version, self.packages))
+    def missing_package(self) -> Diagnostic | None:
+        if absent := [package for package in self.packages if not installed_version(package)]:
+            message = f"this server cannot write {self.name}, since it lacks {', '.join(absent)}"
+            return Diagnostic(Code.MISSING_EXTRA, message, hint=f"install modelkiln[{self.extra}] on the server")
+        return None
+
+    def unavailability(self) -> Diagnostic | None:
+        """Why this server can write no model in this format. For a compiled format, finding out imports torch."""
+        return self.missing_package() or (_writer_fault(self.name) if self.is_compiled else None)
 
     def needs_torch(self, job: BuildJob) -> bool:
         return self.is_compiled or (self.holds_weights and not job.plan.portable)
@@ -71,9 +80,8 @@ class Format:
 
     def build(self, job: BuildJob, output: Output) -> Sequence[Diagnostic]:
         """Returns warnings for the manifest. Raises `DiagnosticError` where the format cannot hold the model."""
-        if not self.is_installed():
-            hint = f"install modelkiln[{self.extra}] on the server"
-            raise DiagnosticError(Diagnostic(Code.MISSING_EXTRA, f"this server cannot write {self.name}", hint=hint))
+        if reason := self.unavailability():
+            raise DiagnosticError(reason)
         if obstacles := list(self.obstacles(job)):
             raise self._refusal(job, obstacles)
         libraries = " and ".join(dict.fromkeys(plugin.library for plugin in job.plan.plugins))
@@ -106,7 +114,8 @@ class Format:
 
     def _refusal(self, job: BuildJob, failures: Sequence[Unsupported]) -> DiagnosticError:
         ruled_out = {self.name}.union(*(failure.formats for failure in failures))
-        others = [f.name for f in FORMATS.values() if f.name not in ruled_out and not any(f.obstacles(job))]
+        able = (each for each in FORMATS.values() if each.name not in ruled_out and not any(each.obstacles(job)))
+        others = [each.name for each in able if not each.unavailability()]
         hint = f"formats that can hold it: {', '.join(others)}"
         return DiagnosticError(*(replace(failure.diagnostic(self.name), hint=hint) for failure in failures))
 
@@ -131,7 +140,20 @@ def versions(format_names: Iterable[str]) -> dict[str, str]:
 
 def warm_up() -> None:
     """Pays, in an idle worker, what the first build with torch would."""
-    _writer("torchscript").warm_up()
+    FORMATS["torchscript"].unavailability()
+
+
+@cache
+def _writer_fault(format_name: str) -> Diagnostic | None:
+    """A writer imports the private names of torch that it needs, and may have a `check_torch` that tries them."""
+    try:
+        getattr(_writer(format_name), "check_torch", lambda: None)()
+    except MemoryError:
+        raise
+    except Exception as error:
+        message = f"this server cannot write {format_name} with torch {installed_version('torch')}: {summary(error)}"
+        return Diagnostic(Code.FORMAT_UNAVAILABLE, message, hint=f"install torch {SUPPORTED_RELEASES} on the server")
+    return None
 
 
 def _plugin_failure(format_name: str, job: BuildJob, libraries: str, error: BaseException) -> DiagnosticError:

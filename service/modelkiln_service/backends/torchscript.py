@@ -3,6 +3,9 @@
 Compiling takes most of the time and does not depend on the weights. So the model is compiled once, into a skeleton:
 a scripted module whose tensors are empty. Each build lends the skeleton its weights, and saves it.
 
+A file that holds a plugin is loaded and called before it is delivered, and is traced if scripting does not serve.
+Both depend on the weights and the constraints, so its skeleton is not kept.
+
 Torch never frees a class that it has scripted. The server replaces a worker that has grown by that.
 """
 
@@ -14,19 +17,23 @@ import re
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 
-from modelkiln import torch_compat
+from modelkiln.torch_compat import call_prepare_scriptable_func, jit_recursive, load, save, script
 from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.failures import first_cause
 from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
 from modelkiln_service.backends.module import blank_weights, instantiate, lookup, make_weights
 from modelkiln_service.backends.source import lower
-from modelkiln_service.backends.tracing import trace
+from modelkiln_service.backends.torchscript_trials import Kind, Outcome, Trial, compare, first_wrong_layer, trials
+from modelkiln_service.backends.tracing import judge, trace
 from modelkiln_service.diagnostics import Code, Diagnostic
 
 _SKELETONS_KEPT = 8
@@ -34,77 +41,123 @@ _SLOW_START_NODES = 1000
 _PLACE_IN_SOURCE = re.compile(r'File "(?:[^"]*/)?(?P<file>[^"/]+)", line (?P<line>\d+)')
 
 
-class _Skeleton(NamedTuple):
-    model: torch.jit.ScriptModule
-    warnings: tuple[Diagnostic, ...]
-
-
-_skeletons: OrderedDict[object, _Skeleton] = OrderedDict()
+_skeletons: OrderedDict[object, ScriptModule] = OrderedDict()
 
 
 def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:
-    weights, checkpoint_warnings = make_weights(job)
-    model, caveats = _skeleton(job)
     path = output.scratch / "model.pt"
-    try:
-        for name, weight in weights.items():
-            # In place, so that ties hold, and so do the lists of weights that recurrent layers keep.
-            lookup(model, name).data = weight
-        with warnings.catch_warnings(action="ignore"):
-            torch_compat.save(model, path)
-    finally:
-        _drop_weights(model, job.plan)
+    if job.plan.plugins:
+        found = _write_with_plugins(job, path)
+    else:
+        weights, found = make_weights(job)
+        _save(_kept_skeleton(job), weights, job.plan, path)
     output.adopt(path)
-    return [*checkpoint_warnings, *caveats, *_slow_start(job.plan)]
+    return [*found, *_slow_start(job.plan)]
 
 
-def warm_up() -> None:
+def check_torch() -> None:
+    """Raises if this torch cannot make a TorchScript file. It also pays for what the first build would import."""
     with warnings.catch_warnings(action="ignore"):
-        _script(nn.Sequential(nn.Linear(1, 1), nn.ReLU()))
+        if not isinstance(script(nn.Identity()), ScriptModule):
+            raise RuntimeError("scripting is switched off by PYTORCH_JIT")
+        saved = io.BytesIO()
+        save(_script(nn.Sequential(nn.Linear(1, 1), nn.ReLU())), saved)
+        load(io.BytesIO(saved.getvalue()))
 
 
-def _skeleton(job: BuildJob) -> _Skeleton:
-    plan = job.plan
-    key = (hashlib.sha256(lower(plan).encode()).digest(), plan.plugins, job.mode, tuple(plan.inputs.items()))
+def _kept_skeleton(job: BuildJob) -> ScriptModule:
+    """Scripting reads only the source, so a skeleton serves whatever the inputs and the constraints."""
+    key = (hashlib.sha256(lower(job.plan).encode()).digest(), job.mode == "eval")
     if key not in _skeletons:
-        _skeletons[key] = _compile(job)
+        with instantiate(job.plan, blank_weights(job.plan)) as model:
+            _skeletons[key] = _scripted(model, job)
     _skeletons.move_to_end(key)
     if len(_skeletons) > _SKELETONS_KEPT:
         _skeletons.popitem(last=False)
     return _skeletons[key]
 
 
-def _compile(job: BuildJob) -> _Skeleton:
+def _write_with_plugins(job: BuildJob, path: Path) -> tuple[Diagnostic, ...]:
     plan = job.plan
     with instantiate(plan, blank_weights(plan)) as model:
-        try:
-            return _Skeleton(_hollowed(_script(model.train(job.mode != "eval")), plan), ())
-        except Exception as error:
-            culprit = _unscriptable(model, plan) or Unsupported(f"cannot be scripted: {first_cause(error)}")
-            if not plan.plugins:
-                raise culprit from error
-    # A trace is judged by its results, which zeros would make all alike.
-    with instantiate(plan, make_weights(job)[0]) as model:
-        traced, caveats = trace(model, job, culprit)
-        return _Skeleton(_hollowed(traced, plan), caveats)
+        tried = list(trials(plan, model.eval()))
+    try:
+        # Anew, since a call may leave a cache in a plugin.
+        with instantiate(plan, blank_weights(plan)) as model:
+            scripted = _scripted(model, job)
+        return _write_scripted(scripted, job, tried, path)
+    except Unsupported as failure:
+        cause = Unsupported(failure.reason, failure.node)
+    return _write_traced(job, [trial for trial in tried if trial.kind is not Kind.OPTIONAL], cause, path)
 
 
-def _script(module: nn.Module) -> torch.jit.ScriptModule:
+def _write_scripted(
+    scripted: ScriptModule, job: BuildJob, tried: Sequence[Trial], path: Path
+) -> tuple[Diagnostic, ...]:
+    with _written(scripted, job, path) as (file, model, found):
+        outcomes: list[Outcome] = []
+        for mode in ("eval", "train"):
+            for each in compare(file.train(mode == "train"), model.train(mode == "train"), tried):
+                if not each.is_right:
+                    fault = f"fails ({each.error})" if each.error else "is wrong"
+                    node = first_wrong_layer(file, model, each.trial, job.plan)
+                    raise Unsupported(f"{fault} when scripted, in {mode} mode {each.trial.where}", node)
+                outcomes.append(each)
+    return (*found, *_untried(outcomes))
+
+
+def _write_traced(job: BuildJob, tried: Sequence[Trial], cause: Unsupported, path: Path) -> tuple[Diagnostic, ...]:
+    traced = trace(job, tried, cause)
+    with _written(_hollowed(traced.module, job.plan), job, path) as (file, model, found):
+        outcomes = list(compare(file, model.train(job.mode == "train"), tried))
+    return (*found, *judge(traced, outcomes, job, cause), *_untried(outcomes))
+
+
+@contextmanager
+def _written(
+    skeleton: ScriptModule, job: BuildJob, path: Path
+) -> Iterator[tuple[ScriptModule, nn.Module, tuple[Diagnostic, ...]]]:
+    """Saves the file. Gives it as its user will load it, the eager model, and the checkpoint's warnings."""
+    weights, found = make_weights(job)
+    _save(skeleton, weights, job.plan, path)
+    with instantiate(job.plan, weights) as model:
+        yield load(path), model, found
+
+
+def _save(skeleton: ScriptModule, weights: Mapping[str, torch.Tensor], plan: Plan, path: Path) -> None:
+    try:
+        for name, weight in weights.items():
+            # In place, so that ties hold, and so do the lists of weights that recurrent layers keep.
+            lookup(skeleton, name).data = weight
+        with warnings.catch_warnings(action="ignore"):
+            save(skeleton, path)
+    finally:
+        _drop_weights(skeleton, plan)
+
+
+def _scripted(model: nn.Module, job: BuildJob) -> ScriptModule:
+    try:
+        return _hollowed(_script(model.train(job.mode != "eval")), job.plan)
+    except Exception as error:
+        raise _unscriptable(model, job.plan) or Unsupported(f"cannot be scripted: {first_cause(error)}") from error
+
+
+def _script(module: nn.Module) -> ScriptModule:
     """`torch.jit.script`, but that parses a class's methods again for every instance, which is half of its time."""
     parsed: dict[object, object] = {}
 
     def methods_of(instance: Any) -> object:
         kind = instance if "forward" in vars(instance) else type(instance)
         if kind not in parsed:
-            parsed[kind] = torch_compat.jit_recursive.infer_methods_to_compile(instance)
+            parsed[kind] = jit_recursive.infer_methods_to_compile(instance)
         return parsed[kind]
 
     try:
-        prepared = torch_compat.call_prepare_scriptable_func(module)
-        scripted: torch.jit.ScriptModule = torch_compat.jit_recursive.create_script_module(prepared, methods_of)
+        prepared = call_prepare_scriptable_func(module)
+        scripted: ScriptModule = jit_recursive.create_script_module(prepared, methods_of)
     except Exception:
         # Torch would remember the half-made class, and answer each later try with "can't redefine method".
-        torch_compat.jit_recursive.concrete_type_store = torch_compat.jit_recursive.ConcreteTypeStore()
+        jit_recursive.concrete_type_store = jit_recursive.ConcreteTypeStore()
         raise
     return scripted
 
@@ -116,7 +169,7 @@ def _unscriptable(model: nn.Module, plan: Plan) -> Unsupported | None:
         try:
             if placed.key in modules:
                 # Some code scripts and saves, and then cannot be loaded.
-                torch_compat.load(io.BytesIO(_script(modules[placed.key]).save_to_buffer()))
+                load(io.BytesIO(_script(modules[placed.key]).save_to_buffer()))
         except Exception as error:
             place = _PLACE_IN_SOURCE.search(str(error))
             at = f" ({place['file']}:{place['line']})" if place else ""
@@ -124,7 +177,7 @@ def _unscriptable(model: nn.Module, plan: Plan) -> Unsupported | None:
     return None
 
 
-def _hollowed(compiled: torch.jit.ScriptModule, plan: Plan) -> torch.jit.ScriptModule:
+def _hollowed(compiled: ScriptModule, plan: Plan) -> ScriptModule:
     """A copy without weights, and without debug records, which hold the paths of this machine's source files."""
     _drop_weights(compiled, plan)
     hollow = io.BytesIO()
@@ -133,14 +186,21 @@ def _hollowed(compiled: torch.jit.ScriptModule, plan: Plan) -> torch.jit.ScriptM
             if not name.endswith(".debug_pkl"):
                 copy.writestr(name, archive.read(name))
     hollow.seek(0)
-    loaded: torch.jit.ScriptModule = torch_compat.load(hollow)
+    with warnings.catch_warnings(action="ignore"):
+        loaded: ScriptModule = load(hollow)
     return loaded
 
 
-def _drop_weights(model: torch.jit.ScriptModule, plan: Plan) -> None:
+def _drop_weights(model: ScriptModule, plan: Plan) -> None:
     for tensor in plan.tensors:
         held = lookup(model, tensor.name)
         held.data = held.new_empty(0)
+
+
+def _untried(outcomes: Sequence[Outcome]) -> Iterator[Diagnostic]:
+    if not outcomes:
+        message = "model.pt was never called, since the model refuses every input that was made up for it"
+        yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="compare it with the python format on real inputs")
 
 
 def _slow_start(plan: Plan) -> Iterator[Diagnostic]:

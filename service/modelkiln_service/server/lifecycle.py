@@ -88,7 +88,7 @@ async def _serve_publicly(
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async with AsyncExitStack() as stack:
-        for chore in upkeep.start_upkeep(service, metrics):
+        for chore in upkeep.start_upkeep(service, metrics, prewarm=settings.prewarm):
             stack.callback(chore.cancel)
         addresses = {}
         if exposure.metrics_listen:

@@ -18,13 +18,13 @@ from modelkiln_service.server.pool import Pool
 from modelkiln_service.server.settings import Settings, SettingsError
 from modelkiln_service.server.status import checked_digest
 from modelkiln_service.server.workshop import Workshop
-from modelkiln_service.shapes import WEIGHT_DTYPES
 from modelkiln_service.store.disk import Disk
 from modelkiln_service.store.remote import Remote
 from modelkiln_service.store.tiers import Store
 
 if TYPE_CHECKING:
     from modelkiln_service.server.builds import Builds
+    from modelkiln_service.server.describing import Describer
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelCompiler"]
 SERVICE_NAME: str = _DESCRIPTOR.full_name
@@ -76,6 +76,13 @@ class Service:
 
         return Builds(self.store, self.pools["build"], self._metrics)
 
+    @cached_property
+    def describer(self) -> Describer:
+        from modelkiln_service.server.describing import Describer
+
+        limits = self._settings.advertised_limits | {"max_reply_bytes": MAX_REPLY_BYTES}
+        return Describer(self._settings, self.pools["build"], limits)
+
     async def _compile(self, data: bytes, context: Context) -> None:
         from modelkiln_service.server.compiling import Compilation
         from modelkiln_service.server.preparing import prepare
@@ -89,19 +96,7 @@ class Service:
             await compilation.of_spec(data, await self.analyst.ask(prepare, data))
 
     async def _server_info(self, data: bytes, context: Context) -> bytes:
-        return await self.analyst.ask(_describe_server, b"")
-
-
-def _describe_server(data: bytes, workshop: Workshop) -> bytes:
-    from modelkiln_service.backends import FORMATS, versions
-
-    formats = [name for name, each in FORMATS.items() if each.is_installed()]
-    return pb.GetServerInfoResponse(
-        versions=versions(formats),
-        formats=formats,
-        dtypes=[dtype.value for dtype in WEIGHT_DTYPES],
-        limits=workshop.settings.advertised_limits | {"max_reply_bytes": MAX_REPLY_BYTES},
-    ).SerializeToString()
+        return await self.describer.describe()
 
 
 def _open_store(settings: Settings) -> Store:

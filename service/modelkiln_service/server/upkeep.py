@@ -21,13 +21,16 @@ _REGISTRY_SECONDS = 15
 _DISK_SECONDS = 60
 
 
-def start_upkeep(service: Service, metrics: Metrics) -> list[asyncio.Task[None]]:
+def start_upkeep(service: Service, metrics: Metrics, *, prewarm: bool) -> list[asyncio.Task[None]]:
     _export_state(service, metrics)
     chores: list[tuple[float, Callable[[], Awaitable[object]]]] = [
         (_REGISTRY_SECONDS, lambda: _survey_registry(service, metrics)),
         # Eviction spares blobs that are being read, and so can leave the cache over its size until they are closed.
         (_DISK_SECONDS, service.store.make_room),
     ]
+    if prewarm:
+        # So that the log says at once what cannot be built, and GetServerInfo need not wait behind a build.
+        chores.append((_REGISTRY_SECONDS, service.describer.unavailable_formats))
     if service.store.remote:
         chores.append((REST_SECONDS, service.store.remote.probe))
     return [asyncio.create_task(_repeat(seconds, chore)) for seconds, chore in chores]
