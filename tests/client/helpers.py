@@ -65,11 +65,11 @@ def closed_port():
 
 
 @contextmanager
-def serving(folder, *flags):
+def serving(folder, *flags, python=sys.executable):
     """Runs `modelkiln serve`, and yields the fields of its "listening" line."""
     folder.mkdir(exist_ok=True)
     log = folder / "server.log"
-    command = [sys.executable, "-m", "modelkiln", "serve", "--listen=127.0.0.1:0", "--no-prewarm", *map(str, flags)]
+    command = [python, "-m", "modelkiln", "serve", "--listen=127.0.0.1:0", "--no-prewarm", *map(str, flags)]
     with log.open("w") as stderr:
         server = subprocess.Popen([*command, f"--cache-dir={folder}"], stderr=stderr)
     try:

@@ -1,16 +1,32 @@
 """The distribution as a user installs it: in a new environment, away from the checkout."""
 
 import json
+import re
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.client.helpers import MISH, ROOT, run, succeed
+from tests.backends.support import LOADERS, assert_agrees
+from tests.client.helpers import MISH, ROOT, run, serving, succeed
 
 pytestmark = pytest.mark.integration
 
 GIT_URL = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older releases of pip want a host.
+PLUGGED = {
+    "hf": {
+        "modelkiln": 1,
+        "inputs": {"x": {"shape": ["B", "T"], "dtype": "int64"}},
+        "nodes": [{"type": "hf_causal_lm", "params": {"config": "GPT2Config", "n_layer": 1, "n_embd": 12}}],
+    },
+    "pyg": {
+        "modelkiln": 1,
+        "inputs": {"x": {"shape": ["N", 4]}, "edges": {"shape": [2, "E"], "dtype": "int64"}},
+        "nodes": [{"type": "pyg_gcn", "params": {"out_dim": 3}, "inputs": ["x", "edges"]}],
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +92,35 @@ def test_the_server_extra_compiles_from_a_wheel_and_from_git(wheel, weights, tmp
     full.pip("uninstall", "--yes", "modelkiln")
     full.install(f"modelkiln[server] @ {GIT_URL}")
     assert full.compiled_weights("--cache-dir", "from-git") == weights
+
+
+def declared_floors():
+    """The least release of each package that a server with every extra allows."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [each for name, listed in project["optional-dependencies"].items() if name != "dev" for each in listed]
+    others = [each for each in (*project["dependencies"], *extras) if not each.startswith("modelkiln")]
+    return dict(re.match(r"([\w-]+)>=([\d.]+)", each).groups() for each in others)
+
+
+def test_the_declared_floors_compile_every_format(wheel, weights, tmp_path):
+    oldest, floors = Environment(tmp_path), declared_floors()
+    # This torch, by links, since a copy is most of a gigabyte. constraints.txt keeps it at its floor.
+    floors["torch"] = torch.__version__
+    (packages,), ours = tmp_path.glob("venv/lib/*/site-packages"), Path(torch.__file__).parents[1]
+    for folder in (ours / "torch", ours / "torchgen", ours / "functorch", *ours.glob("torch-*.dist-info")):
+        (packages / folder.name).symlink_to(folder)
+    oldest.install(f"modelkiln[onnx,hf,pyg] @ {wheel}", *(f"{name}=={floor}" for name, floor in floors.items()))
+
+    others = ["-f", "python", "-f", "pt2", "-f", "onnx"]
+    assert oldest.compiled_weights(*others, "--cache-dir", "cache") == weights
+    assert {path.suffix for path in tmp_path.glob("out/model.*")} == {".safetensors", ".py", ".pt", ".pt2", ".onnx"}
+    inputs, model = torch.randn(3, 8), LOADERS["torchscript"](tmp_path / "out/model.pt")
+    for name in ("pt2", "onnx"):
+        assert_agrees(LOADERS[name](tmp_path / f"out/model.{name}"), model, [inputs])
+
+    for name, spec in PLUGGED.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(spec))
+        succeed(oldest.modelkiln, "compile", f"{name}.json", "-o", name, "--cache-dir", "cache", cwd=tmp_path)
+    succeed(oldest.modelkiln, "show", "mish.yaml", "-o", "mish.svg", "--cache-dir", "cache", cwd=tmp_path)
+    with serving(tmp_path / "server", python=oldest.python) as server:
+        assert oldest.compiled_weights("--server", server["address"]) == weights
