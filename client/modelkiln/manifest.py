@@ -51,6 +51,9 @@ class StoredTensor:
     aliases: list[str]
     """Other keys of the state dict that are this same tensor."""
     trainable: bool
+    """True for a parameter, even a frozen one, and False for a buffer."""
+    frozen: bool = False
+    """True for a parameter that a plugin makes with `requires_grad=False`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +89,8 @@ class Manifest:
     spec_json: str = field(repr=False)
     content: bytes = field(repr=False)
     """The file manifest.json."""
+    frozen_parameter_count: int = 0
+    """The part of `parameter_count` that is not trained."""
 
     @classmethod
     def read(cls, path: StrPath) -> Self:

@@ -97,7 +97,7 @@ class LayerDefinition(BaseModel):
 
     @abstractmethod
     def build(self, context: BuildContext) -> torch.nn.Module:
-        """A new module, in float32. It is cast to the model's dtype afterwards."""
+        """A new module, in float32. It is cast to the model's dtype afterwards, but for tensors that need their own."""
 
     def to_component(self) -> tuple[str, dict[str, Any]]:
         """The type and the params of a node that is this layer."""

@@ -143,6 +143,8 @@ class Report:
     weight_bytes: int = 0
     macs: Size = 0
     _get_graph: Callable[[], report_pb2.Report] | None = field(default=None, repr=False, compare=False)
+    frozen_parameter_count: int = 0
+    """The part of `parameter_count` that plugins make with `requires_grad=False`."""
 
     @classmethod
     def from_proto(cls, message: report_pb2.Report, with_nodes: Callable[[], report_pb2.Report] | None = None) -> Self:
@@ -157,6 +159,7 @@ class Report:
             parameter_count=message.parameter_count,
             weight_bytes=message.weight_bytes,
             macs=_size(message.macs),
+            frozen_parameter_count=message.frozen_parameter_count,
             _get_graph=with_nodes or (lambda: message),
         )
 

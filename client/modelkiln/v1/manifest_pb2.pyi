@@ -57,6 +57,7 @@ class Manifest(google.protobuf.message.Message):
     PLUGINS_FIELD_NUMBER: builtins.int
     PORTABLE_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    FROZEN_PARAMETER_COUNT_FIELD_NUMBER: builtins.int
     manifest_version: builtins.int
     """The version of this format: 1. Refuse a version that you do not know."""
     plan_digest: builtins.str
@@ -69,8 +70,11 @@ class Manifest(google.protobuf.message.Message):
     """As requested; empty for each format's default."""
     check_inputs: builtins.bool
     parameter_count: builtins.int
+    """As in Report: frozen parameters are included."""
     portable: builtins.bool
     """False if a plugin's own constructor made some weights: those bytes may differ on another CPU."""
+    frozen_parameter_count: builtins.int
+    """The part of `parameter_count` that is frozen. Read its absence from an older manifest.json as 0."""
     @property
     def checkpoint(self) -> global___CheckpointInfo:
         """Unset if all weights are seeded."""
@@ -127,9 +131,10 @@ class Manifest(google.protobuf.message.Message):
         plugins: collections.abc.Iterable[global___PluginInfo] | None = ...,
         portable: builtins.bool = ...,
         warnings: collections.abc.Iterable[modelkiln.v1.report_pb2.Diagnostic] | None = ...,
+        frozen_parameter_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "constraints", b"constraints", "dtype", b"dtype", "files", b"files", "inputs", b"inputs", "manifest_version", b"manifest_version", "mode", b"mode", "outputs", b"outputs", "parameter_count", b"parameter_count", "plan_digest", b"plan_digest", "plugins", b"plugins", "portable", b"portable", "renamed", b"renamed", "seed", b"seed", "spec_json", b"spec_json", "tensors", b"tensors", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "constraints", b"constraints", "dtype", b"dtype", "files", b"files", "frozen_parameter_count", b"frozen_parameter_count", "inputs", b"inputs", "manifest_version", b"manifest_version", "mode", b"mode", "outputs", b"outputs", "parameter_count", b"parameter_count", "plan_digest", b"plan_digest", "plugins", b"plugins", "portable", b"portable", "renamed", b"renamed", "seed", b"seed", "spec_json", b"spec_json", "tensors", b"tensors", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
 
 global___Manifest = Manifest
 
@@ -168,6 +173,7 @@ class StoredTensor(google.protobuf.message.Message):
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
     TRAINABLE_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its key in the state dict."""
     dtype: builtins.str
@@ -175,7 +181,9 @@ class StoredTensor(google.protobuf.message.Message):
     """From the start of model.safetensors. Elements are little-endian, in row-major order."""
     size_bytes: builtins.int
     trainable: builtins.bool
-    """True for a parameter, false for a buffer."""
+    """True for a parameter, even a frozen one, and false for a buffer."""
+    frozen: builtins.bool
+    """True for a parameter that a plugin makes with `requires_grad=False`. Read its absence as false."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -192,8 +200,9 @@ class StoredTensor(google.protobuf.message.Message):
         size_bytes: builtins.int = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         trainable: builtins.bool = ...,
+        frozen: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "dtype", b"dtype", "name", b"name", "offset_bytes", b"offset_bytes", "shape", b"shape", "size_bytes", b"size_bytes", "trainable", b"trainable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "dtype", b"dtype", "frozen", b"frozen", "name", b"name", "offset_bytes", b"offset_bytes", "shape", b"shape", "size_bytes", b"size_bytes", "trainable", b"trainable"]) -> None: ...
 
 global___StoredTensor = StoredTensor
 

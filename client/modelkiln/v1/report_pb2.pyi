@@ -58,14 +58,17 @@ class Report(google.protobuf.message.Message):
     NODES_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     RESULTS_FIELD_NUMBER: builtins.int
+    FROZEN_PARAMETER_COUNT_FIELD_NUMBER: builtins.int
     valid: builtins.bool
     """True if no diagnostic is an error. The model then runs on any input that has its shapes and meets its constraints."""
     parameter_count: builtins.int
-    """Trainable elements. A shared or tied tensor counts once."""
+    """The elements of all parameters, frozen ones included. A shared or tied tensor counts once."""
     weight_bytes: builtins.int
     """The bytes of all parameters and buffers."""
     name: builtins.str
     """The model's name, for people."""
+    frozen_parameter_count: builtins.int
+    """The part of `parameter_count` that plugins make with `requires_grad=False`. The rest is trained. Set only if `valid`."""
     @property
     def diagnostics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Diagnostic]:
         """Every mistake, in the order of the file. Nodes that only follow a failed one are not reported."""
@@ -108,9 +111,10 @@ class Report(google.protobuf.message.Message):
         nodes: collections.abc.Iterable[global___NodeInfo] | None = ...,
         name: builtins.str = ...,
         results: collections.abc.Iterable[global___Edge] | None = ...,
+        frozen_parameter_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["macs", b"macs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["constraints", b"constraints", "diagnostics", b"diagnostics", "inputs", b"inputs", "macs", b"macs", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "parameter_count", b"parameter_count", "results", b"results", "valid", b"valid", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["constraints", b"constraints", "diagnostics", b"diagnostics", "frozen_parameter_count", b"frozen_parameter_count", "inputs", b"inputs", "macs", b"macs", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "parameter_count", b"parameter_count", "results", b"results", "valid", b"valid", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___Report = Report
 

@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-FOLDER_NAME = "registry-v2"
+FOLDER_NAME = "registry-v3"
+"""Its number rises whenever an answer changes in form or meaning, so that older ones are never read."""
 
 _KEPT_IN_MEMORY = 4096
 _KEPT_IN_EACH_SHARD = 128

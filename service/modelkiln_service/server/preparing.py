@@ -115,6 +115,7 @@ def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, p
         outputs=write_tensors(plan.outputs),
         constraints=plan.constraints.describe(),
         parameter_count=plan.parameter_count,
+        frozen_parameter_count=plan.frozen_parameter_count,
         renamed=[manifest_pb2.Rename(original=path, renamed=key) for path, key in plan.renamed.items()],
         plugins=[manifest_pb2.PluginInfo(**plugin._asdict()) for plugin in plan.plugins],
         portable=plan.portable,
@@ -128,6 +129,7 @@ def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, p
             size_bytes=tensor.size_bytes,
             aliases=tensor.aliases,
             trainable=tensor.weight.trainable,
+            frozen=tensor.weight.frozen,
         )
     if request.HasField("checkpoint"):
         manifest.checkpoint.digest, manifest.checkpoint.partial = request.checkpoint.digest, request.checkpoint.partial

@@ -9,7 +9,8 @@ from modelkiln.v1 import spec_pb2
 from modelkiln_service.analysis.outline import Row, model_results, outline
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.server.workshop import Examined
-from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes.costs import Cost
 from modelkiln_service.spec.protobuf import write_value
 
 _MOST_UINT64 = (1 << 64) - 1
@@ -23,6 +24,8 @@ def write_report(examined: Examined, *, include_nodes: bool = False) -> pb.Repor
         report.outputs.extend(write_tensors(plan.outputs))
         report.constraints.extend(plan.constraints.describe())
         report.parameter_count = _count(plan.parameter_count)
+        # An invalid spec may be too large to list its tensors.
+        report.frozen_parameter_count = plan.frozen_parameter_count if examined.valid else 0
         report.weight_bytes = _count(plan.weight_bytes)
         report.macs.CopyFrom(_size(plan.macs))
         if include_nodes:
@@ -58,7 +61,7 @@ def write_tensors(tensors: Mapping[str, TensorType]) -> list[pb.TensorInfo]:
     ]
 
 
-def _size(size: Size) -> pb.Size:
+def _size(size: Cost) -> pb.Size:
     return pb.Size(value=size) if isinstance(size, int) and abs(size) < 1 << 63 else pb.Size(expression=str(size))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -33,17 +33,17 @@ class Sources:
             check_ties(checkpoint.path, self._match)
         self._overflowed: set[str] = set()
         self._constructed: dict[str, dict[str, Any]] = {}
-        self._awaited = Counter(
-            tensor.owner.key
-            for tensor in plan.tensors
-            if isinstance(tensor.weight.initialiser, Constructed) and tensor.name not in self._match.found
-        )
+        self._plugin_warnings: list[Diagnostic] = []
+        self._awaited: defaultdict[str, set[str]] = defaultdict(set)
+        for tensor in plan.tensors:
+            if isinstance(tensor.weight.initialiser, Constructed) and tensor.name not in self._match.found:
+                self._awaited[tensor.owner.key].add(tensor.weight.name)
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
         """Whole only once every tensor has been filled."""
         overflows = [overflow_warning(sorted(self._overflowed), self._dtype)] if self._overflowed else []
-        return (*self._match.warnings, *overflows)
+        return (*self._match.warnings, *self._plugin_warnings, *overflows)
 
     def filler(self, tensor: Tensor) -> Filler:
         if self._checkpoint and (copies := self._match.found.get(tensor.name)):
@@ -71,11 +71,14 @@ class Sources:
             library = plugin.library if (plugin := component.plugin()) else "torch"
             try:
                 with suspecting(Suspect(node.key, library, node.path)):
-                    self._constructed[node.key] = dict(component.constructed_tensors(seed, self._dtype))
+                    tensors, warnings = component.constructed_tensors(seed, self._dtype, self._awaited[node.key])
             except Problem as problem:
                 raise problem.in_build_of(node.path, node.step.node.origin) from None
+            self._constructed[node.key] = dict(tensors)
+            for warning in warnings:
+                self._plugin_warnings += warning.in_build_of(node.path, node.step.node.origin).diagnostics
         made = self._constructed[node.key].get(tensor.weight.name)
-        self._awaited[node.key] -= 1
+        self._awaited[node.key].remove(tensor.weight.name)
         if not self._awaited[node.key]:
             del self._constructed[node.key]
         if made is None or made.shape != tensor.weight.shape:

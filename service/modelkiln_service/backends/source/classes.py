@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Graph, Layer, Operation, Plan
+from modelkiln_service.analysis.plan import Graph, Layer, Operation, Plan, join
 from modelkiln_service.backends.source.forward import write_forward
 from modelkiln_service.backends.source.guards import guards_for
 from modelkiln_service.backends.source.members import (
@@ -25,6 +25,7 @@ from modelkiln_service.backends.source.members import (
     write_member,
 )
 from modelkiln_service.backends.source.names import Namer, member
+from modelkiln_service.catalog.casting import cast
 from modelkiln_service.code import Expr
 from modelkiln_service.shapes import DType
 
@@ -77,11 +78,11 @@ def _by_depth(root: Graph) -> list[list[Graph]]:
 
 def _finishing_touches(plan: Plan) -> list[ast.stmt]:
     """The cast comes before the sharing, since casting gives each holder of a buffer its own copy."""
-    statements = [] if plan.dtype is DType.FLOAT32 else code.statements("self.to(dtype)", dtype=plan.dtype)
-    for tensor in plan.tensors if statements else ():
-        if tensor.dtype.is_floating and tensor.dtype is not plan.dtype:
-            kept = code.expr("tensor.to(dtype)", tensor=member(tensor.name), dtype=tensor.dtype)
-            statements.append(assign_member(tensor.name, kept))
+    statements: list[ast.stmt] = []
+    if plan.dtype is not DType.FLOAT32:
+        layers = [(placed.key, placed.operation) for placed in plan.walk() if isinstance(placed.operation, Layer)]
+        keep = [join(key, name) for key, layer in layers for name in layer.component.uncast_tensors()]
+        statements.append(ast.Expr(cast(code.name("self"), plan.dtype, keep)))
     statements += [assign_member(alias, member(owner)) for alias, owner in plan.shared.items()]
     for alias, owner in plan.aliases.items():
         parts = alias.split(".")

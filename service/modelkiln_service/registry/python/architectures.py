@@ -6,8 +6,10 @@ Classes come from transformers' own tables, by exact name, so neither a request 
 from __future__ import annotations
 
 import inspect
+import json
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 from modelkiln_service import code
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, Problems, suggest
+from modelkiln_service.registry.python.precision import named_tensors
 
 # These say how a model was saved, or how to load and run it, and not what it is.
 _NOT_ARCHITECTURE = frozenset(
@@ -24,35 +27,85 @@ _NOT_ARCHITECTURE = frozenset(
     | {"model_type", "name_or_path", "return_dict", "task_specific_params", "torch_dtype", "torchscript"}
     | {"transformers_version", "transformers_weights"}
 )
+# A request may not change these, and the model should still have them.
+_KEPT_AS_SAVED = ("architectures", "model_type", "task_specific_params")
+_BUILT_IN_ATTENTION = ("eager", "sdpa")
 _REFUSED_IN_A_CONFIG = ("quantization_config", "use_pretrained_backbone", "use_timm_backbone")
 _POSITION_TABLE = re.compile(r"(.*\.)?(wpe|position_embeddings?|embed_positions)")
 _NOT_TENSORS = ("past_key_values", "logits_to_keep", "cache_position", "encoder_outputs")
 
 
 def describe(
-    base: str | Mapping[str, Any], overrides: Mapping[str, Any], *, causal_lm: bool, pretrained: bool
+    base: str | Mapping[str, Any],
+    generation: Mapping[str, Any] | None,
+    overrides: Mapping[str, Any],
+    *,
+    causal_lm: bool,
+    pretrained: bool,
 ) -> dict[str, Any]:
-    """`base` is a config class's name, or the content of a config.json."""
+    """`base` is a config class's name, or the content of a config.json; `generation`, of a generation_config.json."""
+    base, generation, overrides = json.loads(json.dumps([base, generation, overrides]), object_hook=_special_float)
     config_class = _config_class(base)
     saved = {} if isinstance(base, str) else _architecture_of(base)
-    original = config_class(**saved)
+    # A config's constructor changes the mappings that it is given.
+    original = config_class(**deepcopy(saved))
     _check_overrides(original, overrides, "")
     renamed = {original.attribute_map.get(key, key): value for key, value in overrides.items()}
     if "num_labels" in renamed:
         saved = {key: value for key, value in saved.items() if key not in ("id2label", "label2id")}
-    # A cache of keys and values is for generating, and here would only hold on to memory.
-    fields = _merged(saved | ({"use_cache": False} if hasattr(original, "use_cache") else {}), renamed)
-    config = config_class(**fields)
+    fields = _merged(saved, renamed)
+    config = config_class(**deepcopy(fields))
     model_class = _model_class(config, causal_lm)
+    if model_class.config_class is config.sub_configs.get("text_config"):  # The language model of a multimodal one.
+        original, config = original.text_config, config.text_config
+        fields = _architecture_of(config.to_dict())
     if pretrained and overrides:
         _check_weights_kept(model_class, original, config)
+    generates = pretrained and not isinstance(base, str) and model_class.can_generate()
     return {
-        "config_class": config_class.__name__,
+        "config_class": type(config).__name__,
         "model_class": model_class.__name__,
         "fields": fields,
+        "generation": _generation_fields(generation, dict(base), renamed) if generates else None,
         "ports": _ports(model_class),
         "positions": _most_tokens(model_class, config),
+        "caches": _caches(model_class, config),
     }
+
+
+def uncast_tensors(model_class: Any, config: Any, dtype: torch.dtype) -> list[str]:
+    """The parameters and buffers that `from_pretrained(dtype=dtype)` leaves in another floating dtype."""
+    with torch.device("meta"):
+        model = model_class._from_config(config, dtype=dtype)
+    globs = [*(model._keep_in_fp32_modules_strict or ())] if dtype.itemsize == 2 else []
+    globs += (model._keep_in_fp32_modules or ()) if dtype is torch.float16 else ()
+    listed = {name for name in model.state_dict() for glob in globs if re.search(glob.replace("*", ".*"), name)}
+    return [
+        name
+        for name, tensor in named_tensors(model).items()
+        if tensor.is_complex() or (tensor.is_floating_point() and (tensor.dtype is not dtype or name in listed))
+    ]
+
+
+def _special_float(mapping: dict[str, Any]) -> Any:
+    """transformers 5 writes `{"__float__": "Infinity"}`. Version 4 wrote the bare word, which `json` reads."""
+    is_tag = len(mapping) == 1 and mapping.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(mapping["__float__"]) if is_tag else mapping
+
+
+def _generation_fields(saved: Any, config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """As `from_pretrained` finds them: in their own file, or else among the config's fields, where they used to be."""
+    kind = transformers.GenerationConfig
+    generation = kind.from_model_config(config) if saved is None else kind.from_dict(saved)
+    generation.update(**overrides)
+    return {key: value for key, value in generation.to_diff_dict().items() if key != "transformers_version"}
+
+
+def _caches(model_class: Any, config: Any) -> bool:
+    """Whether `forward` can be told `use_cache=False`."""
+    parameters = inspect.signature(model_class.forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return "use_cache" in parameters or (takes_any and hasattr(config, "use_cache"))
 
 
 def _config_class(base: str | Mapping[str, Any]) -> Any:
@@ -79,10 +132,16 @@ def _architecture_of(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def _without_loading_fields(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _without_loading_fields(value) if isinstance(value, dict) and key.endswith("config") else value
+        key: _without_loading_fields(value) if _is_nested_config(key, value) else value
         for key, value in saved.items()
-        if key == "model_type" or (_is_architecture(key) and code.is_identifier(key))
+        if key in _KEPT_AS_SAVED
+        or (key == "attn_implementation" and value in _BUILT_IN_ATTENTION)
+        or (_is_architecture(key) and code.is_identifier(key))
     }
+
+
+def _is_nested_config(key: str, value: object) -> bool:
+    return isinstance(value, dict) and (key.endswith("config") or "model_type" in value)
 
 
 def _is_architecture(key: str) -> bool:
@@ -113,7 +172,7 @@ def _check_overrides(config: Any, overrides: Mapping[str, Any], within: str) -> 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in overrides.items():
-        is_nested = key.endswith("config") and isinstance(value, dict) and isinstance(base.get(key), dict)
+        is_nested = isinstance(value, dict) and _is_nested_config(key, base.get(key))
         merged[key] = _merged(base[key], value) if is_nested else value
     return merged
 
@@ -124,7 +183,8 @@ def _model_class(config: Any, causal_lm: bool) -> Any:
         kind = "causal language model" if causal_lm else "model"
         raise Problem(Code.INVALID_PARAM, f"has a {type(config).__name__}, for which transformers has no {kind}")
     found = table[type(config)]
-    return found[0] if isinstance(found, tuple | list) else found
+    choices = found if isinstance(found, tuple | list) else [found]
+    return next((each for each in choices if each.__name__ in (config.architectures or ())), choices[0])
 
 
 def _check_weights_kept(model_class: Any, original: Any, config: Any) -> None:

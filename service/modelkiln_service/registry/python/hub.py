@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from modelkiln_service.registry.summary import summary
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _WHOLE, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
 # How long a branch is taken to stay at the commit where it was last seen.
 _BRANCH_SECONDS = 3600
 
@@ -33,6 +35,7 @@ class Snapshot(NamedTuple):
     is_folder: bool
     config: dict[str, Any]
     has_safetensors: bool
+    generation_config: dict[str, Any] | None
 
 
 def resolve(host: Host, name: str, param: str) -> Snapshot:
@@ -56,13 +59,10 @@ def fetch_weights(snapshot: Snapshot) -> Path:
     """A folder that holds the model's safetensors."""
     if snapshot.is_folder:
         return Path(snapshot.name)
-    from huggingface_hub.errors import EntryNotFoundError
-
     with _fetching(snapshot.name):
-        try:
+        if _exists(snapshot.name, _WHOLE, snapshot.revision):
             return _download(snapshot.name, _WHOLE, snapshot.revision).parent
-        except EntryNotFoundError:
-            index = _download(snapshot.name, _SHARD_INDEX, snapshot.revision)
+        index = _download(snapshot.name, _SHARD_INDEX, snapshot.revision)
         for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
             if not shard.endswith(".safetensors"):
                 raise ValueError(f"its weights are in {shard}, which is not a safetensors file")
@@ -86,15 +86,17 @@ def _folder_snapshot(host: Host, folder: Path) -> Snapshot:
     def look() -> Snapshot | None:
         try:
             config = json.loads((folder / "config.json").read_bytes())
+            generation = folder / _GENERATION_CONFIG
+            generation_config = json.loads(generation.read_bytes()) if generation.exists() else None
         except (OSError, ValueError):
             return None
         # Reading gigabytes of weights would hold up validation, so they are known by their sizes and times.
         weights = [stamp[1:3] for stamp in stamps(map(str, sorted(folder.glob("model*.safetensors*"))))]
-        return Snapshot(str(folder), digest([config, weights])[:16], True, config, bool(weights))
+        return Snapshot(str(folder), digest([config, weights])[:16], True, config, bool(weights), generation_config)
 
     snapshot: Snapshot | None = host.watch(folder, look)
     if snapshot is None:
-        raise Problem(Code.PLUGIN_FAILED, "names a folder that has no readable config.json")
+        raise Problem(Code.PLUGIN_FAILED, f"names a folder whose config.json or {_GENERATION_CONFIG} cannot be read")
     return snapshot
 
 
@@ -104,7 +106,10 @@ def _hub_snapshot(host: Host, name: str, revision: str) -> Snapshot:
             config = _download(name, "config.json", revision)
             commit = config.parent.name
             has_safetensors = any(_exists(name, file, commit) for file in (_WHOLE, _SHARD_INDEX))
-            return Snapshot(name, commit, False, json.loads(config.read_bytes()), has_safetensors)
+            generation_config = None
+            if _exists(name, _GENERATION_CONFIG, commit):
+                generation_config = json.loads(_download(name, _GENERATION_CONFIG, commit).read_bytes())
+            return Snapshot(name, commit, False, json.loads(config.read_bytes()), has_safetensors, generation_config)
 
     period = 0 if _COMMIT.fullmatch(revision) else host.watch("period", lambda: time.time() // _BRANCH_SECONDS)
     return Snapshot(*host.ask(("snapshot", name, revision, period), find))
@@ -118,10 +123,17 @@ def _download(name: str, file: str, revision: str) -> Path:
 
 def _exists(name: str, file: str, commit: str) -> bool:
     from huggingface_hub import constants, file_exists, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError
 
     if isinstance(try_to_load_from_cache(name, file, revision=commit), str):
         return True
-    return not constants.HF_HUB_OFFLINE and file_exists(name, file, revision=commit)
+    try:
+        return not constants.HF_HUB_OFFLINE and file_exists(name, file, revision=commit)
+    except HfHubHTTPError as error:
+        # A mirror answers without the header by which the client knows a missing file.
+        if error.response.status_code != HTTPStatus.NOT_FOUND:
+            raise
+        return False
 
 
 @contextmanager

@@ -7,7 +7,7 @@ weights are fetched by the server, and only when weights are built.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -19,13 +19,30 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.python import hub
 from modelkiln_service.registry.python.arguments import check_arguments
-from modelkiln_service.registry.python.layer import Params, PythonLayer, checked, extra_version
+from modelkiln_service.registry.python.layer import FirstWeights, Params, PythonLayer, checked, extra_version
 from modelkiln_service.registry.summary import summary
 from modelkiln_service.shapes import DType, TensorType
 
 _CONFIG_CLASS = re.compile(r"\w+Config")
 _MODEL = "A hub id or a folder that the server allows. Its weights are used."
 _CONFIG = "A config class such as GPT2Config, or a hub id or a folder that the server allows. Weights are random."
+# What a model with a second half needs besides its main input.
+_SECOND_INPUTS = ("decoder_input_ids", "input_ids", "pixel_values", "input_features", "input_values")
+_OF_AN_ABSENT_INPUT = re.compile(r"\b(None|NoneType|specify|specified|provide|provided)\b")
+
+_CONFIGURED = code.helper(
+    "_configured",
+    '''
+    def _configured(model, dtype, generation_config=None):
+        """Gives a model its dtype and generation config, as loading it with transformers would."""
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                module.config.dtype = dtype
+        if generation_config is not None:
+            model.generation_config = transformers.GenerationConfig.from_dict(generation_config)
+        return model
+    ''',
+)
 
 
 class _Overridable(Params):
@@ -76,33 +93,51 @@ class HuggingFace(PythonLayer):
         return cls.model_construct(
             given=named | ({"overrides": overrides} if overrides else {}),
             source=Plugin("transformers", "transformers", f"{version}+{snapshot.revision}" if snapshot else version),
-            architecture=cls._architecture(snapshot.config if snapshot else name, overrides, bool(pretrained), version),
+            architecture=cls._architecture(snapshot.config if snapshot else name, overrides, pretrained, version),
             pretrained=pretrained,
         )
 
     @classmethod
-    def _architecture(cls, base: Any, overrides: Mapping[str, Any], pretrained: bool, version: str) -> Any:
+    def _architecture(cls, base: Any, overrides: Mapping[str, Any], weights: hub.Snapshot | None, version: str) -> Any:
+        generation, pretrained = weights.generation_config if weights else None, weights is not None
+
         def find() -> object:
             from modelkiln_service.registry.python import architectures, running
 
             try:
                 with hub.offline(), running.quietly():
-                    return architectures.describe(base, overrides, causal_lm=cls.causal_lm, pretrained=pretrained)
+                    return architectures.describe(
+                        base, generation, overrides, causal_lm=cls.causal_lm, pretrained=pretrained
+                    )
             except Problem:
                 raise
             except Exception as error:
                 raise Problem(Code.INVALID_PARAM, f"has a config that fails: {summary(error)}") from None
 
-        return cls.host.ask(("architecture", version, base, overrides, cls.causal_lm, pretrained), find)
+        return cls.host.ask(("architecture", version, base, generation, overrides, cls.causal_lm, pretrained), find)
 
     def ports(self) -> tuple[Port, ...]:
         return tuple(Port(*port) for port in self.architecture["ports"])
 
     def creation(self) -> Expr:
-        return code.call(code.imported("transformers", self.architecture["model_class"]), [self._config()])
+        return code.call(self._class(), [self._config()])
+
+    def constructor(self, dtype: DType) -> Expr:
+        generation = self.architecture["generation"]
+        return code.call(
+            _CONFIGURED, [super().constructor(dtype), dtype, *([] if generation is None else [generation])]
+        )
 
     def invocation(self, call: Call) -> Expr:
-        return code.call(call.module, (), call.inputs)
+        # A cache of keys and values is for `generate`, and here would only hold on to memory.
+        return code.call(
+            call.module, (), {**call.inputs, **({"use_cache": False} if self.architecture["caches"] else {})}
+        )
+
+    def library_keeps(self, dtype: DType) -> list[str]:
+        from modelkiln_service.registry.python import architectures, running
+
+        return architectures.uncast_tensors(*running.evaluated(code.literal([self._class(), self._config(), dtype])))
 
     def sealed(self) -> AbstractContextManager[object]:
         return hub.offline()
@@ -118,22 +153,35 @@ class HuggingFace(PythonLayer):
         try:
             return super().infer(site)
         except Problem as problem:
-            if Port("decoder_input_ids", optional=True) in self.ports() and "decoder_input_ids" not in site.inputs:
-                problem.hint = "it has a decoder too: wire decoder_input_ids"
-            raise
+            raise self._unwired_port(problem, site) or problem from None
 
-    def first_weights(self, dtype: DType) -> Mapping[str, Any]:
+    def first_weights(self, dtype: DType, needed: Collection[str]) -> FirstWeights:
         if self.pretrained is None:
-            return super().first_weights(dtype)
-        from modelkiln_service.registry.python import running
+            return super().first_weights(dtype, needed)
+        from modelkiln_service.registry.python import pretrained, running
 
         folder = hub.fetch_weights(self.pretrained)
-        model_class = running.evaluated(code.imported("transformers", self.architecture["model_class"]))
         with hub.offline(), running.quietly():
-            config, torch_dtype = running.evaluated(self._config()), running.evaluated(code.literal(dtype))
-            model = model_class.from_pretrained(folder, config=config, dtype=torch_dtype, use_safetensors=True)
-        tensors: Mapping[str, Any] = model.to(torch_dtype).state_dict()
-        return tensors
+            model_class, config, torch_dtype = running.evaluated(code.literal([self._class(), self._config(), dtype]))
+            weights = [weight for weight in self.weights() if weight.name in needed]
+            return pretrained.read(model_class, config, folder, torch_dtype, weights)
+
+    def _unwired_port(self, failure: Problem, site: Site) -> Problem | None:
+        """Every input of `forward` has a default, so only the model's failure shows that one is needed."""
+        if failure.code not in (Code.SHAPE_MISMATCH, Code.PLUGIN_FAILED) or not _OF_AN_ABSENT_INPUT.search(
+            failure.message
+        ):
+            return None
+        unwired = [port.name for port in self.ports() if port.name not in site.inputs]
+        named = [port for port in unwired if port in re.findall(r"\w+", failure.message) and "embeds" not in port]
+        if not (ports := named or [port for port in _SECOND_INPUTS if port in unwired]):
+            return None
+        wires = ", ".join(f"{port}: ..." for port in (next(iter(site.inputs)), ports[0]))
+        message = f"needs the input {ports[0]}, and without it {failure.message}"
+        return Problem(Code.WRONG_INPUTS, message, f"wire it by name: inputs: {{{wires}}}", expected=ports[0])
+
+    def _class(self) -> Expr:
+        return code.imported("transformers", self.architecture["model_class"])
 
     def _config(self) -> Expr:
         config_class = code.imported("transformers", self.architecture["config_class"])

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import ast
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from modelkiln_service import code
+from modelkiln_service.catalog.attention_code import unfused
+from modelkiln_service.catalog.casting import cast
 from modelkiln_service.catalog.component import Call, Component, Layout, Plugin, Port, Site, param_problems
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.code import Expr
@@ -27,7 +29,7 @@ from modelkiln_service.registry.python.probe import Probe, Types, read_probe, re
 from modelkiln_service.registry.python.signatures import Signature
 from modelkiln_service.registry.roles import Role
 from modelkiln_service.registry.summary import summary
-from modelkiln_service.shapes import DType, Shape, Size, TensorType, substitute
+from modelkiln_service.shapes import DType, Shape, Size, TensorType, costs, substitute
 
 _PICKERS = {
     "key": code.helper(
@@ -52,6 +54,8 @@ class Params(BaseModel):
 
 
 Checked = TypeVar("Checked", bound=Params)
+FirstWeights = tuple[Mapping[str, Any], list[Problem]]
+"""A state dict, and warnings about it."""
 
 
 class PythonLayer(Component):
@@ -116,6 +120,10 @@ class PythonLayer(Component):
         """Names for the tensors of a tuple that it returns."""
         return ()
 
+    def library_keeps(self, dtype: DType) -> Sequence[str] | None:
+        """The tensors that its library does not cast to `dtype`, or None to find them by trial. It may import."""
+        return None
+
     def sealed(self) -> AbstractContextManager[object]:
         """Entered whenever the module is made."""
         return nullcontext()
@@ -127,7 +135,14 @@ class PythonLayer(Component):
         for demand in probed.demands:
             if not (needed := demand.given(sizes)).impose(site.constraints):
                 raise Problem(Code.SHAPE_MISMATCH, f"needs {needed}, which cannot hold", port=next(iter(inputs)))
-        site.macs += substitute(probed.macs, sizes)
+        # NumPy makes float64 without being asked, and to round that to float32 is usual.
+        if probed.rounded and site.dtype.size_bytes < DType.FLOAT32.size_bytes:
+            message = f"has {probed.rounded[0]} rounded to {site.dtype}, since its results would otherwise change dtype"
+            hint = "to keep its precision, cast what `forward` computes from it to the input's dtype"
+            site.warnings.append(Problem(Code.ROUNDED_TENSOR, message, hint))
+        if probed.backward_failure:
+            site.warnings.append(Problem(Code.NO_DERIVATIVE, f"cannot be trained: {probed.backward_failure}"))
+        site.macs = costs.rewrite(probed.macs, lambda size: substitute(size, sizes), site.constraints)
         return with_sizes(probed.outputs, sizes)
 
     def weights(self) -> Iterable[Weight]:
@@ -135,7 +150,11 @@ class PythonLayer(Component):
 
     def constructor(self, dtype: DType) -> Expr:
         """A model in another dtype is cast as a whole. A module may hold float64 too, as a tensor from NumPy is."""
-        return code.expr("module.float()", module=self.creation()) if dtype is DType.FLOAT32 else self.creation()
+        made = cast(self.creation(), dtype, self.uncast_tensors()) if dtype is DType.FLOAT32 else self.creation()
+        return unfused(made, subclasses=True) if self.probed and self.probed.attends else made
+
+    def uncast_tensors(self) -> Sequence[str]:
+        return self.probed.kept if self.probed else ()
 
     def call(self, call: Call) -> Expr:
         if self.probed and (picker := _PICKERS.get(self.probed.access)):
@@ -145,24 +164,24 @@ class PythonLayer(Component):
     def layout(self, outputs: Iterable[str]) -> Layout:
         return self.probed.layout if self.probed else super().layout(outputs)
 
-    def constructed_tensors(self, seed: int, dtype: DType) -> Mapping[str, Any]:
+    def constructed_tensors(self, seed: int, dtype: DType, needed: Collection[str] = ()) -> FirstWeights:
         from modelkiln_service.registry.python import running
 
         try:
             with running.seeded(seed):
-                return self.first_weights(dtype)
+                return self.first_weights(dtype, needed)
         except (Problem, MemoryError):
             raise
         except (Exception, SystemExit) as error:
             message = f"could not be made by the library {self.source.library}: {summary(error, self._packages())}"
             raise Problem(Code.PLUGIN_FAILED, message) from error
 
-    def first_weights(self, dtype: DType) -> Mapping[str, Any]:
+    def first_weights(self, dtype: DType, needed: Collection[str]) -> FirstWeights:
         """The state dict of a new module. The global generators are seeded by now."""
         from modelkiln_service.registry.python import running
 
         with self.sealed():
-            return running.make(self.creation(), dtype).state_dict()
+            return running.make(self.creation(), dtype, self.uncast_tensors()).state_dict(), []
 
     def _packages(self) -> tuple[str]:
         return (self.source.module.partition(".")[0],)
@@ -179,7 +198,7 @@ class PythonLayer(Component):
             subject = Subject(constructor, call, self.input_types, site.dtype, self.declared_outputs())
             prober = Prober(subject, sizes, site.constraints, self.declared_shape, self._packages())
             with self.sealed(), suspecting(Suspect(digest(question), self.source.library)):
-                return write_probe(prober.probe(trace=self.is_worth_tracing))
+                return write_probe(prober.probe(self.is_worth_tracing, lambda: self.library_keeps(site.dtype)))
 
         subject = [
             self.source,

@@ -69,6 +69,14 @@ class Probe:
     weights: tuple[Weight, ...]
     demands: tuple[Demand, ...]
     macs: Size
+    attends: bool
+    """Whether it holds torch's own attention layers."""
+    kept: tuple[str, ...]
+    """The parameters and buffers that are not cast to the model's dtype."""
+    rounded: tuple[str, ...]
+    """Those that the module gave a wider dtype on purpose, and that had to be cast all the same."""
+    backward_failure: str
+    """Why its parameters cannot be trained; empty if nothing showed that they cannot."""
 
 
 def rename_sizes(inputs: Types, constraints: Constraints) -> tuple[dict[str, TensorType], dict[str, Size]]:
@@ -92,9 +100,13 @@ def write_probe(probe: Probe) -> dict[str, Any]:
         "outputs": {port: [list(map(_write_size, t.shape)), t.dtype] for port, t in probe.outputs.items()},
         "layout": probe.layout,
         "access": probe.access,
-        "weights": [[w.name, w.shape, w.trainable, w.dtype, w.aliases] for w in probe.weights],
+        "weights": [[w.name, w.shape, w.trainable, w.dtype, w.aliases, w.frozen] for w in probe.weights],
         "demands": [[relation, _write_size(left), _write_size(right)] for relation, left, right in probe.demands],
         "macs": _write_size(probe.macs),
+        "attends": probe.attends,
+        "kept": probe.kept,
+        "rounded": probe.rounded,
+        "backward_failure": probe.backward_failure,
     }
 
 
@@ -104,11 +116,22 @@ def read_probe(data: Mapping[str, Any]) -> Probe:
         for port, (shape, dtype) in data["outputs"].items()
     }
     weights = tuple(
-        Weight(name, tuple(shape), Constructed(), trainable, dtype and DType(dtype), aliases=tuple(aliases))
-        for name, shape, trainable, dtype, aliases in data["weights"]
+        Weight(name, tuple(shape), Constructed(), trainable, dtype and DType(dtype), None, tuple(aliases), frozen)
+        for name, shape, trainable, dtype, aliases, frozen in data["weights"]
     )
     demands = tuple(Demand(relation, _read_size(left), _read_size(right)) for relation, left, right in data["demands"])
-    return Probe(outputs, _read_layout(data["layout"]), data["access"], weights, demands, _read_size(data["macs"]))
+    return Probe(
+        outputs,
+        _read_layout(data["layout"]),
+        data["access"],
+        weights,
+        demands,
+        _read_size(data["macs"]),
+        data["attends"],
+        tuple(data["kept"]),
+        tuple(data["rounded"]),
+        data["backward_failure"],
+    )
 
 
 def _read_layout(data: Any) -> Layout:

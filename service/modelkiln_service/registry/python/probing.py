@@ -8,7 +8,8 @@ sizes must follow a simple rule, or the one that its author declared.
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -17,8 +18,10 @@ from pydantic import ValidationError
 from modelkiln_service.catalog.component import param_problems
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.python import symbolic
+from modelkiln_service.registry.python.examples import Recipe, recipes
 from modelkiln_service.registry.python.guards import Experiments, Unexplained
-from modelkiln_service.registry.python.probe import Demand, Probe, with_sizes
+from modelkiln_service.registry.python.precision import most_kept
+from modelkiln_service.registry.python.probe import Demand, Probe, Types, with_sizes
 from modelkiln_service.registry.python.results import Result
 from modelkiln_service.registry.python.running import Run, Subject, Trace, Values, quietly, seeded
 from modelkiln_service.registry.summary import summary
@@ -30,6 +33,8 @@ _TRACING_SIZES = ((4, 16, 24, 40, 56), (6, 96, 192, 288, 480), (2, 3, 4, 5, 6), 
 # For what shrinks its input a great deal, as a network on raw audio does.
 _LONG_SIZES = (2, 6720)
 _SAMPLING_SIZES = ((3, 13, 11, 17, 19), (4, 16, 24, 20, 28), (7, 31, 29, 23, 37))
+_SMALL_SIZES = range(1, 17)
+_MOST_REAL_WEIGHT_BYTES = 512 << 20
 _NO_FAULT_OF_THE_INPUT = (AttributeError, NameError, ImportError, OSError, SystemExit)
 _FIX_SIZES = "give its inputs fixed sizes"
 
@@ -53,38 +58,131 @@ class Prober:
         self._declare = declare
         self._packages = packages
 
-    def probe(self, *, trace: bool) -> Probe:
+    def probe(self, trace: bool, library_keeps: Callable[[], Sequence[str] | None]) -> Probe:
+        """`library_keeps` names the tensors that are not to be cast, or gives None if they must be found by trial."""
         with quietly(), seeded(0):
-            try:
-                weights, declared = self._subject.weights, self._declare()
-            except Problem:
-                raise
-            except (Exception, SystemExit) as error:
-                raise _construction_problem(error, summary(error, self._packages)) from None
-            traced = self._trace() if trace else None
-            runs, demands = self._experiment(*traced) if traced else (self._sample(declared), [])
-            first = runs[0].result
-            outputs = {
-                port: TensorType(self._shape(port, runs, traced, None if index else declared), dtype)
-                for index, (port, dtype) in enumerate(first.dtypes.items())
-            }
-            if self._subject.can_run_for_real(runs[0].values):
-                self._check_conduct(runs[0])
-        return Probe(
-            outputs, first.layout, first.access, weights, tuple(demands), _macs(traced[0], runs) if traced else 0
-        )
+            with self._constructing():
+                kept = library_keeps()
+            return self._probe_and_choose_casts(trace) if kept is None else self._probe(kept, trace)[0]
 
-    def _check_conduct(self, run: Run) -> None:
+    def _probe_and_choose_casts(self, trace: bool) -> Probe:
+        """A tensor is spared if the results then have the same dtypes, or if the module runs in no other way."""
+        with self._constructing():
+            tables = self._subject.tables()
+        try:
+            probe, values = self._probe(tables.complex, trace)
+        except Problem as problem:
+            if tables.deliberate:
+                with suppress(Problem):
+                    return self._probe(tables.complex + tables.deliberate, trace)[0]
+            raise problem from None
+        forms = self._forms(tables.complex, values) if tables.rounded else []
+        kept = most_kept(
+            tables.rounded, lambda names: any(forms) and self._forms(tables.complex + names, values) == forms
+        )
+        self._subject = replace(self._subject, kept=tables.complex + kept)
+        rounded = tuple(name for name in tables.rounded if name in tables.deliberate and name not in kept)
+        weights = self._subject.weights if kept else probe.weights
+        return replace(probe, weights=weights, kept=tuple(self._subject.kept), rounded=rounded)
+
+    def _forms(self, kept: Sequence[str], values: Values) -> list[object]:
+        """Of the results in evaluation and then in training, as far as the module runs with these tensors spared."""
+        self._subject, forms = replace(self._subject, kept=kept), []
+        with suppress(Exception, SystemExit):
+            if not self._subject.can_run_for_real(values):
+                return [self._subject.trace(values, symbolic=False).result.form]
+            recipe, result = next(self._real_runs(values))
+            forms.append(result.form)
+            forms.append([tensor.dtype for tensor in self._subject.run_in_training(values, recipe)[1]])
+        return forms
+
+    def _probe(self, kept: Sequence[str], trace: bool) -> tuple[Probe, Values]:
+        """With sizes at which the module runs."""
+        self._subject = replace(self._subject, kept=kept)
+        with self._constructing():
+            weights, declared = self._subject.weights, self._declare()
+        traced = self._trace() if trace else None
+        runs, demands = self._experiment(*traced) if traced else (self._sample(declared), [])
+        values, first = runs[0]
+        outputs = {
+            port: TensorType(self._shape(port, runs, traced, None if index else declared), dtype)
+            for index, (port, dtype) in enumerate(first.dtypes.items())
+        }
+        backward_failure = ""
+        if self._subject.can_run_for_real(values):
+            recipe = next(self._real_runs(values))[0]
+            self._check_conduct(runs[0], recipe)
+            backward_failure = self._backward_failure(values, recipe)
+            if trace and not traced:
+                self._check_other_data(runs[0], list(outputs)[declared is not None :])
+                demands = list(self._least_sizes(outputs))
+        macs, attends = _macs(traced[0], runs) if traced else 0, self._subject.attends()
+        return Probe(
+            outputs,
+            first.layout,
+            first.access,
+            weights,
+            tuple(demands),
+            macs,
+            attends,
+            tuple(kept),
+            (),
+            backward_failure,
+        ), values
+
+    @contextmanager
+    def _constructing(self) -> Iterator[None]:
+        try:
+            yield
+        except Problem:
+            raise
+        except (Exception, SystemExit) as error:
+            raise _construction_problem(error, summary(error, self._packages)) from None
+
+    def _check_other_data(self, run: Run, ports: Sequence[str]) -> None:
+        """Random bits nearly always hold a 1, so `x[:, :lengths.max()]` would otherwise seem to have a fixed size."""
+        for _, result in self._real_runs(run.values):
+            if changed := [port for port in ports if result.shapes.get(port) != run.result.shapes[port]]:
+                hint = "take the size from an input's shape or from a param, as pad_packed_sequence's total_length does"
+                raise Problem(Code.PLUGIN_FAILED, f"gives {changed[0]} a size that depends on the data", hint)
+
+    def _least_sizes(self, outputs: Types) -> Iterator[Demand]:
+        """A module that cannot be traced leaves no guards, so each symbol is tried from 1 upwards."""
+        usual = [_SAMPLING_SIZES[0][min(index, len(_SAMPLING_SIZES[0]) - 1)] for index in range(len(self._sizes))]
+        for index, name in enumerate(self._sizes):
+            has_failed = False
+            for size in _SMALL_SIZES:
+                values = self._example([*usual[:index], size, *usual[index + 1 :]])
+                with suppress(Problem):
+                    shapes = {port: tensor.shape for port, tensor in with_sizes(outputs, values).items()}
+                    if next(self._real_runs(values))[1].shapes == shapes:
+                        yield from [Demand(">=", symbol(name), values[name])] if has_failed else []
+                        break
+                has_failed = True
+
+    def _backward_failure(self, values: Values, recipe: Recipe) -> str:
+        """Why its own parameters cannot be trained, if they cannot."""
+        if not any(weight.trainable and not weight.frozen for weight in self._subject.weights):
+            return ""
+        try:
+            for tensor in self._subject.run_in_training(values, recipe)[1]:
+                if tensor.requires_grad:
+                    tensor.sum().backward(retain_graph=True)  # type: ignore[no-untyped-call]
+        except (Exception, SystemExit) as error:
+            return f"on {self._inputs(values)}, {summary(error, self._packages)}"
+        return ""
+
+    def _check_conduct(self, run: Run, recipe: Recipe) -> None:
         """Two ways to pass every run so far, and still give a broken model. A check that cannot run shows nothing."""
         problems = []
         with suppress(Exception, SystemExit):
-            in_training = self._subject.layout_in_training(run.values)
+            in_training = self._subject.run_in_training(run.values, recipe)[0]
             # More keys in training, such as a loss, do no harm: ports are picked by name.
             if run.result.access == "position" and in_training != run.result.layout:
                 message = "returns other results in training than in evaluation, so a model could not unpack them"
                 problems.append(Problem(Code.PLUGIN_FAILED, message, "return the same tensors in both modes"))
         with suppress(Exception, SystemExit):
-            if not self._subject.is_held_by_its_state_dict(run.values):
+            if not self._subject.is_held_by_its_state_dict(run.values, recipe):
                 message = "keeps random values outside its state dict, so no two copies of the model would agree"
                 hint = "keep them in a persistent buffer (register_buffer), and make any view of a weight in forward"
                 problems.append(Problem(Code.PLUGIN_FAILED, message, hint))
@@ -125,7 +223,7 @@ class Prober:
             if result := self._checked_for_real(values):
                 runs.append(Run(values, result))
             elif declared is None:
-                runs.append(Run(values, self._attempt(values, lambda v: self._subject.trace(v, symbolic=False).result)))
+                runs.append(Run(values, self._run_large(values)))
             else:
                 shape = tuple(evaluate(size, values) for size in declared)
                 port = next(iter(self._subject.output_names), "output")
@@ -137,23 +235,43 @@ class Prober:
 
     def _checked_for_real(self, values: Values) -> Result | None:
         """Fake tensors let some mistakes through, such as an integer input to a Linear."""
-        if not self._subject.can_run_for_real(values):
-            return None
-        if any(tensor.optional for tensor in self._subject.inputs.values()):
-            self._attempt(values, lambda values: self._subject.run_for_real(values, leave_out_optional=True))
-        return self._attempt(values, self._subject.run_for_real)
+        return next(self._real_runs(values))[1] if self._subject.can_run_for_real(values) else None
 
-    def _attempt(self, values: Values, run: Callable[[Values], Result]) -> Result:
+    def _real_runs(self, values: Values) -> Iterator[tuple[Recipe, Result]]:
+        """One for each recipe for example inputs that the module accepts. Raises if it accepts none."""
+        tried, failures = recipes(self._subject.inputs), []
+        for recipe in tried:
+            try:
+                result = self._subject.run_for_real(values, recipe)
+            except Problem:
+                raise
+            except (Exception, SystemExit) as error:
+                failures.append(self._failure(values, error))
+            else:
+                yield recipe, result
+        if len(failures) == len(tried):
+            # The second recipe suits the most modules, so its failure is the least likely to be the example's fault.
+            raise failures[:2][-1]
+
+    def _run_large(self, values: Values) -> Result:
+        """On fake tensors. If that fails, perhaps for want of data, it is worth more memory to run it for real."""
         try:
-            return run(values)
+            return self._subject.trace(values, symbolic=False).result
         except Problem:
             raise
         except (Exception, SystemExit) as error:
-            message = f"fails on {self._inputs(values)}: {summary(error, self._packages)}"
-            if isinstance(error, _NO_FAULT_OF_THE_INPUT):
-                raise Problem(Code.PLUGIN_FAILED, message) from None
-            hint = f"if it needs particular sizes, {_FIX_SIZES}" if self._sizes else ""
-            raise Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._subject.inputs), "")) from None
+            failure = self._failure(values, error)
+        self._subject = replace(self._subject, real_weight_bytes=_MOST_REAL_WEIGHT_BYTES)
+        if result := self._checked_for_real(values):
+            return result
+        raise failure
+
+    def _failure(self, values: Values, error: BaseException) -> Problem:
+        message = f"fails on {self._inputs(values)}: {summary(error, self._packages)}"
+        if isinstance(error, _NO_FAULT_OF_THE_INPUT):
+            return Problem(Code.PLUGIN_FAILED, message)
+        hint = f"if it needs particular sizes, {_FIX_SIZES}" if self._sizes else ""
+        return Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._subject.inputs), ""))
 
     def _shape(self, port: str, runs: list[Run], traced: tuple[Trace, Values] | None, declared: Shape | None) -> Shape:
         if declared is not None:

@@ -11,11 +11,10 @@ import logging
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy
@@ -23,17 +22,21 @@ import torch
 from torch import nn
 
 from modelkiln_service import code
+from modelkiln_service.catalog.casting import cast
+from modelkiln_service.catalog.component import Layout
 from modelkiln_service.catalog.initialisers import Constructed, Weight
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.registry.python.examples import Recipe, examples
 from modelkiln_service.registry.python.macs import MacCounter
+from modelkiln_service.registry.python.precision import Tables, find_tables
 from modelkiln_service.registry.python.probe import Types
 from modelkiln_service.registry.python.results import Result, describe, dtype_of, plain_size, unpack
+from modelkiln_service.registry.python.strictness import Strictness
 from modelkiln_service.shapes import DType, evaluate
 
 Values = Mapping[str, int]
 
-_REAL_WEIGHT_BYTES = 64 << 20
 _REAL_INPUT_ELEMENTS = 1 << 22
 
 
@@ -60,11 +63,19 @@ class Subject:
     dtype: DType
     output_names: tuple[str, ...]
     """For the results, in order, if the module does not name them."""
+    kept: Sequence[str] = ()
+    """The parameters and buffers that are not cast to `dtype`."""
+    real_weight_bytes: int = 64 << 20
+    """A module with more is run only on fake tensors."""
+
+    def tables(self) -> Tables:
+        with torch.device(self._weightless_device):
+            return find_tables(lambda: construct(self.constructor), self.dtype)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         owners: dict[int, tuple[Any, list[str]]] = {}
-        for name, tensor in self._weightless().state_dict(keep_vars=True).items():
+        for name, tensor in self._inspected.state_dict(keep_vars=True).items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 raise Problem(Code.PLUGIN_FAILED, f"has {name} in its state dict, which is not a plain tensor")
             if nn.parameter.is_lazy(tensor):
@@ -77,32 +88,42 @@ class Subject:
                 tuple(tensor.shape),
                 Constructed(),
                 isinstance(tensor, nn.Parameter),
-                None if tensor.is_floating_point() else dtype_of(tensor, name),
+                None if tensor.dtype is getattr(torch, self.dtype) else dtype_of(tensor, name),
                 aliases=tuple(aliases),
+                frozen=isinstance(tensor, nn.Parameter) and not tensor.requires_grad,
             )
             for tensor, (name, *aliases) in owners.values()
         )
 
+    def attends(self) -> bool:
+        kinds = nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder
+        return any(isinstance(module, kinds) for module in self._inspected.modules())
+
     def can_run_for_real(self, values: Values) -> bool:
         weight_count = sum(math.prod(weight.shape) for weight in self.weights)
         elements = sum(evaluate(tensor.numel, values) for tensor in self.inputs.values())
-        return weight_count * self.dtype.size_bytes <= _REAL_WEIGHT_BYTES and elements <= _REAL_INPUT_ELEMENTS
+        return weight_count * self.dtype.size_bytes <= self.real_weight_bytes and elements <= _REAL_INPUT_ELEMENTS
 
-    def run_for_real(self, values: Values, *, leave_out_optional: bool = False) -> Result:
-        return describe(self._run(self._real, self._examples(values, leave_out_optional)), self.output_names)
+    def run_for_real(self, values: Values, recipe: Recipe) -> Result:
+        """Also without its optional inputs, if it has any."""
+        if any(tensor.optional for tensor in self.inputs.values()):
+            pairs = zip(self.inputs.values(), examples(self.inputs, values, recipe), strict=True)
+            self._run(self._real, [None if tensor.optional else example for tensor, example in pairs])
+        return describe(self._run(self._real, examples(self.inputs, values, recipe)), self.output_names)
 
-    def layout_in_training(self, values: Values) -> object:
-        return unpack(self._run(make(self.constructor, self.dtype).train(), self._examples(values)), self.output_names)[
-            0
-        ]
+    def run_in_training(self, values: Values, recipe: Recipe) -> tuple[Layout, list[torch.Tensor]]:
+        """The tensors require gradients where the module's own parameters do."""
+        returned = self._run(self._make().train(), examples(self.inputs, values, recipe), gradients=True)
+        layout, _, tensors = unpack(returned, self.output_names)
+        return layout, list(tensors.values())
 
-    def is_held_by_its_state_dict(self, values: Values) -> bool:
+    def is_held_by_its_state_dict(self, values: Values, recipe: Recipe) -> bool:
         """Whether a module that is made under another seed, and given this one's state, then computes the same."""
-        tensors = self._examples(values)
+        tensors = examples(self.inputs, values, recipe)
 
         def results(seed: int, state: Mapping[str, Any]) -> list[torch.Tensor]:
             with seeded(seed):
-                module = make(self.constructor, self.dtype).eval()
+                module = self._make().eval()
             # As builds and clients give a module its weights: in new memory, and past any hook of load_state_dict.
             for name, tensor in module.state_dict(keep_vars=True).items():
                 tensor.data = state[name].clone()
@@ -113,20 +134,6 @@ class Subject:
         first = results(1, state)
         # One that does not even agree with itself has a generator of its own, and is meant to be random.
         return _alike(first, results(2, state)) or not _alike(first, results(1, state))
-
-    def _examples(self, values: Values, leave_out_optional: bool = False) -> list[Any]:
-        # Integers are likely to be indices, and must then be less than every size.
-        above = 1 if 1 in values.values() else 2
-
-        def example(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-            return (torch.randn(shape) if dtype.is_floating_point else torch.randint(above, shape)).to(dtype)
-
-        return [
-            None
-            if tensor.optional and leave_out_optional
-            else example([evaluate(size, values) for size in tensor.shape], getattr(torch, tensor.dtype))
-            for tensor in self.inputs.values()
-        ]
 
     def trace(self, values: Values, *, symbolic: bool) -> Trace:
         from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -146,21 +153,25 @@ class Subject:
                 torch.empty([sizes.get(str(size), size) for size in tensor.shape], dtype=getattr(torch, tensor.dtype))
                 for tensor in self.inputs.values()
             ]
-            with MacCounter() as counter:
+            with MacCounter() as counter, Strictness():
                 result = describe(self._run(module, tensors), self.output_names)
         result = result._replace(macs=plain_size(counter.macs))
         return Trace(result, names, list(dict.fromkeys(guard.expr for guard in environment.guards)))
 
     @cached_property
+    def _inspected(self) -> nn.Module:
+        return self._weightless()
+
+    @cached_property
     def _real(self) -> nn.Module:
-        return make(self.constructor, self.dtype).eval()
+        return self._make().eval()
 
     @cached_property
     def _weightless_device(self) -> str:
         """A constructor that reads the tensors it makes cannot run on meta."""
         try:
             with torch.device("meta"):
-                make(self.constructor, self.dtype)
+                construct(self.constructor)
         except (RuntimeError, TypeError) as error:
             if "meta" not in str(error).lower():
                 raise
@@ -169,10 +180,13 @@ class Subject:
 
     def _weightless(self) -> nn.Module:
         with torch.device(self._weightless_device):
-            return make(self.constructor, self.dtype).eval()
+            return self._make().eval()
 
-    def _run(self, module: nn.Module, tensors: list[Any]) -> object:
-        with torch.no_grad():
+    def _make(self) -> nn.Module:
+        return make(self.constructor, self.dtype, self.kept)
+
+    def _run(self, module: nn.Module, tensors: list[Any], *, gradients: bool = False) -> object:
+        with torch.set_grad_enabled(gradients):
             return evaluated(self.call, module=module, **{f"input_{i}": each for i, each in enumerate(tensors)})
 
 
@@ -184,17 +198,18 @@ def evaluated(expression: Expr, **variables: object) -> Any:
     return eval(ast.unparse(expression), namespace)
 
 
-def make(constructor: Expr, dtype: DType) -> nn.Module:
+def construct(constructor: Expr) -> nn.Module:
     module = evaluated(constructor)
     if not isinstance(module, nn.Module):
         raise Problem(Code.PLUGIN_FAILED, f"made a {type(module).__name__}, where an nn.Module is needed")
-    if dtype is DType.FLOAT32:
-        return module.float()
-    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-        if tensor.is_complex():
-            message = f"has {name} in {tensor.dtype}, whose imaginary part a cast to {dtype} would drop"
-            raise Problem(Code.PLUGIN_FAILED, message, "hold it as real pairs: torch.view_as_real")
-    return module.to(getattr(torch, dtype))
+    return module
+
+
+def make(constructor: Expr, dtype: DType, kept: Sequence[str]) -> nn.Module:
+    """A new module, cast as it will be within a model: through its holder, past any `to` of its own."""
+    holder = nn.ModuleDict({"held": construct(constructor)})
+    evaluated(cast(code.name("holder"), dtype, [f"held.{name}" for name in kept]), holder=holder)
+    return holder["held"]
 
 
 @contextmanager
