@@ -14,7 +14,7 @@ from modelkiln import Client
 from modelkiln.version import VERSION
 from modelkiln_service.backends import FORMATS
 from tests.client.helpers import MISH, chain, succeed
-from tests.release.use_the_client import assert_right
+from tests.release.use_the_client import PLUGIN, assert_right
 from tests.server.harness import Server
 from tests.support import ROOT
 
@@ -35,13 +35,13 @@ def released(tmp_path_factory):
     return folder
 
 
-def python_path(tree, *more):
-    return os.pathsep.join(map(str, [tree / "client", tree / "service", ROOT, *more]))
+def python_path(tree):
+    return os.pathsep.join(map(str, [tree / "client", tree / "service", ROOT]))
 
 
 @contextmanager
 def serving(tree, folder):
-    server = Server(folder, "--allow-factory=own:Net", PYTHONPATH=python_path(tree, folder))
+    server = Server(folder, f"--allow-factory={PLUGIN}", PYTHONPATH=python_path(tree))
     try:
         yield server.wait_until_listening()
     finally:
@@ -66,8 +66,7 @@ def test_the_new_client_works_with_the_released_server(released, tmp_path):
 
 def test_nothing_that_the_release_cached_answers_a_new_request(released, tmp_path):
     """Some of its files and probes were wrong. Each version still serves the builds that the other made."""
-    (tmp_path / "own.py").write_text("import torch\n\n\nclass Net(torch.nn.ReLU):\n    pass\n")
-    plugin = chain({"type": "NnModule", "params": {"factory": "own:Net"}})
+    plugin = chain({"type": "NnModule", "params": {"factory": PLUGIN}})
     # The release cannot write TorchScript with a torch that no longer exports `script`.
     formats = [name for name in FORMATS if name != "torchscript" or hasattr(torch.jit, "script")]
 

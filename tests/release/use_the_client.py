@@ -21,6 +21,7 @@ from tests.release.write_fixtures import FIXTURES, SEED, example_inputs
 
 SPEC = FIXTURES / "0.1.0/spec.yaml"
 OUTPUTS = list(map(torch.tensor, json.loads((FIXTURES / "0.1.0/outputs.json").read_text())))
+PLUGIN = "tests.release.plugin:Net"
 BROKEN = {"modelkiln": 1, "inputs": {"x": {"shape": ["B", 8]}}, "nodes": [{"type": "Lineer"}]}
 
 
@@ -52,6 +53,13 @@ def builds(kiln):
     save_file({f"net.{key}": value for key, value in weights.items()}, "trained.safetensors")
     assert_right(kiln.load(SPEC, weights="trained.safetensors", renames={"net.": ""}))
     assert kiln.load("tiny_gpt")(torch.zeros(1, 2, dtype=torch.int64)).isfinite().all()
+
+
+def plugins(kiln):
+    spec = BROKEN | {"nodes": [{"id": "net", "type": "NnModule", "params": {"factory": PLUGIN}}]}
+    for dtype in (torch.float32, torch.bfloat16):
+        model, x = kiln.load(spec, dtype=dtype), torch.ones(2, 8, dtype=dtype)
+        torch.testing.assert_close(model(x), 2 * torch.nn.functional.linear(x, model.net.weight, model.net.bias))
 
 
 def specs(kiln):
@@ -89,6 +97,7 @@ if __name__ == "__main__":
     with Client() as kiln:
         questions(kiln)
         builds(kiln)
+        plugins(kiln)
         specs(kiln)
         asyncio.run(in_asyncio())
         commands()
