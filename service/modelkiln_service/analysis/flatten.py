@@ -5,15 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
 
+from modelkiln_service.analysis.effects import may_draw, updated_weights
 from modelkiln_service.analysis.plan import Copies, Expression, Graph, Layer, Operand, Plan, Ref, Repeat, Step, join
 from modelkiln_service.diagnostics import Origin
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.spec.model import Contract, Input, ModelSpec, Node, Output, Value, Wire
 
 _PLACEHOLDER = re.compile(r"\b_(\d+)\b(\[-?\d+\])?")
+_SQUEEZE = re.compile(r"\bsqueeze\(")
 
 
 def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
@@ -34,25 +37,105 @@ def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
             )
             for name, tensor in plan.root.inputs.items()
         ),
-        nodes=tuple(flattener.nodes),
+        nodes=tuple(use.node for use in flattener.uses),
         outputs=tuple(Output(name=name, value=ref) for name, ref in results.items()),
     )
 
 
 @lru_cache(maxsize=2)
 def plan_digest(plan: Plan) -> str:
-    """Equal for specs that differ only in notation, grouping, or the names of blocks and of nodes without weights."""
+    """Equal for specs that differ only in notation, grouping, or the names of blocks and of nodes without weights.
+
+    It covers the tensors, and all that the outputs are computed from, with the order of the effects among that. Nodes
+    that no output reads count only by their tensors, since whether they run depends on the grouping.
+    """
     flattener = _Flattener(plan)
     results = flattener.graph(plan.root, "", {name: name for name in plan.root.inputs})
+    uses = _read_by(set(results.values()), flattener.uses)
+    digests = {name: _digest(name) for name in plan.root.inputs}
+    for use, turn in zip(uses, _turns(uses, plan), strict=True):
+        sources = {port: digests[ref] for port, ref in use.inputs.items()}
+        if isinstance(use.operation, Expression):
+            terms: list[object] = [use.node.expr, list(sources.values()), *_squeezed(use.operation, plan)]
+        else:
+            terms = [use.node.type, use.node.params, sources, use.key if use.operation.weights else None]
+        digest = _digest(terms if turn is None else [*terms, turn])
+        is_whole = isinstance(use.operation, Expression) and not use.operation.has_pieces
+        digests |= {ref: digest if is_whole else f"{digest}.{port}" for port, ref in use.results.items()}
     return _digest(
         [
             plan.dtype,
             [(name, str(tensor)) for name, tensor in plan.root.inputs.items()],
-            [(name, flattener.digests[ref]) for name, ref in results.items()],
+            [(name, digests[ref]) for name, ref in results.items()],
             [(t.name, t.dtype, t.aliases, repr(t.weight)) for t in plan.tensors],
             plan.plugins,
+            *_shared_plugins(uses),
         ]
     )
+
+
+class _Use(NamedTuple):
+    """A node of the flat graph, with the refs that it reads and gives, by port."""
+
+    node: Node
+    key: str
+    operation: Layer | Expression
+    inputs: Mapping[str, str]
+    results: Mapping[str, str]
+
+
+def _read_by(refs: set[str], uses: Sequence[_Use]) -> list[_Use]:
+    live = []
+    for use in reversed(uses):
+        if not refs.isdisjoint(use.results.values()):
+            live.append(use)
+            refs.update(use.inputs.values())
+    return live[::-1]
+
+
+def _turns(uses: Sequence[_Use], plan: Plan) -> list[int | None]:
+    """For a node with an effect, its place among those. It is None where the wiring already says what that is."""
+    turns: list[int | None] = []
+    count, effects_before = 0, dict.fromkeys(plan.root.inputs, 0)
+    for use, has_effect in zip(uses, _effects(uses, plan), strict=True):
+        before = max((effects_before[ref] for ref in use.inputs.values()), default=0)
+        turns.append(count if has_effect and before < count else None)
+        count += has_effect
+        effects_before |= dict.fromkeys(use.results.values(), count if has_effect else before)
+    return turns
+
+
+def _effects(uses: Sequence[_Use], plan: Plan) -> list[bool]:
+    """Whether each node draws random numbers, or holds a shared tensor that a call changes."""
+    draws = cache(may_draw)
+    layers = [(use.key, use.operation) for use in uses if isinstance(use.operation, Layer)] if plan.aliases else []
+
+    def stored(key: str, name: str) -> str:
+        return plan.aliases.get(join(key, name), join(key, name))
+
+    updated = {stored(key, name) for key, layer in layers for name in updated_weights(layer)}
+    contested = updated.intersection(plan.aliases.values())
+    holders = {key: layer for key, layer in layers if any(stored(key, w.name) in contested for w in layer.weights)}
+    # A Parameter node hands on the tensor itself, so any later node may see it change.
+    is_exposed = any(not layer.inputs for layer in holders.values())
+    return [is_exposed or use.key in holders or draws(use.operation) for use in uses]
+
+
+def _squeezed(expression: Expression, plan: Plan) -> list[list[str]]:
+    """Which axes `squeeze` drops is not in the text, and depends on the sizes that any node, read or not, has fixed."""
+    if not (plan.constraints.definitions and _SQUEEZE.search(expression.formula.text)):
+        return []
+    return [[str(plan.constraints.simplify(size)) for size in each.shape] for each in expression.outputs.values()]
+
+
+def _shared_plugins(uses: Sequence[_Use]) -> list[list[int]]:
+    """The uses of each plugin that is one module, whose state need not be in any tensor."""
+    plugins = [use.node for use in uses if isinstance(use.operation, Layer) and use.operation.component.plugin()]
+    groups: dict[str, list[int]] = {}
+    for index, node in enumerate(plugins):
+        if node.share:
+            groups.setdefault(node.share, []).append(index)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _digest(data: object) -> str:
@@ -80,9 +163,8 @@ def _escaped(value: Value) -> Value:
 class _Flattener:
     def __init__(self, plan: Plan, with_shapes: bool = False) -> None:
         self.plan, self.with_shapes = plan, with_shapes
-        self.nodes: list[Node] = []
-        self.digests = {name: _digest(name) for name in plan.root.inputs}
-        """By ref: a hash of everything that the value is computed from."""
+        self.uses: list[_Use] = []
+        self.taken = set(plan.root.inputs)
         self.params: dict[Layer, dict[str, Value]] = {}
         self.owners = set(plan.shared.values())
 
@@ -101,29 +183,26 @@ class _Flattener:
     def _step(self, step: Step, key: str, refs: Mapping[Ref, str]) -> dict[str, str]:
         operation = step.operation
         name = key.replace(".", "/")
-        while name in self.digests:
+        while name in self.taken:
             name += "_"
         if isinstance(operation, Expression):
             text, sources = _formula_text(operation, step.inputs, refs)
-            wires = tuple(Wire(ref, port) for ref, port in sources.items())
-            self.nodes.append(Node(id=name, expr=text, inputs=wires, origin=step.node.origin))
-            self.digests[name] = digest = _digest([text, [self.digests[ref] for ref in sources]])
-            if not operation.has_pieces:
-                return dict.fromkeys(operation.outputs, name)
-            self.digests |= {f"{name}.{port}": f"{digest}.{port}" for port in operation.outputs}
-            return {port: f"{name}.{port}" for port in operation.outputs}
-        inputs = {port: refs[ref] for port, ref in step.inputs.items() if isinstance(ref, Ref)}
-        if isinstance(operation, Graph):
-            return self.graph(operation, key, inputs)
-        assert isinstance(operation, Layer)
-        node = self._node(operation, name, key, inputs, step.node.origin)
-        self.nodes.append(node)
-        sources_by_port = {port: self.digests[ref] for port, ref in inputs.items()}
-        digest = _digest([node.type, node.params, sources_by_port, key if operation.weights else None])
+            inputs = {port: ref for ref, port in sources.items()}
+            wires = tuple(Wire(ref, port) for port, ref in inputs.items())
+            node = Node(id=name, expr=text, inputs=wires, origin=step.node.origin)
+            has_default_output = not operation.has_pieces
+        else:
+            inputs = {port: refs[ref] for port, ref in step.inputs.items() if isinstance(ref, Ref)}
+            if isinstance(operation, Graph):
+                return self.graph(operation, key, inputs)
+            assert isinstance(operation, Layer)
+            node = self._node(operation, name, key, inputs, step.node.origin)
+            has_default_output = operation.component.has_default_output
         results = {port: f"{name}.{port}" for port in operation.outputs}
-        if operation.component.has_default_output:
+        if has_default_output:
             results[next(iter(results))] = name
-        self.digests |= {name: digest} | {ref: f"{digest}.{port}" for port, ref in results.items()}
+        self.taken.update([name, *results.values()])
+        self.uses.append(_Use(node, key, operation, inputs, results))
         return results
 
     def _node(self, layer: Layer, name: str, key: str, inputs: Mapping[str, str], origin: Origin) -> Node:
@@ -131,7 +210,7 @@ class _Flattener:
             self.params[layer] = _escaped(layer.component.params())
         ports = layer.component.ports()
         in_order = not ports or ports[0].variadic or list(inputs) == [port.name for port in ports[: len(inputs)]]
-        share = self._share(key) if layer.weights else None
+        share = self._share(key) if layer.weights or layer.component.plugin() else None
         ties = {w.name: self.plan.aliases.get(join(key, w.name)) for w in layer.weights if share in (None, key)}
         return Node(
             id=name,
