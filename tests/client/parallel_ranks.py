@@ -1,4 +1,4 @@
-"""Run by torchrun: shards that are columns, uneven or empty, and a module under DDP."""
+"""Run by torchrun: shards that are columns, strided, uneven or empty, and a module under DDP."""
 
 import os
 
@@ -6,9 +6,11 @@ import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from modelkiln import Client
+from modelkiln.torch_compat import StridedShard
 
 SPEC = {
     "modelkiln": 1,
@@ -31,6 +33,19 @@ with Client() as kiln:
 
     sharded = fully_shard(kiln.load(manifest, device="meta"), mesh=mesh)
     torch.testing.assert_close(kiln.fill(sharded, manifest)(x), whole(x))
+
+    strided = kiln.load(manifest, device="meta")
+    for axis, layer in enumerate([strided.up, strided.down]):
+        shard = distribute_tensor(layer.weight, mesh, [StridedShard(axis, split_factor=2)], src_data_rank=None)
+        layer.weight = torch.nn.Parameter(shard)
+    kiln.fill(strided, manifest)
+    assert torch.equal(strided.up.weight.full_tensor(), whole.up.weight)
+    assert torch.equal(strided.down.weight.full_tensor(), whole.down.weight)
+
+    # A forward pass leaves FSDP2's root holding whole weights, which must not outlive the fill.
+    used = fully_shard(kiln.load(SPEC, seed=1), mesh=mesh)
+    used(x)
+    torch.testing.assert_close(kiln.fill(used, manifest)(x), whole(x))
 
     replicated = kiln.fill(torch.nn.parallel.DistributedDataParallel(kiln.load(SPEC, seed=1)), manifest)
     replicated(x * distributed.get_rank()).sum().backward()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import importlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 import torch
 from torch import nn
 
 from modelkiln.errors import LoadError
+from modelkiln.loading.buffers import keep_unstored_buffers
+from modelkiln.loading.places import mark
 from modelkiln.loading.source import import_source
 from modelkiln.manifest import Manifest
 
@@ -30,10 +32,11 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
     kind: Callable[[], nn.Module] = import_source(source).Model
     if not manifest.plugins:
         with torch.device("meta"):
-            return _in_stored_dtypes(kind(), manifest)
+            return mark(_in_stored_dtypes(kind(), manifest), manifest)
     # A plugin may compute buffers that are not stored, which only a real constructor gives values to.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = _in_stored_dtypes(kind(), manifest)
+        model = mark(_in_stored_dtypes(kind(), manifest), manifest)
+    keep_unstored_buffers(model)
     if not on_meta:
         return model
     stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
@@ -41,9 +44,15 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
     return model
 
 
-def materialize(model: nn.Module, device: Device) -> None:
-    """Moves a module to `device`. What was on meta gets memory that holds nothing yet."""
-    _convert(model, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device))
+def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int]) -> None:
+    """Moves a module to `device`. What was on meta gets memory that holds nothing yet, unless its id is to stay."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor.to(device)
+        return tensor if id(tensor) in staying_on_meta else torch.empty_like(tensor, device=device)
+
+    _convert(model, moved)
 
 
 def _in_stored_dtypes(model: nn.Module, manifest: Manifest) -> nn.Module:

@@ -1,154 +1,110 @@
-"""Reading stored tensors, or this rank's share of them, straight into the memory where they will live.
-
-A tensor is stored row after row, so any run of rows is one range of the file. All the ranges go in one request, and
-each block that arrives is copied to its place. The weights are therefore in memory once.
-"""
+"""`Client.fill` and `Client.read_tensors`: a build's weights, or this rank's share of them."""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from modelkiln.errors import InvalidRequestError, LoadError, NotFoundError
+from modelkiln.loading import buffers
 from modelkiln.loading.modules import Device, materialize
+from modelkiln.loading.scatter import Part, dtype_of, scatter
+from modelkiln.loading.shards import boxes_of, is_distributed, local_tensor
+from modelkiln.loading.targets import Survey, Target, refuse, survey
+from modelkiln.loading.ties import broken_ties, mend, tie_misfits
 from modelkiln.manifest import FileInfo, Manifest, StoredTensor
-from modelkiln.transport.blobs import Blobs, Block
+from modelkiln.transport.blobs import Blobs
 
-_WRAPPER_ATTRIBUTE = "_orig_mod."  # What torch.compile adds to keys.
-_MISFITS_SHOWN = 20
-
-
-@dataclass(frozen=True, slots=True)
-class _Share:
-    """The box within a stored tensor that starts at `corner`, and the tensor of that shape which is to hold it."""
-
-    stored: StoredTensor
-    corner: Sequence[int]
-    destination: torch.Tensor
-
-    @property
-    def rows_shape(self) -> tuple[int, ...]:
-        return (*self.destination.shape[:1], *self.stored.shape[1:])
-
-    @property
-    def span(self) -> range:
-        stored = self.stored
-        first, count, of = (self.corner[0], len(self.destination), stored.shape[0]) if stored.shape else (0, 1, 1)
-        start = stored.offset_bytes + first * (stored.size_bytes // of)
-        return range(start, start + count * (stored.size_bytes // of))
-
-
-class _Receiver:
-    """Takes one share's rows as they come. They pass through a buffer only if they must be cut, cast or moved."""
-
-    def __init__(self, share: _Share) -> None:
-        self.share, self.span = share, share.span
-        destination, dtype = share.destination, _dtype(share.stored)
-        in_place = destination.is_cpu and destination.is_contiguous() and destination.dtype == dtype
-        if in_place and destination.shape == share.rows_shape:
-            self._rows = destination
-        else:
-            self._rows = torch.empty(share.rows_shape, dtype=dtype, device="cpu")
-        self._memory = memoryview((ctypes.c_char * self._rows.nbytes).from_address(self._rows.data_ptr())).cast("B")
-
-    def take(self, offset: int, data: bytes) -> bool:
-        """Copies what it needs of a block. Returns whether it needs more."""
-        span = self.span
-        start, stop = max(offset, span.start), min(offset + len(data), span.stop)
-        self._memory[start - span.start : stop - span.start] = memoryview(data)[start - offset : stop - offset]
-        if stop < span.stop:
-            return True
-        if (box := self._rows) is not (destination := self.share.destination):
-            for axis in range(1, box.dim()):
-                box = box.narrow(axis, self.share.corner[axis], destination.shape[axis])
-            destination.copy_(box)
-        return False
+log = logging.getLogger("modelkiln")
 
 
 def fill(model: nn.Module, manifest: Manifest, blobs: Blobs, device: Device | None) -> None:
-    stored = _by_key(manifest)
-    if misfits := list(_misfits(model, stored)):
-        more = [f"and {len(misfits) - _MISFITS_SHOWN} more"] if len(misfits) > _MISFITS_SHOWN else []
-        raise LoadError("\n  ".join(["the module does not fit the manifest", *misfits[:_MISFITS_SHOWN], *more]))
-    tensors = _state(model).values()
+    """A module that does not fit is refused before anything in it changes."""
+    if device is not None and torch.device(device).type == "meta":
+        raise InvalidRequestError("the device meta cannot hold weights; give fill a real device, or none")
+    file = _weights_file(manifest)
+    found = survey(model, _by_key(manifest))
+    refuse([*tie_misfits(found.targets), *_valueless_buffers(found)])
+    for warning in _caveats(found):
+        log.warning("%s", warning)
+
+    tensors = [target.tensor for target in found.targets]
+    mend(model, [tie for tie in broken_ties(found.targets) if tie.is_mendable])
+    may_be_wiped = _may_have_been_emptied(found)
+    for module, name in found.unstored.values():
+        if may_be_wiped or getattr(module, name).is_meta:
+            buffers.restore(module, name)
     if device is not None or any(tensor.is_meta for tensor in tensors):
-        materialize(model, _default_device(tensors) if device is None else device)
-    distinct = {id(tensor): (stored[key], tensor) for key, tensor in _state(model).items()}
+        adapters = set(map(id, found.adapters.values()))
+        materialize(model, _default_device(tensors) if device is None else device, staying_on_meta=adapters)
+
+    state = model.state_dict(keep_vars=True)
+    distinct = {id(state[each.name]): each._replace(tensor=state[each.name]) for each in found.targets}
     with torch.no_grad():
-        _read([_local_share(*pair) for pair in distinct.values()], manifest, blobs)
+        scatter([part for target in distinct.values() for part in _parts(target)], manifest, file, blobs)
 
 
 def read_rows(manifest: Manifest, wanted: Mapping[str, slice | None], blobs: Blobs) -> dict[str, torch.Tensor]:
     by_key = _by_key(manifest)
-    shares = {}
+    parts = {}
     for key, rows in wanted.items():
         if (stored := by_key.get(key)) is None:
             raise NotFoundError(f"this build has no tensor named {key}")
-        shape, corner = list(stored.shape), [0] * len(stored.shape)
+        runs = [range(size) for size in stored.shape]
         if rows is not None:
-            if not shape or rows.step not in (None, 1):
-                raise InvalidRequestError(f"{rows} is not a run of rows of {key}, whose shape is {shape}")
-            run = range(shape[0])[rows]
-            corner[0], shape[0] = run.start, len(run)
-        shares[key] = _Share(stored, corner, torch.empty(shape, dtype=_dtype(stored), device="cpu"))
-    _read(list(shares.values()), manifest, blobs)
-    return {key: share.destination for key, share in shares.items()}
+            if not runs or rows.step not in (None, 1):
+                raise InvalidRequestError(f"{rows} is not a run of rows of {key}, whose shape is {stored.shape}")
+            runs[0] = runs[0][rows]
+        destination = torch.empty(list(map(len, runs)), dtype=dtype_of(stored), device="cpu")
+        parts[key] = Part(stored, tuple(slice(run.start, run.stop) for run in runs), destination)
+    scatter(parts.values(), manifest, _weights_file(manifest), blobs)
+    return {key: part.destination for key, part in parts.items()}
 
 
-def _read(shares: list[_Share], manifest: Manifest, blobs: Blobs) -> None:
-    file = _weights_file(manifest)
-    shares = sorted((share for share in shares if share.destination.numel()), key=lambda share: share.span.start)
-
-    def scatter(blocks: Iterator[Block]) -> None:
-        waiting, receivers = shares[::-1], []
-        for offset, data in blocks:
-            while waiting and waiting[-1].span.start < offset + len(data):
-                receivers.append(_Receiver(waiting.pop()))
-            receivers = [receiver for receiver in receivers if receiver.take(offset, data)]
-
-    spans = [share.span for share in shares]
-    if sum(map(len, set(spans))) == sum(tensor.size_bytes for tensor in manifest.tensors):
-        spans = [range(file.size_bytes)]  # With the header, since the whole file has a digest and can be cached.
-    blobs.read(file, spans, scatter)
+def _parts(target: Target) -> list[Part]:
+    local = local_tensor(target.tensor)
+    return [Part(target.stored, box.whole, local[box.local]) for box in boxes_of(target.tensor)]
 
 
-def _state(model: nn.Module) -> dict[str, torch.Tensor]:
-    model = getattr(model, "_orig_mod", model)  # torch.compile goes around DDP as often as within it.
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        model = model.module
-    return {key.replace(_WRAPPER_ATTRIBUTE, ""): value for key, value in model.state_dict(keep_vars=True).items()}
+def _valueless_buffers(found: Survey) -> Iterator[str]:
+    for name, (module, attribute) in found.unstored.items():
+        if getattr(module, attribute).is_meta and buffers.first_values(module, attribute) is None:
+            yield f'{name} is on meta, and no build stores it: give it values first, as load(device="meta") does'
 
 
-def _local_share(stored: StoredTensor, tensor: torch.Tensor) -> _Share:
-    if hasattr(tensor, "__create_chunk_list__"):  # How a DTensor tells torch's own checkpoints what this rank holds.
-        (chunk,) = tensor.__create_chunk_list__()
-        return _Share(stored, chunk.offsets, tensor.to_local().detach())  # type: ignore[attr-defined]
-    return _Share(stored, [0] * tensor.dim(), tensor.detach())
+def _may_have_been_emptied(found: Survey) -> bool:
+    return not (found.targets and all(target.tensor.is_meta for target in found.targets))
 
 
-def _misfits(model: nn.Module, stored: Mapping[str, StoredTensor]) -> Iterator[str]:
-    """A module may lack tensors, as a stage of a pipeline does."""
-    state = _state(model)
-    for key, tensor in state.items():
-        if key not in stored:
-            yield f"{key} is not in the build"
-        elif list(tensor.shape) != stored[key].shape:
-            yield f"{key} has the shape {list(tensor.shape)}, and {stored[key].shape} in the build"
-    filled = set(map(id, state.values()))
-    for key, buffer in model.named_buffers():
-        if buffer.is_meta and id(buffer) not in filled:
-            yield f'{key} is on meta, and no build stores it: give it values first, as load(device="meta") does'
+def _caveats(found: Survey) -> Iterator[str]:
+    """What a filled module may still lack."""
+    if on_meta := [name for name, tensor in found.adapters.items() if tensor.is_meta]:
+        yield f"fill leaves adapters alone, and these are still on meta: {_some(on_meta)}; initialise or load them"
+    if found.trained_copies:
+        yield f"fill leaves peft's copies alone where they differ from their base: {_some(found.trained_copies)}"
+    unknown = [name for name, place in found.unstored.items() if buffers.first_values(*place) is None]
+    if unknown and _may_have_been_emptied(found):
+        yield f"no build stores {_some(unknown)}; if to_empty wiped them, give them their values again"
+    for tie in broken_ties(found.targets):
+        if not tie.is_mendable:
+            yield (
+                f"{tie.alias.name} is {tie.owner.name} in the build; here they differ in placement, device, dtype or "
+                "requires_grad, so they get the same values and stay apart"
+            )
+
+
+def _some(names: Collection[str]) -> str:
+    return next(iter(names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _default_device(tensors: Iterable[torch.Tensor]) -> torch.device:
     """That of the mesh for a sharded module, or wherever the module's real tensors are."""
     device = torch.device("cpu")
     for tensor in tensors:
-        if hasattr(tensor, "device_mesh"):
+        if is_distributed(tensor):
             return torch.device(tensor.device_mesh.device_type)
         device = device if tensor.is_meta else tensor.device
     return device
@@ -162,8 +118,3 @@ def _weights_file(manifest: Manifest) -> FileInfo:
 
 def _by_key(manifest: Manifest) -> dict[str, StoredTensor]:
     return {key: tensor for tensor in manifest.tensors for key in (tensor.name, *tensor.aliases)}
-
-
-def _dtype(stored: StoredTensor) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, stored.dtype)
-    return dtype

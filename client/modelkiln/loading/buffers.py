@@ -1,0 +1,28 @@
+"""Non-persistent buffers, which no build stores. `load` keeps their first values, since `to_empty` wipes them."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+_KEPT = "_modelkiln_buffers"
+
+
+def keep_unstored_buffers(model: nn.Module) -> None:
+    stored = set(map(id, model.state_dict(keep_vars=True).values()))
+    for module in model.modules():
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        if unstored := {name: buffer for name, buffer in buffers if id(buffer) not in stored}:
+            vars(module)[_KEPT] = unstored
+
+
+def first_values(module: nn.Module, name: str) -> torch.Tensor | None:
+    kept: dict[str, torch.Tensor] = vars(module).get(_KEPT, {})
+    return kept.get(name)
+
+
+def restore(module: nn.Module, name: str) -> None:
+    """A buffer of another shape is one that the module has since made for itself, as a cache that grew is."""
+    buffer, first = getattr(module, name), first_values(module, name)
+    if first is not None and buffer is not first and buffer.shape == first.shape:
+        setattr(module, name, first.to(first.device if buffer.is_meta else buffer.device, buffer.dtype, copy=True))

@@ -1,0 +1,95 @@
+"""Which boxes of a whole tensor this rank holds, and where they lie in its local tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate, product
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+
+import torch
+
+from modelkiln import torch_compat
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+# Reducing equal values by one of these gives that value.
+_IDEMPOTENT = ("avg", "max", "min")
+
+
+class UnknownLayout(Exception):
+    """Its text says why a tensor's boxes cannot be told, continuing from the tensor's name."""
+
+
+class Box(NamedTuple):
+    """A slice for each axis of the whole tensor, and the slices of the local tensor that hold those elements."""
+
+    whole: tuple[slice, ...]
+    local: tuple[slice, ...]
+
+
+def is_distributed(tensor: torch.Tensor) -> TypeGuard[DTensor]:
+    return hasattr(tensor, "device_mesh")  # Importing DTensor would cost a plain `load` about a second.
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.to_local() if is_distributed(tensor) else tensor).detach()
+
+
+def boxes_of(tensor: torch.Tensor) -> list[Box]:
+    """They tile the local tensor. A rank with an empty shard, or outside the mesh, has none."""
+    axes = [[range(size)] for size in tensor.shape]
+    if is_distributed(tensor):
+        mesh, local = tensor.device_mesh, local_tensor(tensor)
+        if not local.numel() and mesh.get_coordinate() is None:
+            return []
+        # The mesh's own coordinate may be stale: torch's caches hand out the equal mesh of an earlier process group.
+        if not (coordinates := (mesh.mesh == mesh.get_rank()).nonzero().tolist()):
+            return []
+        for placement, rank, ranks in zip(tensor.placements, coordinates[0], mesh.shape, strict=True):
+            if sharding := _sharding(placement):
+                axis, groups = sharding
+                pieces = (_chunk(axes[axis], group, groups) for group in range(groups))
+                axes[axis] = [run for piece in pieces for run in _chunk(piece, rank, ranks)]
+        shape = [sum(map(len, runs)) for runs in axes]
+        if list(local.shape) != shape and (local.numel() or all(shape)):
+            raise UnknownLayout(f"has a shard of shape {list(local.shape)}, where its placements give {shape}")
+    parts = [list(_placed(runs)) for runs in axes]
+    return [Box(tuple(whole for whole, _ in box), tuple(local for _, local in box)) for box in product(*parts)]
+
+
+def check_fsdp_order(tensor: torch.Tensor) -> None:
+    """FSDP2 shards a strided shard again, but records placements that say it went first and so name other elements."""
+    shardings = [each for each in map(_sharding, tensor.placements) if each] if is_distributed(tensor) else []
+    for axis, groups in dict(shardings).items():
+        if groups > 1 and sum(other == axis for other, _ in shardings) > 1:
+            raise UnknownLayout(f"is a strided shard that FSDP2 cut on the same axis, {axis}: let FSDP2 cut another")
+
+
+def _sharding(placement: object) -> tuple[int, int] | None:
+    """The axis that a placement cuts, and the number of groups along it that are each dealt out to the ranks."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    if type(placement) is torch_compat.StridedShard:
+        return placement.dim, int(placement.split_factor)
+    if type(placement) is Shard:
+        return placement.dim, 1
+    if type(placement) is Replicate or (type(placement) is Partial and placement.reduce_op in _IDEMPOTENT):
+        return None
+    raise UnknownLayout(f"has the placement {placement!r}, which does not say what values a rank holds")
+
+
+def _chunk(runs: list[range], index: int, count: int) -> list[range]:
+    """One of the pieces into which `torch.chunk` cuts these indices. The last pieces may be short, or empty."""
+    size = -(-sum(map(len, runs)) // count)
+    start, stop = index * size, (index + 1) * size
+    starts = accumulate(map(len, runs), initial=0)
+    return [
+        part for run, at in zip(runs, starts, strict=False) if (part := run[max(start - at, 0) : max(stop - at, 0)])
+    ]
+
+
+def _placed(runs: list[range]) -> Iterator[tuple[slice, slice]]:
+    at = 0
+    for run in filter(None, runs):
+        yield slice(run.start, run.stop), slice(at, at := at + len(run))
