@@ -18,12 +18,12 @@ from pydantic import ValidationError
 from modelkiln_service.catalog.component import param_problems
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.python import symbolic
-from modelkiln_service.registry.python.examples import Recipe, recipes
 from modelkiln_service.registry.python.guards import Experiments, Unexplained
 from modelkiln_service.registry.python.precision import most_kept
 from modelkiln_service.registry.python.probe import Demand, Probe, Types, with_sizes
 from modelkiln_service.registry.python.results import Result
 from modelkiln_service.registry.python.running import Run, Subject, Trace, Values, quietly, seeded
+from modelkiln_service.registry.python.trials import FIX_SIZES, Trials
 from modelkiln_service.registry.summary import summary
 from modelkiln_service.shapes import Constraints, Shape, Size, TensorType, evaluate, format_shape, minimum, symbol
 
@@ -35,8 +35,6 @@ _LONG_SIZES = (2, 6720)
 _SAMPLING_SIZES = ((3, 13, 11, 17, 19), (4, 16, 24, 20, 28), (7, 31, 29, 23, 37))
 _SMALL_SIZES = range(1, 17)
 _MOST_REAL_WEIGHT_BYTES = 512 << 20
-_NO_FAULT_OF_THE_INPUT = (AttributeError, NameError, ImportError, OSError, SystemExit)
-_FIX_SIZES = "give its inputs fixed sizes"
 
 
 class Prober:
@@ -76,25 +74,16 @@ class Prober:
                 with suppress(Problem):
                     return self._probe(tables.complex + tables.deliberate, trace)[0]
             raise problem from None
-        forms = self._forms(tables.complex, values) if tables.rounded else []
-        kept = most_kept(
-            tables.rounded, lambda names: any(forms) and self._forms(tables.complex + names, values) == forms
-        )
+
+        def forms(kept: list[str]) -> list[object]:
+            return Trials(replace(self._subject, kept=tables.complex + kept), self._packages).forms(values)
+
+        when_cast = forms([]) if tables.rounded else []
+        kept = most_kept(tables.rounded, lambda names: forms(names) == when_cast) if when_cast else []
         self._subject = replace(self._subject, kept=tables.complex + kept)
         rounded = tuple(name for name in tables.rounded if name in tables.deliberate and name not in kept)
         weights = self._subject.weights if kept else probe.weights
         return replace(probe, weights=weights, kept=tuple(self._subject.kept), rounded=rounded)
-
-    def _forms(self, kept: Sequence[str], values: Values) -> list[object]:
-        """Of the results in evaluation and then in training, as far as the module runs with these tensors spared."""
-        self._subject, forms = replace(self._subject, kept=kept), []
-        with suppress(Exception, SystemExit):
-            if not self._subject.can_run_for_real(values):
-                return [self._subject.trace(values, symbolic=False).result.form]
-            recipe, result = next(self._real_runs(values))
-            forms.append(result.form)
-            forms.append([tensor.dtype for tensor in self._subject.run_in_training(values, recipe)[1]])
-        return forms
 
     def _probe(self, kept: Sequence[str], trace: bool) -> tuple[Probe, Values]:
         """With sizes at which the module runs."""
@@ -110,25 +99,29 @@ class Prober:
         }
         backward_failure = ""
         if self._subject.can_run_for_real(values):
-            recipe = next(self._real_runs(values))[0]
-            self._check_conduct(runs[0], recipe)
-            backward_failure = self._backward_failure(values, recipe)
+            recipe = next(self._trials.real_runs(values))[0]
+            self._trials.check_conduct(runs[0], recipe)
+            backward_failure = self._trials.backward_failure(values, recipe)
             if trace and not traced:
-                self._check_other_data(runs[0], list(outputs)[declared is not None :])
+                self._trials.check_other_data(runs[0], list(outputs)[declared is not None :])
                 demands = list(self._least_sizes(outputs))
-        macs, attends = _macs(traced[0], runs) if traced else 0, self._subject.attends()
-        return Probe(
+        probe = Probe(
             outputs,
             first.layout,
             first.access,
             weights,
             tuple(demands),
-            macs,
-            attends,
-            tuple(kept),
-            (),
-            backward_failure,
-        ), values
+            macs=_macs(traced[0], runs) if traced else 0,
+            attends=self._subject.attends(),
+            kept=tuple(kept),
+            rounded=(),
+            backward_failure=backward_failure,
+        )
+        return probe, values
+
+    @property
+    def _trials(self) -> Trials:
+        return Trials(self._subject, self._packages)
 
     @contextmanager
     def _constructing(self) -> Iterator[None]:
@@ -139,13 +132,6 @@ class Prober:
         except (Exception, SystemExit) as error:
             raise _construction_problem(error, summary(error, self._packages)) from None
 
-    def _check_other_data(self, run: Run, ports: Sequence[str]) -> None:
-        """Random bits nearly always hold a 1, so `x[:, :lengths.max()]` would otherwise seem to have a fixed size."""
-        for _, result in self._real_runs(run.values):
-            if changed := [port for port in ports if result.shapes.get(port) != run.result.shapes[port]]:
-                hint = "take the size from an input's shape or from a param, as pad_packed_sequence's total_length does"
-                raise Problem(Code.PLUGIN_FAILED, f"gives {changed[0]} a size that depends on the data", hint)
-
     def _least_sizes(self, outputs: Types) -> Iterator[Demand]:
         """A module that cannot be traced leaves no guards, so each symbol is tried from 1 upwards."""
         usual = [_SAMPLING_SIZES[0][min(index, len(_SAMPLING_SIZES[0]) - 1)] for index in range(len(self._sizes))]
@@ -155,39 +141,10 @@ class Prober:
                 values = self._example([*usual[:index], size, *usual[index + 1 :]])
                 with suppress(Problem):
                     shapes = {port: tensor.shape for port, tensor in with_sizes(outputs, values).items()}
-                    if next(self._real_runs(values))[1].shapes == shapes:
+                    if next(self._trials.real_runs(values))[1].shapes == shapes:
                         yield from [Demand(">=", symbol(name), values[name])] if has_failed else []
                         break
                 has_failed = True
-
-    def _backward_failure(self, values: Values, recipe: Recipe) -> str:
-        """Why its own parameters cannot be trained, if they cannot."""
-        if not any(weight.trainable and not weight.frozen for weight in self._subject.weights):
-            return ""
-        try:
-            for tensor in self._subject.run_in_training(values, recipe)[1]:
-                if tensor.requires_grad:
-                    tensor.sum().backward(retain_graph=True)  # type: ignore[no-untyped-call]
-        except (Exception, SystemExit) as error:
-            return f"on {self._inputs(values)}, {summary(error, self._packages)}"
-        return ""
-
-    def _check_conduct(self, run: Run, recipe: Recipe) -> None:
-        """Two ways to pass every run so far, and still give a broken model. A check that cannot run shows nothing."""
-        problems = []
-        with suppress(Exception, SystemExit):
-            in_training = self._subject.run_in_training(run.values, recipe)[0]
-            # More keys in training, such as a loss, do no harm: ports are picked by name.
-            if run.result.access == "position" and in_training != run.result.layout:
-                message = "returns other results in training than in evaluation, so a model could not unpack them"
-                problems.append(Problem(Code.PLUGIN_FAILED, message, "return the same tensors in both modes"))
-        with suppress(Exception, SystemExit):
-            if not self._subject.is_held_by_its_state_dict(run.values, recipe):
-                message = "keeps random values outside its state dict, so no two copies of the model would agree"
-                hint = "keep them in a persistent buffer (register_buffer), and make any view of a weight in forward"
-                problems.append(Problem(Code.PLUGIN_FAILED, message, hint))
-        if problems:
-            raise Problems(problems)
 
     def _trace(self) -> tuple[Trace, Values] | None:
         """None if the module cannot be traced. If it is simply wrong for its inputs, sampling will say so."""
@@ -212,8 +169,10 @@ class Prober:
         try:
             runs, demands = Experiments(self._subject, trace, values).conclude(multiples if values else ())
         except Unexplained as failure:
-            message = f"does not run alike on {self._inputs(values)} and on {self._inputs(failure.values)}"
-            raise Problem(Code.PLUGIN_FAILED, f"{message}, and no constraint says why", _FIX_SIZES) from None
+            message = (
+                f"does not run alike on {self._trials.inputs(values)} and on {self._trials.inputs(failure.values)}"
+            )
+            raise Problem(Code.PLUGIN_FAILED, f"{message}, and no constraint says why", FIX_SIZES) from None
         return [first, *runs], demands
 
     def _sample(self, declared: Shape | None) -> list[Run]:
@@ -229,29 +188,13 @@ class Prober:
                 port = next(iter(self._subject.output_names), "output")
                 runs.append(Run(values, Result(port, "position", {port: shape}, {port: self._subject.dtype})))
             if runs[-1].result.form != runs[0].result.form:
-                message = f"gives results of another kind on {self._inputs(values)}"
-                raise Problem(Code.PLUGIN_FAILED, f"{message} than on {self._inputs(runs[0].values)}", _FIX_SIZES)
+                message = f"gives results of another kind on {self._trials.inputs(values)}"
+                raise Problem(Code.PLUGIN_FAILED, f"{message} than on {self._trials.inputs(runs[0].values)}", FIX_SIZES)
         return runs
 
     def _checked_for_real(self, values: Values) -> Result | None:
         """Fake tensors let some mistakes through, such as an integer input to a Linear."""
-        return next(self._real_runs(values))[1] if self._subject.can_run_for_real(values) else None
-
-    def _real_runs(self, values: Values) -> Iterator[tuple[Recipe, Result]]:
-        """One for each recipe for example inputs that the module accepts. Raises if it accepts none."""
-        tried, failures = recipes(self._subject.inputs), []
-        for recipe in tried:
-            try:
-                result = self._subject.run_for_real(values, recipe)
-            except Problem:
-                raise
-            except (Exception, SystemExit) as error:
-                failures.append(self._failure(values, error))
-            else:
-                yield recipe, result
-        if len(failures) == len(tried):
-            # The second recipe suits the most modules, so its failure is the least likely to be the example's fault.
-            raise failures[:2][-1]
+        return next(self._trials.real_runs(values))[1] if self._subject.can_run_for_real(values) else None
 
     def _run_large(self, values: Values) -> Result:
         """On fake tensors. If that fails, perhaps for want of data, it is worth more memory to run it for real."""
@@ -260,24 +203,17 @@ class Prober:
         except Problem:
             raise
         except (Exception, SystemExit) as error:
-            failure = self._failure(values, error)
+            failure = self._trials.failure(values, error)
         self._subject = replace(self._subject, real_weight_bytes=_MOST_REAL_WEIGHT_BYTES)
         if result := self._checked_for_real(values):
             return result
         raise failure
 
-    def _failure(self, values: Values, error: BaseException) -> Problem:
-        message = f"fails on {self._inputs(values)}: {summary(error, self._packages)}"
-        if isinstance(error, _NO_FAULT_OF_THE_INPUT):
-            return Problem(Code.PLUGIN_FAILED, message)
-        hint = f"if it needs particular sizes, {_FIX_SIZES}" if self._sizes else ""
-        return Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._subject.inputs), ""))
-
     def _shape(self, port: str, runs: list[Run], traced: tuple[Trace, Values] | None, declared: Shape | None) -> Shape:
         if declared is not None:
             for values, result in runs:
                 if (promised := tuple(evaluate(size, values) for size in declared)) != result.shapes[port]:
-                    message = f"gives {format_shape(result.shapes[port])} on {self._inputs(values)}"
+                    message = f"gives {format_shape(result.shapes[port])} on {self._trials.inputs(values)}"
                     raise Problem(Code.PLUGIN_FAILED, f"{message}, and declares {format_shape(promised)}")
             return declared
         return tuple(self._size(port, axis, runs, traced) for axis in range(len(runs[0].result.shapes[port])))
@@ -297,7 +233,7 @@ class Prober:
                 if fits(rule):
                     return rule
         cause = "follows no formula of its inputs' sizes that could be found" if self._sizes else "depends on the data"
-        hint = f"{_FIX_SIZES}, or register it with an output_shape" if self._sizes else ""
+        hint = f"{FIX_SIZES}, or register it with an output_shape" if self._sizes else ""
         raise Problem(Code.PLUGIN_FAILED, f"gives {port} a size on axis {axis} that {cause}", hint)
 
     def _example(self, floors: Sequence[int]) -> Values:
@@ -308,9 +244,6 @@ class Prober:
                 trial.at_least(size, 2)
         values = trial.example() if self._sizes else {}
         return {name: evaluate(size, values) for name, size in self._sizes.items()}
-
-    def _inputs(self, values: Values) -> str:
-        return " and ".join(map(str, with_sizes(self._subject.inputs, values).values())) or "no input"
 
 
 def _construction_problem(error: BaseException, reason: str) -> Problem:

@@ -111,9 +111,10 @@ class Subject:
             self._run(self._real, [None if tensor.optional else example for tensor, example in pairs])
         return describe(self._run(self._real, examples(self.inputs, values, recipe)), self.output_names)
 
-    def run_in_training(self, values: Values, recipe: Recipe) -> tuple[Layout, list[torch.Tensor]]:
-        """The tensors require gradients where the module's own parameters do."""
-        returned = self._run(self._make().train(), examples(self.inputs, values, recipe), gradients=True)
+    def run_in_training(
+        self, values: Values, recipe: Recipe, *, gradients: bool = False
+    ) -> tuple[Layout, list[torch.Tensor]]:
+        returned = self._run(self._make().train(), examples(self.inputs, values, recipe), gradients=gradients)
         layout, _, tensors = unpack(returned, self.output_names)
         return layout, list(tensors.values())
 
