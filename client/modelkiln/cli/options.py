@@ -134,9 +134,11 @@ def folder_error(argument: str, diagnostics: Iterable["Diagnostic"]) -> FileErro
     return None
 
 
-def only_one(option: str, values: Iterable[Value] | None, hint: str) -> Value | None:
+def only_one(option: str, values: list[Value] | None, hint: str) -> Value | None:
     """For an option that holds data. typer would keep the last of several, and drop the others without a word."""
-    first, *others = dict.fromkeys(values or [None])
+    if not values:
+        return None
+    first, *others = dict.fromkeys(values)
     if others:
         raise typer.BadParameter(f"it takes one, and was given {first} and {others[0]}: {hint}", param_hint=option)
     return first
