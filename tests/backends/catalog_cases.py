@@ -7,7 +7,6 @@ import torch
 
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.catalog.component import Component
-from tests.backends.support import LOADERS, assert_agrees, build, eager, unexported_sizes
 from tests.catalog.examples import examples
 from tests.support import analysed, planned
 
@@ -28,9 +27,9 @@ FIXED_SIZES = {
 
 
 @cache
-def case_of(name, format_name):
+def case_of(name, format_name, seed=0):
     """The richest of a few examples that the format is said to hold, or None."""
-    held = (case for case in _candidates(name) if not obstacle(case, format_name))
+    held = (case for case in _candidates(name, seed) if not obstacle(case, format_name))
     case = max(islice(held, 4), key=lambda case: sum(map(len, case.shapes.values())), default=None)
     return case if case is None or (name, format_name) in FIXED_SIZES else _with_symbols(case)
 
@@ -42,8 +41,9 @@ def obstacles(name, format_name):
 
 
 @cache
-def _candidates(name):
-    return list(islice(examples(name), 4 if LAYERS[name].format_obstacle is Component.format_obstacle else 12))
+def _candidates(name, seed=0):
+    count = 4 if LAYERS[name].format_obstacle is Component.format_obstacle else 12
+    return list(islice(examples(name), seed * count, (seed + 1) * count))
 
 
 def _with_symbols(case):
@@ -74,12 +74,14 @@ def side_by_side(cases):
     return planned(spec)
 
 
-def check(names, format_name, folder):
-    cases = [case_of(name, format_name) for name in names]
-    plan = side_by_side(cases)
-    path, warnings = build(plan, format_name, folder)
-    assert not warnings, [warning.message for warning in warnings]
-    loaded, model = LOADERS[format_name](path), eager(plan, folder)
-    for sizes in unexported_sizes(plan):
-        inputs = [tensor for case in cases for tensor in case.tensors(sizes).values()]
-        assert_agrees(loaded, model, [torch.zeros(1), *inputs])
+def inputs_at(cases, sizes, magnitude):
+    """For `side_by_side`. Probabilities stop at 1, and logits take either sign."""
+
+    def scaled(case, port, tensor):
+        if not tensor.is_floating_point():
+            return tensor
+        if case.type == "BCEWithLogitsLoss" and port == "input":
+            return (4 * tensor - 2) * magnitude
+        return (tensor * magnitude).clamp_max(1) if case.type.startswith("BCE") else tensor * magnitude
+
+    return [torch.zeros(1), *(scaled(case, *each) for case in cases for each in case.tensors(sizes).items())]

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import torch
 from torch import nn
-from torch.jit._fuser import optimized_execution
 
+from modelkiln.torch_compat import optimized_execution
 from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.shapes import Symbolic, evaluate, symbol
@@ -17,8 +17,9 @@ from modelkiln_service.shapes import Symbolic, evaluate, symbol
 Results: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
 _DOUBLINGS = 12
-_TOLERANCE = 0.01
-"""Of an output's largest value. It is to tell another computation, and not another order of rounding."""
+_MAGNITUDES = {"zero": 0, "tiny": 1e-12, "large": 50, "huge": 1e6}
+_TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-3}
+"""By bytes an element, and of an output's largest value. It tells another computation from another rounding."""
 
 
 def typical_sizes(plan: Plan) -> dict[str, int]:
@@ -75,6 +76,18 @@ def varied_inputs(plan: Plan, sizes: Mapping[str, int]) -> tuple[torch.Tensor, .
     )
 
 
+def extreme_inputs(plan: Plan, sizes: Mapping[str, int]) -> dict[str, tuple[torch.Tensor, ...]]:
+    """Varied inputs whose floats are zero, tiny, large or huge, by that name. A model that takes no float has none."""
+
+    def scaled(tensor: torch.Tensor, magnitude: float) -> torch.Tensor:
+        return tensor * min(magnitude, torch.finfo(tensor.dtype).max / 8) if tensor.is_floating_point() else tensor
+
+    inputs = varied_inputs(plan, sizes)
+    if not any(each.is_floating_point() for each in inputs):
+        return {}
+    return {kind: tuple(scaled(each, magnitude) for each in inputs) for kind, magnitude in _MAGNITUDES.items()}
+
+
 def required_inputs(plan: Plan, file_name: str) -> Iterator[Diagnostic]:
     """A recording has one signature. It is made with every input, as that can do all that the model can."""
     for name, tensor in plan.inputs.items():
@@ -90,14 +103,20 @@ def agrees(recording: Callable[..., Results], model: nn.Module, inputs: tuple[to
     except Exception:
         return None
     try:
-        for actual, wanted in zip(results_of(recording, model, inputs), expected, strict=True):
-            scale = (
-                wanted.nan_to_num(0, 0, 0).abs().max().item() if wanted.is_floating_point() and wanted.numel() else 0
-            )
-            torch.testing.assert_close(actual, wanted, rtol=0, atol=_TOLERANCE * scale + 1e-5, equal_nan=True)
+        pairs = zip(results_of(recording, model, inputs), expected, strict=True)
+        return not any(mismatches(actual, wanted).any() for actual, wanted in pairs)
     except Exception:
         return False
-    return True
+
+
+def mismatches(actual: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """Which elements differ: all, if the shape or dtype does."""
+    if (actual.shape, actual.dtype) != (wanted.shape, wanted.dtype):
+        return torch.tensor(True)
+    if not wanted.is_floating_point() or not wanted.numel():
+        return actual != wanted
+    largest = wanted.nan_to_num(0, 0, 0).abs().max().item()
+    return ~torch.isclose(actual, wanted, 0, _TOLERANCES[wanted.element_size()] * largest + 1e-5, equal_nan=True)
 
 
 def spelled(sizes: Mapping[str, int]) -> str:
@@ -105,12 +124,12 @@ def spelled(sizes: Mapping[str, int]) -> str:
 
 
 def results_of(
-    call: Callable[..., Results], model: nn.Module, inputs: tuple[torch.Tensor, ...]
+    call: Callable[..., Results], model: nn.Module, inputs: tuple[torch.Tensor, ...], seed: int = 0
 ) -> Sequence[torch.Tensor]:
     """Leaves no mark on the model's running statistics, which a recording shares, and which are yet to be saved."""
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     with torch.no_grad(), torch.random.fork_rng(devices=[]), optimized_execution(False):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         try:
             results = call(*(tensor.clone() for tensor in inputs))
         finally:

@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
-from torch.fx.experimental import _config as symbolic_shapes_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, constrain_range
 from torch.overrides import TorchFunctionMode
 
+from modelkiln.torch_compat import (
+    keep_size_ranges,
+    register_gru_while_loop_decomposition,
+    register_lstm_while_loop_decomposition,
+    symbolic_shapes_config,
+)
 from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.axes import Axis, check_not_frozen, dynamic_axes, is_fixed
+from modelkiln_service.backends.choices import keep_both_sides
 from modelkiln_service.backends.examples import example_inputs, typical_sizes
 from modelkiln_service.backends.failures import blame, causes, first_cause
 from modelkiln_service.backends.job import BuildJob, Unsupported
@@ -25,6 +30,7 @@ from modelkiln_service.backends.substitutes import Substitutes
 from modelkiln_service.diagnostics import Diagnostic
 
 _EXPORTED_FORMATS = ("pt2", "onnx")
+_UNBOUNDED = 2**31
 
 
 class Capture(NamedTuple):
@@ -39,7 +45,7 @@ def captured(job: BuildJob, substitutes: Substitutes) -> Iterator[Capture]:
     weights, checkpoint_warnings = make_weights(job)
     # A recurrent layer's loop is compiled, and checking it against one from an earlier build would fix its axes.
     torch.compiler.reset()
-    with instantiate(job.plan, weights) as model, _keeping_axes_dynamic():
+    with instantiate(job.plan, weights, keep_both_sides) as model, _keeping_axes_dynamic():
         program = _export(model.train(job.mode == "train"), job.plan, substitutes)
         yield Capture(program, model, checkpoint_warnings)
 
@@ -85,7 +91,7 @@ def _supervised(model: nn.Module, plan: Plan, substitutes: Substitutes) -> Itera
 
     @wraps(plain_forward)
     def forward(*arguments: torch.Tensor) -> object:
-        with _Supervisor(dynamic_axes(plan), arguments, substitutes):
+        with _Supervisor(plan, arguments, substitutes):
             return plain_forward(*arguments)
 
     vars(model)["forward"] = forward
@@ -98,12 +104,16 @@ def _supervised(model: nn.Module, plan: Plan, substitutes: Substitutes) -> Itera
 class _Supervisor(TorchFunctionMode):
     """Makes each call in a form that exports, and stops at one that fixes an axis, while its node can be told."""
 
-    def __init__(self, axes: Sequence[Axis], arguments: Sequence[torch.Tensor], substitutes: Substitutes) -> None:
+    def __init__(self, plan: Plan, arguments: Sequence[torch.Tensor], substitutes: Substitutes) -> None:
         self._substitutes = substitutes
-        self._sizes: dict[Axis, Any] = {axis: arguments[axis.argument].shape[axis.position] for axis in axes}
-        for size in self._sizes.values():
-            # Torch can then tell that a count of edges plus one of nodes is not zero.
-            constrain_range(size, min=1)
+        self._sizes: dict[Axis, Any] = {
+            axis: arguments[axis.argument].shape[axis.position] for axis in dynamic_axes(plan)
+        }
+        for axis, size in self._sizes.items():
+            # Torch then knows the range that the spec allows, and never takes a narrower one for granted.
+            low, high = plan.constraints.bounds(axis.size)
+            constrain_range(size, min=max(low, 0), max=high if high < _UNBOUNDED else None)
+            keep_size_ranges(size.node.shape_env)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._substitutes.get(function, function)(*args, **(kwargs or {}))

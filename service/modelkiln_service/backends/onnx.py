@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx_ir as ir
 import torch
@@ -10,18 +11,23 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch.export import ExportedProgram
 
 from modelkiln_service.analysis.plan import Plan
-from modelkiln_service.backends.axes import check_not_frozen, widen
+from modelkiln_service.backends import onnx_runtime
+from modelkiln_service.backends.assumptions import find_assumptions, size_caveat
+from modelkiln_service.backends.axes import check_not_frozen
 from modelkiln_service.backends.examples import required_inputs
 from modelkiln_service.backends.export import captured
 from modelkiln_service.backends.failures import blame, first_cause
 from modelkiln_service.backends.job import BuildJob, Output, Unsupported
+from modelkiln_service.backends.onnx_guards import insert_guards
+from modelkiln_service.backends.onnx_optimiser import is_random, optimise
 from modelkiln_service.backends.onnx_translations import TRANSLATIONS
-from modelkiln_service.backends.onnx_trial import try_out
 from modelkiln_service.backends.substitutes import FOR_ONNX
+from modelkiln_service.backends.trial import Trial
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.shapes import DType
 
 OPSET = 20
+_ONNX_DTYPES = {DType.FLOAT32: "FLOAT", DType.FLOAT64: "DOUBLE"}
 _LARGEST_SINGLE_FILE_BYTES = 2**31 - (64 << 20)
 """Protobuf stops at 2 GiB, and the graph needs some of that."""
 
@@ -30,27 +36,60 @@ def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:
     plan, path = job.plan, output.scratch / "model.onnx"
     with captured(job, FOR_ONNX) as (program, module, warnings):
         translated = _translate(program, module, plan)
-        assert translated.exported_program is not None
-        check_not_frozen(translated.exported_program, plan)
-        caveats = [*widen(translated.exported_program, module, plan, path.name), *required_inputs(plan, path.name)]
-    model = translated.model
-    _keep_constants(model.graph)
-    caveats += _name_interface(model, plan)
-    ClearMetadataAndDocStringPass()(model)  # Stack traces hold this machine's paths.
-    weight_bytes = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-    is_large = weight_bytes > _LARGEST_SINGLE_FILE_BYTES
-    ir.save(model, path, external_data=f"{path.name}.data" if is_large else None)
-    if plan.dtype is not DType.BFLOAT16:  # NumPy could not feed it that.
-        caveats += try_out(path, model.graph, module, job)
+        model, decomposed = translated.model, translated.exported_program
+        assert decomposed is not None
+        check_not_frozen(decomposed, plan)
+        assumptions = find_assumptions(decomposed, plan)
+        optimise(model)
+        caveats = [*required_inputs(plan, path.name), *_name_interface(model, plan)]
+        ClearMetadataAndDocStringPass()(model)  # Stack traces hold this machine's paths.
+        _save(model, path)
+        trial = _trial(path, model, decomposed, module, job)
+        trial.try_data()
+        needed = trial.needed(assumptions)
+    caveats = [*size_caveat(needed, path.name), *caveats, *trial.warnings]
+    del trial  # Its session maps the weights' file.
+    if needed:
+        insert_guards(model.graph, plan, needed)
+        NameFixPass()(model)
+        _save(model, path)
     for file in sorted(output.scratch.glob(f"{path.name}*")):
         output.adopt(file)
     return [*warnings, *caveats]
 
 
+def _is_large(model: ir.Model) -> bool:
+    weights = (value.const_value for value in model.graph.initializers.values())
+    return sum(weight.nbytes for weight in weights if weight) > _LARGEST_SINGLE_FILE_BYTES
+
+
+def _save(model: ir.Model, path: Path) -> None:
+    ir.save(model, path, external_data=f"{path.name}.data" if _is_large(model) else None)
+
+
+def _trial(path: Path, model: ir.Model, decomposed: ExportedProgram, module: torch.nn.Module, job: BuildJob) -> Trial:
+    """Where ONNX Runtime's results cannot be had or compared, the program that was translated stands in for it."""
+    nodes, caveats = list(model.graph.all_nodes()), []
+    sorts, draws = any(node.op_type == "TopK" for node in nodes), any(map(is_random, nodes))
+    dtypes = {job.plan.dtype, *(tensor.dtype for tensor in (*job.plan.inputs.values(), *job.plan.outputs.values()))}
+    if DType.BFLOAT16 not in dtypes:  # NumPy could not feed it that.
+        try:
+            run = onnx_runtime.open_file(path, job, is_large=_is_large(model))
+        except onnx_runtime.NoKernel as error:
+            caveats.append(Diagnostic(Code.FORMAT_CAVEAT, f"ONNX Runtime cannot run {path.name} on a CPU: {error}"))
+        else:
+            if not draws:
+                return Trial(run, module, job.plan, path.name, "ONNX Runtime", onnx_runtime.reason, is_lenient=sorts)
+    stand_in = decomposed.module(check_guards=False)
+    trial = Trial(stand_in, module, job.plan, path.name, "torch", first_cause, is_lenient=True)
+    trial.warnings += caveats
+    return trial
+
+
 def _translate(program: ExportedProgram, module: torch.nn.Module, plan: Plan) -> torch.onnx.ONNXProgram:
     try:
         translated = torch.onnx.export(
-            program, (), opset_version=OPSET, custom_translation_table=TRANSLATIONS, verbose=False
+            program, (), opset_version=OPSET, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
         )
     except Exception as error:
         raise Unsupported(f"cannot be translated: {first_cause(error)}", blame(error, module, plan)) from error
@@ -58,22 +97,15 @@ def _translate(program: ExportedProgram, module: torch.nn.Module, plan: Plan) ->
     return translated
 
 
-def _keep_constants(graph: ir.Graph) -> None:
-    """onnxscript gives the bounds of two clamps of one tensor the same names, so the second pair evicts the first."""
-    for number, value in enumerate(value for node in graph for value in node.inputs):
-        if value and value.const_value is not None and value.producer() is None and not value.is_initializer():
-            value.name = f"{value.name}:{number}"
-            graph.register_initializer(value)
-
-
 def _name_interface(model: ir.Model, plan: Plan) -> list[Diagnostic]:
     """Inputs and outputs share one set of names in ONNX, so an output may have to give way."""
     graph = model.graph
-    for position, value in enumerate(graph.outputs):
-        if value.producer() is None or value in graph.outputs[:position]:
-            copy = ir.node("Identity", [value])
-            copy.outputs[0].type = value.type
-            graph.append(copy)
+    for position, (value, tensor) in enumerate(zip(graph.outputs, plan.outputs.values(), strict=True)):
+        dtype = ir.DataType[_ONNX_DTYPES.get(tensor.dtype, tensor.dtype.upper())]
+        # Torch's translation leaves an output in float32 where it computes a half in that.
+        if value.dtype != dtype or value.producer() is None or value in graph.outputs[:position]:
+            graph.append(copy := ir.node("Cast", [value], {"to": dtype}))
+            copy.outputs[0].dtype = dtype
             graph.outputs[position] = copy.outputs[0]
     wanted = [*plan.inputs.items(), *plan.outputs.items()]
     # An initialiser cannot be renamed onto another, nor anything else onto it, so these step aside first.

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 # The series for the gamma function are exact to float32's last place this far from zero.
 _SHIFT = 6
+_FRACTION_TERMS = 24
 
 
 def _widened(input: Tensor) -> Tensor:
@@ -59,6 +60,7 @@ def _digamma(input: Tensor) -> Tensor:
     series = far.log() - 0.5 / far - (1 / 12 - (1 / 120 - 1 / 252 / far.square()) / far.square()) / far.square()
     result = series - sum(1 / (right + step) for step in range(_SHIFT))
     reflected = result - math.pi / (math.pi * (x - x.round())).tan()
+    reflected = torch.where(x == x.round(), torch.where(x == 0, -1 / x, math.nan), reflected)
     return _narrowed(torch.where(x < 0.5, reflected, result), input)
 
 
@@ -76,6 +78,8 @@ def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
 
 def _repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, **named: Any) -> Tensor:
     """Likewise only a constant count."""
+    if isinstance(repeats, int) and repeats == 0:
+        return (input.flatten() if dim is None else input).narrow(dim or 0, 0, 0)
     if not _varies(repeats):
         return input.repeat_interleave(repeats, dim, **named) if repeats is not None else torch.repeat_interleave(input)
     source, axis = (input.flatten(), 0) if dim is None else (input, dim)
@@ -124,7 +128,10 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Te
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *more: Any, **named: Any
 ) -> Tensor:
-    """Torch's translation takes four axes, and no other number."""
+    """Torch's translation takes four axes and no other number, and only fixed counts of heads to group."""
+    if named.get("enable_gqa") and _varies(query.size(-3)):
+        key, value = (_repeat_interleave(each, query.size(-3) // each.size(-3), -3) for each in (key, value))
+        named["enable_gqa"] = False
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
     if query.dim() == key.dim() == value.dim() == 4:
         result = F.scaled_dot_product_attention(query, key, value, attn_mask, *more, **named)
@@ -166,9 +173,52 @@ def _logaddexp(input: Tensor, other: Tensor) -> Tensor:
     return torch.maximum(input, other) + F.softplus(torch.where(input == other, 0, -(input - other).abs()))
 
 
-def _logsigmoid(input: Tensor) -> Tensor:
-    """Torch's translation is minus infinity wherever the sigmoid rounds to zero."""
-    return -F.softplus(-input)
+def _erfc(input: Tensor) -> Tensor:
+    """`1 - erf(x)` cancels in the tail, where Laplace's continued fraction takes over."""
+    x = _widened(input)
+    fraction = tail = x.clamp_min(2)
+    for term in range(_FRACTION_TERMS * x.element_size() // 4, 0, -1):
+        fraction = tail + term / 2 / fraction
+    return _narrowed(torch.where(x > 2, (-tail.square()).exp() / math.sqrt(math.pi) / fraction, 1 - x.erf()), input)
+
+
+def _sinc(input: Tensor) -> Tensor:
+    """Pi is too coarse in half precision."""
+    return _narrowed(torch.sinc(_widened(input)), input)
+
+
+def _std(input: Tensor, dim: Any = None, *more: Any, **named: Any) -> Tensor:
+    """Torch squares in double precision. Here the values are scaled to about 1, by a power of two, which is exact."""
+    if isinstance(dim, bool) or not input.dim():
+        return torch.std(input, dim, *more, **named)
+    x = _widened(input)
+    largest = x.abs().amax(_listed(dim) or list(range(x.dim())), keepdim=True)
+    scale = largest.clamp(1e-37, 1e37).log2().round().exp2()
+    deviation = torch.std(x / scale, dim, *more, **named)
+    return _narrowed(deviation * scale.view_as(deviation), input)
+
+
+def _position_of(usual: Callable[..., Tensor], input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """Torch's translation keeps one axis, where all are reduced and kept."""
+    return usual(input).reshape([1] * input.dim()) if dim is None and keepdim else usual(input, dim, keepdim)
+
+
+def _by_number(usual: Callable[..., Tensor], input: Any, *operands: Any, **named: Any) -> Tensor:
+    """Torch multiplies and divides halves by a number in float32. ONNX would round it first, perhaps to 0 or inf."""
+    is_half = isinstance(input, Tensor) and input.dtype is torch.float16
+    if is_half and len(operands) == 1 and not isinstance(operands[0], Tensor) and "out" not in named:
+        return usual(input.float(), *operands, **named).half()
+    return usual(input, *operands, **named)
+
+
+def _conv3d(input: Tensor, weight: Tensor, bias: Tensor | None = None, *more: Any, **named: Any) -> Tensor:
+    """Torch's translation makes up a bias of the wrong shape."""
+    return F.conv3d(input, weight, weight.new_zeros(weight.size(0)) if bias is None else bias, *more, **named)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """ONNX cannot drop everything."""
+    return input * 0 if training and p == 1 else F.dropout(input, p, training, inplace)
 
 
 def _where(condition: Tensor, *choices: Any, **named: Any) -> Any:
@@ -186,6 +236,7 @@ def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 def _of_sizes(usual: Callable[..., Tensor], input: Any, *operands: Any, **named: Any) -> Tensor:
     """Torch's translation takes a constant or a tensor, and not a number that follows from a size."""
+    operands = tuple(int(each) if isinstance(each, bool) and not _is_bools(input) else each for each in operands)
     if not isinstance(input, Tensor) or not any(map(_varies, (*operands, *named.values()))):
         return usual(input, *operands, **named)
 
@@ -231,8 +282,10 @@ def _spellings(*names: str) -> list[Callable[..., Tensor]]:
 _REWRITTEN: dict[str, Callable[..., Any]] = {
     "cdist": _cdist,
     "chunk": _chunk,
+    "conv3d": _conv3d,
     "cumprod": _cumprod,
     "digamma": _digamma,
+    "erfc": _erfc,
     "hypot": _hypot,
     "lgamma": _lgamma,
     "linspace": _linspace,
@@ -241,19 +294,26 @@ _REWRITTEN: dict[str, Callable[..., Any]] = {
     "repeat_interleave": _repeat_interleave,
     "roll": _roll,
     "scatter_reduce": _scatter_reduce,
+    "sinc": _sinc,
     "split": _split,
+    "std": _std,
 }
+_MULTIPLY = ("mul", "__mul__", "__rmul__")
+_DIVIDE = ("div", "true_divide", "floor_divide", "__truediv__", "__rtruediv__", "__floordiv__")
 _TAKE_NUMBERS = ("remainder", "__mod__", "fmod", "pow", "__pow__", "clamp", "clip")
 
 FUNCTIONS: dict[object, Callable[..., Any]] = {
     **{usual: substitute for name, substitute in _REWRITTEN.items() for usual in _spellings(name)},
     **{usual: partial(_of_bools, torch.logical_or, usual) for usual in _spellings("add", "__add__", "maximum")},
-    **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("mul", "__mul__", "minimum")},
+    **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("minimum")},
+    **{usual: partial(_of_bools, torch.logical_and, partial(_by_number, usual)) for usual in _spellings(*_MULTIPLY)},
+    **{usual: partial(_by_number, usual) for usual in _spellings(*_DIVIDE)},
+    **{usual: partial(_position_of, usual) for usual in _spellings("argmax", "argmin")},
     **{usual: partial(_of_sizes, usual) for usual in _spellings(*_TAKE_NUMBERS)},
     **{usual: partial(_scattered, usual) for usual in _spellings("scatter", "scatter_add")},
     **{usual: partial(_joined, usual) for usual in _spellings("cat", "concat", "stack")},
     **{usual: partial(_rounded, usual) for usual in _spellings("floor", "ceil", "round", "trunc")},
-    F.logsigmoid: _logsigmoid,
+    F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
     torch.where: _where,
 }

@@ -6,15 +6,15 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import INT64, opset20
+from onnxscript import INT64
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
-_op: Any = opset20  # Its annotations do not allow what is traced.
+from modelkiln_service.backends.onnx_stable import STABLE, op
 
 
 def _floor_divide(self: INT64, other: INT64) -> INT64:
     """For sizes. Torch's own translation rounds towards zero, which breaks the idiom `-(-T // 4)`."""
-    quotient: INT64 = opset20.Div(opset20.Sub(self, opset20.Mod(self, other)), other)
+    quotient: INT64 = op.Div(op.Sub(self, op.Mod(self, other)), other)
     return quotient
 
 
@@ -33,13 +33,14 @@ def _attention(
     if attn_mask is None:
         return result
     is_bool = attn_mask.dtype == ir.DataType.BOOL
-    hidden = _op.Not(attn_mask) if is_bool else _op.IsInf(attn_mask, detect_positive=0)
-    all_hidden = _op.ReduceMin(_op.Cast(hidden, to=ir.DataType.INT32), [-1])
-    zero = _op.Constant(value=ir.tensor(0.0, dtype=query.dtype))
-    return _op.Where(_op.Cast(all_hidden, to=ir.DataType.BOOL), zero, result)
+    hidden = op.Not(attn_mask) if is_bool else op.IsInf(attn_mask, detect_positive=0)
+    all_hidden = op.ReduceMin(op.Cast(hidden, to=ir.DataType.INT32), [-1])
+    zero = op.Constant(value=ir.tensor(0.0, dtype=query.dtype))
+    return op.Where(op.Cast(all_hidden, to=ir.DataType.BOOL), zero, result)
 
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    **STABLE,
     operator.floordiv: _floor_divide,
     torch.ops.aten.scaled_dot_product_attention.default: _attention,
 }

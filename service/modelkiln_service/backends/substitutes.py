@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 from modelkiln_service.backends import onnx_functions
+from modelkiln_service.backends.onnx_resize import resize
 
 Substitutes: TypeAlias = Mapping[object, Callable[..., Any]]
 _Size: TypeAlias = int | Sequence[int]
@@ -39,10 +41,10 @@ def _pooled_axes(axes: int, output_size: _Size) -> list[tuple[int, int]]:
 def _adaptive_avg_pool(axes: int, input: Tensor, output_size: _Size) -> Tensor:
     """A window is a box, so its mean can be taken an axis at a time."""
     pooled = _pooled_axes(axes, output_size)
-    if whole := [axis for axis, count in pooled if count == 1]:
+    if whole := [axis for axis, count in pooled if statically_known_true(count == 1)]:
         input = input.mean(whole, keepdim=True)
     for axis, count in pooled:
-        if count > 1:
+        if axis not in whole:
             windows = _windows(input, axis, count).to(input.dtype)
             input = (input.transpose(axis, -1) @ (windows / windows.sum(1, keepdim=True)).T).transpose(axis, -1)
     return input
@@ -59,16 +61,6 @@ def _adaptive_max_pool(
         best, places = torch.where(_windows(input, axis, count), spread, -math.inf).max(-1)
         input, indices = best.transpose(axis, -1), indices.transpose(axis, -1).gather(-1, places).transpose(axis, -1)
     return (input, indices) if return_indices else input
-
-
-def _interpolate(
-    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **more: Any
-) -> Tensor:
-    """The mode `area` is adaptive pooling, which torch would export for the example's sizes only."""
-    if mode == "area" and size is not None:
-        return _adaptive_avg_pool(input.dim() - 2, input, size)
-    resized: Tensor = F.interpolate(input, size, scale_factor, mode, **more)
-    return resized
 
 
 def _rrelu(
@@ -127,6 +119,6 @@ FOR_ONNX: Substitutes = {
     },
     _ATTENTION: partial(_with_any_scale, onnx_functions.FUNCTIONS[_ATTENTION]),
     F.batch_norm: _batch_norm,
-    F.interpolate: _interpolate,
+    F.interpolate: partial(resize, _adaptive_avg_pool),
     F.rrelu: _rrelu,
 }

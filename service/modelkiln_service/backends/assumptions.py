@@ -1,0 +1,126 @@
+"""What torch.export assumed of the sizes, and the sizes allowed by the spec at which each assumption is false.
+
+While it exports, torch assumes whatever lets it go on, from `T != 1` to `T <= 100`, and ONNX keeps no trace of that.
+One that follows from the spec's constraints needs no more thought. Any other has counterexamples, at its boundary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+
+from modelkiln_service.analysis.plan import Plan
+from modelkiln_service.backends import choices
+from modelkiln_service.backends.axes import Axis, dynamic_axes, exported_sizes
+from modelkiln_service.backends.conditions import (
+    Condition,
+    Sizes,
+    UnknownFunction,
+    holds,
+    python_text,
+    scan,
+    where_false,
+)
+from modelkiln_service.backends.examples import typical_sizes
+from modelkiln_service.backends.job import Unsupported
+from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.shapes.sizes import Size, symbols_in
+
+_CONDITIONS_SHOWN = 3
+_EXPORTING_CODE = (Path(torch.__file__).parent, Path(__file__).parent)
+
+
+class Assumption(NamedTuple):
+    condition: Condition
+    counterexamples: Sequence[Sizes]
+    """Empty if none was found, though the constraints do not rule one out."""
+    is_testable: bool
+    """Whether a file that is right at the counterexamples can do without it.
+
+    That is so of torch's own choices, of a layout or a kernel. Of a branch in the model's code it is so only if the
+    other side is for one size alone, since two sides may agree at their boundary and part later.
+    """
+
+
+def symbol_of(axis: Axis) -> sympy.Symbol:
+    """An axis, in a condition. Axes of one size have one symbol."""
+    return sympy.Symbol(str(axis.size), integer=True, nonnegative=True)
+
+
+def axis_sizes(plan: Plan) -> dict[sympy.Symbol, Size]:
+    return {symbol_of(axis): axis.size for axis in dynamic_axes(plan)}
+
+
+def find_assumptions(program: ExportedProgram, plan: Plan) -> list[Assumption]:
+    """Those that may be false at a size that the spec allows."""
+    axes, typical = axis_sizes(plan), typical_sizes(plan)
+    assumptions = []
+    for condition, is_branch in _conditions(program, plan).items():
+        try:
+            holds(condition, axes, typical)
+        except UnknownFunction:
+            if is_branch:
+                raise Unsupported(f"branches on {condition}, which an exported file cannot check") from None
+            continue
+        parts = where_false(condition, axes, plan.constraints)
+        found = [*scan(condition, axes, plan.constraints, typical)] if parts is None else []
+        for part in parts or ():
+            with suppress(ValueError):
+                found.append(part.example(typical))
+        names = symbols_in(axes[each] for each in condition.free_symbols)
+        is_one_size = bool(parts) and all(
+            isinstance(part.definitions.get(name), int) for part in parts or () for name in names
+        )
+        if found or (is_branch and parts != []):
+            assumptions.append(Assumption(condition, found, bool(found) and (is_one_size or not is_branch)))
+    return assumptions
+
+
+def _conditions(program: ExportedProgram, plan: Plan) -> dict[Condition, bool]:
+    """Each with whether the model's own code branches on it."""
+    exported = exported_sizes(program, plan)
+    if not exported:
+        return {}
+    environment = next(iter(exported.values())).node.shape_env
+    # Torch gave each axis a symbol of its own, and may since have found it equal to an expression in the others.
+    symbols = {size.node.expr: symbol_of(axis) for axis, size in reversed(exported.items()) if size.node.expr.is_Symbol}
+    # It takes no axis to be 1, and keeps no record of where that mattered.
+    recorded = [(sympy.Ne(symbol_of(axis), 1), False) for axis in exported]
+    recorded += [(sympy.Eq(symbol_of(axis), size.node.expr), True) for axis, size in exported.items()]
+    recorded += [(environment.replace(guard.expr), _is_branch(guard)) for guard in environment.guards]
+    known = axis_sizes(plan).keys()
+    conditions: dict[Condition, bool] = {}
+    for whole, is_branch in recorded:
+        for condition in sympy.And.make_args(whole.xreplace(symbols)):
+            if condition.free_symbols and condition.free_symbols <= known:
+                conditions[condition] = is_branch or conditions.get(condition, False)
+    return conditions
+
+
+def _is_branch(guard: Any) -> bool:
+    file = getattr(guard.sloc.framework_loc, "filename", torch.__file__)
+    return file == choices.__file__ or not any(map(Path(file).is_relative_to, _EXPORTING_CODE))
+
+
+def size_caveat(needed: Sequence[Assumption], file_name: str) -> Iterator[Diagnostic]:
+    """The warning for a file that checks these assumptions."""
+    if texts := sorted(
+        {python_text(each.condition) for each in needed if each.counterexamples}, key=lambda text: (len(text), text)
+    ):
+        more = ", among others" if len(texts) > _CONDITIONS_SHOWN else ""
+        message = (
+            f"{file_name} does not take every size that the spec allows, and raises an error at the others: "
+            f"torch.export assumed {' and '.join(texts[:_CONDITIONS_SHOWN])}{more}"
+        )
+        yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="the python format takes them all")
+
+
+def failure_message(assumption: Assumption) -> str:
+    """What a file says when it is called at such a size."""
+    return f"this file was exported for sizes with {python_text(assumption.condition)}"

@@ -1,0 +1,184 @@
+"""Runs an exported file beside the model before it is delivered: on several kinds of data, and at boundary sizes.
+
+A file that gives other results is refused, unless an assumption about sizes explains it: the file must then check
+that assumption. Two runtimes may round, break ties and spread NaNs each in its own way, so results that the model's
+own rounding would change get only a warning.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelkiln_service.analysis.plan import Plan
+from modelkiln_service.backends.assumptions import Assumption, axis_sizes
+from modelkiln_service.backends.conditions import Sizes, holds
+from modelkiln_service.backends.examples import (
+    Results,
+    example_inputs,
+    extreme_inputs,
+    least_sizes,
+    mismatches,
+    results_of,
+    spelled,
+    typical_sizes,
+    varied_inputs,
+)
+from modelkiln_service.backends.job import Unsupported
+from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.shapes import evaluate
+
+_ROUNDINGS = 16
+"""How far a model is nudged to see whether it is settled, in units of the last place."""
+_MOST_ELEMENTS = 2**24
+_LONGEST_AXIS = 2**13
+"""A trial may always be this large, and otherwise only a few times as large as the example."""
+_TIMES_THE_EXAMPLE = 8
+
+
+@dataclass
+class Trial:
+    run: Callable[..., Results]
+    model: nn.Module
+    plan: Plan
+    file_name: str
+    runtime: str
+    describe: Callable[[Exception], str]
+    """The runtime's error, in a line."""
+    is_lenient: bool = False
+    """Whether the file sorts or draws random numbers, which can explain any difference."""
+    warnings: list[Diagnostic] = field(default_factory=list, init=False)
+    _excused: set[int] = field(default_factory=set, init=False)
+    """The outputs whose values are no longer compared."""
+
+    def try_data(self) -> None:
+        typical = typical_sizes(self.plan)
+        for inputs in example_inputs(self.plan, typical, integer=1), varied_inputs(self.plan, typical):
+            if fault := self._fault(inputs, typical):
+                self._refuse(fault, typical)
+        if kinds := [kind for kind, inputs in extreme_inputs(self.plan, typical).items() if self._is_off(inputs)]:
+            self._warn(f"gave other results on {' and '.join(kinds)} inputs")
+
+    def needed(self, assumptions: Sequence[Assumption]) -> list[Assumption]:
+        """The assumptions without which the file is wrong, or is not known to be right."""
+        plan, axes, typical = self.plan, axis_sizes(self.plan), typical_sizes(self.plan)
+        needed = [each for each in assumptions if not each.is_testable]
+        candidates = [least_sizes(plan), plan.constraints.example({name: size + 1 for name, size in typical.items()})]
+        candidates += [sizes for each in assumptions if each.is_testable for sizes in each.counterexamples]
+        trials = [
+            (sizes, [each for each in assumptions if not holds(each.condition, axes, sizes)])
+            for sizes in {tuple(sizes.items()): sizes for sizes in candidates if sizes != typical}.values()
+        ]
+        cleared: list[Assumption] = []
+        # The fewer that a trial breaks, the better it tells which is to blame.
+        for sizes, broken in sorted(trials, key=lambda trial: len(trial[1])):
+            if any(each in needed for each in broken):
+                continue
+            suspects = [each for each in broken if each not in cleared]
+            if not _is_affordable(plan, sizes, typical):
+                needed += [each for each in suspects if sizes in each.counterexamples]
+            elif not (fault := self._fault(varied_inputs(plan, sizes), sizes, example_inputs(plan, sizes))):
+                cleared += broken
+            elif broken:
+                needed += suspects or broken
+            else:
+                self._refuse(fault, sizes)
+        return needed
+
+    def _fault(self, inputs: tuple[torch.Tensor, ...], sizes: Sizes, *others: tuple[torch.Tensor, ...]) -> str:
+        """What is wrong with the file on the first of these inputs that the model takes, or nothing."""
+        try:
+            expected = results_of(self.model, self.model, inputs)
+        except Exception:  # As batch norm does, with a batch of one while training.
+            return self._fault(others[0], sizes, *others[1:]) if others else ""
+        try:
+            actual = results_of(self.run, self.model, inputs)
+        except Exception as error:
+            return f"fails in {self.runtime}: {self.describe(error)}"
+        if [(each.shape, each.dtype) for each in actual] != [(each.shape, each.dtype) for each in expected]:
+            return f"gives other shapes or dtypes in {self.runtime}"
+        if differing := _differing(actual, expected) - self._excused:
+            self._excused |= differing & _differing(results_of(self.model, self.model, inputs, seed=1), expected)
+        if not (differing := differing - self._excused):
+            return ""
+        if differing & _differing(actual, expected, finite_only=True) - self._unsettled(inputs, expected):
+            return f"gives other results in {self.runtime}"
+        self._excuse(differing, sizes)
+        return ""
+
+    def _is_off(self, inputs: tuple[torch.Tensor, ...]) -> bool:
+        """Whether the file misses results of the model that are finite and settled."""
+        try:
+            expected = results_of(self.model, self.model, inputs)
+        except Exception:
+            return False
+        try:
+            differing = _differing(results_of(self.run, self.model, inputs), expected, finite_only=True) - self._excused
+        except Exception:
+            return True
+        return bool(differing and differing - self._unsettled(inputs, expected))
+
+    def _unsettled(self, inputs: tuple[torch.Tensor, ...], expected: Sequence[torch.Tensor]) -> set[int]:
+        """The outputs that change when the inputs and weights move by a few roundings, or the seed changes."""
+        generator = torch.Generator().manual_seed(0)
+
+        def nudged(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor
+            noise = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
+            return tensor * (1 + _ROUNDINGS * torch.finfo(tensor.dtype).eps * noise)
+
+        def run_nudged(*inputs: torch.Tensor) -> Any:
+            weights = {name: nudged(weight) for name, weight in self.model.named_parameters()}
+            return torch.func.functional_call(self.model, weights, tuple(map(nudged, inputs)))
+
+        try:
+            return _differing(results_of(run_nudged, self.model, inputs, seed=1), expected)
+        except Exception:  # A probability may have passed 1.
+            return set()
+
+    def _refuse(self, fault: str, sizes: Sizes) -> None:
+        if not (self.is_lenient and fault.startswith("gives other results")):
+            raise Unsupported(f"was exported as a graph that {fault}{_at(sizes)}")
+        self._excuse(set(range(len(self.plan.outputs))), sizes)
+
+    def _excuse(self, outputs: set[int], sizes: Sizes) -> None:
+        self._excused |= outputs
+        self._warn(f"gave other results{_at(sizes)}, which rounding, ties or NaNs may explain")
+
+    def _warn(self, finding: str) -> None:
+        message = f"in {self.runtime}, {self.file_name} {finding}"
+        hint = "compare it with the python format before relying on it"
+        self.warnings.append(Diagnostic(Code.FORMAT_CAVEAT, message, hint=hint))
+
+
+def _differing(
+    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], *, finite_only: bool = False
+) -> set[int]:
+    pairs = enumerate(zip(actual, expected, strict=True))
+    return {
+        at for at, (got, wanted) in pairs if (mismatches(got, wanted) & (wanted.isfinite() | (not finite_only))).any()
+    }
+
+
+def _at(sizes: Sizes) -> str:
+    return f" at {spelled(sizes)}" if sizes else ""
+
+
+def _is_affordable(plan: Plan, sizes: Sizes, typical: Sizes) -> bool:
+    """A plugin's inner tensors are not known, and may grow with the square of an axis."""
+    shapes = {tensor.shape for tensor in _tensors(plan)}
+    most, usual = (max(math.prod(evaluate(n, at) for n in shape) for shape in shapes) for at in (sizes, typical))
+    are_short = all(size <= max(_LONGEST_AXIS, _TIMES_THE_EXAMPLE * typical[name]) for name, size in sizes.items())
+    return are_short and most <= max(_MOST_ELEMENTS, _TIMES_THE_EXAMPLE * usual)
+
+
+def _tensors(plan: Plan) -> Iterator[Any]:
+    yield from plan.inputs.values()
+    for operation in {placed.operation for placed in plan.walk()}:
+        yield from operation.outputs.values()
