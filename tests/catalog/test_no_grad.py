@@ -3,18 +3,20 @@
 import copy
 import io
 import pickle
+import sys
 from itertools import product
 
 import pytest
 import torch
 from torch import nn
 
-from modelkiln import torch_compat
+from modelkiln import Client, torch_compat
 from modelkiln_service.backends.source import lower
 from modelkiln_service.catalog import LAYERS
 from tests.catalog.case import Case
 from tests.catalog.examples import example
 from tests.catalog.judge import Judge
+from tests.client.helpers import chain, succeed
 from tests.support import built, module_of, planned
 
 pytestmark = pytest.mark.filterwarnings("ignore:Support for mismatched", "ignore:Using a target size")
@@ -123,3 +125,44 @@ def test_blocks_that_differ_in_their_attentions_constants_share_a_class():
     )
     assert lower(plan).count("class Mix") == 1
     assert [each.num_heads for each in module_of(plan).modules() if isinstance(each, nn.MultiheadAttention)] == [2, 4]
+
+
+PLUGIN = """
+from torch import nn
+
+class Attend(nn.MultiheadAttention):
+    def forward(self, x, padding):
+        return super().forward(x, x, x, padding, need_weights=False)[0]
+
+class Layer(nn.TransformerEncoderLayer):
+    pass
+
+class Encode(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(Layer(4, 2, 6, batch_first=True), 1)
+        self.attend = Attend(4, 2, batch_first=True)
+
+    def forward(self, x):
+        padding = x[..., 0] > 0
+        return self.attend(self.encoder(x, src_key_padding_mask=padding), padding) + self.encoder(x, None, padding)
+"""
+
+
+@pytest.mark.integration
+def test_nor_does_a_plugin_that_holds_or_extends_torchs_attention(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_encoder.py").write_text(PLUGIN)
+    spec = chain({"id": "m", "type": "NnModule", "params": {"factory": "my_encoder:Encode"}}, shape=("B", "T", 4))
+    with Client("", allow_factories=["my_encoder:Encode"]) as kiln:
+        model = kiln.load(spec, mode="eval")
+    x, plain = torch.randn(2, 3, 4), sys.modules["my_encoder"].Encode().eval()
+    x[..., 0] = torch.tensor([[-1, -1, 1], [1, 1, 1]])
+    plain.load_state_dict(model.m.state_dict())
+    for form in (model, copy.deepcopy(model)):
+        assert_gives(plain(x), form, x)
+    torch.save((model, x, plain(x)), "whole.pt")
+    script = "import torch; m, x, y = torch.load('whole.pt', weights_only=False); torch.set_grad_enabled(False); "
+    script += "print(m(x).allclose(y, atol=1e-5))"
+    assert succeed(sys.executable, "-c", script) == "True\n"
