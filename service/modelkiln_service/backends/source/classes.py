@@ -15,6 +15,7 @@ from modelkiln_service import code
 from modelkiln_service.analysis.plan import Graph, Layer, Operation, Plan, join
 from modelkiln_service.backends.source.forward import write_forward
 from modelkiln_service.backends.source.guards import guards_for
+from modelkiln_service.backends.source.marks import mark_layers
 from modelkiln_service.backends.source.members import (
     Construction,
     Member,
@@ -57,7 +58,7 @@ def write_classes(plan: Plan) -> list[ast.ClassDef]:
             words = re.split(r"_+", code.asciify(family[0].graph.name))
             writer.write(writer.namer.new("".join(word[:1].upper() + word[1:] for word in words), "Block"), family)
     root = writer.draft(plan.root)
-    root.initialisers.extend(_finishing_touches(plan))
+    root.initialisers.extend([*_finishing_touches(plan), *mark_layers(plan)])
     writer.write(MODEL_CLASS, [root])
     return writer.classes
 

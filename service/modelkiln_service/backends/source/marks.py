@@ -6,7 +6,7 @@ import ast
 
 from modelkiln.marks import MARK, layout_of
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Plan
+from modelkiln_service.analysis.plan import Layer, Plan, Repeat, Step
 
 _MARK_LAYERS = code.helper(
     "_mark_layers",
@@ -23,6 +23,12 @@ _MARK_LAYERS = code.helper(
 def mark_layers(plan: Plan) -> list[ast.stmt]:
     """For the end of `Model.__init__`."""
     keys = [key for tensor in plan.tensors for key in (tensor.name, *tensor.aliases)]
-    if not any(part.isdecimal() for key in keys for part in key.split(".")[:-1]):
+    if not (keys and any(map(_holds_a_list, plan.root.steps))):
         return []
     return code.statements("mark(self, attribute, layout)", mark=_MARK_LAYERS, attribute=MARK, layout=layout_of(keys))
+
+
+def _holds_a_list(step: Step) -> bool:
+    if isinstance(step.operation, Layer):
+        return any(part.isdecimal() for weight in step.operation.weights for part in weight.name.split("."))
+    return isinstance(step.operation, Repeat) or any(map(_holds_a_list, step.contents))
