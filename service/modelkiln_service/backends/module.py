@@ -50,7 +50,8 @@ def instantiate(plan: Plan, weights: Mapping[str, torch.Tensor], rewrite: Rewrit
 
     `rewrite` changes the code that runs. It must keep the line numbers, by which a failure is traced to its node.
     """
-    with _imported(lower(plan), rewrite) as source, _compiling():
+    # Torch's warnings are for whoever calls it, which is us.
+    with _imported(lower(plan), rewrite) as source, warnings.catch_warnings(action="ignore"):
         # A plugin may hold tensors outside its state dict, which only its constructor can make.
         with torch.device("cpu" if plan.plugins else "meta"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
@@ -93,18 +94,6 @@ def _imported(text: str, rewrite: Rewrite | None) -> Iterator[ModuleType]:
     finally:
         del sys.modules[_MODULE_NAME]
         linecache.cache.pop(SOURCE_FILE, None)
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """Torch's warnings are for whoever calls it, which is us. Its fused Transformer path cannot be traced."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 def _zeros(tensor: Tensor) -> Array:

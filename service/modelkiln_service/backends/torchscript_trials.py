@@ -28,6 +28,7 @@ from modelkiln_service.backends.examples import (
 from modelkiln_service.backends.module import lookup
 from modelkiln_service.registry.summary import summary
 from modelkiln_service.shapes import evaluate
+from modelkiln_service.shapes.costs import rewrite
 
 _LARGE_SIZES = (33, 129, 513, 1025)
 _MOST_MACS = 4 * 10**9
@@ -156,7 +157,8 @@ def _is_cheap(plan: Plan, sizes: Mapping[str, int]) -> bool:
     results = (tensor for placed in plan.walk() for tensor in placed.operation.outputs.values())
     shapes = {tensor.shape for tensor in (*plan.inputs.values(), *results)}
     largest = max(prod(evaluate(size, sizes) for size in shape) for shape in shapes)
-    return largest <= _MOST_ELEMENTS and evaluate(plan.root.totals.macs, sizes) <= _MOST_MACS
+    macs = rewrite(plan.root.totals.macs, lambda size: evaluate(size, sizes), plan.constraints)
+    return largest <= _MOST_ELEMENTS and isinstance(macs, int) and macs <= _MOST_MACS
 
 
 def _is_close(actual: Tensor | None, expected: Tensor | None) -> bool:

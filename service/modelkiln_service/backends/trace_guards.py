@@ -62,7 +62,7 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if not torch.jit.is_tracing():
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return result
         name = getattr(function, "__name__", "")
         if name in _COMPARISONS and len(args) == 2 and isinstance(result, Tensor) and result.dim() == 0:
