@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.export._patches import register_gru_while_loop_decomposition as register_gru_while_loop_decomposition
     from torch.export._patches import register_lstm_while_loop_decomposition as register_lstm_while_loop_decomposition
-    from torch.export.exported_program import _convert_guards_to_code
     from torch.fx.experimental import _config
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
     from torch.jit import _recursive
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 
     StridedShard = _StridedShard
     assert_scalar: Any
-    convert_guards_to_code = _convert_guards_to_code
     jit_recursive = _recursive
     symbolic_shapes_config = _config
 
@@ -45,7 +43,6 @@ PLACES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
-    "convert_guards_to_code": "torch.export.exported_program:_convert_guards_to_code",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "jit_recursive": "torch.jit._recursive:",
     "load": "torch.jit._serialization:load",

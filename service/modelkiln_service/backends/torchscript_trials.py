@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from modelkiln_service.analysis.plan import Layer, Placed, Plan
 from modelkiln_service.backends.examples import (
     example_inputs,
+    extreme_inputs,
     least_sizes,
     results_of,
     spelled,
@@ -88,8 +89,7 @@ def trials(plan: Plan, model: nn.Module) -> Iterator[Trial]:
     if any(optional := [tensor.optional for tensor in plan.inputs.values()]):
         inputs = tuple(None if omitted else each for each, omitted in zip(example.inputs, optional, strict=True))
         yield Trial(Kind.OPTIONAL, typical, inputs, "without its optional inputs")
-    for magnitude, scale in {"zero": 0, "tiny": 1e-20, "large": 1e4, "huge": 1e20}.items():
-        inputs = tuple(x * scale if x.is_floating_point() else x for x in varied_inputs(plan, typical))
+    for magnitude, inputs in extreme_inputs(plan, typical).items():
         yield Trial(Kind.EXTREME, typical, inputs, f"on {magnitude} values")
 
 
