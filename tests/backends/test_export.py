@@ -180,7 +180,7 @@ def test_a_number_that_follows_from_a_size_is_not_frozen(text, format_name, tmp_
 
 REWRITTEN_FOR_ONNX = [
     *("chunk(cat([x, 2 * x]), 2)[1]", "split(cat([x, 2 * x], 1), T, 1)[1]", "floor(long(9 * x))"),
-    *("cumprod(x, 1)", "cumprod(relu(x), -1)", "cumprod(long(2 * x), -1)", "hypot(1e30 * x, relu(x)) / 1e30"),
+    *("cumprod(x, 1)", "cumprod(relu(x), -1)", "cumprod(long(3 * tanh(x)), -1)", "hypot(1e30 * x, relu(x)) / 1e30"),
     *("lgamma(5 * x)", "digamma(abs(5 * x) + 0.1)", "logsigmoid(200 * x)", "logaddexp(200 * x, x)"),
     *("roll(x, T // 2, 1)", "roll(x, -T)", "repeat_interleave(x, T, 0)", "linspace(-1, B, T)"),
     *("long(9 * x) % T", "abs(x) ** (1 / T)", "clamp(long(9 * x), 0, T - 1)"),

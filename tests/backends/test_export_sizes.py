@@ -1,4 +1,4 @@
-"""At every size that the spec allows, a pt2 or ONNX file is right, or it raises an error and the build warns of that."""
+"""At every size that the spec allows, a pt2 or ONNX file is right, or it raises and the build warns of that."""
 
 from pathlib import Path
 
