@@ -207,6 +207,16 @@ def test_a_port_that_the_model_needs_is_named(worker, params, port):
     assert error.hint == f"wire it by name: inputs: {{input_ids: ..., {port}: ...}}"
 
 
+def test_embeddings_can_stand_for_token_ids(worker):
+    params = {"config": "BertConfig", "max_position_embeddings": 20, **SIZES}
+    plan = planned(one_node("hf_config", params, [1, "T", 16], inputs={"inputs_embeds": "x"}), registry=worker)
+    assert plan.constraints.describe() == ["T <= 20"]
+    model, embeddings = module_of(plan).eval(), torch.randn(1, 20, 16)
+    assert torch.equal(model(embeddings), model.n(inputs_embeds=embeddings).last_hidden_state)
+    masked = one_node("hf_config", params, [1, 4], "int64", inputs={"attention_mask": "x"})
+    assert "needs the input input_ids" in error_of(masked, worker).message
+
+
 def test_whispers_longest_transcript_is_a_constraint(worker):
     halves = {
         f"{half}_{name}": 1 for half in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")

@@ -95,7 +95,7 @@ def _special_float(mapping: dict[str, Any]) -> Any:
 
 def _generation_fields(saved: Any, config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """As `from_pretrained` finds them: in their own file, or else among the config's fields, where they used to be."""
-    kind = transformers.GenerationConfig
+    kind: Any = transformers.GenerationConfig
     generation = kind.from_model_config(config) if saved is None else kind.from_dict(saved)
     generation.update(**overrides)
     return {key: value for key, value in generation.to_diff_dict().items() if key != "transformers_version"}
@@ -182,7 +182,7 @@ def _model_class(config: Any, causal_lm: bool) -> Any:
     if type(config) not in table:
         kind = "causal language model" if causal_lm else "model"
         raise Problem(Code.INVALID_PARAM, f"has a {type(config).__name__}, for which transformers has no {kind}")
-    found = table[type(config)]
+    found: Any = table[type(config)]
     choices = found if isinstance(found, tuple | list) else [found]
     return next((each for each in choices if each.__name__ in (config.architectures or ())), choices[0])
 
@@ -216,4 +216,7 @@ def _ports(model_class: Any) -> list[Port]:
     ]
     main = model_class.main_input_name if model_class.main_input_name in tensors else tensors[0]
     others = sorted((name for name in tensors if name != main), key=lambda name: name != "attention_mask")
-    return [Port(main), *(Port(name, optional=True) for name in others)]
+    return [
+        Port(main, optional=main == "input_ids" and "inputs_embeds" in tensors),
+        *(Port(name, optional=True) for name in others),
+    ]

@@ -28,6 +28,7 @@ _MODEL = "A hub id or a folder that the server allows. Its weights are used."
 _CONFIG = "A config class such as GPT2Config, or a hub id or a folder that the server allows. Weights are random."
 # What a model with a second half needs besides its main input.
 _SECOND_INPUTS = ("decoder_input_ids", "input_ids", "pixel_values", "input_features", "input_values")
+_TOKEN_AXES = {"input_ids": -1, "inputs_embeds": -2}
 _OF_AN_ABSENT_INPUT = re.compile(r"\b(None|NoneType|specify|specified|provide|provided)\b")
 
 _CONFIGURED = code.helper(
@@ -147,9 +148,13 @@ class HuggingFace(PythonLayer):
         if tokens and tokens.dtype not in (DType.INT64, DType.INT32):
             message = f"wants int64 token ids, and {site.producers.get('input_ids')} gives {tokens.dtype}"
             raise Problem(Code.DTYPE_MISMATCH, message, "give the input `dtype: int64`", port="input_ids")
-        if tokens and tokens.rank and positions and not site.constraints.at_least(positions, tokens.shape[-1]):
-            message = f"has {positions} positions, and is given {tokens.shape[-1]} tokens"
-            raise Problem(Code.SHAPE_MISMATCH, message, port="input_ids")
+        for port, axis in _TOKEN_AXES.items():
+            tensor = site.inputs.get(port)
+            length = tensor.shape[axis] if tensor and tensor.rank >= -axis else 0
+            if positions and not site.constraints.at_least(positions, length):
+                raise Problem(
+                    Code.SHAPE_MISMATCH, f"has {positions} positions, and is given {length} tokens", port=port
+                )
         try:
             return super().infer(site)
         except Problem as problem:
@@ -176,7 +181,7 @@ class HuggingFace(PythonLayer):
         named = [port for port in unwired if port in re.findall(r"\w+", failure.message) and "embeds" not in port]
         if not (ports := named or [port for port in _SECOND_INPUTS if port in unwired]):
             return None
-        wires = ", ".join(f"{port}: ..." for port in (next(iter(site.inputs)), ports[0]))
+        wires = ", ".join(f"{port}: ..." for port in (*site.inputs, ports[0]))
         message = f"needs the input {ports[0]}, and without it {failure.message}"
         return Problem(Code.WRONG_INPUTS, message, f"wire it by name: inputs: {{{wires}}}", expected=ports[0])
 
