@@ -87,6 +87,13 @@ def test_this_torch_has_every_private_name():
     assert all(getattr(torch_compat, name) is not None for name in torch_compat.PLACES)
 
 
+def test_a_plugin_finds_torch_jit_script_and_torch_is_left_as_it_was():
+    before = dict(vars(torch.jit))
+    with torch_compat.jit_script_exported(), torch_compat.jit_script_exported():
+        assert vars(torch.jit)["script"] is torch_compat.script
+    assert vars(torch.jit) == before
+
+
 def test_the_range_is_the_same_wherever_it_is_stated():
     oldest, newest = torch_compat.SUPPORTED_RELEASES.split(" to ")
     major, minor = newest.split(".")

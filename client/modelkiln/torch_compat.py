@@ -6,6 +6,9 @@ Each name is imported when it is first used: some take seconds, and importing th
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +61,22 @@ PLACES = {
 # The attributes under which torch.compile's and activation checkpointing's wrappers keep their module.
 COMPILED_MODULE = "_orig_mod"
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+
+_LENDING = threading.RLock()
+
+
+@contextmanager
+def jit_script_exported() -> Iterator[None]:
+    """Puts `torch.jit.script` back while a plugin is imported: PyTorch Geometric calls it then, and so do others."""
+    public = vars(resolve_name("torch.jit:"))
+    with _LENDING:
+        was_exported = "script" in public
+        public.setdefault("script", resolve_name(PLACES["script"]))
+        try:
+            yield
+        finally:
+            if not was_exported:
+                del public["script"]
 
 
 def forget_input_guards(program: ExportedProgram) -> None:

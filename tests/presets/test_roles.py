@@ -33,7 +33,7 @@ def graph_spec(name, params):
     ],
 )
 def test_graph_layers_match_pytorch_geometric(name, params, peer, peer_arguments):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), torch_compat.jit_script_exported():
         import torch_geometric.nn
 
     torch.manual_seed(0)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from modelkiln.torch_compat import jit_script_exported
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.registry.python import geometric, layer
 from tests.backends.support import LOADERS, assert_agrees, build, eager
@@ -51,7 +52,8 @@ def test_every_class_on_offer_trains(worker, tmp_path, value):
 
 @pytest.mark.integration
 def test_heads_share_the_width_and_the_layer_is_pygs_own(worker, tmp_path):
-    from torch_geometric.nn import GATConv
+    with jit_script_exported():
+        from torch_geometric.nn import GATConv
 
     model = eager(planned(convolution({"name": "pyg_gat", "heads": 4}), registry=worker), tmp_path)
     theirs, x = GATConv(6, 2, heads=4), torch.randn(5, 6)

@@ -62,7 +62,7 @@ def test_an_input_that_does_not_fit_is_reported_in_torchs_words(worker, shape, d
     error = error_of(direct("specimens:Projection", 4, shape=shape, dtype=dtype), worker)
     assert error.code is Code.SHAPE_MISMATCH
     assert error.message.startswith(f"node n (NnModule) fails on {dtype}[")
-    assert "RuntimeError: mat1 and mat2" in error.message
+    assert re.search(r"RuntimeError: (addmm: )?mat1 and mat2", error.message)
 
 
 def test_a_mistake_in_the_module_is_placed_in_its_source(worker):

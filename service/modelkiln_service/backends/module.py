@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from modelkiln.torch_compat import jit_script_exported
 from modelkiln_service.analysis.plan import Plan, Tensor
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.source import lower
@@ -87,9 +88,9 @@ def _imported(text: str, rewrite: Rewrite | None) -> Iterator[ModuleType]:
     source.__file__ = SOURCE_FILE
     linecache.cache[SOURCE_FILE] = (len(text), None, text.splitlines(keepends=True), SOURCE_FILE)
     try:
-        exec(
-            compile(rewrite(ast.parse(text)) if rewrite else text, SOURCE_FILE, "exec", dont_inherit=True), vars(source)
-        )
+        compiled = compile(rewrite(ast.parse(text)) if rewrite else text, SOURCE_FILE, "exec", dont_inherit=True)
+        with jit_script_exported():
+            exec(compiled, vars(source))
         yield source
     finally:
         del sys.modules[_MODULE_NAME]
