@@ -52,6 +52,7 @@ def formula_faults(formulas, format_name, folder, inputs_at=formula_cases.inputs
     return [re.sub(r"^of_f\d+", lambda output: texts[output[0]], line) for line in found]
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")  # At the least sizes, a variance is of one value.
 @pytest.mark.parametrize("format_name", COLUMNS)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.title)
 def test_functions_agree(tmp_path, family, format_name):
