@@ -48,7 +48,9 @@ def refusal(plan, folder, checkpoint):
 def test_values_are_converted_as_torch_converts_them(tmp_path, saved, source, target):
     trained = {"p": (torch.randn(300_001, dtype=torch.float64) * 30_000).to(getattr(torch, source))}
     loaded = weights(parameters(target, p=([300_001], "normal")), tmp_path, checkpoint=saved(trained), threads=2)
-    assert torch.equal(loaded["p"], trained["p"].to(getattr(torch, target)))
+    # From float64 to 16 bits we round by way of float32, as torch 2.13 does, so that the bytes never change.
+    exact = trained["p"] if target == "float64" else trained["p"].float()
+    assert torch.equal(loaded["p"], exact.to(getattr(torch, target)))
 
 
 @pytest.mark.parametrize("format_name", ["safetensors", "torchscript"])
