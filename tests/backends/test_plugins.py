@@ -94,7 +94,10 @@ def test_a_branch_that_is_written_with_cond_exports(tmp_path, plan_with):
 
 def test_a_branch_on_a_size_is_reported(tmp_path, plan_with):
     (warning,) = build(plan_with("Bent"), "pt2", tmp_path).warnings
-    assert warning.message == "model.pt2 does not take every size that the spec allows: torch.export assumed B < 10"
+    assert warning.message == (
+        "model.pt2 does not take every size that the spec allows, and raises an error at the others: "
+        "torch.export assumed B < 10"
+    )
 
 
 @pytest.mark.parametrize("format_name", ["torchscript", pytest.param("onnx", marks=pytest.mark.integration)])
