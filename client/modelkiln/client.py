@@ -156,8 +156,9 @@ class Client:
     ) -> Module:
         """Gives a module a build's weights, in place, fetching only what this rank holds of each.
 
-        The module may be sharded by FSDP2 or tensor parallelism, or lack some layers. Tensors on meta get memory on
-        `device`, which defaults to that of their mesh, or to the CPU.
+        The module may be sharded by FSDP2 or tensor parallelism, be a stage of a pipeline, or be wrapped by peft. One
+        that cannot be given exactly its values raises `LoadError`, unchanged. Tensors on meta get memory on `device`,
+        which defaults to that of their mesh, or to the CPU.
         """
         from modelkiln.loading.weights import fill
 

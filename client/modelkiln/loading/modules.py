@@ -15,6 +15,7 @@ from modelkiln.loading.buffers import keep_unstored_buffers
 from modelkiln.loading.places import mark
 from modelkiln.loading.source import import_source
 from modelkiln.manifest import Manifest
+from modelkiln.torch_compat import jit_script_exported
 
 Device = torch.device | str | int
 
@@ -23,7 +24,8 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
     """A module whose weights are yet to be filled."""
     for plugin in manifest.plugins:
         try:
-            importlib.import_module(plugin.module)
+            with jit_script_exported():
+                importlib.import_module(plugin.module)
         except ImportError as error:
             raise LoadError(
                 f"this model uses the plugin {plugin.library} ({plugin.version}), and its module {plugin.module} "

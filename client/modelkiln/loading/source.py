@@ -1,6 +1,6 @@
 """Importing a build's model.py without a file on disk.
 
-The module is named for its digest and registered with `linecache`, so `inspect`, tracebacks and `torch.jit.script`
+The module is named for its digest and registered with `linecache`, so `inspect`, tracebacks and TorchScript
 find its source. An instance pickles that source along with itself, so it can be unpickled in another process.
 """
 
@@ -17,6 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
+
+from modelkiln.torch_compat import jit_script_exported
 
 _IMPORTING = threading.RLock()
 
@@ -55,7 +57,8 @@ def _execute(name: str, source: bytes) -> None:
     linecache.cache[file_name] = len(source), None, [line.decode() for line in source.splitlines(True)], file_name
     module = sys.modules[name] = module_from_spec(spec)
     try:
-        loader.exec_module(module)
+        with jit_script_exported():
+            loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise

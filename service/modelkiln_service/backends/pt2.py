@@ -44,7 +44,7 @@ def _insert_assertions(program: ExportedProgram, plan: Plan, needed: Sequence[As
     axes = {symbol_of(axis): axis for axis in dynamic_axes(plan)}
 
     def record(function: Any, *operands: Any) -> fx.Node:
-        node = graph.call_function(function, operands)
+        node: fx.Node = graph.call_function(function, operands)
         node.meta["val"] = function(*fx.map_arg(operands, lambda operand: operand.meta["val"]))
         return node
 

@@ -21,6 +21,7 @@ import numpy
 import torch
 from torch import nn
 
+from modelkiln.torch_compat import jit_script_exported
 from modelkiln_service import code
 from modelkiln_service.catalog.casting import cast
 from modelkiln_service.catalog.component import Layout
@@ -195,7 +196,8 @@ def evaluated(expression: Expr, **variables: object) -> Any:
     """The value of generated code. `code` has seen to it that a request gave it nothing but literals."""
     namespace = {"torch": torch, "nn": nn, **variables}
     for definition in code.definitions(expression):
-        exec(definition.source, namespace)
+        with jit_script_exported():
+            exec(definition.source, namespace)
     return eval(ast.unparse(expression), namespace)
 
 
