@@ -48,7 +48,7 @@ def formula_faults(formulas, format_name, folder, inputs_at=formula_cases.inputs
     texts = dict(zip(plan.outputs, formulas, strict=True))
     found = faults(plan, format_name, folder, inputs_at, lambda o, k: allowance(format_name, texts[o], k), **options)
     if any(allowance(format_name, text, "zero") == math.inf for text in formulas):
-        found = [line for line in found if not line.endswith("gave other results on zero inputs")]
+        found = [line for line in found if not re.search("gave other results for .* on zero inputs", line)]
     return [re.sub(r"^of_f\d+", lambda output: texts[output[0]], line) for line in found]
 
 

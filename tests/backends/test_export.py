@@ -180,7 +180,12 @@ def test_a_number_that_follows_from_a_size_is_not_frozen(text, format_name, tmp_
 
 REWRITTEN_FOR_ONNX = [
     *("chunk(cat([x, 2 * x]), 2)[1]", "split(cat([x, 2 * x], 1), T, 1)[1]", "floor(long(9 * x))"),
-    *("cumprod(x, 1)", "cumprod(relu(x), -1)", "cumprod(long(3 * tanh(x)), -1)", "hypot(1e30 * x, relu(x)) / 1e30"),
+    *(
+        "cumprod(x, 1)",
+        "cumprod(relu(x), -1)",
+        "cumprod(long(clamp(2 * x, -3, 3)), -1)",
+        "hypot(1e30 * x, relu(x)) / 1e30",
+    ),
     *("lgamma(5 * x)", "digamma(abs(5 * x) + 0.1)", "logsigmoid(200 * x)", "logaddexp(200 * x, x)"),
     *("roll(x, T // 2, 1)", "roll(x, -T)", "repeat_interleave(x, T, 0)", "linspace(-1, B, T)"),
     *("long(9 * x) % T", "abs(x) ** (1 / T)", "clamp(long(9 * x), 0, T - 1)"),
@@ -219,3 +224,41 @@ def test_a_wrong_onnx_file_is_refused_unless_rounding_could_explain_it(tmp_path,
         build(formula("sin(x)"), "onnx", tmp_path)
     (warning,) = build(formula("sin(1e7 * x)"), "onnx", tmp_path).warnings
     assert "which rounding, ties or NaNs may explain" in warning.message
+
+
+def model_of(*nodes, shape):
+    nodes = [{"expr": node} if isinstance(node, str) else node for node in nodes]
+    return planned({"modelkiln": 1, "inputs": {"x": {"shape": shape}}, "nodes": nodes})
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "nodes, shape, x",
+    [
+        (["x / (norm(x, 2, -1, True) + 1e-8)"], ["B", 2], torch.zeros(1, 2)),
+        (
+            [{"id": "y", "expr": "ones_like(x)"}, {"type": "BCEWithLogitsLoss", "inputs": ["x", "y"]}],
+            ["B"],
+            torch.tensor([-20.0]),
+        ),
+        (["interpolate(x, size=[14])"], ["B", 1, "L"], torch.arange(26.0)[None, None]),
+    ],
+    ids=["small-constant", "stable-function", "index-rounding"],
+)
+def test_onnx_gives_torchs_values(tmp_path, nodes, shape, x):
+    plan = model_of(*nodes, shape=shape)
+    path, warnings = build(plan, "onnx", tmp_path)
+    assert warnings == []
+    torch.testing.assert_close(LOADERS["onnx"](path)(x), eager(plan, tmp_path)(x))
+
+
+def test_pt2_takes_every_size_that_the_spec_allows(tmp_path):
+    codebook = {"id": "code", "type": "Parameter", "params": {"shape": [16, 8]}}
+    assert not check(model_of(codebook, "cdist(x, code)", shape=["N", 8]), "pt2", tmp_path, {"N": 26})[1]
+
+
+@pytest.mark.integration
+def test_a_file_that_is_wrong_only_on_extreme_values_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setitem(FOR_ONNX, torch.abs, lambda x: x.abs().clamp(max=1e3))
+    (warning,) = build(formula("abs(x)"), "onnx", tmp_path).warnings
+    assert warning.message == "in ONNX Runtime, model.onnx gave other results for output on huge inputs"

@@ -33,6 +33,7 @@ from modelkiln_service.backends.job import Unsupported
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.shapes import evaluate
 
+_OUTPUTS_SHOWN = 3
 _ROUNDINGS = 16
 """How far a model is nudged to see whether it is settled, in units of the last place."""
 _MOST_ELEMENTS = 2**24
@@ -61,8 +62,12 @@ class Trial:
         for inputs in example_inputs(self.plan, typical, integer=1), varied_inputs(self.plan, typical):
             if fault := self._fault(inputs, typical):
                 self._refuse(fault, typical)
-        if kinds := [kind for kind, inputs in extreme_inputs(self.plan, typical).items() if self._is_off(inputs)]:
-            self._warn(f"gave other results on {' and '.join(kinds)} inputs")
+        missed = {kind: self._missed(inputs) for kind, inputs in extreme_inputs(self.plan, typical).items()}
+        if outputs := [
+            name for at, name in enumerate(self.plan.outputs) if any(at in each for each in missed.values())
+        ]:
+            kinds = " and ".join(kind for kind in missed if missed[kind])
+            self._warn(f"gave other results for {', '.join(outputs[:_OUTPUTS_SHOWN])} on {kinds} inputs")
 
     def needed(self, assumptions: Sequence[Assumption]) -> list[Assumption]:
         """The assumptions without which the file is wrong, or is not known to be right."""
@@ -111,17 +116,17 @@ class Trial:
         self._excuse(differing, sizes)
         return ""
 
-    def _is_off(self, inputs: tuple[torch.Tensor, ...]) -> bool:
-        """Whether the file misses results of the model that are finite and settled."""
+    def _missed(self, inputs: tuple[torch.Tensor, ...]) -> set[int]:
+        """The outputs in which the file misses results of the model that are finite and settled."""
         try:
             expected = results_of(self.model, self.model, inputs)
         except Exception:
-            return False
+            return set()
         try:
             differing = _differing(results_of(self.run, self.model, inputs), expected, finite_only=True) - self._excused
         except Exception:
-            return True
-        return bool(differing and differing - self._unsettled(inputs, expected))
+            return set(range(len(expected)))
+        return differing and differing - self._unsettled(inputs, expected)
 
     def _unsettled(self, inputs: tuple[torch.Tensor, ...], expected: Sequence[torch.Tensor]) -> set[int]:
         """The outputs that change when the inputs and weights move by a few roundings, or the seed changes."""
