@@ -7,6 +7,9 @@ import sympy
 import torch
 
 from modelkiln_service.backends.conditions import holds, python_text, scan, where_false
+from modelkiln_service.backends.examples import typical_sizes
+from modelkiln_service.backends.substitutes import FOR_ONNX
+from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.shapes import Constraints
 from tests.backends.support import LOADERS, assert_agrees, build, eager
@@ -111,6 +114,46 @@ def test_a_harmless_shortcut_for_one_size_limits_nothing(tmp_path, registry, for
     file, model, warnings = exported(plan_of(plugin("ShortcutForOne"), registry=registry), format_name, tmp_path)
     assert warnings == []
     assert_agrees(file, model, ramp(2, 1))
+
+
+@pytest.mark.parametrize("name, length", [("UnclampedForOne", 1), ("AtOneFloat", 300)])
+def test_a_branch_that_ordinary_trials_miss_is_warned_of_and_raises(tmp_path, registry, name, length):
+    file, _, warnings = exported(plan_of(plugin(name), registry=registry), "pt2", tmp_path)
+    assert len(warnings) == 1
+    with pytest.raises(RuntimeError, match="this file was exported for sizes with"):
+        file(*ramp(1, length))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("text", ["any(x[:, 2:] > 0, 1)", "any(x[:, 2:] > 0, 1) * x[:, 1]"])
+def test_a_fault_at_the_least_sizes_is_not_put_down_to_an_axis_of_one(tmp_path, monkeypatch, text):
+    for function in torch.any, torch.Tensor.any:
+        monkeypatch.setitem(
+            FOR_ONNX, function, lambda x, dim, **_: (x.sum(dim) > 0) | (torch.ones_like(x).sum(dim) == 0)
+        )
+    with pytest.raises(DiagnosticError, match=r"gives other results in ONNX Runtime at B=\d, T=2"):
+        build(plan_of(text), "onnx", tmp_path)
+
+
+@pytest.mark.integration
+@both
+def test_integers_and_truths_are_exact_at_every_length(tmp_path, format_name):
+    formulas = (
+        *("any(x[:, 2:] > 0, 1)", "all(x[:, 2:] > 0, 1)", "div(long(x * 2e9), 10, rounding_mode='trunc')"),
+        *("long(linspace(0, T - 1, T))", "linspace(-1, 1, T) >= 0", "long(linspace(0, 10, T))"),
+    )
+    file, model, warnings = exported(plan_of(*formulas), format_name, tmp_path)
+    assert warnings == []
+    for length in *range(1, 200), 4100:
+        assert_agrees(file, model, ramp(1, length), tolerance=0)
+
+
+def test_example_sizes_stay_small_where_one_symbol_takes_from_another():
+    inputs = {"x": {"shape": ["T"]}, "y": {"shape": ["S"]}}
+    nodes = [{"id": "a", "expr": "x[S:]"}, {"id": "b", "expr": "y[T:]"}]
+    one, opposed = (typical_sizes(planned({"modelkiln": 1, "inputs": inputs, "nodes": nodes[:n]})) for n in (1, 2))
+    assert one["S"] + 2 <= one["T"] < 20
+    assert max(opposed.values()) < 40
 
 
 @pytest.mark.integration

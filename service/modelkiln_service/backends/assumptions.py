@@ -27,7 +27,7 @@ from modelkiln_service.backends.conditions import (
     scan,
     where_false,
 )
-from modelkiln_service.backends.examples import typical_sizes
+from modelkiln_service.backends.examples import least_within, typical_sizes
 from modelkiln_service.backends.job import Unsupported
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.shapes.sizes import Size, symbols_in
@@ -40,6 +40,8 @@ class Assumption(NamedTuple):
     condition: Condition
     counterexamples: Sequence[Sizes]
     """Empty if none was found, though the constraints do not rule one out."""
+    is_branch: bool
+    """Whether the model's own code branches on it."""
     is_testable: bool
     """Whether a file that is right at the counterexamples can do without it.
 
@@ -78,8 +80,17 @@ def find_assumptions(program: ExportedProgram, plan: Plan) -> list[Assumption]:
             isinstance(part.definitions.get(name), int) for part in parts or () for name in names
         )
         if found or (is_branch and parts != []):
-            assumptions.append(Assumption(condition, found, bool(found) and (is_one_size or not is_branch)))
+            is_testable = bool(found) and (is_one_size or not is_branch)
+            assumptions.append(Assumption(condition, found, is_branch, is_testable))
     return assumptions
+
+
+def least_meeting(needed: Sequence[Assumption], plan: Plan) -> Sizes:
+    """The least sizes at which these hold, as far as integer arithmetic can tell."""
+    axes, constraints = axis_sizes(plan), plan.constraints
+    for assumption in needed:
+        constraints = next(iter(where_false(sympy.Not(assumption.condition), axes, constraints) or ()), constraints)
+    return least_within(constraints)
 
 
 def _conditions(program: ExportedProgram, plan: Plan) -> dict[Condition, bool]:
@@ -110,9 +121,7 @@ def _is_branch(guard: Any) -> bool:
 
 def size_caveat(needed: Sequence[Assumption], file_name: str) -> Iterator[Diagnostic]:
     """The warning for a file that checks these assumptions."""
-    if texts := sorted(
-        {python_text(each.condition) for each in needed if each.counterexamples}, key=lambda text: (len(text), text)
-    ):
+    if texts := sorted({python_text(each.condition) for each in needed}, key=lambda text: (len(text), text)):
         more = ", among others" if len(texts) > _CONDITIONS_SHOWN else ""
         message = (
             f"{file_name} does not take every size that the spec allows, and raises an error at the others: "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -12,7 +12,7 @@ from torch import nn
 from modelkiln.torch_compat import optimized_execution
 from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.diagnostics import Code, Diagnostic
-from modelkiln_service.shapes import Symbolic, evaluate, symbol
+from modelkiln_service.shapes import Constraints, Symbolic, evaluate, symbol
 
 Results: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
@@ -28,19 +28,31 @@ def typical_sizes(plan: Plan) -> dict[str, int]:
     axes = {size for each in operations for tensor in each.outputs.values() for size in tensor.shape}
     varying = [size for size in map(plan.constraints.resolve, axes) if isinstance(size, Symbolic)]
     floors = dict.fromkeys(plan.constraints.domains, 3)
+    growable = [size for size in varying if plan.constraints.bounds(size)[1] > 1]
+    tried: list[tuple[int, dict[str, int]]] = []
     for _ in range(_DOUBLINGS):
         sizes = plan.constraints.example(floors)
-        growable = (size for size in varying if plan.constraints.bounds(size)[1] > 1)
-        too_small = {name for size in growable if evaluate(size, sizes) < 2 for name in size.symbols}
+        too_small = [size for size in growable if evaluate(size, sizes) < 2]
+        tried.append((len(too_small), sizes))
         if not too_small:
             break
-        floors |= {name: 2 * max(floors[name], sizes[name]) for name in too_small}
-    return sizes
+        floors |= {name: 2 * max(floors[name], sizes[name]) for size in too_small for name in _growing(size, sizes)}
+    return min(tried, key=lambda attempt: attempt[0])[1]
+
+
+def _growing(size: Symbolic, sizes: dict[str, int]) -> Iterable[str]:
+    """The symbols that make a size larger: of `T - S`, only T."""
+    alone = [name for name in size.symbols if evaluate(size, sizes | {name: sizes[name] << _DOUBLINGS}) >= 2]
+    return alone or size.symbols
 
 
 def least_sizes(plan: Plan) -> dict[str, int]:
-    constraints = plan.constraints.copy()
-    for size in map(symbol, plan.constraints.domains):
+    return least_within(plan.constraints)
+
+
+def least_within(constraints: Constraints) -> dict[str, int]:
+    constraints = constraints.copy()
+    for size in map(symbol, constraints.domains):
         constraints.equal(size, constraints.bounds(size)[0])
     return constraints.example()
 

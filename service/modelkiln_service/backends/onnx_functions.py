@@ -91,9 +91,19 @@ def _linspace(start: Any, end: Any, steps: Any, **named: Any) -> Tensor:
     if not any(map(_varies, (start, end, steps))):
         return torch.linspace(start, end, steps, **named)
     dtype = named.get("dtype") or torch.float32
-    places = torch.arange(steps, device=named.get("device")).to(torch.promote_types(dtype, torch.float32))
-    values: Tensor = start + (end - start) * places / places.max().clamp_min(1)
-    return values.to(dtype)
+    precise = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+    first, last, gaps = (torch.scalar_tensor(each, dtype=precise) for each in (start, end, steps - 1))
+    step, places = ((last - first) / gaps.clamp_min(1)).double(), torch.arange(steps).double()
+    # As torch does it: from the nearer end, with one rounding for the product and the sum.
+    is_early = (places == 0) | (2 * places < gaps.double())
+    values = torch.where(is_early, first.double() + step * places, last.double() - step * (gaps.double() - places))
+    return values.to(named.get("device")).to(dtype)
+
+
+def _quantified(is_all: bool, input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """`any` and `all` by counting. Torch's translation of `any` is true of an empty axis."""
+    count = (~input.bool() if is_all else input.bool()).long().sum(dim, keepdim)
+    return (count == 0 if is_all else count > 0).to(torch.uint8 if input.dtype is torch.uint8 else torch.bool)
 
 
 def _split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
@@ -280,6 +290,8 @@ def _spellings(*names: str) -> list[Callable[..., Tensor]]:
 
 
 _REWRITTEN: dict[str, Callable[..., Any]] = {
+    "all": partial(_quantified, True),
+    "any": partial(_quantified, False),
     "cdist": _cdist,
     "chunk": _chunk,
     "conv3d": _conv3d,

@@ -136,7 +136,12 @@ def _floor_divide(self: Any, other: Any) -> Any:
 
 
 def _divide(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
-    return _floor_divide(self, other) if rounding_mode == "floor" else core.aten_div_mode(self, other, rounding_mode)
+    """Torch's translation divides integers in float32."""
+    if rounding_mode == "floor":
+        return _floor_divide(self, other)
+    if rounding_mode == "trunc" and not _are_floats(self, other):
+        return op.Div(self, other)
+    return core.aten_div_mode(self, other, rounding_mode)
 
 
 @onnxscript.script(default_opset=op)

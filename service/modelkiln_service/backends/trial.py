@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from modelkiln_service.analysis.plan import Plan
-from modelkiln_service.backends.assumptions import Assumption, axis_sizes
+from modelkiln_service.backends.assumptions import Assumption, axis_sizes, least_meeting
 from modelkiln_service.backends.conditions import Sizes, holds
 from modelkiln_service.backends.examples import (
     Results,
@@ -73,27 +73,42 @@ class Trial:
         """The assumptions without which the file is wrong, or is not known to be right."""
         plan, axes, typical = self.plan, axis_sizes(self.plan), typical_sizes(self.plan)
         needed = [each for each in assumptions if not each.is_testable]
-        candidates = [least_sizes(plan), plan.constraints.example({name: size + 1 for name, size in typical.items()})]
-        candidates += [sizes for each in assumptions if each.is_testable for sizes in each.counterexamples]
-        trials = [
-            (sizes, [each for each in assumptions if not holds(each.condition, axes, sizes)])
-            for sizes in {tuple(sizes.items()): sizes for sizes in candidates if sizes != typical}.values()
-        ]
         cleared: list[Assumption] = []
-        # The fewer that a trial breaks, the better it tells which is to blame.
-        for sizes, broken in sorted(trials, key=lambda trial: len(trial[1])):
+
+        def broken_at(sizes: Sizes) -> list[Assumption]:
+            return [each for each in assumptions if not holds(each.condition, axes, sizes)]
+
+        def try_at(sizes: Sizes) -> None:
+            broken = broken_at(sizes)
             if any(each in needed for each in broken):
-                continue
-            suspects = [each for each in broken if each not in cleared]
+                return
+            suspects = [each for each in broken if each not in cleared or sizes in each.counterexamples]
             if not _is_affordable(plan, sizes, typical):
-                needed += [each for each in suspects if sizes in each.counterexamples]
-            elif not (fault := self._fault(varied_inputs(plan, sizes), sizes, example_inputs(plan, sizes))):
-                cleared += broken
-            elif broken:
-                needed += suspects or broken
+                needed.extend(each for each in suspects if sizes in each.counterexamples and each not in cleared)
+            elif fault := self._fault(varied_inputs(plan, sizes), sizes, example_inputs(plan, sizes)):
+                needed.extend(suspects)
+                if not suspects:
+                    self._refuse(fault, sizes)
+            elif (branches := [each for each in broken if each.is_branch]) and self._misses_extremes(sizes):
+                needed.extend(branches)
             else:
-                self._refuse(fault, sizes)
+                cleared.extend(broken)
+
+        candidates = [sizes for each in assumptions if each.is_testable for sizes in each.counterexamples]
+        candidates += [least_sizes(plan), plan.constraints.example({name: n + 1 for name, n in typical.items()})]
+        distinct = {tuple(sizes.items()): sizes for sizes in candidates if sizes != typical}
+        # The fewer that a trial breaks, the better it tells which is to blame.
+        for sizes in sorted(distinct.values(), key=lambda sizes: len(broken_at(sizes))):
+            try_at(sizes)
+        # A fault with another cause is still there at the least sizes that are left.
+        blamed = 0
+        while blamed < len(needed):
+            blamed = len(needed)
+            try_at(least_meeting(needed, plan))
         return needed
+
+    def _misses_extremes(self, sizes: Sizes) -> bool:
+        return any(map(self._missed, extreme_inputs(self.plan, sizes).values()))
 
     def _fault(self, inputs: tuple[torch.Tensor, ...], sizes: Sizes, *others: tuple[torch.Tensor, ...]) -> str:
         """What is wrong with the file on the first of these inputs that the model takes, or nothing."""

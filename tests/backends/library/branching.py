@@ -44,3 +44,13 @@ class FarOut(nn.Module):
 class ShortcutForOne(nn.Module):
     def forward(self, x):
         return x + 0 if x.size(1) == 1 else x.cumsum(1)
+
+
+class UnclampedForOne(nn.Module):
+    def forward(self, x):
+        return x + 0 if x.size(1) == 1 else x.clamp(max=8)
+
+
+class AtOneFloat(nn.Module):
+    def forward(self, x):
+        return -x if x.size(1) / 2 == 150 else x + 0
