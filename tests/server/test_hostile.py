@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from tests.server.harness import document
+from tests.server.harness import Server, document
 
 HEAD = "modelkiln: 1\ninputs: {x: {shape: [B, 4]}}\n"
 DOUBLING = "".join(f"  b{n + 1}: {{nodes: [{{type: b{n}}}, {{type: b{n}}}]}}\n" for n in range(30))
@@ -24,6 +24,16 @@ BOMBS = {
     "power": (HEAD + "nodes: [{id: fc, type: Linear, params: {out_features: $(9**9**9)}}]", "64 bits"),
     "size": ("#" * ((32 << 20) + 1), "max_spec_bytes"),
 }
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its own, since a worker that another test made import torch would count against the memory."""
+    server = Server(tmp_path_factory.mktemp("hostile"))
+    try:
+        yield server.wait_until_listening()
+    finally:
+        server.stop()
 
 
 @pytest.mark.parametrize("name", BOMBS)
