@@ -186,8 +186,8 @@ def test_a_layers_tensors_are_cast_alike_everywhere_or_it_is_refused(tmp_path, m
     monkeypatch.syspath_prepend(folder := write(tmp_path / "library" / "kiln_casts.py", source))
     with server(tmp_path, "--library-folder", folder) as address, Client(address) as kiln:
 
-        def refusal(spec, dtype="float32"):
-            (error,) = kiln.validate(spec, dtype=dtype).errors
+        def refusal(spec):
+            (error,) = kiln.validate(spec).errors
             return error.message
 
         x = torch.randn(2, 4)
@@ -195,7 +195,8 @@ def test_a_layers_tensors_are_cast_alike_everywhere_or_it_is_refused(tmp_path, m
             kiln.compile(spec, ["torchscript"], output=tmp_path / "out")
             torch.testing.assert_close(kiln.load(spec)(x), torch_compat.load(tmp_path / "out" / "model.pt")(x))
         assert "has turn in torch.complex64, which a model cannot hold" in refusal(direct("kiln_casts:Spectral", True))
-        assert "whose imaginary part" in refusal(direct("kiln_casts:Spectral", False, dtype="float64"), "float64")
+        doubled = kiln.load(direct("kiln_casts:Spectral", False, dtype="float64"), dtype="float64")
+        torch.testing.assert_close(doubled(x.double()), torch.fft.irfft(torch.fft.rfft(x.double()) * 1j))
         assert "keeps random values outside its state dict" in refusal(direct("kiln_casts:Viewing"))
 
 
@@ -222,7 +223,10 @@ def test_a_plain_class_gets_each_input_and_switch_as_it_was_meant(tmp_path, monk
     with server(tmp_path, "--library-folder", folder) as address, Client(address) as kiln:
         for name in ("reordered", "renamed"):
             assert kiln.load(Model(x, Layer(name)(query=x * 5, key=x)))(torch.ones(1, 1)).item() == 4
-        for spec in (one_node("renamed", {"negated": "no"}), direct("kiln_ports:Renamed", "no")):
+        for spec, hint in (
+            (one_node("renamed", {"negated": "no"}), "write false"),
+            (direct("kiln_ports:Renamed", "no"), "make negated true or false"),
+        ):
             (error,) = kiln.validate(spec).errors
             assert error.message.endswith("has negated 'no', which is text")
-            assert error.hint == "make negated true or false"
+            assert error.hint == hint
