@@ -6,6 +6,7 @@ Both sides are valid at every size and have one type, since validation demands t
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -39,9 +40,7 @@ def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> An
     truth, integer, real = (isinstance(one, kind) and isinstance(other, kind) for kind in _NUMBERS)
     if truth:
         return bit * _as_bit(one) + (1 - bit) * _as_bit(other) == 1
-    if integer:
-        return bit * one + (1 - bit) * other
-    if real and all(isinstance(side, torch.SymFloat) or side - side == 0 for side in (one, other)):
+    if integer or (real and all(isinstance(side, torch.SymFloat) or math.isfinite(side) for side in (one, other))):
         return bit * one + (1 - bit) * other
     return one if test else other
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -57,12 +58,11 @@ def least_within(constraints: Constraints) -> dict[str, int]:
     return constraints.example()
 
 
-def other_sizes(plan: Plan, typical: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """Sizes that meet the constraints too: the least of all, and for each symbol its least, its next and a larger."""
-    yield least_sizes(plan)
-    for name, size in typical.items():
-        for floor in (1, size + 1, 3 * size + 2):
-            yield plan.constraints.example({**typical, name: floor})
+def largest_tensor(plan: Plan, sizes: Mapping[str, int]) -> int:
+    """The most elements in any input, or in any node's result."""
+    results = (tensor for placed in plan.walk() for tensor in placed.operation.outputs.values())
+    shapes = {tensor.shape for tensor in (*plan.inputs.values(), *results)}
+    return max(math.prod(evaluate(size, sizes) for size in shape) for shape in shapes)
 
 
 def example_inputs(plan: Plan, sizes: Mapping[str, int], integer: int = 0) -> tuple[torch.Tensor, ...]:
@@ -106,19 +106,6 @@ def required_inputs(plan: Plan, file_name: str) -> Iterator[Diagnostic]:
         if tensor.optional:
             message = f"the optional input {name} is required by {file_name}, which holds one path through the model"
             yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="remove the input from the spec for a file without it")
-
-
-def agrees(recording: Callable[..., Results], model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> bool | None:
-    """None where the model itself refuses the inputs, as batch norm does a batch of one while training."""
-    try:
-        expected = results_of(model, model, inputs)
-    except Exception:
-        return None
-    try:
-        pairs = zip(results_of(recording, model, inputs), expected, strict=True)
-        return not any(mismatches(actual, wanted).any() for actual, wanted in pairs)
-    except Exception:
-        return False
 
 
 def mismatches(actual: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from modelkiln_service.analysis.plan import Layer, Placed, Plan
 from modelkiln_service.backends.examples import (
     example_inputs,
     extreme_inputs,
+    largest_tensor,
     least_sizes,
     results_of,
     spelled,
@@ -154,11 +154,8 @@ def _shapes(plan: Plan, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def _is_cheap(plan: Plan, sizes: Mapping[str, int]) -> bool:
-    results = (tensor for placed in plan.walk() for tensor in placed.operation.outputs.values())
-    shapes = {tensor.shape for tensor in (*plan.inputs.values(), *results)}
-    largest = max(prod(evaluate(size, sizes) for size in shape) for shape in shapes)
     macs = rewrite(plan.root.totals.macs, lambda size: evaluate(size, sizes), plan.constraints)
-    return largest <= _MOST_ELEMENTS and isinstance(macs, int) and macs <= _MOST_MACS
+    return largest_tensor(plan, sizes) <= _MOST_ELEMENTS and isinstance(macs, int) and macs <= _MOST_MACS
 
 
 def _is_close(actual: Tensor | None, expected: Tensor | None) -> bool:

@@ -7,10 +7,9 @@ own rounding would change get only a warning.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,6 +21,7 @@ from modelkiln_service.backends.examples import (
     Results,
     example_inputs,
     extreme_inputs,
+    largest_tensor,
     least_sizes,
     mismatches,
     results_of,
@@ -31,7 +31,6 @@ from modelkiln_service.backends.examples import (
 )
 from modelkiln_service.backends.job import Unsupported
 from modelkiln_service.diagnostics import Code, Diagnostic
-from modelkiln_service.shapes import evaluate
 
 _OUTPUTS_SHOWN = 3
 _ROUNDINGS = 16
@@ -40,6 +39,12 @@ _MOST_ELEMENTS = 2**24
 _LONGEST_AXIS = 2**13
 """A trial may always be this large, and otherwise only a few times as large as the example."""
 _TIMES_THE_EXAMPLE = 8
+
+
+class _Fault(NamedTuple):
+    text: str
+    """Continues "a graph that ..."."""
+    is_of_values: bool = False
 
 
 @dataclass
@@ -110,26 +115,28 @@ class Trial:
     def _misses_extremes(self, sizes: Sizes) -> bool:
         return any(map(self._missed, extreme_inputs(self.plan, sizes).values()))
 
-    def _fault(self, inputs: tuple[torch.Tensor, ...], sizes: Sizes, *others: tuple[torch.Tensor, ...]) -> str:
+    def _fault(
+        self, inputs: tuple[torch.Tensor, ...], sizes: Sizes, *others: tuple[torch.Tensor, ...]
+    ) -> _Fault | None:
         """What is wrong with the file on the first of these inputs that the model takes, or nothing."""
         try:
             expected = results_of(self.model, self.model, inputs)
         except Exception:  # As batch norm does, with a batch of one while training.
-            return self._fault(others[0], sizes, *others[1:]) if others else ""
+            return self._fault(others[0], sizes, *others[1:]) if others else None
         try:
             actual = results_of(self.run, self.model, inputs)
         except Exception as error:
-            return f"fails in {self.runtime}: {self.describe(error)}"
+            return _Fault(f"fails in {self.runtime}: {self.describe(error)}")
         if [(each.shape, each.dtype) for each in actual] != [(each.shape, each.dtype) for each in expected]:
-            return f"gives other shapes or dtypes in {self.runtime}"
+            return _Fault(f"gives other shapes or dtypes in {self.runtime}")
         if differing := _differing(actual, expected) - self._excused:
             self._excused |= differing & _differing(results_of(self.model, self.model, inputs, seed=1), expected)
         if not (differing := differing - self._excused):
-            return ""
+            return None
         if differing & _differing(actual, expected, finite_only=True) - self._unsettled(inputs, expected):
-            return f"gives other results in {self.runtime}"
+            return _Fault(f"gives other results in {self.runtime}", is_of_values=True)
         self._excuse(differing, sizes)
-        return ""
+        return None
 
     def _missed(self, inputs: tuple[torch.Tensor, ...]) -> set[int]:
         """The outputs in which the file misses results of the model that are finite and settled."""
@@ -162,9 +169,9 @@ class Trial:
         except Exception:  # A probability may have passed 1.
             return set()
 
-    def _refuse(self, fault: str, sizes: Sizes) -> None:
-        if not (self.is_lenient and fault.startswith("gives other results")):
-            raise Unsupported(f"was exported as a graph that {fault}{_at(sizes)}")
+    def _refuse(self, fault: _Fault, sizes: Sizes) -> None:
+        if not (self.is_lenient and fault.is_of_values):
+            raise Unsupported(f"was exported as a graph that {fault.text}{_at(sizes)}")
         self._excuse(set(range(len(self.plan.outputs))), sizes)
 
     def _excuse(self, outputs: set[int], sizes: Sizes) -> None:
@@ -192,13 +199,6 @@ def _at(sizes: Sizes) -> str:
 
 def _is_affordable(plan: Plan, sizes: Sizes, typical: Sizes) -> bool:
     """A plugin's inner tensors are not known, and may grow with the square of an axis."""
-    shapes = {tensor.shape for tensor in _tensors(plan)}
-    most, usual = (max(math.prod(evaluate(n, at) for n in shape) for shape in shapes) for at in (sizes, typical))
+    most, usual = largest_tensor(plan, sizes), largest_tensor(plan, typical)
     are_short = all(size <= max(_LONGEST_AXIS, _TIMES_THE_EXAMPLE * typical[name]) for name, size in sizes.items())
     return are_short and most <= max(_MOST_ELEMENTS, _TIMES_THE_EXAMPLE * usual)
-
-
-def _tensors(plan: Plan) -> Iterator[Any]:
-    yield from plan.inputs.values()
-    for operation in {placed.operation for placed in plan.walk()}:
-        yield from operation.outputs.values()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from modelkiln.torch_compat import TorchDispatchMode
+from modelkiln_service.registry.python.dispatch import Observer
 
 _aten = torch.ops.aten
 
@@ -20,15 +20,8 @@ _FORMULAS: dict[object, Any] = flop_registry | {
 }
 
 
-class MacCounter(TorchDispatchMode):
+class MacCounter(Observer):
     """`FlopCounterMode` itself decomposes operations and hooks modules, which would change the trace."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """`torch.cond` compiles its branches. Under a mode that forbids that, it is broken for the whole process."""
-        return True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

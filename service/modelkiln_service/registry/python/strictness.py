@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from modelkiln.torch_compat import TorchDispatchMode
+from modelkiln_service.registry.python.dispatch import Observer
 
 _OF_ONE_DTYPE = frozenset({"addmm", "baddbmm", "bmm", "convolution", "dot", "mm", "mv"})
 _KEEPING_VALUES = frozenset(
@@ -28,14 +28,7 @@ _LOOKUPS: Mapping[str, Callable[..., list[tuple[Any, Any]]]] = {
 }
 
 
-class Strictness(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """As for `MacCounter`."""
-        return True
-
+class Strictness(Observer):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._highest: dict[int, tuple[torch.Tensor, Any]] = {}

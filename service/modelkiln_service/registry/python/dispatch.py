@@ -1,0 +1,14 @@
+"""The base of the dispatch modes that watch a plugin's trace."""
+
+from modelkiln.torch_compat import TorchDispatchMode
+
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode under which `torch.cond` and the other higher-order operators still run."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """`torch.cond` compiles its branches. Under a mode that forbids that, it is broken for the whole process."""
+        return True
