@@ -6,7 +6,7 @@ A rule that finds a mistake raises a `Problem`, which knows nothing of files. Wh
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
@@ -225,5 +225,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(choices)}" if 0 < len(choices) <= 16 else ""
 
 
-def either(names: Sequence[str]) -> str:
-    return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]
+def either(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

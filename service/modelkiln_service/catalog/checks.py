@@ -1,9 +1,9 @@
 """What layers ask of their inputs. Each check raises a `Problem` that names the producer, and both sides."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from modelkiln_service.catalog.component import Site
-from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.diagnostics import Code, Problem, either
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
 from modelkiln_service.shapes.sizes import is_batch
 
@@ -48,11 +48,6 @@ def mismatch(
 
 def warn(site: Site, param: str, message: str, hint: str) -> None:
     site.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint, param))
-
-
-def either(choices: Iterable[object]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def of_dtype(site: Site, allowed: Collection[DType], port: str = "input") -> TensorType:
