@@ -62,7 +62,7 @@ class BuildOptions(SourceOptions, total=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class CompileCall:
     """A request to compile, and the checkpoint to upload if the server turns out to lack it."""
 
     request: compiler_pb2.CompileRequest
@@ -107,13 +107,13 @@ def is_digest(spec: object) -> TypeGuard[str]:
     return isinstance(spec, str) and spec.startswith("sha256:")
 
 
-def pinned_order(manifest_digest: str, formats: Iterable[str] | None = None) -> Order:
+def pinned_order(manifest_digest: str, formats: Iterable[str] | None = None) -> CompileCall:
     if not isinstance(manifest_digest, str) or not DIGEST.fullmatch(manifest_digest):
         raise InvalidRequestError(f"expected a manifest or its digest, not {manifest_digest!r}")
-    return Order(compiler_pb2.CompileRequest(manifest_digest=manifest_digest, formats=formats))
+    return CompileCall(compiler_pb2.CompileRequest(manifest_digest=manifest_digest, formats=formats))
 
 
-def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options: BuildOptions) -> Order:
+def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options: BuildOptions) -> CompileCall:
     if unknown := options.keys() - BuildOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     formats = [formats] if isinstance(formats, str) else formats
@@ -132,13 +132,13 @@ def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options:
     if (weights := options.get("weights")) is None:
         if renames or partial:
             raise InvalidRequestError("renames and a partial load apply to weights, and none were given")
-        return Order(request, inputs=inputs)
+        return CompileCall(request, inputs=inputs)
     request.checkpoint.digest = digest_of_file(Path(weights))
     request.checkpoint.partial = partial
     for old, new in renames.items():
         request.checkpoint.renames.add(from_prefix=as_text(old), to_prefix=as_text(new))
     checkpoint = Path(weights).absolute()
-    return Order(request, checkpoint, inputs | {checkpoint: "checkpoint"})
+    return CompileCall(request, checkpoint, inputs | {checkpoint: "checkpoint"})
 
 
 def _listed(libraries: Iterable[Library] | None) -> list[Library]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln.manifest import Manifest
 from modelkiln.report import Diagnostic
-from modelkiln.requests import Order
+from modelkiln.requests import CompileCall
 from modelkiln.settings import StrPath
 from modelkiln.transport.builds import Build, Builds
 from modelkiln.transport.operation import ProgressCallback
@@ -21,7 +21,7 @@ class CompileResult:
     def __init__(
         self,
         build: Build,
-        order: Order,
+        order: CompileCall,
         begin: Callable[[float | None, ProgressCallback | None], AbstractContextManager[Builds]],
     ) -> None:
         self._build, self._order, self._begin = build, order, begin

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from modelkiln import torch_compat
-from modelkiln_service.analysis.flatten import flatten, plan_digest
-from modelkiln_service.analysis.outline import outline
 from modelkiln_service.catalog.initialisers import Constant, Normal, Uniform
+from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.outline import outline
 from tests.support import EXAMPLES, analysed, module_of, planned
 
 HEAD = "modelkiln: 1\ninputs: {x: {shape: [B, 4]}}\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from modelkiln_service.analysis.outline import outline
+from modelkiln_service.plan.outline import outline
 from tests.support import planned
 
 ATTENTIONS = {

@@ -5,9 +5,9 @@
 import pytest
 import torch
 
-from modelkiln_service.analysis.outline import outline
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.limits import Limits
+from modelkiln_service.plan.outline import outline
 from tests.support import EXAMPLES, analysed
 
 HEAD = "modelkiln: 1\ninputs: {x: {shape: [B, 4]}}\n"

@@ -5,9 +5,9 @@ import copy
 import pytest
 import torch
 
-from modelkiln_service.analysis.effects import may_draw, updated_weights
-from modelkiln_service.analysis.plan import Expression, Totals
 from modelkiln_service.catalog import LAYERS
+from modelkiln_service.plan.effects import may_draw, updated_weights
+from modelkiln_service.plan.model import Expression, Totals
 from tests.catalog.examples import example
 from tests.formulas.cases import TEMPLATES, fill, tensors_like
 from tests.formulas.harness import Block

@@ -4,9 +4,9 @@ from functools import cache
 from modelkiln.builder.opening import read_model
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.limits import Limits
-from modelkiln_service.server import questions
-from modelkiln_service.server.settings import read_settings
-from modelkiln_service.server.workshop import Workshop
+from modelkiln_service.server.config.settings import read_settings
+from modelkiln_service.server.jobs import queries
+from modelkiln_service.server.jobs.context import JobContext
 from modelkiln_service.spec.protobuf import read_source
 from tests.support import REGISTRY, document
 
@@ -25,7 +25,7 @@ def spec_of(model):
 
 @cache
 def _workshop():
-    return Workshop(read_settings(["--private"], os.environ))
+    return JobContext(read_settings(["--private"], os.environ))
 
 
 def opened(spec, libraries=(), *, include_wiring=True):
@@ -33,6 +33,6 @@ def opened(spec, libraries=(), *, include_wiring=True):
     model, *others = (compiler_pb2.Document(content=document(each).content) for each in (spec, *libraries))
     source = compiler_pb2.ModelSource(document=model, libraries=others)
     request = compiler_pb2.ConvertRequest(source=source, notation="json", include_wiring=include_wiring)
-    reply = compiler_pb2.ConvertResponse.FromString(questions.convert(request.SerializeToString(), _workshop()))
+    reply = compiler_pb2.ConvertResponse.FromString(queries.convert(request.SerializeToString(), _workshop()))
     assert reply.HasField("document"), reply.diagnostics
     return read_model(reply)

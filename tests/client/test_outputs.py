@@ -16,7 +16,7 @@ from modelkiln import AsyncClient, Client, FileError
 from modelkiln.files import write_file
 from modelkiln.transport.folder import FILE_NAMES
 from modelkiln_service.backends import FORMATS
-from modelkiln_service.server.settings import SettingsError, read_settings
+from modelkiln_service.server.config.settings import SettingsError, read_settings
 from tests.client.helpers import EXAMPLES, MISH, chain, closed_port, run
 
 
@@ -160,7 +160,7 @@ def test_a_setting_may_be_overridden_and_a_file_named_twice(server_address, out)
 def test_the_server_drops_no_file_of_tokens():
     with pytest.raises(SettingsError, match=r"^--tokens-file takes one file, and was given a and b$"):
         read_settings(["--tokens-file=a", "--tokens-file=b"], {})
-    assert read_settings(["--tokens-file=/a", "--tokens-file=/a"], {}).exposure.tokens_file == Path("/a")
+    assert read_settings(["--tokens-file=/a", "--tokens-file=/a"], {}).network.tokens_file == Path("/a")
 
 
 def test_a_failed_write_through_a_link_leaves_the_old_file_whole(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from modelkiln import Client
-from modelkiln_service.server.metrics import Histogram, Metrics
+from modelkiln_service.server.telemetry.metrics import Histogram, Metrics
 from tests.deploy.programs import DEPLOY, ROOT, SMALL_SPEC, run, serving
 
 MONITORING = DEPLOY / "components/monitoring"

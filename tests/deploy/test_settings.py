@@ -17,8 +17,8 @@ from modelkiln import Client
 from modelkiln.errors import AuthenticationError
 from modelkiln.settings import Settings as ClientSettings
 from modelkiln.version import VERSION
-from modelkiln_service.server.settings import OPTIONS, read_settings
-from modelkiln_service.server.values import BYTES
+from modelkiln_service.server.config.parsers import BYTES
+from modelkiln_service.server.config.settings import OPTIONS, read_settings
 from tests.deploy.programs import DEPLOY, KUSTOMIZATIONS, ROOT, SMALL_SPEC, only, render, run, serving
 
 FILES = [ROOT / "Dockerfile", ROOT / "docs/kubernetes.md", *(path for path in DEPLOY.rglob("*") if path.is_file())]
@@ -53,19 +53,19 @@ def test_the_pod_has_what_its_settings_need(kustomization):
     resources = render(kustomization)
     pod, container, environment = server_of(resources)
     settings = read_settings([], environment)
-    exposure = settings.exposure
+    network = settings.network
 
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    addresses = {"grpc": exposure.listen, "health": exposure.health_listen, "metrics": exposure.metrics_listen}
+    addresses = {"grpc": network.listen, "health": network.health_listen, "metrics": network.metrics_listen}
     assert ports == {name: address.port for name, address in addresses.items()}
     assert {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "readiness", "liveness")} == {
         ports["health"]
     }
-    assert pod["terminationGracePeriodSeconds"] > exposure.shutdown_delay_seconds + exposure.drain_seconds
+    assert pod["terminationGracePeriodSeconds"] > network.shutdown_delay_seconds + network.drain_seconds
 
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
     mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
-    for secret in filter(None, [exposure.tokens_file, exposure.tls_cert, exposure.tls_key]):
+    for secret in filter(None, [network.tokens_file, network.tls_cert, network.tls_key]):
         assert "secret" in mounts[str(secret.parent)]
     needed = settings.max_cache_bytes + settings.build_workers * settings.limits.max_artifact_bytes
     assert BYTES.parse(mounts[str(settings.cache_dir)]["emptyDir"]["sizeLimit"]) >= needed

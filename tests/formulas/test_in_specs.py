@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from modelkiln import torch_compat
-from modelkiln_service.analysis.flatten import flatten, plan_digest
+from modelkiln_service.plan.flatten import flatten, plan_digest
 from modelkiln_service.shapes import evaluate
 from tests.support import EXAMPLES, analysed, module_of, planned
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from modelkiln.torch_compat import script
-from modelkiln_service.analysis.flatten import flatten, plan_digest
+from modelkiln_service.plan.flatten import flatten, plan_digest
 from tests.support import analysed, built, planned
 
 

@@ -8,7 +8,7 @@ import torch
 
 from modelkiln import Client, torch_compat
 from modelkiln.manifest import Manifest
-from modelkiln_service.server.manifests import read_manifest
+from modelkiln_service.server.jobs.manifests import read_manifest
 from tests.backends.support import build
 from tests.registry.helpers import direct
 from tests.support import planned

@@ -3,7 +3,8 @@ import torch
 
 from modelkiln.torch_compat import jit_script_exported
 from modelkiln_service.diagnostics import Code
-from modelkiln_service.registry.python import geometric, layer
+from modelkiln_service.registry.python import layer
+from modelkiln_service.registry.python.integrations import geometric
 from tests.backends.support import LOADERS, assert_agrees, build, eager
 from tests.registry.helpers import error_of, in_slot, shapes_of
 from tests.support import REGISTRY, planned

@@ -20,9 +20,9 @@ from modelkiln import cli, requests
 from modelkiln.settings import Settings
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.registry import __main__ as library_command
-from modelkiln_service.server import settings as server_settings
-from modelkiln_service.server.exporter import _Collector
-from modelkiln_service.server.metrics import Metrics
+from modelkiln_service.server.config import settings as server_settings
+from modelkiln_service.server.telemetry.exporter import _Collector
+from modelkiln_service.server.telemetry.metrics import Metrics
 
 RELEASED_NAMES = Path(__file__).with_name("names.txt")
 PUBLIC_MODULES = [

@@ -70,9 +70,9 @@ def test_a_break_of_each_kind_is_found_and_not_recorded(checkout):
     edit(client / "cli/convert.py", '"--expanded"', '"--flat"')
     edit(client / "cli/options.py", '"MODELKILN_RETRIES"', '"MODELKILN_TRIES"')
     edit(client / "cli/__init__.py", 'command("show"', 'command("draw"')
-    edit(service / "server/settings.py", "    drain_seconds:", "    grace_seconds:")
+    edit(service / "server/config/settings.py", "    drain_seconds:", "    grace_seconds:")
     edit(service / "diagnostics.py", '"duplicate-key"', '"repeated-key"')
-    edit(service / "server/metrics.py", '"queue_length"', '"queue_size"')
+    edit(service / "server/telemetry/metrics.py", '"queue_length"', '"queue_size"')
     done = record_release(checkout)
     assert done.returncode == 1
     assert {

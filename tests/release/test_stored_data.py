@@ -11,7 +11,7 @@ from safetensors.torch import load
 from modelkiln import Client, Document, Manifest, torch_compat
 from modelkiln.v1 import spec_pb2
 from modelkiln.version import VERSION
-from modelkiln_service.server import manifests
+from modelkiln_service.server.jobs import manifests
 from modelkiln_service.store.records import read_entry
 from tests.release.write_fixtures import FIXTURES, SEED, example_inputs
 from tests.server.harness import Server, document

@@ -6,8 +6,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
-from modelkiln_service.server.access import tls_credentials
-from modelkiln_service.server.settings import SettingsError
+from modelkiln_service.server.config.settings import SettingsError
+from modelkiln_service.server.rpc.auth import tls_credentials
 from tests.server.harness import refused, wait_for
 
 

@@ -32,7 +32,7 @@ def test_a_worker_that_died_while_idle_fails_nothing(server):
 
 def test_workers_that_cannot_start_give_an_error_and_not_a_hang(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\nif 'modelkiln_service.server.worker' in sys.orig_argv:\n    os._exit(3)\n"
+        "import os, sys\nif 'modelkiln_service.server.workers.main' in sys.orig_argv:\n    os._exit(3)\n"
     )
     server = start("--prewarm", PYTHONPATH=str(tmp_path))
     with refused(StatusCode.INTERNAL, "no worker could be started; the server's log says why"):

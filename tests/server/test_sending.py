@@ -1,7 +1,7 @@
 import pytest
 
 from modelkiln.v1 import compiler_pb2 as pb
-from modelkiln_service.server.sending import artifact_piece, chunk_event
+from modelkiln_service.server.rpc.file_streaming import artifact_piece, chunk_event
 
 
 @pytest.mark.parametrize("offset", [0, 1, 1 << 40])

@@ -11,8 +11,8 @@ import pytest
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 from modelkiln_service.limits import Limits
-from modelkiln_service.server.metrics import Metrics
-from modelkiln_service.server.settings import OPTIONS, SettingsError, read_settings
+from modelkiln_service.server.config.settings import OPTIONS, SettingsError, read_settings
+from modelkiln_service.server.telemetry.metrics import Metrics
 from tests.server.harness import COMMAND, Compiled, environment, is_gone, linear, wait_for
 
 
@@ -21,7 +21,7 @@ def test_a_flag_beats_its_variable_and_sizes_take_units():
     settings = read_settings(["--max-nodes=7", "--allow-model=a/b,c/d", "--allow-model=e/*", "--no-prewarm"], variables)
     assert (settings.limits.max_nodes, settings.max_cache_bytes, settings.store) == (7, 3 << 29, "")
     assert (settings.allow_model, settings.prewarm) == (("a/b", "c/d", "e/*"), False)
-    assert str(settings.exposure.listen) == "127.0.0.1:50051"
+    assert str(settings.network.listen) == "127.0.0.1:50051"
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_wrong_setting_is_named(flags, variables, message):
 
 @pytest.mark.parametrize("flags", [["--allow-insecure"], ["--tokens-file=t"], ["--tls-cert=c", "--tls-key=k"]])
 def test_listening_in_the_open_takes_a_decision(flags):
-    assert read_settings(["--listen=0.0.0.0:1", *flags], {}).exposure.listen.host == "0.0.0.0"
+    assert read_settings(["--listen=0.0.0.0:1", *flags], {}).network.listen.host == "0.0.0.0"
 
 
 def test_every_limit_is_a_setting_and_every_setting_and_metric_is_documented():
@@ -87,7 +87,7 @@ def test_a_private_server_is_quiet_light_and_gone_with_its_stdin(tmp_path):
 def test_starting_a_server_defines_no_layers():
     """Defining them all would add a tenth to the time of `modelkiln validate`."""
     script = """
-import modelkiln_service.server.lifecycle
+import modelkiln_service.server.rpc.lifecycle
 from modelkiln_service.catalog import layers_of
 print(layers_of.cache_info().currsize)
 """

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.integration
 # As a later torch might be: one more private name is gone.
 LOSE_A_NAME = """
 import sys
-if "modelkiln_service.server.worker" in sys.orig_argv:
+if "modelkiln_service.server.workers.main" in sys.orig_argv:
     import torch.jit._script
     del torch.jit._script.call_prepare_scriptable_func
 """

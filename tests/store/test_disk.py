@@ -9,7 +9,7 @@ import pytest
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, BlobWriter, chunk_bytes_for, summarise_file
 from modelkiln_service.store.disk import Disk
-from modelkiln_service.store.records import Entry
+from modelkiln_service.store.records import CacheEntry
 from tests.server.harness import flip_a_byte
 
 
@@ -84,7 +84,9 @@ def test_a_blob_or_its_checksums_cut_short_is_missing(disk, tmp_path, kind):
 
 def test_an_entry_reads_back_whole_or_not_at_all(disk, tmp_path):
     with add(disk, b"weights") as reader:
-        entry = Entry({"model.pt": reader.blob}, (Diagnostic(Code.FORMAT_CAVEAT, "traced", "lstm", hint="script"),))
+        entry = CacheEntry(
+            {"model.pt": reader.blob}, (Diagnostic(Code.FORMAT_CAVEAT, "traced", "lstm", hint="script"),)
+        )
     disk.write_entry("key", entry)
     assert (disk.read_entry("key"), disk.read_entry("other")) == (entry, None)
     flip_a_byte(tmp_path / "store-v1/entries/key", 60)

@@ -8,7 +8,7 @@ import pytest
 
 from modelkiln_service.store.blobs import BlobMissing
 from modelkiln_service.store.disk import Disk
-from modelkiln_service.store.records import Entry
+from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.remote import Remote
 from modelkiln_service.store.tiers import Store
 from tests.server.harness import flip_a_byte
@@ -23,7 +23,7 @@ def replicas(tmp_path):
 
 def publish(store, data):
     with add(store.disk, data) as reader:
-        return asyncio.run(store.publish("key", Entry({"model.pt": reader.blob})))
+        return asyncio.run(store.publish("key", CacheEntry({"model.pt": reader.blob})))
 
 
 def served(store):
@@ -74,7 +74,7 @@ def test_a_blob_damaged_in_the_store_is_dropped_there(replicas, tmp_path):
 def test_a_blob_damaged_on_disk_is_never_published(replicas, tmp_path, size):
     first, _ = replicas
     with add(first.disk, bytes(size)) as reader:
-        first.disk.write_entry("key", Entry({"model.pt": reader.blob}))
+        first.disk.write_entry("key", CacheEntry({"model.pt": reader.blob}))
         flip_a_byte(reader.path, size - 1)
     assert asyncio.run(first.lookup("key")) is None
     assert not in_bucket(tmp_path, bytes(size)).exists()

@@ -16,7 +16,7 @@ from modelkiln.digests import digest_of
 from modelkiln.errors import BuildError, IntegrityError, InvalidSpecError, NotFoundError, ServerError
 from modelkiln.manifest import Manifest
 from modelkiln.report import Diagnostic
-from modelkiln.requests import Order
+from modelkiln.requests import CompileCall
 from modelkiln.transport.blobs import Blobs
 from modelkiln.transport.folder import STALE_FILE, OutputFolder
 from modelkiln.transport.operation import Operation, Progress
@@ -44,7 +44,7 @@ class Builds:
 
     def use(
         self,
-        order: Order,
+        order: CompileCall,
         action: Callable[[Build], Outcome],
         known: Build | None = None,
         folder: OutputFolder | None = None,
@@ -59,7 +59,7 @@ class Builds:
                     raise
                 known, rebuilds = None, rebuilds - 1
 
-    def save(self, order: Order, directory: Path, known: Build | None = None) -> Build:
+    def save(self, order: CompileCall, directory: Path, known: Build | None = None) -> Build:
         formats = order.request.formats if order.request.manifest_digest else ()
 
         def publish(build: Build) -> Build:
@@ -74,7 +74,7 @@ class Builds:
             # With a local cache, the manifest comes first: the files may be here already.
             return self.use(order, publish, known, folder if self.blobs.cache is None else None)
 
-    def compile(self, order: Order, folder: OutputFolder | None = None) -> Build:
+    def compile(self, order: CompileCall, folder: OutputFolder | None = None) -> Build:
         try:
             return self._compile(order.request, folder)
         except NotFoundError:

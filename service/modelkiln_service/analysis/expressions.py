@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.graph.ports import Results
+from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, EVERY_COPY
 from modelkiln_service.analysis.layers import check_sizes
-from modelkiln_service.analysis.plan import Copies, Expression, Operand, Totals, join
-from modelkiln_service.analysis.ports import Results
-from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
-from modelkiln_service.analysis.scope import Scope
-from modelkiln_service.analysis.wiring import DEFAULT_OUTPUT, EVERY_COPY
+from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, check_names
 from modelkiln_service.formulas.binding import BUILT_IN_NAMES
+from modelkiln_service.plan.model import Copies, Expression, Operand, Totals, join
 from modelkiln_service.shapes import Symbolic
 from modelkiln_service.shapes.checker import Checker
 
@@ -34,7 +34,7 @@ _ATTRIBUTES = {
 class FormulaScope:
     """Answers a formula's questions, and remembers which values it asked for."""
 
-    run: Run
+    context: AnalysisContext
     scope: Scope
     values: Mapping[str, Results]
     local: Mapping[str, Wired]
@@ -48,7 +48,7 @@ class FormulaScope:
 
     def bind(self, parsed: ParsedFormula) -> tuple[Expression | None, dict[str, Operand], list[Problem]]:
         """The expression, unless it is plainly None; its operands; and its warnings."""
-        checker = Checker(constraints=self.run.constraints, dtype=self.run.dtype)
+        checker = Checker(constraints=self.context.constraints, dtype=self.context.dtype)
         try:
             formula = bind_formula(parsed, self, checker)
         except Problem as problem:
@@ -104,7 +104,9 @@ class FormulaScope:
         if len(types) < len(wires):
             raise Problem(Code.WRONG_INPUTS, f"reads {name}{rest}, which may hold None")
         self.operands[name + rest] = Copies(tuple(wired.ref for wired in wires))
-        return Variable(name + rest, tuple(map(self.run.plain, types)) if self.run.constraints.definitions else types)
+        return Variable(
+            name + rest, tuple(map(self.context.plain, types)) if self.context.constraints.definitions else types
+        )
 
     def pieces(self, name: str) -> Iterable[str]:
         results = None if name in self.local else self.values.get(name)
@@ -121,14 +123,18 @@ class FormulaScope:
 
     def anchor(self) -> Variable | None:
         usable = [w for w in (*self.read.values(), *self.inputs) if w.type and not w.type.optional]
-        best = max(usable, key=lambda wired: bool(wired.type and wired.type.follows(self.run.dtype)), default=None)
+        best = max(usable, key=lambda wired: bool(wired.type and wired.type.follows(self.context.dtype)), default=None)
         if best is None:
             return None
         return self._variable(next((key for key, wired in self.read.items() if wired is best), ANCHOR), best)
 
     def carrier(self, size: Symbolic) -> Variable | None:
         for wired in self.inputs:
-            if wired.type and not wired.type.optional and size in map(self.run.constraints.resolve, wired.type.shape):
+            if (
+                wired.type
+                and not wired.type.optional
+                and size in map(self.context.constraints.resolve, wired.type.shape)
+            ):
                 return self._variable(f"({wired.producer})", wired)
         return None
 
@@ -153,4 +159,4 @@ class FormulaScope:
         if wired.type is None:
             return None
         self.operands[key], self.read[key] = wired.ref, wired
-        return Variable(key, self.run.plain(wired.type) if self.run.constraints.definitions else wired.type)
+        return Variable(key, self.context.plain(wired.type) if self.context.constraints.definitions else wired.type)

@@ -6,19 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from modelkiln_service.analysis import contracts, definitions
-from modelkiln_service.analysis.definitions import Namespace
-from modelkiln_service.analysis.edits import Edits, start_inits
+from modelkiln_service.analysis.checks import contracts
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.graph.ports import Results
+from modelkiln_service.analysis.graph.weight_sharing import resolve_ties, tie_targets
+from modelkiln_service.analysis.graph.wiring import Link, inputs_of, wire
 from modelkiln_service.analysis.nodes import NodeAnalyser
-from modelkiln_service.analysis.params import bind_params, waiting_for_sizes
-from modelkiln_service.analysis.plan import Graph, Ref, Step, join, total
-from modelkiln_service.analysis.ports import Results
-from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
-from modelkiln_service.analysis.scope import FAILED, Scope
-from modelkiln_service.analysis.sharing import resolve_ties, tie_targets
-from modelkiln_service.analysis.wiring import Link, inputs_of, wire
+from modelkiln_service.analysis.resolve import definitions
+from modelkiln_service.analysis.resolve.definitions import Namespace
+from modelkiln_service.analysis.resolve.params import bind_params, waiting_for_sizes
+from modelkiln_service.analysis.resolve.path_rules import PathRules, start_inits
+from modelkiln_service.analysis.resolve.scope import FAILED, Scope
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, Problems
+from modelkiln_service.plan.model import Graph, Ref, Step, join, total
 from modelkiln_service.spec.model import Block, Input, Output, Param, Value
 
 _SHAPE_ERRORS = (Code.SHAPE_MISMATCH, Code.CONTRACT_BROKEN)
@@ -26,89 +27,101 @@ _MOST_OPEN_AXES = 4
 
 
 def use_block(
-    run: Run, namespace: Namespace, params: Mapping[str, Value], inputs: Mapping[str, Wired], edits: Edits, path: str
+    context: AnalysisContext,
+    namespace: Namespace,
+    params: Mapping[str, Value],
+    inputs: Mapping[str, Wired],
+    path_rules: PathRules,
+    path: str,
 ) -> Graph:
     """Raises `Problem` for what is the caller's fault. Mistakes within the block are reported where they are."""
-    key = (namespace, repr(params), tuple((port, wired.type) for port, wired in inputs.items()), edits)
-    graph: Graph | None = run.memory.get(key)
-    if run.depth + (graph.totals.depth if graph else 1) > run.limits.max_nesting:
-        message = f"nests blocks more than {run.limits.max_nesting} deep"
+    key = (namespace, repr(params), tuple((port, wired.type) for port, wired in inputs.items()), path_rules)
+    graph: Graph | None = context.memory.get(key)
+    if context.depth + (graph.totals.depth if graph else 1) > context.limits.max_nesting:
+        message = f"nests blocks more than {context.limits.max_nesting} deep"
         hint = "a block that contains itself needs a `when` that ends the recursion"
         if namespace.block.name in LAYERS:
             hint = f"the block {namespace.block.name} hides the layer of that name, even within itself: rename it"
-        raise run.past_limit(namespace.block.origin, path, message, "max_nesting", hint)
+        raise context.past_limit(namespace.block.origin, path, message, "max_nesting", hint)
     if graph is None:
-        is_as_written = all(edit.rule.kind == "init" for edit in edits)
-        if is_as_written and definitions.least_nodes(run, namespace) > run.limits.max_nodes:
-            raise run.too_many_nodes(namespace.block.origin, path)
-        scope = _scope_for(run, namespace, params)
-        meet_input_contracts(run, namespace.block, inputs, scope)
-        _bind(run, namespace, [each for each in namespace.block.params if each.name not in scope.params], {}, scope)
-        first_new = len(run.diagnostics)
-        run.depth += 1
-        graph = build_graph(run, namespace, scope, inputs, edits, path)
-        run.depth -= 1
-        graph = run.memory[key] = replace(graph, totals=replace(graph.totals, depth=graph.totals.depth + 1))
-        if not run.is_trial and any(each.code in _SHAPE_ERRORS for each in run.diagnostics[first_new:]):
-            _blame_params(run, namespace, params, inputs, edits, path, first_new)
+        is_as_written = all(path_rule.rule.kind == "init" for path_rule in path_rules)
+        if is_as_written and definitions.least_nodes(context, namespace) > context.limits.max_nodes:
+            raise context.too_many_nodes(namespace.block.origin, path)
+        scope = _scope_for(context, namespace, params)
+        meet_input_contracts(context, namespace.block, inputs, scope)
+        _bind(context, namespace, [each for each in namespace.block.params if each.name not in scope.params], {}, scope)
+        first_new = len(context.diagnostics)
+        context.depth += 1
+        graph = build_graph(context, namespace, scope, inputs, path_rules, path)
+        context.depth -= 1
+        graph = context.memory[key] = replace(graph, totals=replace(graph.totals, depth=graph.totals.depth + 1))
+        if not context.is_trial and any(each.code in _SHAPE_ERRORS for each in context.diagnostics[first_new:]):
+            _blame_params(context, namespace, params, inputs, path_rules, path, first_new)
     return graph
 
 
-def _scope_for(run: Run, namespace: Namespace, params: Mapping[str, Value]) -> Scope:
+def _scope_for(context: AnalysisContext, namespace: Namespace, params: Mapping[str, Value]) -> Scope:
     """With the params that do not depend on the inputs."""
     block = namespace.block
-    scope = Scope(run.limits, run.constraints, namespace.globals, {param.name: param for param in block.params})
-    waiting = {param.name for param in waiting_for_sizes(block, params, run.limits)}
-    _bind(run, namespace, [param for param in block.params if param.name not in waiting], params, scope)
+    scope = Scope(context.limits, context.constraints, namespace.globals, {param.name: param for param in block.params})
+    waiting = {param.name for param in waiting_for_sizes(block, params, context.limits)}
+    _bind(context, namespace, [param for param in block.params if param.name not in waiting], params, scope)
     return scope
 
 
-def _bind(run: Run, namespace: Namespace, declared: list[Param], given: Mapping[str, Value], scope: Scope) -> None:
-    if problems := list(bind_params(declared, given, scope, partial(definitions.find, run, namespace))):
+def _bind(
+    context: AnalysisContext, namespace: Namespace, declared: list[Param], given: Mapping[str, Value], scope: Scope
+) -> None:
+    if problems := list(bind_params(declared, given, scope, partial(definitions.find, context, namespace))):
         raise Problems(problems)
 
 
-def meet_input_contracts(run: Run, block: Block, inputs: Mapping[str, Wired], scope: Scope) -> None:
+def meet_input_contracts(context: AnalysisContext, block: Block, inputs: Mapping[str, Wired], scope: Scope) -> None:
     for contract in block.inputs:
         wired = inputs.get(contract.name)
         if wired and wired.type is None:
             contracts.give_up(contract, scope)
         elif wired and wired.type and (reason := contracts.check(contract, wired.type, Ref(contract.name), scope)):
-            expected, actual = contracts.describe(contract), str(run.plain(wired.type))
+            expected, actual = contracts.describe(contract), str(context.plain(wired.type))
             message = f"wants {expected} for {contract.name}, and {wired.producer} gives {actual}: {reason}"
             hint = contracts.conversion_hint(contract, wired.type, scope)
             raise Problem(Code.CONTRACT_BROKEN, message, hint, port=contract.name, expected=expected, actual=actual)
 
 
 def build_graph(
-    run: Run, namespace: Namespace, scope: Scope, inputs: Mapping[str, Wired], edits: Edits, path: str
+    context: AnalysisContext,
+    namespace: Namespace,
+    scope: Scope,
+    inputs: Mapping[str, Wired],
+    path_rules: PathRules,
+    path: str,
 ) -> Graph:
     block = namespace.block
-    run.spend(block.origin, path, len(block.nodes))
-    wiring = wire(run, block, path, partial(definitions.takes_no_input, run, namespace))
+    context.spend(block.origin, path, len(block.nodes))
+    wiring = wire(context, block, path, partial(definitions.takes_no_input, context, namespace))
     own: dict[str, Wired] = {}
     for name in (each.name for each in wiring.inputs):
         own[name] = inputs[name]._replace(ref=Ref(name)) if name in inputs else Wired(Ref(name), None, join(path, name))
     values = {name: Results(name, {}, wired) for name, wired in own.items()}
     if block.init:
-        edits += start_inits(run, block.init, block.origin.at("init"), scope)
-    analyser = NodeAnalyser(run, namespace, scope, path, edits, list(own.values()), values, use_block)
+        path_rules += start_inits(context, block.init, block.origin.at("init"), scope)
+    analyser = NodeAnalyser(context, namespace, scope, path, path_rules, list(own.values()), values, use_block)
     steps: list[Step] = []
     nodes = 0
     for wired_node in wiring.nodes:
         if step := analyser.add(wired_node):
             steps.append(step)
             nodes += step.operation.totals.nodes if step.operation else 1
-            if nodes > run.limits.max_nodes:
-                raise run.too_many_nodes(step.node.origin, join(path, step.id))
+            if nodes > context.limits.max_nodes:
+                raise context.too_many_nodes(step.node.origin, join(path, step.id))
         if wired_node.node.expect and not values[wired_node.id].ports:
             contracts.give_up(wired_node.node.expect, scope)
-    steps = [_with_ties(run, step, steps, scope, path) if step.node.tie else step for step in steps]
+    steps = [_with_ties(context, step, steps, scope, path) if step.node.tie else step for step in steps]
     results: dict[str, Wired] = {}
     failed = len(wiring.outputs) < max(len(block.outputs), 1)
     for position, (output, link) in enumerate(wiring.outputs):
         try:
-            named = _output(run, output, link, values, scope, may_be_none=bool(path) and position > 0)
+            named = _output(context, output, link, values, scope, may_be_none=bool(path) and position > 0)
             if taken := [name for name in named if name in results]:
                 hint = "the items of an output that is a list are numbered: rename one of them"
                 raise Problem(Code.DUPLICATE_ID, f"needs the name {taken[0]}, which another output has", hint)
@@ -116,11 +129,11 @@ def build_graph(
         except Problem as problem:
             about = f"the output {output.name}{f' of {path} ({block.name})' if path else ''}"
             details = {"hint": problem.hint, "expected": problem.expected, "actual": problem.actual}
-            run.report(output.origin, problem.code, problem.message, about=about, node=path, **details)
+            context.report(output.origin, problem.code, problem.message, about=about, node=path, **details)
             failed = True
         except AlreadyReported:
             failed = True
-    _warn_of_hidden_params(run, block, scope, path)
+    _warn_of_hidden_params(context, block, scope, path)
     declared: list[Input | Output] = [*block.inputs, *block.outputs]
     return Graph(
         name=block.name,
@@ -136,7 +149,7 @@ def build_graph(
     )
 
 
-def _with_ties(run: Run, step: Step, steps: list[Step], scope: Scope, path: str) -> Step:
+def _with_ties(context: AnalysisContext, step: Step, steps: list[Step], scope: Scope, path: str) -> Step:
     problems = []
     try:
         targets = tie_targets(step.node, scope)
@@ -151,11 +164,11 @@ def _with_ties(run: Run, step: Step, steps: list[Step], scope: Scope, path: str)
     except AlreadyReported:
         pass
     for each in problems:
-        run.report_node(each, step.node, join(path, step.id), step.node.type or "formula", {}, {})
+        context.report_node(each, step.node, join(path, step.id), step.node.type or "formula", {}, {})
     return step
 
 
-def _warn_of_hidden_params(run: Run, block: Block, scope: Scope, path: str) -> None:
+def _warn_of_hidden_params(context: AnalysisContext, block: Block, scope: Scope, path: str) -> None:
     """`[B, width]` binds a size of that name, where the model's param was probably meant."""
     for name, size in scope.sizes.items():
         value = scope.outer.params.get(name) if scope.outer and name not in scope.params else None
@@ -163,11 +176,17 @@ def _warn_of_hidden_params(run: Run, block: Block, scope: Scope, path: str) -> N
             message = f"binds the size name {name} to {size}, which hides the model's param {name}, {value}"
             hint = f"write ${name} in the shape to demand the param's value, or choose another name"
             about = f"node {path} ({block.name})"
-            run.report(block.origin, Code.SUSPICIOUS_SHAPE, message, about=about, node=path, hint=hint)
+            context.report(block.origin, Code.SUSPICIOUS_SHAPE, message, about=about, node=path, hint=hint)
 
 
 def _output(
-    run: Run, output: Output, link: Link, values: Mapping[str, Results], scope: Scope, *, may_be_none: bool
+    context: AnalysisContext,
+    output: Output,
+    link: Link,
+    values: Mapping[str, Results],
+    scope: Scope,
+    *,
+    may_be_none: bool,
 ) -> dict[str, Wired]:
     source = values[link.name]
     wires = source.read_all(link.rest or ("" if source.default else "[:]"))
@@ -179,7 +198,7 @@ def _output(
                 hint = "only a block's outputs after its first may be"
                 raise Problem(Code.WRONG_INPUTS, f"is {wired.producer}, which is always None", hint)
         elif reason := contracts.check(output, wired.type, wired.ref, scope):
-            expected, actual = contracts.describe(output), str(run.plain(wired.type))
+            expected, actual = contracts.describe(output), str(context.plain(wired.type))
             message = f"is {actual}, where {expected} is promised: {reason}"
             raise Problem(Code.CONTRACT_BROKEN, message, expected=expected, actual=actual)
     if not wires:
@@ -188,11 +207,11 @@ def _output(
 
 
 def _blame_params(
-    run: Run,
+    context: AnalysisContext,
     namespace: Namespace,
     params: Mapping[str, Value],
     inputs: Mapping[str, Wired],
-    edits: Edits,
+    path_rules: PathRules,
     path: str,
     first_new: int,
 ) -> None:
@@ -200,25 +219,29 @@ def _blame_params(
     declared = [each for each in inputs_of(namespace.block) if each.name in inputs]
     if any(each.shape is None for each in declared):
         return
-    inescapable = {(each.node, each.field_path) for each in run.diagnostics[first_new:] if each.code in _SHAPE_ERRORS}
+    inescapable = {
+        (each.node, each.field_path) for each in context.diagnostics[first_new:] if each.code in _SHAPE_ERRORS
+    }
     for extra_axes in range(_MOST_OPEN_AXES + 1):
-        trial = run.trial()
+        trial = context.trial()
         general: dict[str, Wired] = {}
         try:
             scope = _scope_for(trial, namespace, params)
             for each in declared:
                 actual = inputs[each.name].type
                 tensor = contracts.most_general(
-                    each, each.name, scope, actual.dtype if actual else run.dtype, extra_axes
+                    each, each.name, scope, actual.dtype if actual else context.dtype, extra_axes
                 )
                 general[each.name] = inputs[each.name]._replace(type=tensor, known=True)
-            use_block(trial, namespace, params, general, edits, path)
+            use_block(trial, namespace, params, general, path_rules, path)
         except (Problem, AlreadyReported, DiagnosticError):
             return
         inescapable &= {(each.node, each.field_path) for each in trial.diagnostics if each.code in _SHAPE_ERRORS}
         if not inescapable or all(contracts.has_fixed_rank(each, scope) for each in declared):
             break
     note = f"no input that {namespace.block.name} accepts can fit: its own params are at fault"
-    for index, diagnostic in enumerate(run.diagnostics[first_new:], first_new):
+    for index, diagnostic in enumerate(context.diagnostics[first_new:], first_new):
         if diagnostic.code in _SHAPE_ERRORS and (diagnostic.node, diagnostic.field_path) in inescapable:
-            run.diagnostics[index] = replace(diagnostic, code=Code.BLOCK_MISCONFIGURED, notes=(*diagnostic.notes, note))
+            context.diagnostics[index] = replace(
+                diagnostic, code=Code.BLOCK_MISCONFIGURED, notes=(*diagnostic.notes, note)
+            )

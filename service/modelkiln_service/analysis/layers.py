@@ -6,14 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from modelkiln_service.analysis.edits import Edits, Rule, arrived, descend
-from modelkiln_service.analysis.initialisation import Scheme
-from modelkiln_service.analysis.plan import Layer, Outputs, Totals
-from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.resolve.initialisers import Scheme
+from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend
 from modelkiln_service.catalog.checks import RANGES
-from modelkiln_service.catalog.component import Component, Site
+from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
 from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.plan.model import Layer, Outputs, Totals
 from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.spec.model import Value
@@ -22,29 +22,35 @@ from modelkiln_service.spec.model import Value
 _WEIGHTS_PER_NODE = 16
 
 
-def configure(run: Run, kind: type[Component], params: Mapping[str, Value]) -> Component:
+def configure(context: AnalysisContext, kind: type[Component], params: Mapping[str, Value]) -> Component:
     key = (kind, repr(params))
-    if key not in run.memory:
-        run.memory[key] = kind.configure(params)
-    component: Component = run.memory[key]
+    if key not in context.memory:
+        context.memory[key] = kind.configure(params)
+    component: Component = context.memory[key]
     return component
 
 
 def use_layer(
-    run: Run, component: Component, inputs: Mapping[str, Wired], wanted: frozenset[str], edits: Edits
+    context: AnalysisContext,
+    component: Component,
+    inputs: Mapping[str, Wired],
+    wanted: frozenset[str],
+    path_rules: PathRules,
 ) -> tuple[Layer, list[Problem]]:
     """The layer, and its warnings. `component` comes from `configure`, so that equal ones are one object."""
     types = {port: wired.type for port, wired in inputs.items() if wired.type}
     if len(types) < len(inputs):
         raise AlreadyReported
-    key = (id(component), tuple(types.items()), wanted, edits)
-    if key not in run.memory:
+    key = (id(component), tuple(types.items()), wanted, path_rules)
+    if key not in context.memory:
         producers = {port: wired.producer for port, wired in inputs.items()}
-        if run.constraints.definitions:
-            types = {port: run.plain(tensor) for port, tensor in types.items()}
-        site = Site(constraints=run.constraints, dtype=run.dtype, inputs=types, producers=producers, wanted=wanted)
-        run.memory[key] = _infer(run, component, site, edits), site.warnings
-    found: tuple[Layer, list[Problem]] = run.memory[key]
+        if context.constraints.definitions:
+            types = {port: context.plain(tensor) for port, tensor in types.items()}
+        infer_context = InferContext(
+            constraints=context.constraints, dtype=context.dtype, inputs=types, producers=producers, wanted=wanted
+        )
+        context.memory[key] = _infer(context, component, infer_context, path_rules), infer_context.warnings
+    found: tuple[Layer, list[Problem]] = context.memory[key]
     return found
 
 
@@ -58,41 +64,41 @@ def _is_too_large(tensor: TensorType) -> bool:
     return tensor.rank > 64 or math.prod(size for size in tensor.shape if isinstance(size, int)) >= LARGEST
 
 
-def _infer(run: Run, component: Component, site: Site, edits: Edits) -> Layer:
-    outputs = component.infer(site)
-    if any(tensor.counts_to is not None for tensor in site.inputs.values()):
+def _infer(context: AnalysisContext, component: Component, infer_context: InferContext, path_rules: PathRules) -> Layer:
+    outputs = component.infer(infer_context)
+    if any(tensor.counts_to is not None for tensor in infer_context.inputs.values()):
         outputs = {port: tensor._replace(counts_to=None) for port, tensor in outputs.items()}
-    if site.filled:
-        component = component.model_copy(update=site.filled)
+    if infer_context.filled:
+        component = component.model_copy(update=infer_context.filled)
     weights = list(component.weights())
     parameters = weight_bytes = 0
     rules: dict[str, Rule] = {}
     for index, weight in enumerate(weights):
         count = math.prod(weight.shape)
         parameters += count * weight.trainable
-        weight_bytes += count * (weight.dtype or run.dtype).size_bytes
-        if edits and (rule := _rule_for(run, weight, edits)):
+        weight_bytes += count * (weight.dtype or context.dtype).size_bytes
+        if path_rules and (rule := _rule_for(context, weight, path_rules)):
             rules[weight.name] = rule
             weights[index] = replace(weight, initialiser=rule.value.initialiser(weight.shape))
-    if weight_bytes > run.limits.max_artifact_bytes:
+    if weight_bytes > context.limits.max_artifact_bytes:
         message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
-        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {run.limits.max_artifact_bytes:,}")
+        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_artifact_bytes:,}")
     check_sizes(outputs)
-    floats = [tensor.follows(run.dtype) for tensor in site.inputs.values() if tensor.dtype.is_floating]
+    floats = [tensor.follows(context.dtype) for tensor in infer_context.inputs.values() if tensor.dtype.is_floating]
     follows = all(floats) if floats else any(weight.dtype is None for weight in weights)
-    outputs = {port: tensor.pinned_unless(follows, run.dtype) for port, tensor in outputs.items()}
+    outputs = {port: tensor.pinned_unless(follows, context.dtype) for port, tensor in outputs.items()}
     nodes = 1 + len(weights) // _WEIGHTS_PER_NODE
     has_gaps, has_frozen = component.overwrites_weights, any(weight.frozen for weight in weights)
-    totals = Totals(nodes, parameters, weight_bytes, site.macs, has_gaps=has_gaps, has_frozen=has_frozen)
+    totals = Totals(nodes, parameters, weight_bytes, infer_context.macs, has_gaps=has_gaps, has_frozen=has_frozen)
     schemes = {name: rule.value for name, rule in rules.items()}
-    return Layer(component, site.inputs, site.wanted, outputs, tuple(weights), totals, schemes, rules)
+    return Layer(component, infer_context.inputs, infer_context.wanted, outputs, tuple(weights), totals, schemes, rules)
 
 
-def _rule_for(run: Run, weight: Weight, edits: Edits) -> Rule | None:
+def _rule_for(context: AnalysisContext, weight: Weight, path_rules: PathRules) -> Rule | None:
     """An exact name beats a pattern. Of exact names the outermost wins, and of patterns the nearest and last."""
-    rules = arrived(descend(edits, weight.name), "init")
+    rules = arrived(descend(path_rules, weight.name), "init")
     for rule in rules:
-        run.rules[rule] = True
+        context.rules[rule] = True
     for rule in [*(rule for rule in rules if not rule.is_pattern), *(r for r in reversed(rules) if r.is_pattern)]:
         scheme: Scheme = rule.value
         if not scheme.suits(weight.shape):
@@ -100,7 +106,7 @@ def _rule_for(run: Run, weight: Weight, edits: Edits) -> Rule | None:
         elif weight.dtype and not weight.dtype.is_floating and not isinstance(scheme.initialiser((1, 1)), Constant):
             reason = f"only a constant suits {weight.dtype}"
         elif weight.trainable or not rule.is_pattern:
-            _check_range(scheme.initialiser(weight.shape), weight.dtype or run.dtype, weight.name)
+            _check_range(scheme.initialiser(weight.shape), weight.dtype or context.dtype, weight.name)
             return rule
         if not rule.is_pattern:
             raise Problem(Code.INVALID_INIT, f"cannot initialise {weight.name or 'its tensor'}: {reason}")

@@ -8,20 +8,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from modelkiln_service.analysis import contracts, definitions, roles
-from modelkiln_service.analysis.definitions import Namespace, library_namespace
-from modelkiln_service.analysis.edits import Edits, Rule, start
-from modelkiln_service.analysis.gradients import warn_of_missing_derivatives
+from modelkiln_service.analysis.checks import contracts
+from modelkiln_service.analysis.checks.gradients import warn_of_missing_derivatives
+from modelkiln_service.analysis.checks.ignored_inits import warn_of_passed_over_inits
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.graph.weight_sharing import Links, link
 from modelkiln_service.analysis.graphs import build_graph, meet_input_contracts, use_block
-from modelkiln_service.analysis.params import bind_params
-from modelkiln_service.analysis.passed_over import warn_of_passed_over_inits
-from modelkiln_service.analysis.plan import Graph, Layer, Plan, Ref, Totals, join
-from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
-from modelkiln_service.analysis.scope import Scope
-from modelkiln_service.analysis.sharing import Links, link
+from modelkiln_service.analysis.resolve import definitions, roles
+from modelkiln_service.analysis.resolve.definitions import Namespace, library_namespace
+from modelkiln_service.analysis.resolve.params import bind_params
+from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, start
+from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
 from modelkiln_service.limits import Limits
+from modelkiln_service.plan.model import Graph, Layer, Plan, Ref, Totals, join
 from modelkiln_service.registry import ROLES, Registry
 from modelkiln_service.shapes import Constraints, DType, TensorType, symbol
 from modelkiln_service.shapes.domains import LARGEST
@@ -52,22 +53,22 @@ def analyse(
 ) -> Analysis:
     """Raises `TooCostly` after `max_steps` nodes, and `NeedsTorch` for a plugin that only a worker can ask."""
     options = options or Options()
-    run = Run(registry, limits, options.dtype, max_steps)
+    context = AnalysisContext(registry, limits, options.dtype, max_steps)
     root, links = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Links()
     try:
         with collector_paused():
-            root = _build(run, spec)
-            links = link(run, root) if root.totals.has_links else links
+            root = _build(context, spec)
+            links = link(context, root) if root.totals.has_links else links
         if (weight_bytes := root.totals.weight_bytes - links.saved_bytes) > limits.max_artifact_bytes:
             message = f"has {weight_bytes:,} bytes of weights, more than {limits.max_artifact_bytes:,}"
-            raise run.past_limit(spec.origin, "", message, "max_artifact_bytes")
+            raise context.past_limit(spec.origin, "", message, "max_artifact_bytes")
     except DiagnosticError as error:
-        run.diagnostics += error.diagnostics
+        context.diagnostics += error.diagnostics
     except Problem as problem:
-        run.report(spec.origin, problem.code, problem.message, about="the model", hint=problem.hint)
-    if not any(diagnostic.is_error for diagnostic in run.diagnostics):
-        _report_unmatched_rules(run, spec)
-    sizes = _with_sizes(run, spec, options.sizes)
+        context.report(spec.origin, problem.code, problem.message, about="the model", hint=problem.hint)
+    if not any(diagnostic.is_error for diagnostic in context.diagnostics):
+        _report_unmatched_rules(context, spec)
+    sizes = _with_sizes(context, spec, options.sizes)
 
     def simplified(tensors: Mapping[str, TensorType]) -> dict[str, TensorType]:
         return {name: t._replace(shape=tuple(map(sizes.simplify, t.shape))) for name, t in tensors.items()}
@@ -76,7 +77,7 @@ def analyse(
         name=spec.name,
         root=root,
         dtype=options.dtype,
-        constraints=run.constraints,
+        constraints=context.constraints,
         inputs=simplified(root.inputs),
         outputs=simplified(root.outputs),
         parameter_count=root.totals.parameters - links.saved_parameters,
@@ -86,38 +87,40 @@ def analyse(
         check_inputs=options.check_inputs,
         sizes=sizes,
     )
-    if not root.failed and not any(diagnostic.is_error for diagnostic in run.diagnostics):
+    if not root.failed and not any(diagnostic.is_error for diagnostic in context.diagnostics):
         if sizes.definitions:
-            _warn_of_training_obstacles(run, plan)
+            _warn_of_training_obstacles(context, plan)
         if root.totals.has_gaps:
-            warn_of_missing_derivatives(run, plan)
-        if links.aliases and run.rules:
-            warn_of_passed_over_inits(run, plan)
-    return Analysis(tuple(sorted(run.diagnostics, key=lambda each: (each.file, each.line))), plan)
+            warn_of_missing_derivatives(context, plan)
+        if links.aliases and context.rules:
+            warn_of_passed_over_inits(context, plan)
+    return Analysis(tuple(sorted(context.diagnostics, key=lambda each: (each.file, each.line))), plan)
 
 
-def _build(run: Run, spec: ModelSpec) -> Graph:
-    scope = Scope(run.limits, run.constraints)
-    model = run.model = Namespace(spec, scope, libraries=[library_namespace(run, each) for each in spec.libraries])
+def _build(context: AnalysisContext, spec: ModelSpec) -> Graph:
+    scope = Scope(context.limits, context.constraints)
+    model = context.model = Namespace(
+        spec, scope, libraries=[library_namespace(context, each) for each in spec.libraries]
+    )
     declared = {param.name: param.origin for param in spec.params}
     given = {override.key: override for override in spec.overrides if override.key in declared}
     values = {name: override.value for name, override in given.items()}
-    for problem in bind_params(spec.params, values, scope, partial(definitions.find, run, model)):
+    for problem in bind_params(spec.params, values, scope, partial(definitions.find, context, model)):
         origin = given[problem.param].origin if problem.param in given else declared[problem.param]
-        run.report(origin, problem.code, problem.message, about="the model", hint=problem.hint)
+        context.report(origin, problem.code, problem.message, about="the model", hint=problem.hint)
     for namespace in (model, *model.libraries):
-        _check_roles(run, namespace)
-    edits = _path_overrides(run, spec)
-    inputs = dict(_inputs(run, spec, scope))
+        _check_roles(context, namespace)
+    path_rules = _path_overrides(context, spec)
+    inputs = dict(_inputs(context, spec, scope))
     required = symbols_in(
         size for each in inputs.values() if each.type and not each.type.optional for size in each.type.shape
     )
-    run.constraints.optional = frozenset(run.constraints.domains) - required
-    meet_input_contracts(run, spec, inputs, scope)
-    return replace(build_graph(run, model, scope, inputs, edits, ""), is_root=True)
+    context.constraints.optional = frozenset(context.constraints.domains) - required
+    meet_input_contracts(context, spec, inputs, scope)
+    return replace(build_graph(context, model, scope, inputs, path_rules, ""), is_root=True)
 
 
-def _path_overrides(run: Run, spec: ModelSpec) -> Edits:
+def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
     names = [param.name for param in spec.params]
     rules = []
     for override in spec.overrides:
@@ -128,40 +131,42 @@ def _path_overrides(run: Run, spec: ModelSpec) -> Edits:
         else:
             hint = suggest(override.key, names) or "to set a node's param, write node.param"
             message = f"the override {override.key} matches no param of the model"
-            run.report(override.origin, Code.UNMATCHED_OVERRIDE, message, hint=hint)
-    run.rules.update(dict.fromkeys(rules, False))
+            context.report(override.origin, Code.UNMATCHED_OVERRIDE, message, hint=hint)
+    context.rules.update(dict.fromkeys(rules, False))
     return tuple(map(start, rules))
 
 
-def _inputs(run: Run, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, Wired]]:
+def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, Wired]]:
     example = "write, for example, inputs: {x: {shape: [B, 8]}}"
     if not spec.inputs:
-        run.report(spec.origin, Code.MISSING_KEY, "the model has no inputs", hint=example)
+        context.report(spec.origin, Code.MISSING_KEY, "the model has no inputs", hint=example)
         yield "x", Wired(Ref("x"), None, "x", known=False)
     for each in spec.inputs:
         tensor = None
         try:
             if not contracts.has_fixed_rank(each, scope):
                 raise Problem(Code.INVALID_VALUE, "needs a shape with a fixed number of axes", example)
-            tensor = contracts.most_general(each, each.name, scope, run.dtype)._replace(optional=each.optional)
-            tensor = tensor.pinned_unless(each.dtype in (None, "floating"), run.dtype)
+            tensor = contracts.most_general(each, each.name, scope, context.dtype)._replace(optional=each.optional)
+            tensor = tensor.pinned_unless(each.dtype in (None, "floating"), context.dtype)
         except Problem as problem:
-            run.report(each.origin, problem.code, problem.message, about=f"the input {each.name}", hint=problem.hint)
+            context.report(
+                each.origin, problem.code, problem.message, about=f"the input {each.name}", hint=problem.hint
+            )
         except AlreadyReported:
             pass
         yield each.name, Wired(Ref(each.name), tensor, each.name, known=tensor is not None)
 
 
-def _check_roles(run: Run, outer: Namespace) -> None:
+def _check_roles(context: AnalysisContext, outer: Namespace) -> None:
     """Tries each of the request's blocks that has a role, whether or not the model uses it."""
     for namespace in outer.children.values():
         block = namespace.block
-        _check_roles(run, namespace)
+        _check_roles(context, namespace)
         if block.role is None:
             continue
         problems = list(roles.declaration_problems(block))
         if not problems:
-            role, trial, graph = ROLES[block.role], run.trial(), None
+            role, trial, graph = ROLES[block.role], context.trial(), None
             params, tensors = roles.sample_use(trial, role)
             inputs = {name: Wired(Ref(name), tensor, name) for name, tensor in tensors.items()}
             # The sample may not suit the block's own params, and then says nothing.
@@ -175,26 +180,26 @@ def _check_roles(run: Run, outer: Namespace) -> None:
         namespace.is_refused = bool(problems)
         for each in problems:
             details = {"hint": each.hint, "expected": each.expected, "actual": each.actual}
-            run.report(block.origin, each.code, each.message, about=f"the block {block.name}", **details)
+            context.report(block.origin, each.code, each.message, about=f"the block {block.name}", **details)
 
 
-def _report_unmatched_rules(run: Run, spec: ModelSpec) -> None:
-    for rule in (rule for rule, matched in run.rules.items() if not matched and not rule.is_borrowed):
+def _report_unmatched_rules(context: AnalysisContext, spec: ModelSpec) -> None:
+    for rule in (rule for rule, matched in context.rules.items() if not matched and not rule.is_borrowed):
         if rule.kind == "override":
             hint = "a key is a node's path, then a param or `type`; a repeat's copies are id.0, id.1, ... or id.*"
             slot = rule.key.rpartition(".")[0]
             if any(param.role and param.name == slot for param in spec.params):
                 hint = f"{slot} is a slot, and takes its params with its name: {{name: ..., {rule.target}: ...}}"
-            run.report(rule.origin, Code.UNMATCHED_OVERRIDE, f"the override {rule.key} matches nothing", hint=hint)
+            context.report(rule.origin, Code.UNMATCHED_OVERRIDE, f"the override {rule.key} matches nothing", hint=hint)
         else:
             code = Code.SUSPICIOUS_PARAM if rule.is_pattern else Code.INVALID_INIT
             hint = "name a parameter as the state dict does, starting from here: weight, fc.bias, @Linear.weight"
             if not rule.key:
                 hint = "only a Parameter or Buffer takes a bare initialiser: write init: {weight: ...}"
-            run.report(rule.origin, code, f"the init of {rule.key or 'this node'} matches no parameter", hint=hint)
+            context.report(rule.origin, code, f"the init of {rule.key or 'this node'} matches no parameter", hint=hint)
 
 
-def _warn_of_training_obstacles(run: Run, plan: Plan) -> None:
+def _warn_of_training_obstacles(context: AnalysisContext, plan: Plan) -> None:
     """Some sizes that a model allows, for evaluation, are known only now not to suit training."""
     pending, seen = [("", step) for step in reversed(plan.root.steps)], set()
     while pending:
@@ -206,18 +211,18 @@ def _warn_of_training_obstacles(run: Run, plan: Plan) -> None:
         pending += [(path, inner) for inner in reversed(step.contents)]
         if isinstance(layer, Layer) and (reason := layer.component.training_obstacle(layer.inputs, plan.sizes)):
             about, hint = f"node {path} ({layer.component.type_name()})", "use larger sizes, or only evaluate"
-            run.report(step.node.origin, Code.SUSPICIOUS_SHAPE, reason, about=about, node=path, hint=hint)
+            context.report(step.node.origin, Code.SUSPICIOUS_SHAPE, reason, about=about, node=path, hint=hint)
 
 
-def _with_sizes(run: Run, spec: ModelSpec, sizes: Mapping[str, int]) -> Constraints:
-    sized = run.constraints.copy()
+def _with_sizes(context: AnalysisContext, spec: ModelSpec, sizes: Mapping[str, int]) -> Constraints:
+    sized = context.constraints.copy()
     for name, value in sorted(sizes.items()):
         if name not in sized.domains:
             message = f"a size is given for {name:.80}, which is no symbol of the model"
-            run.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=suggest(name, sized.domains))
+            context.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=suggest(name, sized.domains))
         elif not sized.equal(symbol(name), value):
-            about_it = [text for text in run.constraints.describe() if name in re.findall(r"\w+", text)]
+            about_it = [text for text in context.constraints.describe() if name in re.findall(r"\w+", text)]
             needs = f"{name} >= 1" if value < 1 else " and ".join(about_it) or f"{name} <= {LARGEST}"
             message = f"{name} cannot be {value}: the model needs {needs}"
-            run.report(spec.origin.at("inputs"), Code.CONSTRAINT_BROKEN, message, expected=needs, actual=str(value))
+            context.report(spec.origin.at("inputs"), Code.CONSTRAINT_BROKEN, message, expected=needs, actual=str(value))
     return sized

@@ -6,29 +6,32 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
-from modelkiln_service.analysis import contracts, definitions, roles, words
-from modelkiln_service.analysis.definitions import Definition, Namespace
-from modelkiln_service.analysis.edits import Edits, Rule, arrived, descend, start_inits
+from modelkiln_service.analysis.checks import contracts, yaml_words
+from modelkiln_service.analysis.checks.hints import hint_for
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
 from modelkiln_service.analysis.expressions import FormulaScope
-from modelkiln_service.analysis.hints import hint_for
+from modelkiln_service.analysis.graph.ports import Results, Wires, bind_ports
+from modelkiln_service.analysis.graph.skipped_nodes import handed_on, ports_if_it_ran
+from modelkiln_service.analysis.graph.weight_sharing import with_share_resolved
+from modelkiln_service.analysis.graph.wiring import WiredNode, inputs_of
 from modelkiln_service.analysis.layers import configure, use_layer
-from modelkiln_service.analysis.params import Choice, read_choice, type_name
-from modelkiln_service.analysis.plan import Graph, Layer, Operand, Operation, Ref, Repeat, Step, join, total
-from modelkiln_service.analysis.ports import Results, Wires, bind_ports
-from modelkiln_service.analysis.run import AlreadyReported, Run, Wired
-from modelkiln_service.analysis.scope import Scope
-from modelkiln_service.analysis.sharing import with_share_resolved
-from modelkiln_service.analysis.skipping import handed_on, ports_if_it_ran
-from modelkiln_service.analysis.wiring import WiredNode, inputs_of
+from modelkiln_service.analysis.resolve import definitions, roles
+from modelkiln_service.analysis.resolve.definitions import Definition, Namespace
+from modelkiln_service.analysis.resolve.params import Choice, read_choice, type_name
+from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend, start_inits
+from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.formulas import names_within
+from modelkiln_service.plan.model import Graph, Layer, Operand, Operation, Ref, Repeat, Step, join, total
 from modelkiln_service.registry import ROLES
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.spec.model import Value
 
-UseBlock: TypeAlias = Callable[[Run, Namespace, Mapping[str, Value], Mapping[str, Wired], Edits, str], Graph]
+UseBlock: TypeAlias = Callable[
+    [AnalysisContext, Namespace, Mapping[str, Value], Mapping[str, Wired], PathRules, str], Graph
+]
 
 
 @dataclass(slots=True)
@@ -38,7 +41,7 @@ class Use:
     wired: WiredNode
     path: str
     scope: Scope
-    edits: Edits = ()
+    path_rules: PathRules = ()
     overrides: Sequence[Rule] = ()
     wires: Wires = ()
     previous: Results | None = None
@@ -53,7 +56,7 @@ def _is_retyped(use: Use) -> bool:
     return is_overridden or (use.wired.node.type or "").startswith("$")
 
 
-def _as_written(use: Use) -> words.Given:
+def _as_written(use: Use) -> yaml_words.Given:
     node = use.wired.node
     own = {name: (value, node.origin.at("params", name)) for name, value in node.params.items()}
     return own | {rule.target: (rule.value, rule.origin) for rule in use.overrides if rule.sets_param}
@@ -72,11 +75,11 @@ class _Twin(NamedTuple):
 class NodeAnalyser:
     """Adds the nodes of one graph, in running order."""
 
-    run: Run
+    context: AnalysisContext
     namespace: Namespace
     scope: Scope
     path: str
-    edits: Edits
+    path_rules: PathRules
     inputs: Sequence[Wired]
     values: dict[str, Results]
     use_block: UseBlock
@@ -88,7 +91,7 @@ class NodeAnalyser:
         Most nodes of a large flat graph are the twin of an earlier one, and then cost a lookup.
         """
         node, values = wired.node, self.values
-        if not wired.is_plain or wired.broken or self.edits:
+        if not wired.is_plain or wired.broken or self.path_rules:
             return self._work_out(wired)
         wires = []
         key: tuple[object, ...] = (node.type, node.id is None, repr(node.params), wired.wanted)
@@ -100,9 +103,9 @@ class NodeAnalyser:
             key += (port, source.type)
         twin = self.twins.get(key)
         if twin is None:
-            remarks = self.run.remarks
+            remarks = self.context.remarks
             step = self._work_out(wired)
-            if step and isinstance(step.operation, Layer) and self.run.remarks == remarks:
+            if step and isinstance(step.operation, Layer) and self.context.remarks == remarks:
                 self._remember(key, step, step.operation, wires)
             return step
         layer, order, output, tensor = twin
@@ -131,9 +134,9 @@ class NodeAnalyser:
             if wired.broken:
                 raise AlreadyReported
             use.wires = [(port, each) for name, rest, port in wired.links for each in self.values[name].read_all(rest)]
-            if self.edits:
-                use.edits = descend(self.edits, wired.id, type_name(node.type, use.scope))
-                use.overrides = arrived(use.edits, "override")
+            if self.path_rules:
+                use.path_rules = descend(self.path_rules, wired.id, type_name(node.type, use.scope))
+                use.overrides = arrived(use.path_rules, "override")
             count = self._setting(use, "repeat", node.repeat)
             step, results = self._once(use) if count is None else self._repeat(use, count)
             if node.expect:
@@ -149,9 +152,9 @@ class NodeAnalyser:
     def _report(self, use: Use, error: Exception) -> None:
         if isinstance(error, Problem):
             for problem in error:
-                problem.hint = hint_for(problem, use.wired.node, use.overrides, self.run, self.namespace, use.scope)
+                problem.hint = hint_for(problem, use.wired.node, use.overrides, self.context, self.namespace, use.scope)
             overrides = {rule.target: rule.origin for rule in use.overrides}
-            self.run.report_node(error, use.wired.node, use.path, use.kind, use.inputs, overrides)
+            self.context.report_node(error, use.wired.node, use.path, use.kind, use.inputs, overrides)
 
     def _edges(self, use: Use) -> dict[str, Operand]:
         """What a failed node reads, so that it can still be drawn."""
@@ -163,7 +166,7 @@ class NodeAnalyser:
     def _overridden(self, use: Use, name: str, value: Value) -> Value:
         for rule in use.overrides:
             if rule.target == name and not rule.sets_param:
-                self.run.rules[rule] = True
+                self.context.rules[rule] = True
                 value = rule.value
         return value
 
@@ -173,7 +176,7 @@ class NodeAnalyser:
 
     def _once(self, use: Use, index: int | None = None) -> tuple[Step | None, Results]:
         wired = use.wired
-        self.run.spend(wired.node.origin, use.path, 0 if index is None else 1)
+        self.context.spend(wired.node.origin, use.path, 0 if index is None else 1)
         operation: Operation | None = None
         when = self._setting(use, "when", wired.node.when)
         if isinstance(when, str) and not use.scope.role_of(str(wired.node.when)):
@@ -181,7 +184,7 @@ class NodeAnalyser:
             raise Problem(Code.INVALID_PARAM, message, "write true, false or a $ value", "when")
         written = self._setting(use, "type", wired.node.type) if when else None
         if wired.node.init and (written is not None or (when and wired.formula)):
-            use.edits += start_inits(self.run, wired.node.init, wired.node.origin.at("init"), use.scope)
+            use.path_rules += start_inits(self.context, wired.node.init, wired.node.origin.at("init"), use.scope)
         if written is not None:
             operation = self._component(use, read_choice(written, "type"))
         elif when and wired.formula and not any(rule.target == "type" for rule in use.overrides):
@@ -193,7 +196,7 @@ class NodeAnalyser:
         operands = {port: each.ref for port, each in use.inputs.items()} if use.operands is None else use.operands
         name, attribute = (wired.id, wired.attribute) if index is None else (str(index), str(index))
         if wired.node.share:
-            words.check_share(self.run, wired.node, use.path)
+            yaml_words.check_share(self.context, wired.node, use.path)
         step = Step(name, attribute, operation, operands, with_share_resolved(wired.node, use.scope))
         if isinstance(operation, Graph) and operation.failed:
             return step, Results.failed(wired.id, use.path)
@@ -203,7 +206,7 @@ class NodeAnalyser:
         """Stands for a skipped copy, so that the copies after it keep their numbers."""
         wired, handed = use.wired, self._handed_on(use)
         use.wires, use.previous = [(None, handed.read(""))], None
-        layer = self._layer(use, definitions.built_in(self.run, "Identity"), {})
+        layer = self._layer(use, definitions.built_in(self.context, "Identity"), {})
         node = wired.node._replace(share=None, tie=None, outputs=())
         step = Step(str(index), str(index), layer, {port: each.ref for port, each in use.inputs.items()}, node)
         results = Results.of(step, wired.id, use.path, index)
@@ -214,13 +217,13 @@ class NodeAnalyser:
         if type(count) not in (int, float) or count < 0 or count % 1:
             message = f"has repeat {count!r:.80}, which should be a whole number, 0 or more"
             raise Problem(Code.INVALID_PARAM, message, param="repeat")
-        if count > self.run.limits.max_nodes:
-            raise self.run.too_many_nodes(wired.node.origin.at("repeat"), use.path)
+        if count > self.context.limits.max_nodes:
+            raise self.context.too_many_nodes(wired.node.origin.at("repeat"), use.path)
         when = self._overridden(use, "when", wired.node.when)
-        is_switched_whole = "index" not in names_within(when, self.run.limits)
+        is_switched_whole = "index" not in names_within(when, self.context.limits)
         if count == 0 or (is_switched_whole and not self._setting(use, "when", when)):
             return None, replace(self._handed_on(use), copies=())
-        edits = descend(self.edits, wired.id)
+        path_rules = descend(self.path_rules, wired.id)
         copies: list[Step] = []
         results: list[Results] = []
         nodes = 0
@@ -228,10 +231,10 @@ class NodeAnalyser:
             previous = results[-1] if results and wired.node.chain else None
             copy = Use(wired, f"{use.path}.{index}", use.scope.at(index), wires=use.wires, previous=previous)
             copy.kind = use.kind
-            if self.edits:
-                copy.edits = descend(edits, str(index), type_name(wired.node.type, copy.scope))
+            if self.path_rules:
+                copy.path_rules = descend(path_rules, str(index), type_name(wired.node.type, copy.scope))
                 inherited = (rule for rule in use.overrides if "@" not in rule.key)
-                copy.overrides = list(dict.fromkeys([*inherited, *arrived(copy.edits, "override")]))
+                copy.overrides = list(dict.fromkeys([*inherited, *arrived(copy.path_rules, "override")]))
             try:
                 step, result = self._once(copy, index)
             except (Problem, AlreadyReported) as error:
@@ -244,8 +247,8 @@ class NodeAnalyser:
             if step.operation is None or not result.ports:
                 break
             nodes += step.operation.totals.nodes
-            if nodes > self.run.limits.max_nodes:
-                raise self.run.too_many_nodes(wired.node.origin.at("repeat"), use.path)
+            if nodes > self.context.limits.max_nodes:
+                raise self.context.too_many_nodes(wired.node.origin.at("repeat"), use.path)
         last = results[-1]
         outputs = {port: each.type for port, each in last.ports.items() if each.type}
         repeat = Repeat(tuple(copies), outputs, total(copies))
@@ -254,7 +257,9 @@ class NodeAnalyser:
         return step, replace(last, default=default, copies=results if last.ports else None)
 
     def _handed_on(self, use: Use) -> Results:
-        ports = ports_if_it_ran(self.run, self.namespace, use.scope, use.wired.node.type) if len(use.wires) > 1 else []
+        ports = (
+            ports_if_it_ran(self.context, self.namespace, use.scope, use.wired.node.type) if len(use.wires) > 1 else []
+        )
         return handed_on(use.wired, use.path, use.wires, ports, use.previous, self.values)
 
     def _formula(self, use: Use) -> Operation | None:
@@ -263,7 +268,7 @@ class NodeAnalyser:
         local = {port or "x": each for port, each in use.wires}
         if len(local) < len(use.wires):
             raise Problem(Code.WRONG_INPUTS, "has several inputs without names", "name them: inputs: {a: ..., b: ...}")
-        scope = FormulaScope(self.run, use.scope, self.values, local, self.inputs, self._chained(use, local))
+        scope = FormulaScope(self.context, use.scope, self.values, local, self.inputs, self._chained(use, local))
         use.inputs = scope.read
         expression, use.operands, warnings = scope.bind(wired.formula)
         for warning in warnings:
@@ -285,9 +290,9 @@ class NodeAnalyser:
         node = use.wired.node
         use.kind = choice.name
         slot_role = use.scope.role_of(node.type) if node.type and node.type.startswith("$") else None
-        definition = definitions.find(self.run, self.namespace, choice.name, slot_role)
+        definition = definitions.find(self.context, self.namespace, choice.name, slot_role)
         if definition.role and not slot_role:
-            definition = definitions.best_fit(self.run, definition, node.params)
+            definition = definitions.best_fit(self.context, definition, node.params)
         if definition.name != choice.name:
             use.kind = definition.name
             self._report(use, Problem(Code.TYPE_CASE, f"has its type written as {choice.name}", f"write {use.kind}"))
@@ -298,21 +303,21 @@ class NodeAnalyser:
         role = ROLES.get(definition.role or "")
         if role:
             use.inputs = self._bind(use, role.inputs) if len(use.wires) <= len(role.inputs) else {}
-            params = roles.contract_params(self.run, role, params, choice.params, use.inputs.get("x"))
+            params = roles.contract_params(self.context, role, params, choice.params, use.inputs.get("x"))
             if isinstance(definition.target, Namespace):
                 params = roles.fit_block(role, definition.target.block, params, use.inputs)
         elif choice.params:
             params = {**params, **choice.params}
         operation: Operation
         if isinstance(definition.target, Namespace):
-            words.check_given(self.run, definition.target.block, _as_written(use), use.path)
+            yaml_words.check_given(self.context, definition.target.block, _as_written(use), use.path)
             operation = self._block(use, definition.target, params)
         else:
             operation = self._layer(use, definition, params)
             if not isinstance(operation.component, Builtin):
-                words.check_given(self.run, None, _as_written(use), use.path)
+                yaml_words.check_given(self.context, None, _as_written(use), use.path)
         if role and operation.outputs and (x := next(iter(use.inputs.values())).type):
-            roles.check_result(self.run, role, params, x, next(iter(operation.outputs.values())))
+            roles.check_result(self.context, role, params, x, next(iter(operation.outputs.values())))
         if node.id is None and operation.totals.weight_bytes:
             hint = "give it an id: its weights are seeded by its name, which changes if a node is added before it"
             self._report(use, Problem(Code.UNNAMED_WEIGHTS, "has weights and no id", hint))
@@ -324,11 +329,11 @@ class NodeAnalyser:
             known = set(definition.param_names)
             retyped = {rule for rule in use.overrides if rule.target == "type" and not rule.sets_param}
             # A replacement may be built around what it replaces, and must not be replaced in turn.
-            use.edits = tuple(edit for edit in use.edits if edit.rule not in retyped)
+            use.path_rules = tuple(path_rule for path_rule in use.path_rules if path_rule.rule not in retyped)
             params = {name: value for name, value in params.items() if name in known or not retyped}
             for rule in use.overrides:
                 if rule.sets_param and (rule.target in known or not rule.is_pattern):
-                    self.run.rules[rule] = True
+                    self.context.rules[rule] = True
                     params[rule.target] = rule.value
         if not params or "$" not in repr(params):
             return params
@@ -356,25 +361,25 @@ class NodeAnalyser:
 
     def _layer(self, use: Use, definition: Definition, params: Mapping[str, Value]) -> Layer:
         assert not isinstance(definition.target, Namespace)
-        component = configure(self.run, definition.target, params)
+        component = configure(self.context, definition.target, params)
         use.inputs = self._bind(use, component.ports())
         wanted = use.wired.wanted
         if named := len(use.wired.node.outputs):
             wanted |= {*component.output_ports[:named], str(named - 1)}
-        layer, warnings = use_layer(self.run, component, use.inputs, wanted, use.edits)
+        layer, warnings = use_layer(self.context, component, use.inputs, wanted, use.path_rules)
         for warning in warnings:
             self._report(use, warning)
         return layer
 
     def _block(self, use: Use, block: Namespace, params: Mapping[str, Value]) -> Graph:
         use.inputs = self._bind(use, [Port(each.name, each.optional) for each in inputs_of(block.block)])
-        outer_site = self.run.borrowed_at
+        outer_site = self.context.borrowed_at
         if block.is_borrowed != self.namespace.is_borrowed:
-            self.run.borrowed_at = use.wired.node.origin if block.is_borrowed else None
+            self.context.borrowed_at = use.wired.node.origin if block.is_borrowed else None
         try:
-            return self.use_block(self.run, block, params, use.inputs, use.edits, use.path)
+            return self.use_block(self.context, block, params, use.inputs, use.path_rules, use.path)
         finally:
-            self.run.borrowed_at = outer_site
+            self.context.borrowed_at = outer_site
 
     def _check_expectation(self, use: Use, results: Results) -> None:
         contract, result = use.wired.node.expect, results.read("")
@@ -382,6 +387,6 @@ class NodeAnalyser:
         if result.type is None:
             contracts.give_up(contract, self.scope)
         elif reason := contracts.check(contract, result.type, result.ref, self.scope):
-            expected, actual = contracts.describe(contract), str(self.run.plain(result.type))
+            expected, actual = contracts.describe(contract), str(self.context.plain(result.type))
             message = f"gives {actual}, where {expected} is expected: {reason}"
             raise Problem(Code.CONTRACT_BROKEN, message, expected=expected, actual=actual)

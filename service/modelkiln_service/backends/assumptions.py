@@ -15,7 +15,6 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends import choices
 from modelkiln_service.backends.axes import Axis, dynamic_axes, exported_sizes
 from modelkiln_service.backends.conditions import (
@@ -30,6 +29,7 @@ from modelkiln_service.backends.conditions import (
 from modelkiln_service.backends.examples import least_within, typical_sizes
 from modelkiln_service.backends.job import Unsupported
 from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes.sizes import Size, symbols_in
 
 _CONDITIONS_SHOWN = 3

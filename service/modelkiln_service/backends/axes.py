@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.job import Unsupported
+from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import Symbolic
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from modelkiln.torch_compat import optimized_execution
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import Constraints, Symbolic, evaluate, symbol
 
 Results: TypeAlias = torch.Tensor | Sequence[torch.Tensor]

@@ -19,7 +19,6 @@ from modelkiln.torch_compat import (
     register_lstm_while_loop_decomposition,
     symbolic_shapes_config,
 )
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.axes import Axis, check_not_frozen, dynamic_axes, is_fixed
 from modelkiln_service.backends.choices import keep_both_sides
 from modelkiln_service.backends.examples import example_inputs, typical_sizes
@@ -28,6 +27,7 @@ from modelkiln_service.backends.job import BuildJob, Unsupported
 from modelkiln_service.backends.module import instantiate, make_weights
 from modelkiln_service.backends.substitutes import Substitutes
 from modelkiln_service.diagnostics import Diagnostic
+from modelkiln_service.plan.model import Plan
 
 _EXPORTED_FORMATS = ("pt2", "onnx")
 _UNBOUNDED = 2**31

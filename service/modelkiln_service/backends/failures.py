@@ -9,11 +9,11 @@ from traceback import walk_tb
 
 from torch import fx, nn
 
-from modelkiln_service.analysis.plan import Graph, Operation, Placed, Plan, Repeat, join
 from modelkiln_service.backends.module import SOURCE_FILE
 from modelkiln_service.backends.source import lower
 from modelkiln_service.backends.source.forward import statement_owners
-from modelkiln_service.registry.summary import summary
+from modelkiln_service.plan.model import Graph, Operation, Placed, Plan, Repeat, join
+from modelkiln_service.registry.error_summary import summary
 
 _FORWARD_LINES = re.compile(rf'File "{SOURCE_FILE}", line (\d+), in forward')
 

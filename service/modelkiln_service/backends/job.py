@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from modelkiln_service.analysis.plan import Layer, Placed, Plan
 from modelkiln_service.diagnostics import NOWHERE, Code, Diagnostic
 from modelkiln_service.limits import Limits
+from modelkiln_service.plan.model import Layer, Placed, Plan
 from modelkiln_service.weights.checkpoint import Checkpoint as Checkpoint
 
 

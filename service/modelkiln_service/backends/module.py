@@ -18,10 +18,10 @@ import torch
 from torch import nn
 
 from modelkiln.torch_compat import jit_script_exported
-from modelkiln_service.analysis.plan import Plan, Tensor
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Diagnostic
+from modelkiln_service.plan.model import Plan, Tensor
 from modelkiln_service.weights.elements import STORAGE, Array
 from modelkiln_service.weights.sources import Sources
 from modelkiln_service.weights.stream import fill_arrays

@@ -10,7 +10,6 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch.export import ExportedProgram
 
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends import onnx_runtime
 from modelkiln_service.backends.assumptions import find_assumptions, size_caveat
 from modelkiln_service.backends.axes import check_not_frozen
@@ -24,6 +23,7 @@ from modelkiln_service.backends.onnx_translations import TRANSLATIONS
 from modelkiln_service.backends.substitutes import FOR_ONNX
 from modelkiln_service.backends.trial import Trial
 from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import DType
 
 OPSET = 20

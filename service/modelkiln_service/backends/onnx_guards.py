@@ -14,10 +14,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.assumptions import Assumption, failure_message, symbol_of
 from modelkiln_service.backends.axes import dynamic_axes
 from modelkiln_service.backends.conditions import Operator, compute
+from modelkiln_service.plan.model import Plan
 
 # On doubles, which hold every size exactly.
 _OPERATORS: dict[Operator, str | Callable[..., ir.Value]] = {

@@ -8,7 +8,6 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from modelkiln.torch_compat import assert_scalar, forget_input_guards
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.assumptions import Assumption, failure_message, find_assumptions, size_caveat, symbol_of
 from modelkiln_service.backends.axes import dynamic_axes, input_nodes
 from modelkiln_service.backends.conditions import compute
@@ -19,6 +18,7 @@ from modelkiln_service.backends.job import BuildJob, Output
 from modelkiln_service.backends.substitutes import FOR_PT2
 from modelkiln_service.backends.trial import Trial
 from modelkiln_service.diagnostics import Diagnostic
+from modelkiln_service.plan.model import Plan
 
 
 def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:

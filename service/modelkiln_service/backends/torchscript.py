@@ -27,7 +27,6 @@ from torch import nn
 from torch.jit import ScriptModule
 
 from modelkiln.torch_compat import call_prepare_scriptable_func, jit_recursive, load, save, script
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.failures import first_cause
 from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
 from modelkiln_service.backends.module import blank_weights, instantiate, lookup, make_weights
@@ -35,6 +34,7 @@ from modelkiln_service.backends.source import lower
 from modelkiln_service.backends.torchscript_trials import Kind, Outcome, Trial, compare, first_wrong_layer, trials
 from modelkiln_service.backends.tracing import judge, trace
 from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.plan.model import Plan
 
 _SKELETONS_KEPT = 8
 _SLOW_START_NODES = 1000
@@ -108,7 +108,7 @@ def _write_scripted(
 
 def _write_traced(job: BuildJob, tried: Sequence[Trial], cause: Unsupported, path: Path) -> tuple[Diagnostic, ...]:
     traced = trace(job, tried, cause)
-    with _written(_hollowed(traced.module, job.plan), job, path) as (file, model, found):
+    with _written(_strip_weights(traced.module, job.plan), job, path) as (file, model, found):
         outcomes = list(compare(file, model.train(job.mode == "train"), tried))
     return (*found, *judge(traced, outcomes, job, cause), *_untried(outcomes))
 
@@ -137,7 +137,7 @@ def _save(skeleton: ScriptModule, weights: Mapping[str, torch.Tensor], plan: Pla
 
 def _scripted(model: nn.Module, job: BuildJob) -> ScriptModule:
     try:
-        return _hollowed(_script(model.train(job.mode != "eval")), job.plan)
+        return _strip_weights(_script(model.train(job.mode != "eval")), job.plan)
     except Exception as error:
         raise _unscriptable(model, job.plan) or Unsupported(f"cannot be scripted: {first_cause(error)}") from error
 
@@ -177,7 +177,7 @@ def _unscriptable(model: nn.Module, plan: Plan) -> Unsupported | None:
     return None
 
 
-def _hollowed(compiled: ScriptModule, plan: Plan) -> ScriptModule:
+def _strip_weights(compiled: ScriptModule, plan: Plan) -> ScriptModule:
     """A copy without weights, and without debug records, which hold the paths of this machine's source files."""
     _drop_weights(compiled, plan)
     hollow = io.BytesIO()

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from modelkiln_service.analysis.plan import Layer, Placed, Plan
 from modelkiln_service.backends.examples import (
     example_inputs,
     extreme_inputs,
@@ -27,7 +26,8 @@ from modelkiln_service.backends.examples import (
     varied_inputs,
 )
 from modelkiln_service.backends.module import lookup
-from modelkiln_service.registry.summary import summary
+from modelkiln_service.plan.model import Layer, Placed, Plan
+from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.shapes import evaluate
 from modelkiln_service.shapes.costs import rewrite
 

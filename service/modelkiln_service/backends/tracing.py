@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from modelkiln.torch_compat import trace as jit_trace
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.examples import required_inputs, spelled
 from modelkiln_service.backends.failures import blame, first_cause
 from modelkiln_service.backends.job import BuildJob, Unsupported
@@ -23,6 +22,7 @@ from modelkiln_service.backends.module import instantiate, make_weights
 from modelkiln_service.backends.torchscript_trials import Kind, Outcome, Trial, outcome
 from modelkiln_service.backends.trace_guards import Assumption, Recorder
 from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.plan.model import Plan
 
 _LIMITS_SHOWN = 3
 

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.assumptions import Assumption, axis_sizes, least_meeting
 from modelkiln_service.backends.conditions import Sizes, holds
 from modelkiln_service.backends.examples import (
@@ -31,6 +30,7 @@ from modelkiln_service.backends.examples import (
 )
 from modelkiln_service.backends.job import Unsupported
 from modelkiln_service.diagnostics import Code, Diagnostic
+from modelkiln_service.plan.model import Plan
 
 _OUTPUTS_SHOWN = 3
 _ROUNDINGS = 16

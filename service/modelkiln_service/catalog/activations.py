@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, InPlace
-from modelkiln_service.catalog.component import Call, Site
+from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Weight
 from modelkiln_service.catalog.params import Count, Integer, NonNegative, Real
 from modelkiln_service.code import Expr
@@ -20,10 +20,10 @@ class _Elementwise(Builtin):
     converted: ClassVar[tuple[str, ...]] = ()
     """Params that torch converts to the input's dtype."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(site, self.dtypes)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_dtype(context, self.dtypes)
         for param in self.converted:
-            checks.fits(site, param, getattr(self, param), tensor.dtype)
+            checks.fits(context, param, getattr(self, param), tensor.dtype)
         return {"output": tensor if self.keeps_integers else tensor.with_dtype(checks.floating_result(tensor.dtype))}
 
 
@@ -94,11 +94,11 @@ class PReLU(Builtin):
     num_parameters: Count = 1
     init: Real = 0.25
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.like_weights(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.like_weights(context)
         channels = tensor.shape[1] if tensor.rank > 1 else 1
         if self.num_parameters > 1:
-            site.size_param("num_parameters", self.num_parameters, channels, "channels")
+            context.size_param("num_parameters", self.num_parameters, channels, "channels")
         return {"output": tensor}
 
     def weights(self) -> Iterator[Weight]:
@@ -203,26 +203,26 @@ class GLU(Builtin):
 
     dim: Integer = -1
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, checks.FLOATING)
-        tensor = checks.of_rank(site, "..., features")
-        shape, axis = list(tensor.shape), site.axis(self.dim, tensor.rank)
-        shape[axis] = checks.multiple_of(site, axis, 2, param="dim", hint="it halves that axis, so make it even")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_dtype(context, checks.FLOATING)
+        tensor = checks.of_rank(context, "..., features")
+        shape, axis = list(tensor.shape), context.axis(self.dim, tensor.rank)
+        shape[axis] = checks.multiple_of(context, axis, 2, param="dim", hint="it halves that axis, so make it even")
         return {"output": tensor.with_shape(shape)}
 
 
 class _Normalising(Builtin):
     dim: Integer | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(site, checks.FLOATING)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_dtype(context, checks.FLOATING)
         if self.dim is None:
-            site.filled["dim"] = dim = 0 if tensor.rank in (0, 1, 3) else 1
+            context.filled["dim"] = dim = 0 if tensor.rank in (0, 1, 3) else 1
             checks.warn(
-                site, "dim", f"has no dim, so it works along axis {dim}, as torch would", "set dim, often to -1"
+                context, "dim", f"has no dim, so it works along axis {dim}, as torch would", "set dim, often to -1"
             )
         else:
-            site.axis(self.dim, tensor.rank)
+            context.axis(self.dim, tensor.rank)
         return {"output": tensor}
 
 
@@ -241,6 +241,6 @@ class LogSoftmax(_Normalising):
 class Softmax2d(Builtin):
     """A softmax over the channels of each pixel."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.spatial(site, 2)
-        return {"output": checks.of_dtype(site, checks.FLOATING)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.spatial(context, 2)
+        return {"output": checks.of_dtype(context, checks.FLOATING)}

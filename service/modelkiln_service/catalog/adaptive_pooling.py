@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import Call, Site
+from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Sizes, integer, number, per_axis, spread
 from modelkiln_service.catalog.resampling import scaled
 from modelkiln_service.catalog.windows import Maximum
@@ -35,8 +35,8 @@ class _Adaptive(Builtin):
         """torch's module cannot be scripted then, so its function is called with the size at hand."""
         return None in self._wanted_sizes
 
-    def _sizes(self, site: Site) -> Shape:
-        present = checks.of_dtype(site, checks.FLOATING).shape[-self.axes :]
+    def _sizes(self, context: InferContext) -> Shape:
+        present = checks.of_dtype(context, checks.FLOATING).shape[-self.axes :]
         return tuple(wanted or size for wanted, size in zip(self._wanted_sizes, present, strict=True))
 
     def constructor(self, dtype: DType) -> Expr | None:
@@ -56,17 +56,17 @@ class _Adaptive(Builtin):
 class _AdaptiveAvgPool(_Adaptive):
     """Means over windows that are sized to give `output_size`. A null entry keeps that axis as it is."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
         if self.output_size == 1 and self.axes > 1:
             # torch takes a plain mean here, under any number of leading axes.
-            checks.of_rank(site, f"..., {checks.spatial_form(self.axes)}")
+            checks.of_rank(context, f"..., {checks.spatial_form(self.axes)}")
             if tensor.rank == self.axes:
                 message = f"averages every axis of {format_shape(tensor.shape)}, the first included"
-                site.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "pool over fewer axes", port="input"))
+                context.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "pool over fewer axes", port="input"))
         else:
-            checks.spatial(site, self.axes)
-        return {"output": tensor.with_shape(tensor.shape[: -self.axes] + self._sizes(site))}
+            checks.spatial(context, self.axes)
+        return {"output": tensor.with_shape(tensor.shape[: -self.axes] + self._sizes(context))}
 
     def call(self, call: Call) -> Expr:
         if call.types["input"].rank == self.axes:
@@ -78,9 +78,9 @@ class _AdaptiveAvgPool(_Adaptive):
 class _AdaptiveMaxPool(Maximum, _Adaptive):
     """Maxima over windows that are sized to give `output_size`. A null entry keeps that axis as it is."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.spatial(site, self.axes)
-        return self.results(site, self._sizes(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.spatial(context, self.axes)
+        return self.results(context, self._sizes(context))
 
     def call(self, call: Call) -> Expr:
         return self._call(call, f"adaptive_max_pool{self.axes}d{'_with_indices' if self.return_indices else ''}")
@@ -99,20 +99,20 @@ class _FractionalMaxPool(Maximum):
         elif self.output_size is not None and self.output_ratio is not None:
             yield self.refuse("output_ratio", "and an output_size too", "keep one of them")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, checks.FLOATING)
-        checks.spatial(site, self.axes)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_dtype(context, checks.FLOATING)
+        checks.spatial(context, self.axes)
         sizes: Shape
         if self.output_ratio is not None:
-            sizes = scaled(site, spread(self.output_ratio, self.axes), "output_ratio")
+            sizes = scaled(context, spread(self.output_ratio, self.axes), "output_ratio")
         else:
             sizes = spread(self.output_size or (), self.axes)
         # torch's kernel for three axes wants one place more than it uses.
         spare = self.axes == 3
         for axis, size, kernel in zip(range(-self.axes, 0), sizes, spread(self.kernel_size, self.axes), strict=True):
             hint = "use a smaller kernel or a smaller output"
-            checks.long_enough(site, axis, size + kernel - 1 + spare, param="kernel_size", hint=hint)
-        return self.results(site, sizes)
+            checks.long_enough(context, axis, size + kernel - 1 + spare, param="kernel_size", hint=hint)
+        return self.results(context, sizes)
 
     def format_obstacle(self, format_name: str, inputs: Mapping[str, TensorType]) -> str | None:
         return "has no counterpart in ONNX" if format_name == "onnx" else None

@@ -8,7 +8,7 @@ from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attention_code import CAUSAL_MASK
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import Call, Site
+from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import Uniform, Weight
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import DType, Shape, Size, format_shape, product
@@ -33,27 +33,27 @@ class Attending(NamedTuple):
     padding_mask: str
     is_causal: str
 
-    def check(self, site: Site, heads: int, *, batch_first: bool) -> tuple[Shape, Size, Size]:
+    def check(self, context: InferContext, heads: int, *, batch_first: bool) -> tuple[Shape, Size, Size]:
         """The batch size as a shape of one axis or none, and the numbers of queries and of keys."""
-        checks.like_weights(site, self.query)
-        checks.like_weights(site, self.key)
-        batch, queries, _ = checks.sequence(site, self.query, batch_first=batch_first)
-        key_batch, keys, width = checks.sequence(site, self.key, batch_first=batch_first)
+        checks.like_weights(context, self.query)
+        checks.like_weights(context, self.key)
+        batch, queries, _ = checks.sequence(context, self.query, batch_first=batch_first)
+        key_batch, keys, width = checks.sequence(context, self.key, batch_first=batch_first)
         if key_batch != batch:
             shape = (*batch, keys, width) if batch_first else (keys, *batch, width)
             hint = f"its batch size, on axis {int(not batch_first)}, must be that of {self.query}: check batch_first"
-            checks.of_shape(site, self.key, shape, hint)
+            checks.of_shape(context, self.key, shape, hint)
         for port in (self.mask, self.padding_mask):
-            if port in site.inputs:
-                checks.of_dtype(site, {DType.BOOL, site.dtype}, port)
-        if self.padding_mask in site.inputs:
+            if port in context.inputs:
+                checks.of_dtype(context, {DType.BOOL, context.dtype}, port)
+        if self.padding_mask in context.inputs:
             checks.of_shape(
-                site, self.padding_mask, (*batch, keys), "it marks the keys of each sample that are padding"
+                context, self.padding_mask, (*batch, keys), "it marks the keys of each sample that are padding"
             )
-        if self.mask in site.inputs:
+        if self.mask in context.inputs:
             shared, separate = (queries, keys), (product(batch) * heads, queries, keys)
             hint = f"it is {format_shape(shared)}, or {format_shape(separate)} for each head of each sample"
-            checks.of_shape(site, self.mask, separate if site.inputs[self.mask].rank == 3 else shared, hint)
+            checks.of_shape(context, self.mask, separate if context.inputs[self.mask].rank == 3 else shared, hint)
         return batch, queries, keys
 
     def keywords(self, layer: Builtin, call: Call, *, batch_first: bool) -> dict[str, object]:

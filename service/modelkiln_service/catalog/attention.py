@@ -9,7 +9,7 @@ from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention_code import WITH_WEIGHTS, unfused
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, torch_layer
-from modelkiln_service.catalog.component import Call, Component, Port, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import ZEROS, Normal, Weight
 from modelkiln_service.catalog.params import Count, Flag, Probability
 from modelkiln_service.code import Expr
@@ -54,48 +54,48 @@ class MultiheadAttention(Builtin):
         wired = [name for name in (port, "value" if port == "key" else "key", "query") if name in types]
         return wired[: 1 + next(index for index, name in enumerate(wired) if not types[name].optional)]
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        width = checks.sequence(site, "query", batch_first=self.batch_first)[2]
-        width = site.size_param("embed_dim", self.embed_dim, width, "features", "query")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        width = checks.sequence(context, "query", batch_first=self.batch_first)[2]
+        width = context.size_param("embed_dim", self.embed_dim, width, "features", "query")
         for problem in check_heads(self, "num_heads", width):
             raise problem
-        key = self._sources("key", site.inputs)[0]
+        key = self._sources("key", context.inputs)[0]
         attending = Attending("query", key, "attn_mask", "key_padding_mask", "is_causal")
-        batch, queries, keys = attending.check(site, self.num_heads, batch_first=self.batch_first)
+        batch, queries, keys = attending.check(context, self.num_heads, batch_first=self.batch_first)
         if self.is_causal:
-            site.check_causal(queries, keys)
-        projected = self._width(site, "key", "kdim", width) + self._width(site, "value", "vdim", width)
-        checks.warn_if_batch_is_time(site, "query", batch_first=self.batch_first)
+            context.check_causal(queries, keys)
+        projected = self._width(context, "key", "kdim", width) + self._width(context, "value", "vdim", width)
+        checks.warn_if_batch_is_time(context, "query", batch_first=self.batch_first)
         attended = keys + self.add_bias_kv + self.add_zero_attn
-        site.count_macs(2 * width, *batch, queries, width + attended)
-        site.count_macs(width * projected, *batch, keys)
+        context.count_macs(2 * width, *batch, queries, width + attended)
+        context.count_macs(width * projected, *batch, keys)
         heads = () if self.average_attn_weights else (self.num_heads,)
         return {
-            "attn_output": site.inputs["query"],
-            "attn_output_weights": TensorType((*batch, *heads, queries, attended), site.dtype),
+            "attn_output": context.inputs["query"],
+            "attn_output_weights": TensorType((*batch, *heads, queries, attended), context.dtype),
         }
 
-    def _width(self, site: Site, role: str, param: str, embed_dim: int) -> int:
+    def _width(self, context: InferContext, role: str, param: str, embed_dim: int) -> int:
         """`kdim` or `vdim`. It defaults to a given `embed_dim`, as in torch, and else follows from the input."""
         width = getattr(self, param) or self.embed_dim
-        leading = site.inputs[self._sources("key", site.inputs)[0]].shape[:-1]
-        for port in self._sources(role, site.inputs):
-            checks.like_weights(site, port)
-            actual = checks.sequence(site, port, batch_first=self.batch_first)[2]
+        leading = context.inputs[self._sources("key", context.inputs)[0]].shape[:-1]
+        for port in self._sources(role, context.inputs):
+            checks.like_weights(context, port)
+            actual = checks.sequence(context, port, batch_first=self.batch_first)[2]
             try:
-                width = site.size_param(param, width, actual, f"{role} features", port)
+                width = context.size_param(param, width, actual, f"{role} features", port)
             except Problem as problem:
                 problem.hint = f"set {param} to the width of the {role}"
                 raise
-            if port != "query" or not self._falls_back_whole(site):
-                checks.of_shape(site, port, (*leading, actual), "there must be a value for each key")
-        site.filled[param] = None if width == embed_dim else width
+            if port != "query" or not self._falls_back_whole(context):
+                checks.of_shape(context, port, (*leading, actual), "there must be a value for each key")
+        context.filled[param] = None if width == embed_dim else width
         return known(width)
 
     @staticmethod
-    def _falls_back_whole(site: Site) -> bool:
+    def _falls_back_whole(context: InferContext) -> bool:
         """Whether the query replaces the key and the value together, and nothing else depends on their length."""
-        return len(site.inputs) == 2 and "attn_output_weights" not in site.wanted
+        return len(context.inputs) == 2 and "attn_output_weights" not in context.wanted
 
     def weights(self) -> Iterator[Weight]:
         width = known(self.embed_dim)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from modelkiln_service.catalog.component import Site
+from modelkiln_service.catalog.component import InferContext
 from modelkiln_service.diagnostics import Code, Problem, either
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
 from modelkiln_service.shapes.sizes import is_batch
@@ -26,12 +26,12 @@ RANGES: dict[DType, tuple[float, float]] = {
 }
 
 
-def producer(site: Site, port: str) -> str:
-    return site.producers.get(port, port)
+def producer(context: InferContext, port: str) -> str:
+    return context.producers.get(port, port)
 
 
 def mismatch(
-    site: Site,
+    context: InferContext,
     port: str,
     wants: str,
     *,
@@ -42,29 +42,29 @@ def mismatch(
     code: Code = Code.SHAPE_MISMATCH,
 ) -> Problem:
     role = f" as its {port}" if port != "input" and not port.isdigit() else ""
-    message = f"wants {wants}{role}, and {producer(site, port)} gives {actual}"
+    message = f"wants {wants}{role}, and {producer(context, port)} gives {actual}"
     return Problem(code, message, hint, param, port, str(expected), str(actual))
 
 
-def warn(site: Site, param: str, message: str, hint: str) -> None:
-    site.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint, param))
+def warn(context: InferContext, param: str, message: str, hint: str) -> None:
+    context.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint, param))
 
 
-def of_dtype(site: Site, allowed: Collection[DType], port: str = "input") -> TensorType:
-    tensor = site.inputs[port]
+def of_dtype(context: InferContext, allowed: Collection[DType], port: str = "input") -> TensorType:
+    tensor = context.inputs[port]
     if tensor.dtype in allowed:
         return tensor
     ordered = [dtype for dtype in DType if dtype in allowed]
     wants = _DTYPE_CLASSES.get(frozenset(allowed)) or either(ordered)
-    best = site.dtype if site.dtype in allowed else ordered[-1]
-    cast = "model_dtype" if best is site.dtype is not DType.FLOAT32 else best
-    hint = f"make it {best} at its source, or cast it with the formula to({producer(site, port)}, {cast})"
-    raise mismatch(site, port, wants, expected=wants, actual=tensor.dtype, hint=hint, code=Code.DTYPE_MISMATCH)
+    best = context.dtype if context.dtype in allowed else ordered[-1]
+    cast = "model_dtype" if best is context.dtype is not DType.FLOAT32 else best
+    hint = f"make it {best} at its source, or cast it with the formula to({producer(context, port)}, {cast})"
+    raise mismatch(context, port, wants, expected=wants, actual=tensor.dtype, hint=hint, code=Code.DTYPE_MISMATCH)
 
 
-def like_weights(site: Site, port: str = "input") -> TensorType:
+def like_weights(context: InferContext, port: str = "input") -> TensorType:
     """An input that is multiplied by weights, and so must have their dtype."""
-    return of_dtype(site, (site.dtype,), port)
+    return of_dtype(context, (context.dtype,), port)
 
 
 def floating_result(dtype: DType) -> DType:
@@ -72,7 +72,7 @@ def floating_result(dtype: DType) -> DType:
     return dtype if dtype.is_floating else DType.FLOAT32
 
 
-def fits(site: Site, param: str, value: float, dtype: DType) -> None:
+def fits(context: InferContext, param: str, value: float, dtype: DType) -> None:
     """A param that torch converts to the input's dtype, refusing any overflow."""
     low, high = RANGES.get(dtype, (value, value))
     if not low <= value <= high:
@@ -80,35 +80,35 @@ def fits(site: Site, param: str, value: float, dtype: DType) -> None:
         raise Problem(Code.INVALID_PARAM, message, f"use a value {expected}", param, "", expected, f"{value:g}")
 
 
-def of_rank(site: Site, *forms: str, port: str = "input", may_be_empty: bool = False) -> TensorType:
+def of_rank(context: InferContext, *forms: str, port: str = "input", may_be_empty: bool = False) -> TensorType:
     """An input in one of these forms, such as "N, C, L". A form with "..." takes any number of axes there.
 
     In the others, no axis may be empty but the batch of images.
     """
-    tensor = site.inputs[port]
+    tensor = context.inputs[port]
     for form in forms:
         named = form.count(",") + 1 if form else 0
         if tensor.rank >= named - 1 if "..." in form else tensor.rank == named:
             is_free = may_be_empty or "..." in form
-            return tensor if is_free else not_empty(site, port, first_axis=int(form.startswith("N, C, ")))
+            return tensor if is_free else not_empty(context, port, first_axis=int(form.startswith("N, C, ")))
     wants = either(f"[{form}]" for form in forms)
     hint = "add axes with Unsqueeze or Unflatten, or remove them with Flatten or Squeeze"
-    raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+    raise mismatch(context, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
 
 
-def not_empty(site: Site, port: str = "input", *, first_axis: int = 0) -> TensorType:
+def not_empty(context: InferContext, port: str = "input", *, first_axis: int = 0) -> TensorType:
     """A slice such as `x[:, 1:]` may leave an axis empty, which torch's layers of images and sequences refuse."""
-    tensor = site.inputs[port]
+    tensor = context.inputs[port]
     for size in tensor.shape[first_axis:]:
-        if not site.constraints.not_empty(size):
+        if not context.constraints.not_empty(size):
             wants, hint = "a tensor that is not empty", "check the slices that lead to it"
-            raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+            raise mismatch(context, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
     return tensor
 
 
-def has_norm(site: Site, p: float, shape: Shape) -> None:
+def has_norm(context: InferContext, p: float, shape: Shape) -> None:
     """Along the last axis. A norm of negative order has no value for an empty one."""
-    if p < 0 and not all(map(site.constraints.not_empty, shape[-1:])):
+    if p < 0 and not all(map(context.constraints.not_empty, shape[-1:])):
         message = f"has p {p:g}, and no such norm of the empty last axis of {format_shape(shape)}"
         raise Problem(Code.SHAPE_MISMATCH, message, "check the slices that lead to it", "p")
 
@@ -117,73 +117,73 @@ def spatial_form(axes: int) -> str:
     return _SPATIAL_AXES[axes]
 
 
-def spatial(site: Site, axes: int, port: str = "input") -> tuple[Shape, Shape]:
+def spatial(context: InferContext, axes: int, port: str = "input") -> tuple[Shape, Shape]:
     """An image-like input, batched or not: its sizes up to the channels, and its spatial ones."""
-    shape = of_rank(site, f"N, C, {spatial_form(axes)}", f"C, {spatial_form(axes)}", port=port).shape
+    shape = of_rank(context, f"N, C, {spatial_form(axes)}", f"C, {spatial_form(axes)}", port=port).shape
     return shape[:-axes], shape[-axes:]
 
 
-def of_shape(site: Site, port: str, shape: Shape, hint: str) -> TensorType:
-    tensor = site.inputs[port]
-    if tensor.rank != len(shape) or not all(map(site.constraints.equal, shape, tensor.shape)):
+def of_shape(context: InferContext, port: str, shape: Shape, hint: str) -> TensorType:
+    tensor = context.inputs[port]
+    if tensor.rank != len(shape) or not all(map(context.constraints.equal, shape, tensor.shape)):
         wants = format_shape(shape)
-        raise mismatch(site, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+        raise mismatch(context, port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
     return tensor
 
 
-def present(site: Site, port: str, hint: str) -> TensorType:
+def present(context: InferContext, port: str, hint: str) -> TensorType:
     """An optional input that this use of a layer cannot do without."""
-    if port not in site.inputs:
+    if port not in context.inputs:
         raise Problem(Code.WRONG_INPUTS, f"needs the input {port}", hint, expected=port)
-    if site.inputs[port].optional:
+    if context.inputs[port].optional:
         raise Problem(
-            Code.WRONG_INPUTS, f"needs a tensor for {port}, and {producer(site, port)} may be None", hint, port=port
+            Code.WRONG_INPUTS, f"needs a tensor for {port}, and {producer(context, port)} may be None", hint, port=port
         )
-    return site.inputs[port]
+    return context.inputs[port]
 
 
-def broadcast(site: Site, *ports: str) -> Shape:
+def broadcast(context: InferContext, *ports: str) -> Shape:
     shape: Shape = ()
     for port in ports:
         try:
-            shape = site.broadcast(shape, site.inputs[port].shape)
+            shape = context.broadcast(shape, context.inputs[port].shape)
         except Problem as problem:
             problem.port = port
             raise
     return shape
 
 
-def long_enough(site: Site, axis: int, least: Size, *, param: str, hint: str, port: str = "input") -> None:
-    size = site.inputs[port].shape[axis]
-    if not site.constraints.at_least(size, least):
-        wants = f"a size of at least {least} on axis {axis % site.inputs[port].rank}"
-        raise mismatch(site, port, wants, expected=f">= {least}", actual=size, hint=hint, param=param)
+def long_enough(context: InferContext, axis: int, least: Size, *, param: str, hint: str, port: str = "input") -> None:
+    size = context.inputs[port].shape[axis]
+    if not context.constraints.at_least(size, least):
+        wants = f"a size of at least {least} on axis {axis % context.inputs[port].rank}"
+        raise mismatch(context, port, wants, expected=f">= {least}", actual=size, hint=hint, param=param)
 
 
-def multiple_of(site: Site, axis: int, divisor: int, *, param: str, hint: str) -> Size:
+def multiple_of(context: InferContext, axis: int, divisor: int, *, param: str, hint: str) -> Size:
     """The size of an axis of the input, divided by something that must go into it."""
-    tensor = site.inputs["input"]
+    tensor = context.inputs["input"]
     size = tensor.shape[axis]
-    if not site.constraints.divisible(size, divisor):
+    if not context.constraints.divisible(size, divisor):
         wants = f"a multiple of {divisor}"
         place = f"{wants} on axis {axis % tensor.rank}"
-        raise mismatch(site, "input", place, expected=wants, actual=size, hint=hint, param=param)
+        raise mismatch(context, "input", place, expected=wants, actual=size, hint=hint, param=param)
     return size // divisor
 
 
-def sequence(site: Site, port: str, *, batch_first: bool) -> tuple[Shape, Size, Size]:
+def sequence(context: InferContext, port: str, *, batch_first: bool) -> tuple[Shape, Size, Size]:
     """A sequence of vectors: its batch size, as a shape of one axis or none, its length, and its width."""
-    shape = of_rank(site, "N, L, E" if batch_first else "L, N, E", "L, E", port=port).shape
+    shape = of_rank(context, "N, L, E" if batch_first else "L, N, E", "L, E", port=port).shape
     if len(shape) == 2:
         return (), shape[0], shape[1]
     length_axis = int(batch_first)
     return (shape[1 - length_axis],), shape[length_axis], shape[2]
 
 
-def warn_if_batch_is_time(site: Site, port: str, *, batch_first: bool) -> None:
-    batch, length, _ = sequence(site, port, batch_first=batch_first)
+def warn_if_batch_is_time(context: InferContext, port: str, *, batch_first: bool) -> None:
+    batch, length, _ = sequence(context, port, batch_first=batch_first)
     if is_batch(length):
-        shape = format_shape(site.inputs[port].shape)
+        shape = format_shape(context.inputs[port].shape)
         message = f"reads the batch axis {length} of {shape} as time, so samples of a batch affect each other"
         hint = f"set batch_first to {str(not batch_first).lower()}" if batch else "add a time axis with Unsqueeze"
-        site.warnings.append(Problem(Code.BATCH_FIRST, message, hint, "batch_first", port))
+        context.warnings.append(Problem(Code.BATCH_FIRST, message, hint, "batch_first", port))

@@ -8,7 +8,7 @@ from typing import Annotated
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, dense_weights, known
-from modelkiln_service.catalog.component import Call, Port, Site
+from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.loss import INTEGERS, ClassWeights, Loss
 from modelkiln_service.catalog.params import (
@@ -61,28 +61,28 @@ _ADAPTIVE_SOFTMAX = code.helper(
 )
 
 
-def _class_indices(site: Site, shape: Shape, *, bytes_too: bool = False) -> None:
-    checks.of_dtype(site, (DType.UINT8, DType.INT64) if bytes_too else (DType.INT64,), "target")
-    checks.of_shape(site, "target", shape, "a target is a class index; the input's classes are on axis 1")
+def _class_indices(context: InferContext, shape: Shape, *, bytes_too: bool = False) -> None:
+    checks.of_dtype(context, (DType.UINT8, DType.INT64) if bytes_too else (DType.INT64,), "target")
+    checks.of_shape(context, "target", shape, "a target is a class index; the input's classes are on axis 1")
 
 
 class _Likelihood(Loss):
     weight: ClassWeights | None = None
     ignore_index: Integer = -100
 
-    def _samples(self, site: Site) -> Shape:
+    def _samples(self, context: InferContext) -> Shape:
         """The input's shape without its classes."""
-        shape = checks.of_rank(site, "N, C, ...", "C").shape
+        shape = checks.of_rank(context, "N, C, ...", "C").shape
         axis = min(len(shape) - 1, 1)
-        if not site.inputs["target"].dtype.is_floating and site.constraints.may_be_empty(shape[axis]):
-            checks.long_enough(site, axis, 1, param="", hint="a target needs a class to point at")
-        self.check_weights(site, "weight", axis)
+        if not context.inputs["target"].dtype.is_floating and context.constraints.may_be_empty(shape[axis]):
+            checks.long_enough(context, axis, 1, param="", hint="a target needs a class to point at")
+        self.check_weights(context, "weight", axis)
         return shape[:axis] + shape[axis + 1 :]
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        samples = self._samples(site)
-        _class_indices(site, samples, bytes_too=len(samples) < 2)
-        return self.reduced(samples, checks.of_dtype(site, checks.FLOATING).dtype)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        samples = self._samples(context)
+        _class_indices(context, samples, bytes_too=len(samples) < 2)
+        return self.reduced(samples, checks.of_dtype(context, checks.FLOATING).dtype)
 
 
 class NLLLoss(_Likelihood):
@@ -99,17 +99,17 @@ class CrossEntropyLoss(_Likelihood):
 
     label_smoothing: Probability = 0.0
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        if not site.inputs["target"].dtype.is_floating:
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        if not context.inputs["target"].dtype.is_floating:
             if self.label_smoothing:
-                checks.of_dtype(site, (DType.INT64,), "target")
-            return super().infer(site)
-        samples = self._samples(site)
+                checks.of_dtype(context, (DType.INT64,), "target")
+            return super().infer(context)
+        samples = self._samples(context)
         hint = "a floating target holds a probability for each class; class indices are int64"
-        checks.of_shape(site, "target", site.inputs["input"].shape, hint)
+        checks.of_shape(context, "target", context.inputs["input"].shape, hint)
         if self.ignore_index >= 0:
             raise self.refuse("ignore_index", "and a target of probabilities", "leave it out")
-        return self.reduced(samples, self.result_dtype(site))
+        return self.reduced(samples, self.result_dtype(context))
 
     def format_obstacle(self, format_name: str, inputs: Mapping[str, TensorType]) -> str | None:
         is_soft = self.label_smoothing or inputs["target"].dtype.is_floating
@@ -130,11 +130,11 @@ class MultiMarginLoss(Loss):
         if self.p > 2:
             yield self.refuse("p", "which should be 1 or 2", "use 1 for the hinge, or 2 for its square")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        samples = checks.of_rank(site, "N, C", "C").shape[:-1]
-        _class_indices(site, samples)
-        self.check_weights(site, "weight", -1)
-        return self.reduced(samples, checks.of_dtype(site, checks.FLOATING).dtype)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        samples = checks.of_rank(context, "N, C", "C").shape[:-1]
+        _class_indices(context, samples)
+        self.check_weights(context, "weight", -1)
+        return self.reduced(samples, checks.of_dtype(context, checks.FLOATING).dtype)
 
 
 class MultiLabelMarginLoss(Loss):
@@ -143,10 +143,10 @@ class MultiLabelMarginLoss(Loss):
     function = "F.multilabel_margin_loss"
     has_half_kernel = False
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = checks.of_rank(site, "N, C", "C").shape
-        _class_indices(site, shape)
-        return self.reduced(shape[:-1], checks.of_dtype(site, checks.FLOATING).dtype)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = checks.of_rank(context, "N, C", "C").shape
+        _class_indices(context, shape)
+        return self.reduced(shape[:-1], checks.of_dtype(context, checks.FLOATING).dtype)
 
 
 class MultiLabelSoftMarginLoss(Loss):
@@ -156,11 +156,11 @@ class MultiLabelSoftMarginLoss(Loss):
 
     weight: ClassWeights | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = checks.of_rank(site, "..., C").shape
-        checks.of_shape(site, "target", shape, "give a 0 or 1 for each class")
-        self.check_weights(site, "weight", -1, broadcasts=True)
-        return self.reduced(shape[:-1], self.result_dtype(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = checks.of_rank(context, "..., C").shape
+        checks.of_shape(context, "target", shape, "give a 0 or 1 for each class")
+        self.check_weights(context, "weight", -1, broadcasts=True)
+        return self.reduced(shape[:-1], self.result_dtype(context))
 
 
 class CTCLoss(Loss):
@@ -173,17 +173,19 @@ class CTCLoss(Loss):
     blank: Natural = 0
     zero_infinity: Flag = False
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        dtype = checks.of_dtype(site, checks.FLOATING, "log_probs").dtype
-        batch = checks.of_rank(site, "T, N, C", "T, C", port="log_probs").shape[1:-1]
-        checks.long_enough(site, -1, self.blank + 1, param="blank", hint="blank is a class's index", port="log_probs")
-        checks.of_dtype(site, checks.INDICES, "targets")
-        targets = checks.of_rank(site, *(("N, S", "S") if batch else ("S",)), port="targets")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        dtype = checks.of_dtype(context, checks.FLOATING, "log_probs").dtype
+        batch = checks.of_rank(context, "T, N, C", "T, C", port="log_probs").shape[1:-1]
+        checks.long_enough(
+            context, -1, self.blank + 1, param="blank", hint="blank is a class's index", port="log_probs"
+        )
+        checks.of_dtype(context, checks.INDICES, "targets")
+        targets = checks.of_rank(context, *(("N, S", "S") if batch else ("S",)), port="targets")
         if targets.rank == 2:
-            checks.of_shape(site, "targets", (*batch, targets.shape[1]), "log_probs has its batch on axis 1")
+            checks.of_shape(context, "targets", (*batch, targets.shape[1]), "log_probs has its batch on axis 1")
         for port in ("input_lengths", "target_lengths"):
-            checks.of_dtype(site, INTEGERS, port)
-            checks.of_shape(site, port, batch, "give one length for each sample; log_probs has its batch on axis 1")
+            checks.of_dtype(context, INTEGERS, port)
+            checks.of_shape(context, port, batch, "give one length for each sample; log_probs has its batch on axis 1")
         return self.reduced(batch, dtype)
 
     def format_obstacle(self, format_name: str, inputs: Mapping[str, TensorType]) -> str | None:
@@ -219,21 +221,21 @@ class AdaptiveLogSoftmaxWithLoss(Builtin):
             raise self.refuse("div_value", reason, "bring it nearer to 1, or use fewer cutoffs")
         return [int(features // self.div_value ** (index + 1)) for index in range(len(self.cutoffs))]
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.like_weights(site)
-        *samples, width = checks.of_rank(site, "N, features", "features").shape
-        features = site.size_param("in_features", self.in_features, width, "input features")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.like_weights(context)
+        *samples, width = checks.of_rank(context, "N, features", "features").shape
+        features = context.size_param("in_features", self.in_features, width, "input features")
         matrices = [math.prod(w.shape) for w in self.but(in_features=features).weights() if len(w.shape) == 2]
         outputs = {}
-        if "target" in site.inputs or "log_prob" not in site.wanted:
-            checks.present(site, "target", "wire the class indices, or read only log_prob")
-            checks.of_dtype(site, (DType.INT64,), "target")
-            checks.of_shape(site, "target", tuple(samples), "give one class index for each sample")
-            outputs = {"output": TensorType(tuple(samples), site.dtype), "loss": TensorType((), site.dtype)}
-        if "log_prob" in site.wanted:
-            outputs["log_prob"] = TensorType((*samples, self.n_classes), site.dtype)
+        if "target" in context.inputs or "log_prob" not in context.wanted:
+            checks.present(context, "target", "wire the class indices, or read only log_prob")
+            checks.of_dtype(context, (DType.INT64,), "target")
+            checks.of_shape(context, "target", tuple(samples), "give one class index for each sample")
+            outputs = {"output": TensorType(tuple(samples), context.dtype), "loss": TensorType((), context.dtype)}
+        if "log_prob" in context.wanted:
+            outputs["log_prob"] = TensorType((*samples, self.n_classes), context.dtype)
         # With targets, the work in the clusters depends on the data, and only the head's is counted.
-        site.count_macs(*samples, matrices[0] * ("loss" in outputs) + sum(matrices) * ("log_prob" in outputs))
+        context.count_macs(*samples, matrices[0] * ("loss" in outputs) + sum(matrices) * ("log_prob" in outputs))
         return outputs
 
     def weights(self) -> Iterator[Weight]:

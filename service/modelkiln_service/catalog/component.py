@@ -51,7 +51,7 @@ class NeedsTorch(Exception):
 
 
 @dataclass(kw_only=True)
-class Site(Checker):
+class InferContext(Checker):
     """Where a component is used: what feeds it, and which of its results are read."""
 
     inputs: Mapping[str, TensorType]
@@ -139,9 +139,9 @@ class Component(BaseModel):
     def ports(self) -> tuple[Port, ...]:
         return self.input_ports
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         """The results by port, the default one first. Raises `Problem` wherever torch would raise."""
-        return {"output": site.inputs["input"]}
+        return {"output": context.inputs["input"]}
 
     def weights(self) -> Iterable[Weight]:
         """In the order of torch's state dict."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy
-from modelkiln_service.catalog.component import Call, Component, Port, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Margins, Sizes, Steps, integer, per_axis, spread
 from modelkiln_service.catalog.windows import output_size_keyword, requested_sizes, slide, unslide, windows
@@ -45,12 +45,12 @@ class _Convolution(Builtin):
         hint = "groups must divide both in_channels and out_channels"
         return self.refuse("groups", f"which does not divide its {channels} {side} channels", hint)
 
-    def _read(self, site: Site) -> tuple[Shape, int, Shape]:
+    def _read(self, context: InferContext) -> tuple[Shape, int, Shape]:
         """The output's sizes up to its channels, the input's channels, and the input's spatial sizes."""
-        checks.like_weights(site)
-        leading, sizes = checks.spatial(site, self.axes)
+        checks.like_weights(context)
+        leading, sizes = checks.spatial(context, self.axes)
         hint = self._if_batch_is_missing() if len(leading) == 1 else ""
-        channels = site.size_param("in_channels", self.in_channels, leading[-1], "input channels", if_unfixed=hint)
+        channels = context.size_param("in_channels", self.in_channels, leading[-1], "input channels", if_unfixed=hint)
         if channels % self.groups:
             raise self._ungrouped(channels, "input")
         return (*leading[:-1], self.out_channels), channels, sizes
@@ -86,8 +86,8 @@ class _Conv(_Convolution):
     def canonical(self) -> Component:
         return self.but(padding=0) if self.padding == "valid" else self
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        leading, channels, sizes = self._read(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        leading, channels, sizes = self._read(context)
         padding = 0 if isinstance(self.padding, str) else self.padding
         along = windows(self.axes, self.kernel_size, self.stride, padding, self.dilation)
         if self.padding_mode in ("reflect", "circular"):
@@ -95,9 +95,9 @@ class _Conv(_Convolution):
                 widest = window.span // 2 if self.padding == "same" else window.padding
                 hint = f"{self.padding_mode} padding copies from the input: use less of it, or another padding_mode"
                 least = widest + (self.padding_mode == "reflect")
-                checks.long_enough(site, window.axis, least, param="padding", hint=hint)
-        output = TensorType(leading + (sizes if self.padding == "same" else slide(site, along)), site.dtype)
-        site.count_macs(*output.shape, *self._filter(channels))
+                checks.long_enough(context, window.axis, least, param="padding", hint=hint)
+        output = TensorType(leading + (sizes if self.padding == "same" else slide(context, along)), context.dtype)
+        context.count_macs(*output.shape, *self._filter(channels))
         return {"output": output}
 
     def weights(self) -> Iterator[Weight]:
@@ -121,15 +121,15 @@ class _ConvTranspose(_Convolution):
             reason = "which must be smaller than the stride or the dilation"
             yield self.refuse("output_padding", reason, "lower it, or use less padding")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        leading, _, _ = self._read(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        leading, _, _ = self._read(context)
         along = windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
-        if "output_size" in site.inputs:
-            sizes = requested_sizes(site, along, may_shrink=False)
+        if "output_size" in context.inputs:
+            sizes = requested_sizes(context, along, may_shrink=False)
         else:
-            sizes = unslide(site, along, self.output_padding)
-        site.count_macs(*site.inputs["input"].shape, *self._filter(self.out_channels))
-        return {"output": TensorType(leading + sizes, site.dtype)}
+            sizes = unslide(context, along, self.output_padding)
+        context.count_macs(*context.inputs["input"].shape, *self._filter(self.out_channels))
+        return {"output": TensorType(leading + sizes, context.dtype)}
 
     def weights(self) -> Iterator[Weight]:
         return self._weights(known(self.in_channels), self._filter(self.out_channels))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import Port, Site
+from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.params import Flag, Integer, NonNegative, Real
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.tensors import result_dtype
@@ -20,12 +20,12 @@ class CosineSimilarity(_Distance):
     dim: Integer = 1
     eps: NonNegative = 1e-8
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        dtype = result_dtype(site.inputs.values())
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        dtype = result_dtype(context.inputs.values())
         if not dtype.is_floating:
-            checks.of_dtype(site, checks.FLOATING, "x1")
-        shape = checks.broadcast(site, "x1", "x2")
-        axis = site.axis(self.dim, len(shape))
+            checks.of_dtype(context, checks.FLOATING, "x1")
+        shape = checks.broadcast(context, "x1", "x2")
+        axis = context.axis(self.dim, len(shape))
         return {"output": TensorType(shape[:axis] + shape[axis + 1 :], dtype)}
 
 
@@ -36,8 +36,10 @@ class PairwiseDistance(_Distance):
     eps: Real = 1e-6
     keepdim: Flag = False
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        dtype = checks.floating_result(result_dtype(checks.of_dtype(site, checks.NUMERIC, p) for p in site.inputs))
-        shape = checks.broadcast(site, "x1", "x2")
-        checks.has_norm(site, self.p, shape)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        dtype = checks.floating_result(
+            result_dtype(checks.of_dtype(context, checks.NUMERIC, p) for p in context.inputs)
+        )
+        shape = checks.broadcast(context, "x1", "x2")
+        checks.has_norm(context, self.p, shape)
         return {"output": TensorType(shape[:-1] + ((1,) if self.keepdim and shape else ()), dtype)}

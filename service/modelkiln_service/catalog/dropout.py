@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import InPlace
-from modelkiln_service.catalog.component import Site
+from modelkiln_service.catalog.component import InferContext
 from modelkiln_service.catalog.params import Probability
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import TensorType, format_shape
@@ -13,24 +13,24 @@ from modelkiln_service.shapes import TensorType, format_shape
 class _Dropout(InPlace):
     p: Probability = 0.5
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        return {"output": checks.of_dtype(site, checks.FLOATING if 0 < self.p < 1 else checks.ANY)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        return {"output": checks.of_dtype(context, checks.FLOATING if 0 < self.p < 1 else checks.ANY)}
 
 
 class _ChannelDropout(_Dropout):
     """Zeroes whole channels at random, and scales the rest up."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
         if self.axes == 1:
-            checks.spatial(site, 1)
+            checks.spatial(context, 1)
         elif 0 < self.p < 1 and tensor.rank < (1 if self.axes == 3 else 2):
-            checks.of_rank(site, "N, C, ...")
+            checks.of_rank(context, "N, C, ...")
         elif self.axes and tensor.rank not in (4, self.axes + 2):
             message = f"is for [N, C, {checks.spatial_form(self.axes)}], and gets {format_shape(tensor.shape)}"
             hint = "torch deprecates this: use Dropout, or the form for these axes"
-            site.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, hint, port="input"))
-        return super().infer(site)
+            context.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, hint, port="input"))
+        return super().infer(context)
 
 
 class Dropout(_Dropout):

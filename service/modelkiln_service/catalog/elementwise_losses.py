@@ -5,7 +5,7 @@ from typing import Literal
 
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
-from modelkiln_service.catalog.component import Call, Port, Site
+from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.loss import INTEGERS, ClassWeights, Loss
 from modelkiln_service.catalog.params import Flag, NonNegative, Positive, Real
 from modelkiln_service.code import Expr
@@ -35,14 +35,14 @@ _GAUSSIAN_NLL = code.helper(
 
 
 class _Elementwise(Loss):
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        dtype, shape = self.result_dtype(site), checks.broadcast(site, "input", "target")
-        given, target = site.inputs["input"].shape, site.inputs["target"].shape
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        dtype, shape = self.result_dtype(context), checks.broadcast(context, "input", "target")
+        given, target = context.inputs["input"].shape, context.inputs["target"].shape
         if len(given) != len(target) or any(
             (left == 1) != (right == 1) for left, right in zip(given, target, strict=True)
         ):
             message = f"broadcasts {format_shape(given)} against a target of {format_shape(target)}"
-            site.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "give both the same shape", port="target"))
+            context.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "give both the same shape", port="target"))
         return self.reduced(shape, dtype)
 
 
@@ -85,11 +85,11 @@ class KLDivLoss(_Elementwise):
     reduction: Literal["none", "mean", "sum", "batchmean"] = "mean"  # type: ignore[assignment]
     log_target: Flag = False
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         if self.reduction == "mean":
             message = "takes the mean over every value, which is not the divergence"
-            checks.warn(site, "reduction", message, "set reduction to batchmean")
-        return super().infer(site)
+            checks.warn(context, "reduction", message, "set reduction to batchmean")
+        return super().infer(context)
 
 
 class PoissonNLLLoss(_Elementwise):
@@ -110,15 +110,17 @@ class GaussianNLLLoss(_Elementwise):
     full: Flag = False
     eps: NonNegative = 1e-6
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape, var = site.inputs["input"].shape, checks.of_dtype(site, checks.FLOATING, "var").shape
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape, var = context.inputs["input"].shape, checks.of_dtype(context, checks.FLOATING, "var").shape
         expected = list(shape[:-1] if len(var) < len(shape) else shape)
         if len(var) == len(shape):
             shared = [axis for axis, size in enumerate(var) if size == 1 and shape[axis] != 1]
             for axis in shared[:1]:
                 expected[axis] = 1
-        checks.of_shape(site, "var", tuple(expected), "it may also lack the input's last axis, or have one axis of 1")
-        return super().infer(site)
+        checks.of_shape(
+            context, "var", tuple(expected), "it may also lack the input's last axis, or have one axis of 1"
+        )
+        return super().infer(context)
 
     def call(self, call: Call) -> Expr:
         return code.call(_GAUSSIAN_NLL, self.arguments(call), self.keywords())
@@ -140,10 +142,10 @@ class SoftMarginLoss(Loss):
     function = "F.soft_margin_loss"
     target_dtypes = INTEGERS
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = checks.broadcast(site, "input", "target")
-        checks.of_shape(site, "input", shape, "only the target can be broadcast")
-        return self.reduced(shape, self.result_dtype(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = checks.broadcast(context, "input", "target")
+        checks.of_shape(context, "input", shape, "only the target can be broadcast")
+        return self.reduced(shape, self.result_dtype(context))
 
     def arguments(self, call: Call) -> list[Expr]:
         # torch refuses a target that has a gradient.
@@ -155,10 +157,12 @@ class _Binary(Loss):
 
     weight: ClassWeights | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = checks.of_shape(site, "target", site.inputs["input"].shape, "give one target for each value").shape
-        self.check_weights(site, "weight", -1, broadcasts=True)
-        return self.reduced(shape, self.result_dtype(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = checks.of_shape(
+            context, "target", context.inputs["input"].shape, "give one target for each value"
+        ).shape
+        self.check_weights(context, "weight", -1, broadcasts=True)
+        return self.reduced(shape, self.result_dtype(context))
 
 
 class BCELoss(_Binary):
@@ -174,6 +178,6 @@ class BCEWithLogitsLoss(_Binary):
 
     pos_weight: ClassWeights | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        self.check_weights(site, "pos_weight", -1, broadcasts=True)
-        return super().infer(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        self.check_weights(context, "pos_weight", -1, broadcasts=True)
+        return super().infer(context)

@@ -7,7 +7,7 @@ from typing import Literal
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import Call, Component, Port, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Normal, Weight
 from modelkiln_service.catalog.params import Count, Flag, Integer, Real
 from modelkiln_service.code import Expr
@@ -63,17 +63,19 @@ class _Table(Builtin):
 class Embedding(_Table):
     """A vector for each index."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        needed = site.inputs["input"].counts_to
-        if needed is not None and not site.constraints.at_least(self.num_embeddings, needed):
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        needed = context.inputs["input"].counts_to
+        if needed is not None and not context.constraints.at_least(self.num_embeddings, needed):
             wants, hint = f"positions below {self.num_embeddings}", f"raise num_embeddings to {needed}"
             actual = f"positions up to {needed - 1}"
             raise checks.mismatch(
-                site, "input", wants, expected=wants, actual=actual, hint=hint, param="num_embeddings"
+                context, "input", wants, expected=wants, actual=actual, hint=hint, param="num_embeddings"
             )
         if self.sparse and self.padding_idx is not None:
-            checks.of_rank(site, "..., indices")
-        return {"output": TensorType((*checks.of_dtype(site, checks.INDICES).shape, self.embedding_dim), site.dtype)}
+            checks.of_rank(context, "..., indices")
+        return {
+            "output": TensorType((*checks.of_dtype(context, checks.INDICES).shape, self.embedding_dim), context.dtype)
+        }
 
 
 class EmbeddingBag(_Table):
@@ -90,27 +92,27 @@ class EmbeddingBag(_Table):
             if self.mode == "max" and getattr(self, param):
                 yield self.refuse(param, "which the mode max does not take", "turn it off")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        indices = checks.of_dtype(site, checks.INDICES)
-        if "per_sample_weights" in site.inputs:
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        indices = checks.of_dtype(context, checks.INDICES)
+        if "per_sample_weights" in context.inputs:
             if self.mode != "sum":
                 raise self.refuse("mode", "which takes no per_sample_weights", "set mode to sum")
-            checks.like_weights(site, "per_sample_weights")
-            checks.of_shape(site, "per_sample_weights", indices.shape, "give one weight for each index")
-        return {"output": TensorType((self._bags(site), self.embedding_dim), site.dtype)}
+            checks.like_weights(context, "per_sample_weights")
+            checks.of_shape(context, "per_sample_weights", indices.shape, "give one weight for each index")
+        return {"output": TensorType((self._bags(context), self.embedding_dim), context.dtype)}
 
-    def _bags(self, site: Site) -> Size:
-        indices = checks.of_rank(site, "bags, indices", "indices")
-        offsets = site.inputs.get("offsets")
+    def _bags(self, context: InferContext) -> Size:
+        indices = checks.of_rank(context, "bags, indices", "indices")
+        offsets = context.inputs.get("offsets")
         if indices.rank == 2:
             if offsets is not None:
                 message = "has offsets, and an input whose rows are bags already"
                 raise Problem(Code.WRONG_INPUTS, message, "flatten the input, or unwire offsets", port="offsets")
             return indices.shape[0]
-        offsets = checks.present(site, "offsets", "an input of one axis is cut into bags by offsets")
-        checks.of_dtype(site, checks.INDICES, "offsets")
-        checks.of_rank(site, "bags", port="offsets")
+        offsets = checks.present(context, "offsets", "an input of one axis is cut into bags by offsets")
+        checks.of_dtype(context, checks.INDICES, "offsets")
+        checks.of_rank(context, "bags", port="offsets")
         if self.include_last_offset:
             hint = "the last offset is the end of the last bag"
-            checks.long_enough(site, 0, 2, param="include_last_offset", hint=hint, port="offsets")
+            checks.long_enough(context, 0, 2, param="include_last_offset", hint=hint, port="offsets")
         return offsets.shape[0] - self.include_last_offset

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, dense_weights, known, lazy
-from modelkiln_service.catalog.component import Port, Site
+from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import Count, Flag
 from modelkiln_service.shapes import TensorType
@@ -25,12 +25,12 @@ class Linear(Builtin):
     out_features: Count
     bias: Flag = True
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.like_weights(site)
-        tensor = checks.of_rank(site, "..., features")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.like_weights(context)
+        tensor = checks.of_rank(context, "..., features")
         hint = _WRONG_AXIS if tensor.rank > 2 else ""
-        site.size_param("in_features", self.in_features, tensor.shape[-1], "input features", if_unfixed=hint)
-        site.count_macs(*tensor.shape, self.out_features)
+        context.size_param("in_features", self.in_features, tensor.shape[-1], "input features", if_unfixed=hint)
+        context.count_macs(*tensor.shape, self.out_features)
         return {"output": tensor.with_shape((*tensor.shape[:-1], self.out_features))}
 
     def weights(self) -> Iterator[Weight]:
@@ -50,16 +50,16 @@ class Bilinear(Builtin):
     out_features: Count
     bias: Flag = True
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        for port in site.inputs:
-            checks.like_weights(site, port)
-            checks.of_rank(site, "..., features", port=port)
-        first, second = site.inputs["input1"], site.inputs["input2"]
-        left = site.size_param("in1_features", self.in1_features, first.shape[-1], "input features", "input1")
-        right = site.size_param("in2_features", self.in2_features, second.shape[-1], "input features", "input2")
-        checks.of_shape(site, "input2", (*first.shape[:-1], right), "the inputs may differ only on their last axis")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        for port in context.inputs:
+            checks.like_weights(context, port)
+            checks.of_rank(context, "..., features", port=port)
+        first, second = context.inputs["input1"], context.inputs["input2"]
+        left = context.size_param("in1_features", self.in1_features, first.shape[-1], "input features", "input1")
+        right = context.size_param("in2_features", self.in2_features, second.shape[-1], "input features", "input2")
+        checks.of_shape(context, "input2", (*first.shape[:-1], right), "the inputs may differ only on their last axis")
         output = first.with_shape((*first.shape[:-1], self.out_features))
-        site.count_macs(*output.shape, left + 1, right)
+        context.count_macs(*output.shape, left + 1, right)
         return {"output": output}
 
     def weights(self) -> Iterator[Weight]:

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, LiteralString, TypeAlias
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Function, torch_function, widened
-from modelkiln_service.catalog.component import Call, Port, Site
+from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.params import listed, number
 from modelkiln_service.code import Expr
 from modelkiln_service.shapes import DType, Shape, TensorType, promote
@@ -26,16 +26,16 @@ class Loss(Function):
 
     reduction: Literal["none", "mean", "sum"] = "mean"
 
-    def result_dtype(self, site: Site) -> DType:
-        first, *others = site.inputs
-        dtype = checks.of_dtype(site, checks.FLOATING, first).dtype
+    def result_dtype(self, context: InferContext) -> DType:
+        first, *others = context.inputs
+        dtype = checks.of_dtype(context, checks.FLOATING, first).dtype
         for port in others:
             # Whether torch promotes for a tensor without axes differs from loss to loss, and by reduction.
-            has_axes = site.inputs[first].shape and site.inputs[port].shape
+            has_axes = context.inputs[first].shape and context.inputs[port].shape
             checks.of_dtype(
-                site, (self.target_dtypes if has_axes else self.target_dtypes - checks.FLOATING) | {dtype}, port
+                context, (self.target_dtypes if has_axes else self.target_dtypes - checks.FLOATING) | {dtype}, port
             )
-        return promote(*(tensor.dtype for tensor in site.inputs.values()))
+        return promote(*(tensor.dtype for tensor in context.inputs.values()))
 
     def reduced(self, shape: Shape, dtype: DType) -> Mapping[str, TensorType]:
         return {"output": TensorType(shape if self.reduction == "none" else (), dtype)}
@@ -55,12 +55,14 @@ class Loss(Function):
         loss = torch_function(self.function, prediction, *others, **keywords)
         return loss if self.has_half_kernel else code.expr("loss.type_as(x)", loss=loss, x=first)
 
-    def check_weights(self, site: Site, param: str, axis: int, *, broadcasts: bool = False) -> None:
+    def check_weights(self, context: InferContext, param: str, axis: int, *, broadcasts: bool = False) -> None:
         """A list with a weight for each class, where the classes lie along this axis of the input."""
         weights = getattr(self, param)
-        if weights is None or (broadcasts and len(weights) == 1 and site.inputs["input"].shape):
+        if weights is None or (broadcasts and len(weights) == 1 and context.inputs["input"].shape):
             return
-        classes = checks.of_rank(site, "..., C").shape[axis]
-        if not site.constraints.equal(classes, len(weights)):
+        classes = checks.of_rank(context, "..., C").shape[axis]
+        if not context.constraints.equal(classes, len(weights)):
             wants, hint = f"{len(weights)} classes", f"give {param} one number for each class"
-            raise checks.mismatch(site, "input", wants, expected=len(weights), actual=classes, hint=hint, param=param)
+            raise checks.mismatch(
+                context, "input", wants, expected=len(weights), actual=classes, hint=hint, param=param
+            )

@@ -7,7 +7,7 @@ from typing import ClassVar, LiteralString
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Function, torch_function
-from modelkiln_service.catalog.component import Call, Port, Site
+from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.params import Integer
 from modelkiln_service.code import Expr
 from modelkiln_service.shapes import DType, Size, TensorType, promote
@@ -42,14 +42,14 @@ class _Arithmetic(_Merge):
     def _result_dtype(self, left: TensorType, right: TensorType) -> DType:
         return result_dtype([left, right])
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        result, *others = site.inputs.values()
-        for port in site.inputs if others else ():
-            checks.of_dtype(site, self.dtypes, port)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        result, *others = context.inputs.values()
+        for port in context.inputs if others else ():
+            checks.of_dtype(context, self.dtypes, port)
         for operand in others:
             # Of the shape so far, promotion looks only at whether it has axes.
             result = TensorType(result.shape or operand.shape, self._result_dtype(result, operand))
-        return {"output": result.with_shape(checks.broadcast(site, *site.inputs))}
+        return {"output": result.with_shape(checks.broadcast(context, *context.inputs))}
 
     def call(self, call: Call) -> Expr:
         operands = list(call.inputs.values())
@@ -91,16 +91,16 @@ class Concat(_Merge):
 
     dim: Integer = -1
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = checks.of_rank(site, "..., features", port="0").shape
-        axis = site.axis(self.dim, len(shape))
-        hint = f"it may differ from {checks.producer(site, '0')} only on axis {axis}; check dim"
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = checks.of_rank(context, "..., features", port="0").shape
+        axis = context.axis(self.dim, len(shape))
+        hint = f"it may differ from {checks.producer(context, '0')} only on axis {axis}; check dim"
         total: Size = 0
-        for port, tensor in site.inputs.items():
+        for port, tensor in context.inputs.items():
             size = (tensor.shape if tensor.rank == len(shape) else shape)[axis]
-            checks.of_shape(site, port, (*shape[:axis], size, *shape[axis + 1 :]), hint)
+            checks.of_shape(context, port, (*shape[:axis], size, *shape[axis + 1 :]), hint)
             total += size
-        dtype = promote(*(tensor.dtype for tensor in site.inputs.values()))
+        dtype = promote(*(tensor.dtype for tensor in context.inputs.values()))
         return {"output": TensorType((*shape[:axis], total, *shape[axis + 1 :]), dtype)}
 
     def call(self, call: Call) -> Expr:
@@ -112,12 +112,12 @@ class Stack(_Merge):
 
     dim: Integer = 0
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = site.inputs["0"].shape
-        axis = site.axis(self.dim, len(shape) + 1)
-        hint = f"it must have the shape of {checks.producer(site, '0')}"
-        dtype = promote(*(checks.of_shape(site, port, shape, hint).dtype for port in site.inputs))
-        return {"output": TensorType((*shape[:axis], len(site.inputs), *shape[axis:]), dtype)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = context.inputs["0"].shape
+        axis = context.axis(self.dim, len(shape) + 1)
+        hint = f"it must have the shape of {checks.producer(context, '0')}"
+        dtype = promote(*(checks.of_shape(context, port, shape, hint).dtype for port in context.inputs))
+        return {"output": TensorType((*shape[:axis], len(context.inputs), *shape[axis:]), dtype)}
 
     def call(self, call: Call) -> Expr:
         return torch_function("torch.stack", list(call.inputs.values()), dim=self.dim)

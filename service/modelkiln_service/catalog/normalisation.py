@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, call_in_float32, known, lazy
-from modelkiln_service.catalog.component import Call, Site
+from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import ONES, ZEROS, Weight
 from modelkiln_service.catalog.params import Count, FixedShape, Flag, NonNegative, Positive, Real
 from modelkiln_service.code import Expr
@@ -40,20 +40,22 @@ def scale_and_shift(shape: tuple[int, ...], *, bias: bool, prefix: str = "") -> 
         yield Weight(f"{prefix}bias", shape, ZEROS)
 
 
-def _normalised(site: Site, *, has_weights: bool) -> TensorType:
+def _normalised(context: InferContext, *, has_weights: bool) -> TensorType:
     """The input. torch's norms take half precision beside float32 weights."""
     if not has_weights:
-        return checks.of_dtype(site, checks.FLOATING)
-    return checks.of_dtype(site, checks.HALF | {site.dtype} if site.dtype is DType.FLOAT32 else (site.dtype,))
+        return checks.of_dtype(context, checks.FLOATING)
+    return checks.of_dtype(
+        context, checks.HALF | {context.dtype} if context.dtype is DType.FLOAT32 else (context.dtype,)
+    )
 
 
-def _needs_several(site: Site, sizes: Sequence[Size], where: str) -> None:
+def _needs_several(context: InferContext, sizes: Sequence[Size], where: str) -> None:
     # One axis that is long enough settles it, and keeps a product that always holds out of the constraints.
-    is_settled = any(site.constraints.always_at_least(size, 2) for size in sizes)
-    if not is_settled and not site.constraints.at_least(product(sizes), 2):
-        wants, shape = f"more than one value {where}", format_shape(site.inputs["input"].shape)
+    is_settled = any(context.constraints.always_at_least(size, 2) for size in sizes)
+    if not is_settled and not context.constraints.at_least(product(sizes), 2):
+        wants, shape = f"more than one value {where}", format_shape(context.inputs["input"].shape)
         hint = "one value has no variance: use a larger input, or LayerNorm"
-        raise checks.mismatch(site, "input", wants, expected=wants, actual=shape, hint=hint)
+        raise checks.mismatch(context, "input", wants, expected=wants, actual=shape, hint=hint)
 
 
 class _RunningNorm(Builtin):
@@ -73,31 +75,31 @@ class _RunningNorm(Builtin):
             yield Weight("running_var", shape, ONES, trainable=False)
             yield Weight("num_batches_tracked", (), ZEROS, trainable=False, dtype=DType.INT64)
 
-    def _check_channels(self, site: Site, channels: Size) -> None:
+    def _check_channels(self, context: InferContext, channels: Size) -> None:
         has_weights = self.affine or self.track_running_stats
-        channels = site.constraints.simplify(channels)
+        channels = context.constraints.simplify(channels)
         if has_weights or (self.num_features is None and isinstance(channels, int)):
-            site.size_param("num_features", self.num_features, channels, "channels")
+            context.size_param("num_features", self.num_features, channels, "channels")
         elif self.num_features is None:
-            site.filled["num_features"] = 1
+            context.filled["num_features"] = 1
         elif isinstance(channels, int) and channels != self.num_features:
             message = f"has num_features {self.num_features}, which it ignores, and gets {channels} channels"
-            checks.warn(site, "num_features", message, "leave num_features out")
-            site.filled["num_features"] = channels
+            checks.warn(context, "num_features", message, "leave num_features out")
+            context.filled["num_features"] = channels
 
 
 class _BatchNorm(_RunningNorm):
     """Normalises each channel over the batch and the spatial axes."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         forms = {0: ["N, C, ..."], 1: ["N, C", "N, C, L"]}.get(self.axes) or [f"N, C, {checks.spatial_form(self.axes)}"]
-        batch, channels, *sizes = checks.of_rank(site, *forms).shape
-        self._check_channels(site, channels)
-        tensor = _normalised(site, has_weights=self.affine or self.track_running_stats)
+        batch, channels, *sizes = checks.of_rank(context, *forms).shape
+        self._check_channels(context, channels)
+        tensor = _normalised(context, has_weights=self.affine or self.track_running_stats)
         count = product((batch, *sizes))
         # Running statistics serve a batch of one in evaluation, so a free batch size is left free.
-        if not self.track_running_stats or site.constraints.bounds(count)[1] < 2:
-            _needs_several(site, (batch, *sizes), "in each channel")
+        if not self.track_running_stats or context.constraints.bounds(count)[1] < 2:
+            _needs_several(context, (batch, *sizes), "in each channel")
         return {"output": tensor}
 
     def training_obstacle(self, inputs: Mapping[str, TensorType], sizes: Constraints) -> str | None:
@@ -123,13 +125,13 @@ class _InstanceNorm(_RunningNorm):
     affine: Flag = False
     track_running_stats: Flag = False
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        leading, sizes = checks.spatial(site, self.axes)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        leading, sizes = checks.spatial(context, self.axes)
         if self.affine or self.track_running_stats:
-            checks.not_empty(site)
-        self._check_channels(site, leading[-1])
-        tensor = _normalised(site, has_weights=self.affine)
-        _needs_several(site, sizes, "in each channel of a sample")
+            checks.not_empty(context)
+        self._check_channels(context, leading[-1])
+        tensor = _normalised(context, has_weights=self.affine)
+        _needs_several(context, sizes, "in each channel of a sample")
         return {"output": tensor}
 
 
@@ -147,15 +149,15 @@ class GroupNorm(Builtin):
             reason = f"which does not divide its {self.num_channels} channels"
             yield self.refuse("num_groups", reason, "choose a divisor of num_channels")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        _normalised(site, has_weights=self.affine)
-        tensor = checks.of_rank(site, "N, C, ...")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        _normalised(context, has_weights=self.affine)
+        tensor = checks.of_rank(context, "N, C, ...")
         if self.affine or self.num_channels is None:
-            site.size_param("num_channels", self.num_channels, tensor.shape[1], "channels")
+            context.size_param("num_channels", self.num_channels, tensor.shape[1], "channels")
         width = checks.multiple_of(
-            site, 1, self.num_groups, param="num_groups", hint="choose a divisor of the channels"
+            context, 1, self.num_groups, param="num_groups", hint="choose a divisor of the channels"
         )
-        _needs_several(site, (tensor.shape[0], width, *tensor.shape[2:]), "in each group")
+        _needs_several(context, (tensor.shape[0], width, *tensor.shape[2:]), "in each group")
         return {"output": tensor}
 
     def weights(self) -> Iterator[Weight]:
@@ -171,15 +173,15 @@ class _LastAxesNorm(Builtin):
         if self.normalized_shape == ():
             yield self.refuse("normalized_shape", "which names no axis", "leave it out to normalise the last axis")
 
-    def _check_shape(self, site: Site) -> None:
-        given, shape = self.normalized_shape, checks.of_rank(site, "..., features").shape
+    def _check_shape(self, context: InferContext) -> None:
+        given, shape = self.normalized_shape, checks.of_rank(context, "..., features").shape
         if given is None or len(given) == 1:
-            size = site.size_param("normalized_shape", given[0] if given else None, shape[-1], "features")
-            site.filled["normalized_shape"] = (size,)
-        elif len(shape) < len(given) or not all(map(site.constraints.equal, shape[-len(given) :], given)):
+            size = context.size_param("normalized_shape", given[0] if given else None, shape[-1], "features")
+            context.filled["normalized_shape"] = (size,)
+        elif len(shape) < len(given) or not all(map(context.constraints.equal, shape[-len(given) :], given)):
             wants, hint = format_shape(("...", *given)), "normalized_shape lists the last sizes of the input"
             raise checks.mismatch(
-                site, "input", wants, expected=wants, actual=format_shape(shape), hint=hint, param="normalized_shape"
+                context, "input", wants, expected=wants, actual=format_shape(shape), hint=hint, param="normalized_shape"
             )
 
     def keywords(self) -> dict[str, object]:
@@ -193,9 +195,9 @@ class LayerNorm(_LastAxesNorm):
     eps: NonNegative = 1e-5
     bias: Flag = True
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        self._check_shape(site)
-        return {"output": _normalised(site, has_weights=self.elementwise_affine)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        self._check_shape(context)
+        return {"output": _normalised(context, has_weights=self.elementwise_affine)}
 
     def weights(self) -> Iterator[Weight]:
         if self.elementwise_affine:
@@ -207,9 +209,9 @@ class RMSNorm(_LastAxesNorm):
 
     eps: NonNegative | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        self._check_shape(site)
-        return {"output": checks.of_dtype(site, checks.FLOATING)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        self._check_shape(context)
+        return {"output": checks.of_dtype(context, checks.FLOATING)}
 
     def weights(self) -> Iterator[Weight]:
         if self.elementwise_affine:
@@ -224,9 +226,9 @@ class LocalResponseNorm(Builtin):
     beta: Real = 0.75
     k: Real = 1.0
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_rank(site, "N, C, L, ...")
-        tensor = checks.of_dtype(site, checks.FLOATING | {DType.INT64})
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_rank(context, "N, C, L, ...")
+        tensor = checks.of_dtype(context, checks.FLOATING | {DType.INT64})
         return {"output": tensor.with_dtype(checks.floating_result(tensor.dtype))}
 
     def call(self, call: Call) -> Expr:

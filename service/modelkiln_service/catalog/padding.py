@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import Component, Site
+from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis, spread
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.rules.padding import EDGE_MODES, dtypes_for, least_size
@@ -32,12 +32,12 @@ class _Pad(Builtin):
         amounts = spread(self.padding, 2 * self.axes)
         return zip(range(-1, -self.axes - 1, -1), amounts[::2], amounts[1::2], strict=True)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_rank(site, f"..., {checks.spatial_form(self.axes)}")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_rank(context, f"..., {checks.spatial_form(self.axes)}")
         shape = list(tensor.shape)
         for axis, before, after in self._sides():
-            least = least_size(site.constraints, self.mode, before, after)
-            checks.long_enough(site, axis, least, param="padding", hint="pad or crop by less")
+            least = least_size(context.constraints, self.mode, before, after)
+            checks.long_enough(context, axis, least, param="padding", hint="pad or crop by less")
             shape[axis] += before + after
         return {"output": tensor.with_shape(shape)}
 
@@ -51,17 +51,17 @@ class _ConstantPad(_Pad):
 
     value: Real
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.fits(site, "value", self.value, site.inputs["input"].dtype)
-        return super().infer(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.fits(context, "value", self.value, context.inputs["input"].dtype)
+        return super().infer(context)
 
 
 class _CopyingPad(_Pad):
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, dtypes_for(self.mode))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_dtype(context, dtypes_for(self.mode))
         form = checks.spatial_form(self.axes)
-        checks.of_rank(site, f"N, C, {form}", f"C, {form}", may_be_empty=self.mode not in EDGE_MODES)
-        return super().infer(site)
+        checks.of_rank(context, f"N, C, {form}", f"C, {form}", may_be_empty=self.mode not in EDGE_MODES)
+        return super().infer(context)
 
 
 class _ReflectionPad(_CopyingPad):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, Function, call_in_float32
-from modelkiln_service.catalog.component import Call, Component, Port, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.params import Flag, Integer, Margins, Real, Sizes, Steps, spread
 from modelkiln_service.catalog.windows import (
     Maximum,
@@ -35,13 +35,13 @@ class _Pool(Builtin):
         if any(window.padding > window.kernel // 2 for window in self._windows(padding)):
             yield self.refuse("padding", "which is more than half of its kernel_size", "use less padding")
 
-    def _averaged(self, site: Site, padding: Margins, *, ceil_mode: bool) -> Shape:
-        leading, _ = checks.spatial(site, self.axes)
+    def _averaged(self, context: InferContext, padding: Margins, *, ceil_mode: bool) -> Shape:
+        leading, _ = checks.spatial(context, self.axes)
         along = self._windows(padding)
         for window in along if self.axes == 3 else ():
             hint = "in three dimensions, torch wants the kernel to fit without the padding"
-            checks.long_enough(site, window.axis, window.kernel, param="kernel_size", hint=hint)
-        return leading + slide(site, along, ceil_mode=ceil_mode)
+            checks.long_enough(context, window.axis, window.kernel, param="kernel_size", hint=hint)
+        return leading + slide(context, along, ceil_mode=ceil_mode)
 
 
 class _MaxPool(Maximum, _Pool):
@@ -54,16 +54,16 @@ class _MaxPool(Maximum, _Pool):
     def conflicts(self) -> Iterator[Problem]:
         return self._overpadding(self.padding)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, checks.NUMERIC if self.axes > 1 or self.gives_indices(site) else checks.FLOATING)
-        checks.spatial(site, self.axes)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_dtype(context, checks.NUMERIC if self.axes > 1 or self.gives_indices(context) else checks.FLOATING)
+        checks.spatial(context, self.axes)
         along = self._windows(self.padding, self.dilation)
-        sizes = slide(site, along, ceil_mode=self.ceil_mode)
+        sizes = slide(context, along, ceil_mode=self.ceil_mode)
         for window in along:
             if window.may_skip:
                 hint = "a window would hold only padding: use less dilation"
-                checks.long_enough(site, window.axis, window.dilation, param="dilation", hint=hint)
-        return self.results(site, sizes)
+                checks.long_enough(context, window.axis, window.dilation, param="dilation", hint=hint)
+        return self.results(context, sizes)
 
 
 class _AvgPool(_Pool):
@@ -76,9 +76,9 @@ class _AvgPool(_Pool):
     def conflicts(self) -> Iterator[Problem]:
         return self._overpadding(self.padding)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(site, checks.FLOATING | {DType.INT64})
-        return {"output": tensor.with_shape(self._averaged(site, self.padding, ceil_mode=self.ceil_mode))}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_dtype(context, checks.FLOATING | {DType.INT64})
+        return {"output": tensor.with_shape(self._averaged(context, self.padding, ceil_mode=self.ceil_mode))}
 
     def call(self, call: Call) -> Expr:
         return call_in_float32(call) if self.axes == 3 else super().call(call)
@@ -104,9 +104,9 @@ class _LPPool(_Pool):
         if self.norm_type == 0:
             yield self.refuse("norm_type", "and there is no such norm", "1 gives the sum, and 2 the length")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        dtype = checks.floating_result(site.inputs["input"].dtype)
-        return {"output": TensorType(self._averaged(site, 0, ceil_mode=self.ceil_mode), dtype)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        dtype = checks.floating_result(context.inputs["input"].dtype)
+        return {"output": TensorType(self._averaged(context, 0, ceil_mode=self.ceil_mode), dtype)}
 
     def call(self, call: Call) -> Expr:
         return call_in_float32(call) if self.axes == 3 else super().call(call)
@@ -119,17 +119,21 @@ class _MaxUnpool(Function, _Pool):
 
     padding: Margins = 0
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(site, checks.FLOATING)
-        leading, _ = checks.spatial(site, self.axes)
-        checks.of_dtype(site, (DType.INT64,), "indices")
-        origin = checks.of_shape(site, "indices", tensor.shape, "wire the indices port of the matching pool").indexes
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_dtype(context, checks.FLOATING)
+        leading, _ = checks.spatial(context, self.axes)
+        checks.of_dtype(context, (DType.INT64,), "indices")
+        origin = checks.of_shape(context, "indices", tensor.shape, "wire the indices port of the matching pool").indexes
         along = self._windows(self.padding)
-        sizes = requested_sizes(site, along, may_shrink=True) if "output_size" in site.inputs else unslide(site, along)
+        sizes = (
+            requested_sizes(context, along, may_shrink=True)
+            if "output_size" in context.inputs
+            else unslide(context, along)
+        )
         # Indices count along the flattened input of the pool, so at any other size they are misplaced or out of range.
-        if origin and (len(origin) != len(sizes) or not all(map(site.constraints.equal, origin, sizes))):
+        if origin and (len(origin) != len(sizes) or not all(map(context.constraints.equal, origin, sizes))):
             expected, actual = format_shape(sizes), format_shape(origin)
-            message = f"unpools to {expected}, and {checks.producer(site, 'indices')} gives places in {actual}"
+            message = f"unpools to {expected}, and {checks.producer(context, 'indices')} gives places in {actual}"
             hint = "wire the pool's input to output_size, and match the pool's kernel_size, stride and padding"
             raise Problem(Code.SHAPE_MISMATCH, message, hint, port="indices", expected=expected, actual=actual)
         return {"output": tensor.with_shape(leading + sizes)}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from modelkiln_service.catalog import checks
-from modelkiln_service.catalog.component import Port, Site
+from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.loss import INTEGERS, Loss
 from modelkiln_service.catalog.params import Flag, Positive, Real
 from modelkiln_service.shapes import Shape, TensorType, format_shape
@@ -11,14 +11,14 @@ from modelkiln_service.shapes import Shape, TensorType, format_shape
 _PAIR_AND_TARGET = (Port("input1"), Port("input2"), Port("target"))
 
 
-def _broadcast_in_one_rank(site: Site, first: str, *others: str) -> Shape:
-    rank = site.inputs[first].rank
+def _broadcast_in_one_rank(context: InferContext, first: str, *others: str) -> Shape:
+    rank = context.inputs[first].rank
     for port in others:
-        if site.inputs[port].rank != rank:
-            hint = f"it must have as many axes as {checks.producer(site, first)}"
-            actual = format_shape(site.inputs[port].shape)
-            raise checks.mismatch(site, port, f"{rank} axes", expected=rank, actual=actual, hint=hint)
-    return checks.broadcast(site, first, *others)
+        if context.inputs[port].rank != rank:
+            hint = f"it must have as many axes as {checks.producer(context, first)}"
+            actual = format_shape(context.inputs[port].shape)
+            raise checks.mismatch(context, port, f"{rank} axes", expected=rank, actual=actual, hint=hint)
+    return checks.broadcast(context, first, *others)
 
 
 class MarginRankingLoss(Loss):
@@ -29,8 +29,8 @@ class MarginRankingLoss(Loss):
 
     margin: Real = 0.0
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        return self.reduced(_broadcast_in_one_rank(site, *site.inputs), self.result_dtype(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        return self.reduced(_broadcast_in_one_rank(context, *context.inputs), self.result_dtype(context))
 
 
 class CosineEmbeddingLoss(Loss):
@@ -42,12 +42,12 @@ class CosineEmbeddingLoss(Loss):
 
     margin: Real = 0.0
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = checks.of_rank(site, "N, D", "D", port="input1").shape
-        checks.of_dtype(site, (site.inputs["input1"].dtype,), "input2")
-        checks.of_shape(site, "input2", shape, "the inputs are pairs of vectors")
-        checks.of_shape(site, "target", shape[:-1], "give a 1 or -1 for each pair")
-        return self.reduced(shape[:-1], self.result_dtype(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = checks.of_rank(context, "N, D", "D", port="input1").shape
+        checks.of_dtype(context, (context.inputs["input1"].dtype,), "input2")
+        checks.of_shape(context, "input2", shape, "the inputs are pairs of vectors")
+        checks.of_shape(context, "target", shape[:-1], "give a 1 or -1 for each pair")
+        return self.reduced(shape[:-1], self.result_dtype(context))
 
 
 class TripletMarginLoss(Loss):
@@ -61,7 +61,7 @@ class TripletMarginLoss(Loss):
     eps: Real = 1e-6
     swap: Flag = False
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = _broadcast_in_one_rank(site, *site.inputs)
-        checks.has_norm(site, self.p, shape)
-        return self.reduced(shape[:-1], self.result_dtype(site))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = _broadcast_in_one_rank(context, *context.inputs)
+        checks.has_norm(context, self.p, shape)
+        return self.reduced(shape[:-1], self.result_dtype(context))

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known
-from modelkiln_service.catalog.component import Call, Layout, Port, Site
+from modelkiln_service.catalog.component import Call, InferContext, Layout, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import Count, Depth, Flag, Natural, Probability
 from modelkiln_service.code import Expr
@@ -37,16 +37,16 @@ class _Recurrent(Builtin):
     hidden_size: Count
     bias: Flag = True
 
-    def _read(self, site: Site, states: Mapping[str, Shape]) -> int:
+    def _read(self, context: InferContext, states: Mapping[str, Shape]) -> int:
         """Checks the input's width, which it returns, and the states that are wired."""
-        tensor = checks.like_weights(site)
-        width = site.size_param("input_size", self.input_size, tensor.shape[-1], "input features")
-        wired = [port for port in states if port in site.inputs]
+        tensor = checks.like_weights(context)
+        width = context.size_param("input_size", self.input_size, tensor.shape[-1], "input features")
+        wired = [port for port in states if port in context.inputs]
         if 0 < len(wired) < len(states):
             raise Problem(Code.WRONG_INPUTS, f"has only {wired[0]}", "wire both h_0 and c_0, or neither", port=wired[0])
         for port in wired:
-            checks.like_weights(site, port)
-            checks.of_shape(site, port, states[port], "a first state has the shape of the last")
+            checks.like_weights(context, port)
+            checks.of_shape(context, port, states[port], "a first state has the shape of the last")
         return width
 
     def _step_weights(self, inputs: int, state: int, suffix: str = "") -> Iterator[Weight]:
@@ -59,9 +59,9 @@ class _Recurrent(Builtin):
         if state != self.hidden_size:
             yield Weight(f"weight_hr{suffix}", (state, self.hidden_size), initialiser)
 
-    def _count_macs(self, site: Site, width: int) -> None:
+    def _count_macs(self, context: InferContext, width: int) -> None:
         matrices = (weight.shape for weight in self.but(input_size=width).weights() if len(weight.shape) == 2)
-        site.count_macs(*site.inputs["input"].shape[:-1], sum(rows * columns for rows, columns in matrices))
+        context.count_macs(*context.inputs["input"].shape[:-1], sum(rows * columns for rows, columns in matrices))
 
     def call(self, call: Call) -> Expr:
         tensor, *states = call.inputs.values()
@@ -87,19 +87,19 @@ class _Stack(_Recurrent):
     def _directions(self) -> tuple[str, ...]:
         return ("", "_reverse") if self.bidirectional else ("",)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        batch, _, _ = checks.sequence(site, "input", batch_first=self.batch_first)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        batch, _, _ = checks.sequence(context, "input", batch_first=self.batch_first)
         depth = self.num_layers * len(self._directions)
         states = {name: (depth, *batch, width) for name, width in self._state_widths.items()}
-        self._count_macs(site, self._read(site, {f"{name}_0": shape for name, shape in states.items()}))
-        checks.warn_if_batch_is_time(site, "input", batch_first=self.batch_first)
+        self._count_macs(context, self._read(context, {f"{name}_0": shape for name, shape in states.items()}))
+        checks.warn_if_batch_is_time(context, "input", batch_first=self.batch_first)
         if self.dropout and self.num_layers == 1:
             message = "has dropout, which acts only between layers, and one layer"
-            checks.warn(site, "dropout", message, "put a Dropout node after it, or raise num_layers")
-            site.filled["dropout"] = 0.0
-        output = (*site.inputs["input"].shape[:-1], self._state_widths["h"] * len(self._directions))
+            checks.warn(context, "dropout", message, "put a Dropout node after it, or raise num_layers")
+            context.filled["dropout"] = 0.0
+        output = (*context.inputs["input"].shape[:-1], self._state_widths["h"] * len(self._directions))
         shapes = {"output": output} | {f"{name}_n": shape for name, shape in states.items()}
-        return {port: TensorType(shape, site.dtype) for port, shape in shapes.items()}
+        return {port: TensorType(shape, context.dtype) for port, shape in shapes.items()}
 
     def weights(self) -> Iterator[Weight]:
         state = self._state_widths["h"]
@@ -149,10 +149,10 @@ class LSTM(_Stack):
 class _Cell(_Recurrent):
     output_ports: ClassVar[tuple[str, ...]] = ("h_1",)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        shape = (*checks.of_rank(site, "N, features", "features").shape[:-1], self.hidden_size)
-        self._count_macs(site, self._read(site, {port.name: shape for port in self.input_ports[1:]}))
-        return dict.fromkeys(self.output_ports, TensorType(shape, site.dtype))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        shape = (*checks.of_rank(context, "N, features", "features").shape[:-1], self.hidden_size)
+        self._count_macs(context, self._read(context, {port.name: shape for port in self.input_ports[1:]}))
+        return dict.fromkeys(self.output_ports, TensorType(shape, context.dtype))
 
     def weights(self) -> Iterator[Weight]:
         return self._step_weights(known(self.input_size), self.hidden_size)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import Component, Site
+from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.params import (
     MAX_WINDOW,
     Count,
@@ -29,10 +29,10 @@ _Factor = Annotated[float | tuple[float, ...], one_or_listed(number(0, MAX_WINDO
 _Padding = Annotated[int | tuple[int, ...], per_axis(integer(0, MAX_WINDOW))]
 
 
-def scaled(site: Site, factors: tuple[float, ...], param: str) -> Shape:
+def scaled(context: InferContext, factors: tuple[float, ...], param: str) -> Shape:
     """The input's last sizes times these factors, rounded down as torch does it."""
-    sizes = site.inputs["input"].shape[-len(factors) :]
-    return tuple(resizing.scale(site, size, factor, param) for size, factor in zip(sizes, factors, strict=True))
+    sizes = context.inputs["input"].shape[-len(factors) :]
+    return tuple(resizing.scale(context, size, factor, param) for size, factor in zip(sizes, factors, strict=True))
 
 
 class _Resize(Builtin):
@@ -65,19 +65,19 @@ class Upsample(_Resize):
             align_corners=self.align_corners or None, recompute_scale_factor=self.recompute_scale_factor or None
         )
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, resizing.dtypes_for(self.mode))
-        tensor = checks.of_rank(site, *(f"N, C, {checks.spatial_form(n)}" for n in resizing.SPATIAL_AXES[self.mode]))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_dtype(context, resizing.dtypes_for(self.mode))
+        tensor = checks.of_rank(context, *(f"N, C, {checks.spatial_form(n)}" for n in resizing.SPATIAL_AXES[self.mode]))
         axes = tensor.rank - 2
         param = "scale_factor" if self.size is None else "size"
         if isinstance(value := getattr(self, param), tuple):
             if len(value) != axes:
                 wants = f"{len(value)} spatial axes"
                 hint = f"give {param} one entry for each axis after the channels"
-                raise checks.mismatch(site, "input", wants, expected=len(value), actual=axes, hint=hint, param=param)
+                raise checks.mismatch(context, "input", wants, expected=len(value), actual=axes, hint=hint, param=param)
             if len(set(value)) == 1:
-                site.filled[param] = value[0]
-        sizes = scaled(site, spread(value, axes), param) if self.size is None else spread(self.size, axes)
+                context.filled[param] = value[0]
+        sizes = scaled(context, spread(value, axes), param) if self.size is None else spread(self.size, axes)
         return {"output": tensor.with_shape(tensor.shape[:2] + sizes)}
 
 
@@ -100,11 +100,11 @@ class PixelShuffle(Builtin):
 
     upscale_factor: Count
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor, factor = checks.of_rank(site, "..., C, H, W"), self.upscale_factor
-        checks.not_empty(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor, factor = checks.of_rank(context, "..., C, H, W"), self.upscale_factor
+        checks.not_empty(context)
         hint = "the channels must be a multiple of upscale_factor squared"
-        channels = checks.multiple_of(site, -3, factor**2, param="upscale_factor", hint=hint)
+        channels = checks.multiple_of(context, -3, factor**2, param="upscale_factor", hint=hint)
         return {"output": tensor.with_shape((*tensor.shape[:-3], channels, *(n * factor for n in tensor.shape[-2:])))}
 
 
@@ -113,11 +113,11 @@ class PixelUnshuffle(Builtin):
 
     downscale_factor: Count
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor, factor = checks.of_rank(site, "..., C, H, W"), self.downscale_factor
-        checks.not_empty(site)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor, factor = checks.of_rank(context, "..., C, H, W"), self.downscale_factor
+        checks.not_empty(context)
         hint = "pad the input, or change downscale_factor"
-        sizes = [checks.multiple_of(site, axis, factor, param="downscale_factor", hint=hint) for axis in (-2, -1)]
+        sizes = [checks.multiple_of(context, axis, factor, param="downscale_factor", hint=hint) for axis in (-2, -1)]
         return {"output": tensor.with_shape((*tensor.shape[:-3], tensor.shape[-3] * factor**2, *sizes))}
 
 
@@ -126,10 +126,10 @@ class ChannelShuffle(Builtin):
 
     groups: Count
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_rank(site, "N, C, L, ...")
-        checks.long_enough(site, 1, 1, param="groups", hint="check the slices that lead to it")
-        checks.multiple_of(site, 1, self.groups, param="groups", hint="groups must divide the channels")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_rank(context, "N, C, L, ...")
+        checks.long_enough(context, 1, 1, param="groups", hint="check the slices that lead to it")
+        checks.multiple_of(context, 1, self.groups, param="groups", hint="groups must divide the channels")
         return {"output": tensor}
 
 
@@ -152,10 +152,10 @@ class _Patches(Builtin):
 class Unfold(_Patches):
     """Cuts an image into patches, each flattened into a column."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(site, checks.FLOATING | {DType.BOOL})
-        leading, _ = checks.spatial(site, self.axes)
-        patches = product(slide(site, self._windows()))
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_dtype(context, checks.FLOATING | {DType.BOOL})
+        leading, _ = checks.spatial(context, self.axes)
+        patches = product(slide(context, self._windows()))
         return {"output": tensor.with_shape((*leading[:-1], leading[-1] * self._area, patches))}
 
 
@@ -173,15 +173,15 @@ class Fold(_Patches):
         if any(isinstance(count, int) and count < 1 for count in self._counts()):
             yield self.refuse("output_size", "in which no patch fits", "use a smaller kernel or more padding")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        checks.of_dtype(site, checks.FLOATING | {DType.BOOL})
-        tensor = checks.of_rank(site, "N, values, patches", "values, patches")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        checks.of_dtype(context, checks.FLOATING | {DType.BOOL})
+        tensor = checks.of_rank(context, "N, values, patches", "values, patches")
         hint = "each column holds a whole patch of every channel"
-        channels = checks.multiple_of(site, -2, self._area, param="kernel_size", hint=hint)
+        channels = checks.multiple_of(context, -2, self._area, param="kernel_size", hint=hint)
         patches = product(self._counts())
-        if not site.constraints.equal(tensor.shape[-1], patches):
+        if not context.constraints.equal(tensor.shape[-1], patches):
             hint = "match the kernel_size, stride, padding and dilation that cut the patches"
             raise checks.mismatch(
-                site, "input", f"{patches} patches", expected=patches, actual=tensor.shape[-1], hint=hint
+                context, "input", f"{patches} patches", expected=patches, actual=tensor.shape[-1], hint=hint
             )
         return {"output": tensor.with_shape((*tensor.shape[:-2], channels, *spread(self.output_size, 2)))}

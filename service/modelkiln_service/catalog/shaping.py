@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from modelkiln_service import code
 from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Function
-from modelkiln_service.catalog.component import Call, Component, Layout, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Layout
 from modelkiln_service.catalog.params import (
     MAX_PARTS,
     Axes,
@@ -30,10 +30,10 @@ class Flatten(Function):
     start_dim: Integer = 1
     end_dim: Integer = -1
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
-        start = site.axis(self.start_dim, tensor.rank, param="start_dim")
-        stop = site.axis(self.end_dim, tensor.rank, param="end_dim") + 1
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
+        start = context.axis(self.start_dim, tensor.rank, param="start_dim")
+        stop = context.axis(self.end_dim, tensor.rank, param="end_dim") + 1
         if stop <= start:
             raise self.refuse("start_dim", f"which comes after its end_dim {self.end_dim}", "swap them")
         shape = tensor.shape
@@ -53,11 +53,11 @@ class Unflatten(Function):
         if not self.unflattened_size:
             yield self.refuse("unflattened_size", "which names no size", "use Squeeze to drop an axis")
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_rank(site, "..., features")
-        shape, axis = tensor.shape, site.axis(self.dim, tensor.rank)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_rank(context, "..., features")
+        shape, axis = tensor.shape, context.axis(self.dim, tensor.rank)
         try:
-            sizes = site.reshape(shape[axis : axis + 1], self.unflattened_size, param="unflattened_size")
+            sizes = context.reshape(shape[axis : axis + 1], self.unflattened_size, param="unflattened_size")
         except Problem as problem:
             problem.hint = f"the sizes must multiply to that of axis {axis}"
             raise
@@ -81,9 +81,9 @@ class Reshape(Function):
             raise Problems([Problem(Code.INVALID_PARAM, message, hint, "shape")])
         return super().configure(params)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
-        return {"output": tensor.with_shape(site.reshape(tensor.shape, self.shape))}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
+        return {"output": tensor.with_shape(context.reshape(tensor.shape, self.shape))}
 
     def call(self, call: Call) -> Expr:
         return _method(call, "reshape", list(self.shape))
@@ -101,14 +101,14 @@ class Permute(Function):
 
     dims: Axes
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
         if len(self.dims) != tensor.rank:
             wants, hint = f"{len(self.dims)} axes", "dims lists every axis, the batch included"
             raise checks.mismatch(
-                site, "input", wants, expected=len(self.dims), actual=tensor.rank, hint=hint, param="dims"
+                context, "input", wants, expected=len(self.dims), actual=tensor.rank, hint=hint, param="dims"
             )
-        order = [site.axis(dim, tensor.rank, param="dims") for dim in self.dims]
+        order = [context.axis(dim, tensor.rank, param="dims") for dim in self.dims]
         if len(set(order)) < len(order):
             raise self.refuse("dims", "which names an axis twice", "list each axis once")
         return {"output": tensor.with_shape(tensor.shape[axis] for axis in order)}
@@ -123,9 +123,12 @@ class Transpose(Function):
     dim0: Integer = 0
     dim1: Integer = 1
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
-        first, second = site.axis(self.dim0, tensor.rank, param="dim0"), site.axis(self.dim1, tensor.rank, param="dim1")
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
+        first, second = (
+            context.axis(self.dim0, tensor.rank, param="dim0"),
+            context.axis(self.dim1, tensor.rank, param="dim1"),
+        )
         swap = {first: second, second: first}
         return {"output": tensor.with_shape(tensor.shape[swap.get(axis, axis)] for axis in range(tensor.rank))}
 
@@ -138,17 +141,17 @@ class Squeeze(Function):
 
     dim: Axes | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
-        named = range(tensor.rank) if self.dim is None else [site.axis(dim, tensor.rank) for dim in self.dim]
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
+        named = range(tensor.rank) if self.dim is None else [context.axis(dim, tensor.rank) for dim in self.dim]
         if len(set(named)) < len(named):
             raise self.refuse("dim", "which names an axis twice", "list each axis once")
-        sizes = dict(enumerate(map(site.constraints.simplify, tensor.shape)))
-        site.filled["dim"] = dropped = tuple(axis for axis, size in sizes.items() if axis in named and size == 1)
+        sizes = dict(enumerate(map(context.constraints.simplify, tensor.shape)))
+        context.filled["dim"] = dropped = tuple(axis for axis, size in sizes.items() if axis in named and size == 1)
         for axis in () if self.dim is None else named:
             if sizes.get(axis, 1) != 1:
                 checks.warn(
-                    site, "dim", f"keeps axis {axis}, whose size is {sizes[axis]}", "only a size of 1 is dropped"
+                    context, "dim", f"keeps axis {axis}, whose size is {sizes[axis]}", "only a size of 1 is dropped"
                 )
         return {"output": tensor.with_shape(size for axis, size in enumerate(tensor.shape) if axis not in dropped)}
 
@@ -163,9 +166,9 @@ class Unsqueeze(Function):
 
     dim: Integer
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = site.inputs["input"]
-        axis = site.axis(self.dim, tensor.rank + 1)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = context.inputs["input"]
+        axis = context.axis(self.dim, tensor.rank + 1)
         return {"output": tensor.with_shape((*tensor.shape[:axis], 1, *tensor.shape[axis:]))}
 
     def call(self, call: Call) -> Expr:
@@ -195,25 +198,27 @@ class Split(Function):
     def _pieces_read(wanted: frozenset[str]) -> int:
         return 1 + max((index for index in range(MAX_PARTS) if str(index) in wanted), default=0)
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        tensor = checks.of_rank(site, "..., features")
-        shape, axis, sections = tensor.shape, site.axis(self.dim, tensor.rank), self.split_size_or_sections
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        tensor = checks.of_rank(context, "..., features")
+        shape, axis, sections = tensor.shape, context.axis(self.dim, tensor.rank), self.split_size_or_sections
         param = "split_size_or_sections"
         sizes: Iterable[Size]
         if isinstance(sections, tuple):
             sizes, total = sections, sum(sections)
-            if not site.constraints.equal(shape[axis], total):
+            if not context.constraints.equal(shape[axis], total):
                 wants, hint = f"a size of {total} on axis {axis}", "the sections must add up to the axis; check dim"
-                raise checks.mismatch(site, "input", wants, expected=total, actual=shape[axis], hint=hint, param=param)
+                raise checks.mismatch(
+                    context, "input", wants, expected=total, actual=shape[axis], hint=hint, param=param
+                )
         else:
-            count = self._all_pieces(shape[axis]) or self._pieces_read(site.wanted)
-            if self._all_pieces(shape[axis]) is None and not site.wanted:
+            count = self._all_pieces(shape[axis]) or self._pieces_read(context.wanted)
+            if self._all_pieces(shape[axis]) is None and not context.wanted:
                 message = f"cuts {shape[axis]} into pieces of {sections}, too many or too varied in number to return"
                 raise Problem(Code.SHAPE_MISMATCH, message, "read pieces by port, or list their sizes", param)
             hint = "an integer is the size of each piece, not their number"
-            checks.long_enough(site, axis, (count - 1) * sections + 1, param=param, hint=hint)
+            checks.long_enough(context, axis, (count - 1) * sections + 1, param=param, hint=hint)
             sizes = [sections] * (count - 1) + [
-                site.constraints.minimum(shape[axis] - (count - 1) * sections, sections)
+                context.constraints.minimum(shape[axis] - (count - 1) * sections, sections)
             ]
         return {str(n): tensor.with_shape((*shape[:axis], size, *shape[axis + 1 :])) for n, size in enumerate(sizes)}
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 
 from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Builtin, torch_layer
-from modelkiln_service.catalog.component import Call, Site
+from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import ZEROS, Weight
 from modelkiln_service.catalog.params import FixedShape
 from modelkiln_service.code import Expr
@@ -31,8 +31,8 @@ class _State(Builtin):
 class Parameter(_State):
     """A tensor that is trained. It starts as zeros, unless the node has `init`."""
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        return {"output": TensorType(self.shape, site.dtype)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        return {"output": TensorType(self.shape, context.dtype)}
 
     def weights(self) -> Iterator[Weight]:
         yield Weight("", self.shape, ZEROS)
@@ -46,8 +46,8 @@ class Buffer(_State):
 
     dtype: Annotated[DType, BeforeValidator(_named_dtype)] | None = None
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        return {"output": TensorType(self.shape, self.dtype or site.dtype)}
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        return {"output": TensorType(self.shape, self.dtype or context.dtype)}
 
     def weights(self) -> Iterator[Weight]:
         yield Weight("", self.shape, ZEROS, trainable=False, dtype=self.dtype)

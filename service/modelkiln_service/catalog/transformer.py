@@ -10,7 +10,7 @@ from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention import MultiheadAttention
 from modelkiln_service.catalog.attention_code import SCRIPTABLE_WITHOUT_BIASES, unfused
 from modelkiln_service.catalog.builtin import Builtin, dense_weights, known, torch_layer
-from modelkiln_service.catalog.component import Call, Component, Port, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.normalisation import scale_and_shift
 from modelkiln_service.catalog.params import Count, Depth, Flag, NonNegative, Probability
@@ -56,22 +56,22 @@ class _Transformer(Builtin):
         """In how many layers this use of attention is made."""
         return 1
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         width = self.d_model
         for use in self.uses:
-            actual = checks.sequence(site, use.key, batch_first=self.batch_first)[2]
-            width = site.size_param("d_model", width, actual, "features", use.key)
-            batch, queries, keys = use.check(site, self.nhead, batch_first=self.batch_first)
+            actual = checks.sequence(context, use.key, batch_first=self.batch_first)[2]
+            width = context.size_param("d_model", width, actual, "features", use.key)
+            batch, queries, keys = use.check(context, self.nhead, batch_first=self.batch_first)
             hidden = self.dim_feedforward if use.query == use.key else 0
-            site.count_macs(2 * self._depth(use) * width, *batch, queries, keys + width + hidden)
-            site.count_macs(2 * self._depth(use) * width * width, *batch, keys)
+            context.count_macs(2 * self._depth(use) * width, *batch, queries, keys + width + hidden)
+            context.count_macs(2 * self._depth(use) * width * width, *batch, keys)
             if getattr(self, use.is_causal):
-                site.check_causal(queries, keys, use.is_causal)
+                context.check_causal(queries, keys, use.is_causal)
         for problem in check_heads(self, "nhead", width):
             raise problem
         port = self.uses[-1].query
-        checks.warn_if_batch_is_time(site, port, batch_first=self.batch_first)
-        return {"output": site.inputs[port]}
+        checks.warn_if_batch_is_time(context, port, batch_first=self.batch_first)
+        return {"output": context.inputs[port]}
 
     def _layer_weights(self, attentions: tuple[str, ...]) -> Iterator[Weight]:
         width = known(self.d_model)

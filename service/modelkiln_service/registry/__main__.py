@@ -12,8 +12,8 @@ from modelkiln.settings import full_path
 from modelkiln.text import plural, printable
 from modelkiln_service.folders import user_cache_dir
 from modelkiln_service.registry import LibraryStatus, Registry, RegistrySettings
-from modelkiln_service.registry.answers import replace_file
-from modelkiln_service.registry.discovery import locate_folder, read_library_list
+from modelkiln_service.registry.libraries.discovery import locate_folder, read_library_list
+from modelkiln_service.registry.probe_cache import replace_file
 from modelkiln_service.registry.settings import user_library_list
 
 

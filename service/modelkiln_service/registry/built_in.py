@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modelkiln_service import catalog
 from modelkiln_service.limits import Limits
-from modelkiln_service.registry.entry import Entry
+from modelkiln_service.registry.records import ComponentRecord
 from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.reading import read_library, read_model
 
@@ -17,7 +17,7 @@ NEXUML_PREFIX = "nexuml."
 _FOLDER = Path(__file__).parent.parent / "catalog" / "library"
 
 
-def named(name: str, role: str | None) -> list[Entry]:
+def named(name: str, role: str | None) -> list[ComponentRecord]:
     """The entries with this name, looking no further than the shelf of `role` if that has one."""
     if role in _roles() and (entry := _role_layers(role).get(name)):
         return [entry]
@@ -28,11 +28,11 @@ def named(name: str, role: str | None) -> list[Entry]:
     return [entry for each in _roles() if (entry := _role_layers(each).get(name))]
 
 
-def layer(name: str) -> Entry | None:
+def layer(name: str) -> ComponentRecord | None:
     return _layer(name) if name in catalog.LAYERS else None
 
 
-def layers() -> list[Entry]:
+def layers() -> list[ComponentRecord]:
     """Everything but the presets."""
     shelves = [*map(_role_layers, _roles()), _nexuml_layers()]
     return [*map(_layer, catalog.LAYERS), *(entry for shelf in shelves for entry in shelf.values())]
@@ -43,8 +43,8 @@ def preset_names() -> tuple[str, ...]:
 
 
 @cache
-def preset(name: str) -> Entry:
-    return Entry(name, read_model(_document(f"presets/{name}.yaml"), Limits()).spec)
+def preset(name: str) -> ComponentRecord:
+    return ComponentRecord(name, read_model(_document(f"presets/{name}.yaml"), Limits()).spec)
 
 
 def _roles() -> tuple[str, ...]:
@@ -57,21 +57,23 @@ def _stems(folder: str) -> tuple[str, ...]:
 
 
 @cache
-def _layer(name: str) -> Entry:
-    return Entry(name, catalog.LAYERS[name])
+def _layer(name: str) -> ComponentRecord:
+    return ComponentRecord(name, catalog.LAYERS[name])
 
 
 @cache
-def _role_layers(role: str) -> Mapping[str, Entry]:
+def _role_layers(role: str) -> Mapping[str, ComponentRecord]:
     library = read_library(_document(f"roles/{role}.yaml"), Limits())
-    return {block.name: Entry(block.name, block, role, library=library) for block in library.blocks if block.role}
+    return {
+        block.name: ComponentRecord(block.name, block, role, library=library) for block in library.blocks if block.role
+    }
 
 
 @cache
-def _nexuml_layers() -> Mapping[str, Entry]:
+def _nexuml_layers() -> Mapping[str, ComponentRecord]:
     library = read_library(_document("nexuml.yaml"), Limits())
     public = {NEXUML_PREFIX + block.name: block for block in library.blocks if not block.name.startswith("_")}
-    return {name: Entry(name, block, library=library) for name, block in public.items()}
+    return {name: ComponentRecord(name, block, library=library) for name, block in public.items()}
 
 
 def _document(name: str) -> Document:

@@ -13,12 +13,12 @@ from threading import Lock
 from typing import Any
 
 from modelkiln_service.catalog.component import NeedsTorch, Plugin
-from modelkiln_service.registry import discovery
-from modelkiln_service.registry.answers import Answers
-from modelkiln_service.registry.discovery import Location
-from modelkiln_service.registry.importing import make_importable
 from modelkiln_service.registry.installed import installed_version
-from modelkiln_service.registry.libraries import Library, build_index, cached_index
+from modelkiln_service.registry.libraries import discovery
+from modelkiln_service.registry.libraries.discovery import Location
+from modelkiln_service.registry.libraries.import_hook import make_importable
+from modelkiln_service.registry.libraries.index import Library, build_index, cached_index
+from modelkiln_service.registry.probe_cache import ProbeCache
 from modelkiln_service.registry.settings import RegistrySettings
 
 # A quick look for changes is made on every request. After a longer one, the server rests for this many times as long.
@@ -35,7 +35,7 @@ class Host:
         """`fill` gives a library its entries, from its index."""
         self.settings = settings
         self.may_import = may_import
-        self.answers = Answers(settings.cache_dir)
+        self.answers = ProbeCache(settings.cache_dir)
         self.generation = 0
         self.stale = False
         self._fill = fill

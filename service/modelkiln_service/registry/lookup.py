@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import built_in
-from modelkiln_service.registry.entry import Entry
 from modelkiln_service.registry.host import Host
-from modelkiln_service.registry.libraries import Library, LibraryStatus, spec_entries
+from modelkiln_service.registry.libraries.index import Library, LibraryStatus, spec_entries
+from modelkiln_service.registry.records import ComponentRecord
 from modelkiln_service.registry.settings import RegistrySettings
 from modelkiln_service.spec.model import ModelSpec
 
@@ -48,7 +48,7 @@ class Registry:
         """Has each library that lacks an index imported, in a process of its own. It waits, so call it in a thread."""
         self._host.index()
 
-    def find(self, name: str, role: str | None = None) -> Entry | None:
+    def find(self, name: str, role: str | None = None) -> ComponentRecord | None:
         """With a role, that role's entry is preferred; without one of that role, any other is still returned."""
         if role is None and (entry := built_in.layer(name)):
             return entry
@@ -56,7 +56,7 @@ class Registry:
         written_role, qualified, bare = path.rpartition("/")
         role = written_role if qualified else role
 
-        def fitting(entries: list[Entry]) -> list[Entry]:
+        def fitting(entries: list[ComponentRecord]) -> list[ComponentRecord]:
             entries = [entry for entry in entries if not versioned or entry.version == version]
             return [entry for entry in entries if entry.role == role] or ([] if qualified else entries)
 
@@ -78,7 +78,7 @@ class Registry:
         entries = [entry for entry in self._layers() if entry.kind != "preset" and role in (None, entry.role)]
         return list(dict.fromkeys(entry.name for entry in entries))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ComponentRecord]:
         return [*self._layers(), *map(built_in.preset, built_in.preset_names())]
 
     def preset(self, name: str) -> ModelSpec:
@@ -103,10 +103,10 @@ class Registry:
 
         return Adapters(self._host)
 
-    def _layers(self) -> list[Entry]:
+    def _layers(self) -> list[ComponentRecord]:
         return [*built_in.layers(), *self._adapters.entries(), *self._installed()]
 
-    def _installed(self, name: str | None = None) -> list[Entry]:
+    def _installed(self, name: str | None = None) -> list[ComponentRecord]:
         working = [library for library in self._host.libraries() if not library.error]
         return [entry for library in working for entry in library.entries if name in (None, entry.name)]
 
@@ -133,7 +133,7 @@ class Registry:
         except ValueError as error:
             library.error = str(error)
 
-    def _check_claims(self, entries: list[Entry]) -> None:
+    def _check_claims(self, entries: list[ComponentRecord]) -> None:
         for (identity, _), claims in Counter((entry.identity, entry.kind == "preset") for entry in entries).items():
             if claims > 1:
                 raise ValueError(f"it defines {identity} more than once")
@@ -147,7 +147,7 @@ class Registry:
                 raise ValueError(f"it defines {entry.name}, which is the name of a built-in")
 
 
-def _choose(name: str, entries: list[Entry]) -> Entry:
+def _choose(name: str, entries: list[ComponentRecord]) -> ComponentRecord:
     """The newest version, if they are all one layer."""
     if len(entries) == 1:
         return entries[0]

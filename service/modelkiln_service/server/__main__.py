@@ -4,9 +4,9 @@ import logging
 import os
 import sys
 
-from modelkiln_service.server.logs import start_logging
-from modelkiln_service.server.settings import SettingsError, read_settings
-from modelkiln_service.server.tuning import tune_allocator, tune_collector, tune_front_process
+from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_collector, tune_front_process
+from modelkiln_service.server.config.settings import SettingsError, read_settings
+from modelkiln_service.server.telemetry.logs import start_logging
 
 _WRONG_USAGE = 2
 
@@ -14,7 +14,7 @@ _WRONG_USAGE = 2
 def main() -> None:
     try:
         settings = read_settings(sys.argv[1:], os.environ)
-        start_logging(settings.exposure.log_level if settings.exposure else "error")
+        start_logging(settings.network.log_level if settings.network else "error")
         # gRPC's core would write lines that are not JSON, and reads this when it is imported.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         # Starting a worker forks only to exec, for which gRPC need not stop its threads.
@@ -25,7 +25,7 @@ def main() -> None:
 
         import asyncio
 
-        from modelkiln_service.server.lifecycle import serve
+        from modelkiln_service.server.rpc.lifecycle import serve
 
         asyncio.run(serve(settings))
     except SettingsError as error:

@@ -28,7 +28,7 @@ from pathlib import Path
 
 from modelkiln_service.store import records
 from modelkiln_service.store.blobs import Blob, BlobMissing, BlobReader
-from modelkiln_service.store.records import Entry
+from modelkiln_service.store.records import CacheEntry
 
 _FILL_AFTER_EVICTION = 0.9
 """Eviction scans the whole cache, so it leaves room for more than the next file."""
@@ -122,11 +122,11 @@ class Disk:
                 path.unlink()
                 self.statistics.damaged_blobs += 1
 
-    def read_entry(self, key: str) -> Entry | None:
+    def read_entry(self, key: str) -> CacheEntry | None:
         path = self._path("entries", key)
         return records.read_entry(_read(path)) if _touch(path) else None
 
-    def write_entry(self, key: str, entry: Entry) -> None:
+    def write_entry(self, key: str, entry: CacheEntry) -> None:
         self._write(self._path("entries", key), records.write_entry(entry))
 
     def lacks_room(self, incoming_bytes: int = 0) -> bool:

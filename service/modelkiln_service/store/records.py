@@ -19,14 +19,14 @@ LAYOUT = "v1"
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class CacheEntry:
     """What one key, and so one format of one model, was built into."""
 
     files: dict[str, Blob]
     warnings: tuple[Diagnostic, ...] = ()
 
 
-def placeless(warning: Diagnostic) -> Diagnostic:
+def without_location(warning: Diagnostic) -> Diagnostic:
     """What an entry keeps of a warning. Many documents, of many users, lead to one entry."""
     return Diagnostic(warning.code, warning.message, warning.node, hint=warning.hint)
 
@@ -40,18 +40,18 @@ def read_blob_record(data: bytes) -> Blob | None:
     return None if fields is None else _blob(fields)
 
 
-def write_entry(entry: Entry) -> bytes:
+def write_entry(entry: CacheEntry) -> bytes:
     warnings = [
         {"code": each.code, "message": each.message, "node": each.node, "hint": each.hint} for each in entry.warnings
     ]
     return _seal({"files": {name: _blob_fields(blob) for name, blob in entry.files.items()}, "warnings": warnings})
 
 
-def read_entry(data: bytes) -> Entry | None:
+def read_entry(data: bytes) -> CacheEntry | None:
     if (fields := _unseal(data)) is None:
         return None
     warnings = tuple(Diagnostic(**{**each, "code": Code(each["code"])}) for each in fields["warnings"])
-    return Entry({name: _blob(each) for name, each in fields["files"].items()}, warnings)
+    return CacheEntry({name: _blob(each) for name, each in fields["files"].items()}, warnings)
 
 
 def _blob_fields(blob: Blob) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 from modelkiln_service.store import records
 from modelkiln_service.store.blobs import PIECE_BYTES, Blob, BlobLost, BlobMissing, BlobReader, BlobWriter
 from modelkiln_service.store.flights import discard
-from modelkiln_service.store.records import Entry
+from modelkiln_service.store.records import CacheEntry
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class RemoteStatistics:
 
 
 class Published(NamedTuple):
-    entry: Entry | None
+    entry: CacheEntry | None
     """None if it is damaged."""
     version: Any
 
@@ -163,7 +163,7 @@ class Remote:
                 version = {name: value for name, value in reply.meta.items() if value and name in ("e_tag", "version")}
                 return Published(records.read_entry(bytes(await reply.bytes_async())), version)
 
-    async def write_entry(self, key: str, entry: Entry, replacing: Published | None) -> bool:
+    async def write_entry(self, key: str, entry: CacheEntry, replacing: Published | None) -> bool:
         """Writes only if the key still holds what was read from it, and tells whether it did."""
         path, data = _path("entries", key), records.write_entry(entry)
         with self._attempt():

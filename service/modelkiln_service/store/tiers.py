@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from modelkiln_service.store.blobs import Blob, BlobLost, BlobMissing, BlobReader, summarise_file
 from modelkiln_service.store.disk import Disk
 from modelkiln_service.store.flights import Flight, Flights
-from modelkiln_service.store.records import Entry
+from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.remote import Remote, Unreachable
 
 _TRUST_SECONDS = 60.0
@@ -28,7 +28,7 @@ class Store:
         self._transfers: Flights[Flight[None]] = Flights()
         self._agreed_at: dict[str, float] = {}
 
-    async def lookup(self, key: str) -> Entry | None:
+    async def lookup(self, key: str) -> CacheEntry | None:
         """The entry for a key, if all of its blobs exist."""
         entry = self.disk.read_entry(key)
         if entry and not all(self.disk.touch_blob(blob.digest) for blob in entry.files.values()):
@@ -42,14 +42,14 @@ class Store:
                 return None
         return entry
 
-    async def publish(self, key: str, entry: Entry) -> Entry:
+    async def publish(self, key: str, entry: CacheEntry) -> CacheEntry:
         """Records an entry whose blobs are on disk, and returns the one to serve: another replica may have won."""
         self.disk.write_entry(key, entry)
         self._agreed_at.pop(key, None)
         await self.make_room()
         return await self.lookup(key) or entry
 
-    async def _agree(self, remote: Remote, key: str, ours: Entry | None) -> Entry | None:
+    async def _agree(self, remote: Remote, key: str, ours: CacheEntry | None) -> CacheEntry | None:
         published = await remote.read_entry(key)
         theirs = published.entry if published else None
         if theirs and all([await remote.has_blob(blob.digest) for blob in theirs.files.values()]):

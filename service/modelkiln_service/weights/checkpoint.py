@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from modelkiln_service.analysis.plan import Layer, Plan, Tensor, join
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
+from modelkiln_service.plan.model import Layer, Plan, Tensor, join
 from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.weights.header import Stored, read_header
 

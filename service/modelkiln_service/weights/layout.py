@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from modelkiln_service.analysis.plan import Plan, Tensor
+from modelkiln_service.plan.model import Plan, Tensor
 from modelkiln_service.shapes import DType
 
 DTYPE_CODES = {
@@ -33,7 +33,7 @@ METADATA_VERSION = 1
 _ALIGNMENT_BYTES = 64
 
 
-class Entry(NamedTuple):
+class TensorSlot(NamedTuple):
     tensor: Tensor
     offset_bytes: int
     """From the start of the file."""
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 class Layout:
     header: bytes
     """Everything before the first tensor."""
-    entries: tuple[Entry, ...]
+    entries: tuple[TensorSlot, ...]
     size_bytes: int
 
 
@@ -60,7 +60,7 @@ def layout(plan: Plan) -> Layout:
     text = _json(fields).encode()
     text += b" " * (-(HEADER_LENGTH.size + len(text)) % _ALIGNMENT_BYTES)
     header = HEADER_LENGTH.pack(len(text)) + text
-    entries = tuple(Entry(tensor, len(header) + offset) for tensor, offset in zip(tensors, offsets, strict=False))
+    entries = tuple(TensorSlot(tensor, len(header) + offset) for tensor, offset in zip(tensors, offsets, strict=False))
     return Layout(header, entries, len(header) + offsets[-1])
 
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from modelkiln_service.analysis.plan import Tensor
 from modelkiln_service.catalog.initialisers import Constant, Normal, TruncatedNormal, Uniform
+from modelkiln_service.plan.model import Tensor
 from modelkiln_service.shapes import DType
 from modelkiln_service.weights.elements import CHUNK_ELEMENTS, STORAGE, Array, Filler, encode
 from modelkiln_service.weights.quantiles import normal_quantiles

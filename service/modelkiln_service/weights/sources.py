@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln_service.analysis.plan import Layer, Plan, Tensor
 from modelkiln_service.catalog.initialisers import Constant, Constructed
 from modelkiln_service.diagnostics import Code, Diagnostic, Problem
+from modelkiln_service.plan.model import Layer, Plan, Tensor
 from modelkiln_service.registry.crashes import Suspect, suspecting
 from modelkiln_service.shapes import DType, format_shape
 from modelkiln_service.weights import seeded

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from modelkiln_service.analysis.plan import Tensor
+from modelkiln_service.plan.model import Tensor
 from modelkiln_service.weights.elements import CHUNK_ELEMENTS, STORAGE, Array, Filler
 from modelkiln_service.weights.sources import Sources
 

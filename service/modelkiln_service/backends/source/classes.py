@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Graph, Layer, Operation, Plan, join
 from modelkiln_service.backends.source.forward import write_forward
 from modelkiln_service.backends.source.guards import guards_for
 from modelkiln_service.backends.source.marks import mark_layers
@@ -28,6 +27,7 @@ from modelkiln_service.backends.source.members import (
 from modelkiln_service.backends.source.names import Namer, member
 from modelkiln_service.catalog.casting import cast
 from modelkiln_service.code import Expr
+from modelkiln_service.plan.model import Graph, Layer, Operation, Plan, join
 from modelkiln_service.shapes import DType
 
 MODEL_CLASS = "Model"

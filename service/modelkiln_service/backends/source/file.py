@@ -6,9 +6,9 @@ import ast
 from functools import lru_cache
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.source.classes import write_classes
 from modelkiln_service.backends.source.printing import print_class
+from modelkiln_service.plan.model import Plan
 
 _IMPORTS = {"math": "import math", "torch": "import torch", "F": "import torch.nn.functional as F"}
 

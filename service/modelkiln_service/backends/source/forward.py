@@ -12,12 +12,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step
 from modelkiln_service.backends.source.members import copies_of, has_module, is_tensor_list
 from modelkiln_service.backends.source.names import Namer, argument_names, member
 from modelkiln_service.backends.source.placement import fill_holes, holes_passed_to
 from modelkiln_service.catalog.component import Call, Layout
 from modelkiln_service.code import Expr
+from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step
 from modelkiln_service.shapes import DType, TensorType
 
 Guards = Callable[[Mapping[str, str], Namer], list[ast.stmt]]

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from functools import partial
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.backends.source.forward import Guards
 from modelkiln_service.backends.source.names import Namer
 from modelkiln_service.code import Expr
+from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import Size, Symbolic, TensorType, format_shape
 
 

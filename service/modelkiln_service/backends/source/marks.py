@@ -6,7 +6,7 @@ import ast
 
 from modelkiln.marks import MARK, layout_of
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Layer, Plan, Repeat, Step
+from modelkiln_service.plan.model import Layer, Plan, Repeat, Step
 
 _MARK_LAYERS = code.helper(
     "_mark_layers",

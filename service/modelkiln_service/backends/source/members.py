@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Graph, Layer, Operation, Repeat, Step
 from modelkiln_service.backends.source.names import member
 from modelkiln_service.code import Expr
+from modelkiln_service.plan.model import Graph, Layer, Operation, Repeat, Step
 from modelkiln_service.shapes import DType
 
 _CONSTANT_NODES = (ast.Constant, ast.Tuple, ast.List, ast.UnaryOp, ast.USub, ast.Load)

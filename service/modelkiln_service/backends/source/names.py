@@ -6,8 +6,8 @@ import keyword
 from collections.abc import Iterable
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Plan
 from modelkiln_service.code import Expr
+from modelkiln_service.plan.model import Plan
 
 # What templates use, and what TorchScript treats as a word of its own.
 _RESERVED = frozenset(

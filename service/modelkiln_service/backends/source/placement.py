@@ -10,10 +10,10 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from modelkiln_service import code
-from modelkiln_service.analysis.plan import Expression, Graph, Layer, Step, join
 from modelkiln_service.backends.source.names import Namer, member
 from modelkiln_service.code import Expr
 from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE
+from modelkiln_service.plan.model import Expression, Graph, Layer, Step, join
 from modelkiln_service.shapes import DType
 
 _ATTRIBUTES = {MODEL_DTYPE: "dtype", DEVICE: "device"}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from modelkiln_service.registry.entry import Entry
 from modelkiln_service.registry.host import Host
-from modelkiln_service.registry.python import direct, geometric, huggingface
+from modelkiln_service.registry.python.integrations import geometric, huggingface, torch_modules
 from modelkiln_service.registry.python.layer import PythonLayer
+from modelkiln_service.registry.records import ComponentRecord
 from modelkiln_service.registry.roles import ROLES
 
-_OF_ANY_ROLE = {"NnModule": direct.NnModule, "torch_module": direct.TorchModule}
+_OF_ANY_ROLE = {"NnModule": torch_modules.NnModule, "torch_module": torch_modules.TorchModule}
 
 _ADAPTERS: dict[str, tuple[type[PythonLayer], str | None, dict[str, object]]] = {
     **{name: (kind, None, {}) for name, kind in _OF_ANY_ROLE.items()},
@@ -31,9 +31,9 @@ _ADAPTERS: dict[str, tuple[type[PythonLayer], str | None, dict[str, object]]] = 
 class Adapters:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._entries: dict[tuple[str, str | None], Entry] = {}
+        self._entries: dict[tuple[str, str | None], ComponentRecord] = {}
 
-    def named(self, name: str, role: str | None) -> list[Entry]:
+    def named(self, name: str, role: str | None) -> list[ComponentRecord]:
         if name not in _ADAPTERS:
             return []
         kind, own_role, attributes = _ADAPTERS[name]
@@ -41,8 +41,8 @@ class Adapters:
         if (name, role) not in self._entries:
             written = f"{role}/{name}" if role != own_role else name
             definition = kind.bound(self._host, written, ROLES.get(role or ""), **attributes)
-            self._entries[name, role] = Entry(name, definition, role)
+            self._entries[name, role] = ComponentRecord(name, definition, role)
         return [self._entries[name, role]]
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ComponentRecord]:
         return [entry for name in _ADAPTERS for entry in self.named(name, None)]

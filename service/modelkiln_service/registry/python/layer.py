@@ -17,18 +17,25 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from modelkiln_service import code
 from modelkiln_service.catalog.attention_code import unfused
 from modelkiln_service.catalog.casting import cast
-from modelkiln_service.catalog.component import Call, Component, Layout, Plugin, Port, Site, param_problems
+from modelkiln_service.catalog.component import Call, Component, InferContext, Layout, Plugin, Port, param_problems
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, Problems
-from modelkiln_service.registry.answers import digest
 from modelkiln_service.registry.crashes import Suspect, suspecting
+from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.host import Host
 from modelkiln_service.registry.installed import installed_version
-from modelkiln_service.registry.python.probe import Probe, Types, read_probe, rename_sizes, with_sizes, write_probe
+from modelkiln_service.registry.probe_cache import digest
+from modelkiln_service.registry.python.probe.record import (
+    Probe,
+    Types,
+    read_probe,
+    rename_sizes,
+    with_sizes,
+    write_probe,
+)
 from modelkiln_service.registry.python.signatures import Signature
 from modelkiln_service.registry.roles import Role
-from modelkiln_service.registry.summary import summary
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, costs, substitute
 
 _PICKERS = {
@@ -128,21 +135,23 @@ class PythonLayer(Component):
         """Entered whenever the module is made."""
         return nullcontext()
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        inputs, sizes = rename_sizes(site.inputs, site.constraints)
-        probed = self.model_copy(update={"input_types": inputs})._probe(site, sizes)
-        site.filled.update(probed=probed, input_types=inputs)
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        inputs, sizes = rename_sizes(context.inputs, context.constraints)
+        probed = self.model_copy(update={"input_types": inputs})._probe(context, sizes)
+        context.filled.update(probed=probed, input_types=inputs)
         for demand in probed.demands:
-            if not (needed := demand.given(sizes)).impose(site.constraints):
+            if not (needed := demand.given(sizes)).impose(context.constraints):
                 raise Problem(Code.SHAPE_MISMATCH, f"needs {needed}, which cannot hold", port=next(iter(inputs)))
         # NumPy makes float64 without being asked, and to round that to float32 is usual.
-        if probed.rounded and site.dtype.size_bytes < DType.FLOAT32.size_bytes:
-            message = f"has {probed.rounded[0]} rounded to {site.dtype}, since its results would otherwise change dtype"
+        if probed.rounded and context.dtype.size_bytes < DType.FLOAT32.size_bytes:
+            message = (
+                f"has {probed.rounded[0]} rounded to {context.dtype}, since its results would otherwise change dtype"
+            )
             hint = "to keep its precision, cast what `forward` computes from it to the input's dtype"
-            site.warnings.append(Problem(Code.ROUNDED_TENSOR, message, hint))
+            context.warnings.append(Problem(Code.ROUNDED_TENSOR, message, hint))
         if probed.backward_failure:
-            site.warnings.append(Problem(Code.NO_DERIVATIVE, f"cannot be trained: {probed.backward_failure}"))
-        site.macs = costs.rewrite(probed.macs, lambda size: substitute(size, sizes), site.constraints)
+            context.warnings.append(Problem(Code.NO_DERIVATIVE, f"cannot be trained: {probed.backward_failure}"))
+        context.macs = costs.rewrite(probed.macs, lambda size: substitute(size, sizes), context.constraints)
         return with_sizes(probed.outputs, sizes)
 
     def weights(self) -> Iterable[Weight]:
@@ -165,10 +174,10 @@ class PythonLayer(Component):
         return self.probed.layout if self.probed else super().layout(outputs)
 
     def constructed_tensors(self, seed: int, dtype: DType, needed: Collection[str] = ()) -> FirstWeights:
-        from modelkiln_service.registry.python import running
+        from modelkiln_service.registry.python.probe import runner
 
         try:
-            with running.seeded(seed):
+            with runner.seeded(seed):
                 return self.first_weights(dtype, needed)
         except (Problem, MemoryError):
             raise
@@ -178,27 +187,27 @@ class PythonLayer(Component):
 
     def first_weights(self, dtype: DType, needed: Collection[str]) -> FirstWeights:
         """The state dict of a new module. The global generators are seeded by now."""
-        from modelkiln_service.registry.python import running
+        from modelkiln_service.registry.python.probe import runner
 
         with self.sealed():
-            return running.make(self.creation(), dtype, self.uncast_tensors()).state_dict(), []
+            return runner.make(self.creation(), dtype, self.uncast_tensors()).state_dict(), []
 
     def _packages(self) -> tuple[str]:
         return (self.source.module.partition(".")[0],)
 
-    def _probe(self, site: Site, sizes: Mapping[str, Size]) -> Probe:
+    def _probe(self, context: InferContext, sizes: Mapping[str, Size]) -> Probe:
         variables = {port: code.name(f"input_{index}") for index, port in enumerate(self.input_types)}
         constructor = self.creation()
         call = self.invocation(Call(code.name("module"), variables, self.input_types, frozenset()))
 
         def find() -> object:
-            from modelkiln_service.registry.python.probing import Prober
-            from modelkiln_service.registry.python.running import Subject
+            from modelkiln_service.registry.python.probe.prober import Prober
+            from modelkiln_service.registry.python.probe.runner import ProbedModule
 
-            subject = Subject(constructor, call, self.input_types, site.dtype, self.declared_outputs())
-            prober = Prober(subject, sizes, site.constraints, self.declared_shape, self._packages())
+            subject = ProbedModule(constructor, call, self.input_types, context.dtype, self.declared_outputs())
+            prober = Prober(subject, sizes, context.constraints, self.declared_shape, self._packages())
             with self.sealed(), suspecting(Suspect(digest(question), self.source.library)):
-                return write_probe(prober.probe(self.is_worth_tracing, lambda: self.library_keeps(site.dtype)))
+                return write_probe(prober.probe(self.is_worth_tracing, lambda: self.library_keeps(context.dtype)))
 
         subject = [
             self.source,
@@ -208,7 +217,7 @@ class PythonLayer(Component):
             installed_version("torch"),
         ]
         # The constraints decide at which sizes the module is tried.
-        setting = [[str(tensor) for tensor in self.input_types.values()], site.dtype, site.constraints.describe()]
+        setting = [[str(tensor) for tensor in self.input_types.values()], context.dtype, context.constraints.describe()]
         question = "probe", subject, setting
         return read_probe(self.host.ask(question, find))
 

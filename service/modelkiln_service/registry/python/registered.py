@@ -8,16 +8,16 @@ from types import SimpleNamespace
 from typing import Any, ClassVar
 
 from modelkiln_service import code
-from modelkiln_service.catalog.component import Call, Component, Port, Site
+from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.registry.entry import Entry
 from modelkiln_service.registry.host import Host
-from modelkiln_service.registry.libraries import Library
+from modelkiln_service.registry.libraries.index import Library
 from modelkiln_service.registry.python.arguments import check_arguments, check_plain
 from modelkiln_service.registry.python.contracts import Binder
 from modelkiln_service.registry.python.layer import PythonLayer, class_invocation
 from modelkiln_service.registry.python.signatures import as_wanted, check_names, check_switches
+from modelkiln_service.registry.records import ComponentRecord
 from modelkiln_service.registry.roles import ROLES
 from modelkiln_service.shapes import Shape, Symbolic, TensorType, format_shape
 
@@ -28,7 +28,7 @@ class Registered(PythonLayer):
     """As `registration` writes it. `signature` is that of a plain class, and None for a definition."""
 
     @classmethod
-    def entry(cls, host: Host, library: Library, record: Mapping[str, Any]) -> Entry:
+    def entry(cls, host: Host, library: Library, record: Mapping[str, Any]) -> ComponentRecord:
         name, version, role = record["name"], record["version"], record["role"]
         definition = cls.bound(
             host,
@@ -40,7 +40,7 @@ class Registered(PythonLayer):
             input_ports=tuple(Port(port, contract["optional"]) for port, contract in record["inputs"].items()),
             output_ports=tuple(record["outputs"]),
         )
-        return Entry(name, definition, role, version, library.location.name)
+        return ComponentRecord(name, definition, role, version, library.location.name)
 
     @classmethod
     def param_names(cls) -> Iterable[str]:
@@ -103,25 +103,25 @@ class Registered(PythonLayer):
             raise Problem(Code.PLUGIN_FAILED, f"has an output_shape that gave {format_shape(shape)}, not sizes")
         return shape
 
-    def infer(self, site: Site) -> Mapping[str, TensorType]:
-        binder = Binder(site.constraints, self._all_params())
-        for port, tensor in site.inputs.items():
+    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
+        binder = Binder(context.constraints, self._all_params())
+        for port, tensor in context.inputs.items():
             if not binder.fits(contract := self.record["inputs"][port], tensor):
                 wanted = binder.describe(contract)
-                message = f"wants {wanted} for {port}, and {site.producers.get(port, port)} gives {tensor}"
+                message = f"wants {wanted} for {port}, and {context.producers.get(port, port)} gives {tensor}"
                 raise Problem(Code.CONTRACT_BROKEN, message, port=port, expected=wanted, actual=str(tensor))
-        outputs = super().infer(site)
-        self._check_declarations(site, outputs, binder)
+        outputs = super().infer(context)
+        self._check_declarations(context, outputs, binder)
         return outputs
 
-    def _check_declarations(self, site: Site, outputs: Mapping[str, TensorType], binder: Binder) -> None:
+    def _check_declarations(self, context: InferContext, outputs: Mapping[str, TensorType], binder: Binder) -> None:
         if self.record["names_outputs"] and set(outputs) != set(self.output_ports):
             message = f"declares the outputs {', '.join(self.output_ports)}, and its module gives {len(outputs)}"
             raise Problem(Code.PLUGIN_FAILED, f"{message}: {', '.join(outputs)}")
         first, shape = next(iter(outputs)), self.record["output_shape"]
         promises = [(port, contract) for port, contract in self.record["outputs"].items() if port in outputs]
         if shape == "unchanged":
-            unchanged = next(iter(site.inputs.values())).shape
+            unchanged = next(iter(context.inputs.values())).shape
             binder.sizes.update({f"axis {axis}": size for axis, size in enumerate(unchanged)})
             shape = [f"axis {axis}" for axis in range(len(unchanged))]
         if isinstance(shape, list):

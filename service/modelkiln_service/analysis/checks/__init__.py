@@ -1,0 +1,1 @@
+"""Checks beyond shape rules, and the hints that diagnostics carry."""

@@ -1,0 +1,102 @@
+"""Finds where backward would fail, by building the graph that autograd would: from the parameters to the outputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from modelkiln_service.analysis.context import AnalysisContext, TooCostly
+from modelkiln_service.diagnostics import Code
+from modelkiln_service.formulas.terms import Gap
+from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Plan, Ref, Repeat, Step, join
+
+
+@dataclass(eq=False, slots=True)
+class _Value:
+    """A tensor that requires a gradient."""
+
+    path: str
+    step: Step
+    parents: list[_Value]
+    gaps: list[Gap] = field(default_factory=list)
+
+
+_Values: TypeAlias = Mapping[str, _Value | None]
+
+
+def warn_of_missing_derivatives(context: AnalysisContext, plan: Plan) -> None:
+    if context.max_steps is not None and plan.root.totals.nodes > context.max_steps:
+        raise TooCostly
+    results = _Tracer(plan).graph(plan.root, "", "", {})
+    pending = [value for value in results.values() if value]
+    reached = dict.fromkeys(pending)
+    while pending:
+        parents = dict.fromkeys(parent for parent in pending.pop().parents if parent not in reached)
+        reached |= parents
+        pending += parents
+    for value in sorted((each for each in reached if each.gaps), key=lambda each: each.path):
+        node = value.step.node
+        origin = node.origin if node.expr is None else node.origin.at("expr")
+        about = f"node {value.path} ({node.type or 'formula'})"
+        for gap in value.gaps:
+            message = f"cannot be trained through: {gap.reason}"
+            context.report(origin, Code.NO_DERIVATIVE, message, about=about, node=value.path, hint=gap.hint)
+
+
+class _Tracer:
+    def __init__(self, plan: Plan) -> None:
+        self.aliases = plan.aliases
+        self.saved: defaultdict[str, list[_Value]] = defaultdict(list)
+        """By the key of a weight, the results whose backward needs it unchanged."""
+
+    def graph(self, graph: Graph, path: str, key: str, inputs: _Values) -> _Values:
+        values = {Ref(name): value for name, value in inputs.items()}
+        for step in graph.steps:
+            inner_path, inner_key = join(path, step.id), join(key, step.attribute)
+            if isinstance(step.operation, Repeat):
+                for index, copy in enumerate(step.contents):
+                    results = self._step(copy, join(inner_path, copy.id), join(inner_key, copy.attribute), values)
+                    values |= {Ref(step.id, port, index): value for port, value in results.items()}
+            else:
+                results = self._step(step, inner_path, inner_key, values)
+                values |= {Ref(step.id, port): value for port, value in results.items()}
+        return {name: values.get(ref) for name, ref in graph.results.items()}
+
+    def _step(self, step: Step, path: str, key: str, values: Mapping[Ref, _Value | None]) -> _Values:
+        operation = step.operation
+        read = {port: list(_tracked(operand, values)) for port, operand in step.inputs.items()}
+        if isinstance(operation, Graph):
+            return self.graph(operation, path, key, {port: found[0] for port, found in read.items() if found})
+        if isinstance(operation, Layer):
+            value = self._layer(operation, _Value(path, step, []), key, read)
+            return {port: value for port, tensor in operation.outputs.items() if tensor.dtype.is_floating}
+        assert isinstance(operation, Expression)
+        results = {}
+        for port, flow in zip(operation.outputs, operation.formula.flows, strict=True):
+            live = [(read[str(operand)], gap) for operand, gap in flow if read[str(operand)]]
+            if live:
+                parents = [parent for found, _ in live for parent in found]
+                results[port] = _Value(path, step, parents, sorted({gap for _, gap in live if gap}))
+        return results
+
+    def _layer(self, layer: Layer, value: _Value, key: str, read: Mapping[str, list[_Value]]) -> _Value | None:
+        constant = {port.name for port in layer.component.ports() if not port.differentiable}
+        value.parents = [parent for port, found in read.items() if port not in constant for parent in found]
+        keys = (join(key, weight.name) for weight in layer.weights if weight.trainable and not weight.frozen)
+        trained = [self.aliases.get(each, each) for each in keys]
+        for owner in trained:
+            if layer.component.overwrites_weights:
+                for earlier in self.saved.pop(owner, ()):
+                    reason = f"backward needs {owner} as it was, and {value.path} then renormalises it in place"
+                    earlier.gaps.append(Gap(reason, "leave max_norm out, or do not share that weight"))
+            # The gradient of a layer's input is computed from its weights.
+            if value.parents:
+                self.saved[owner].append(value)
+        return value if value.parents or trained else None
+
+
+def _tracked(operand: Operand, values: Mapping[Ref, _Value | None]) -> Iterator[_Value]:
+    refs = operand.refs if isinstance(operand, Copies) else [operand] if isinstance(operand, Ref) else []
+    return filter(None, map(values.get, refs))

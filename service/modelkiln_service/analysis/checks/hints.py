@@ -1,0 +1,120 @@
+"""Hints that need the block around a node, which the rule that found the mistake does not see."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+
+from modelkiln_service.analysis.checks.contracts import size_names
+from modelkiln_service.analysis.checks.function_hints import function_hint
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
+from modelkiln_service.analysis.graph.wiring import inputs_of, local_name_hint
+from modelkiln_service.analysis.resolve.definitions import Namespace
+from modelkiln_service.analysis.resolve.path_rules import Rule
+from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.formulas import parse_formula
+from modelkiln_service.spec.model import Node, Value
+from modelkiln_service.spec.respelling import as_substitution, respelled, respelling_hint
+from modelkiln_service.spelling import likely_names
+
+
+def hint_for(
+    problem: Problem,
+    node: Node,
+    overrides: Sequence[Rule],
+    context: AnalysisContext,
+    namespace: Namespace,
+    scope: Scope,
+) -> str:
+    """A better hint than the problem's own, or that one."""
+    is_in_formula = problem.code in (Code.UNKNOWN_NAME, Code.INVALID_FORMULA) and not problem.param
+    if node.expr and is_in_formula and (name := _unspellable_name(context, namespace, node.expr, problem)):
+        return local_name_hint(name)
+    if problem.code is Code.UNKNOWN_NAME:
+        return _whereabouts(context, namespace, problem.actual) or problem.hint
+    if problem.code is Code.DTYPE_MISMATCH and re.search(r"has b?float.*, in `[^`&|~]* \^ [^`&|~]*`", problem.message):
+        return "^ is exclusive or: write ** for a power"
+    written = {"type": node.type, "repeat": node.repeat, "when": node.when, **node.params}
+    written |= {rule.target: rule.value for rule in overrides}
+    if problem.code is Code.UNKNOWN_TYPE:
+        kind = written["type"]
+        is_name = isinstance(kind, str) and (kind in scope.names() or "$" in kind[1:])
+        return (_substitution_hint(str(kind), scope) if is_name else "") or problem.hint
+    if problem.code is Code.INVALID_PARAM and problem.param in written:
+        if problem.param == "when" and respelled(str(written["when"])) == "null":
+            return "write false to skip the node, or leave `when` out"
+        return _value_hint(written[problem.param], scope) or problem.hint
+    return problem.hint
+
+
+def _value_hint(written: Value, scope: Scope) -> str:
+    """For a value that was refused, if it was meant as another."""
+    if isinstance(written, list):
+        hints = ((item, _value_hint(item, scope)) for item in written if isinstance(item, str))
+        return next((f"for {item}, {hint}" for item, hint in hints if hint), "")
+    if not isinstance(written, str):
+        return ""
+    if not written.startswith("$"):
+        return (written not in scope.names() and respelling_hint(written)) or _substitution_hint(written, scope)
+    hint = respelling_hint(scope.find(written[1:])) if written[1:] in scope.names() else ""
+    return hint and f"where {written[1:]} is set, {hint}"
+
+
+def _substitution_hint(text: str, scope: Scope) -> str:
+    """For `width` or `2 * $width`, if it can be worked out as a `$` value."""
+    fixed = as_substitution(text)
+    try:
+        scope.resolve_fixed(fixed, "")
+        tree = parse_formula(fixed[1:], scope.limits).tree
+    except (Problem, AlreadyReported):
+        return ""
+    # Whoever writes 2^10 means a power.
+    return "" if any(isinstance(node, ast.BitXor) for node in ast.walk(tree)) else f"write {fixed}"
+
+
+def _unspellable_name(context: AnalysisContext, namespace: Namespace, formula: str, problem: Problem) -> str:
+    """The node or input, such as `stem/fc`, that a formula fails to name because it is no identifier."""
+    block = namespace.block
+    if not context.can_search(len(block.nodes)):
+        return ""
+    names = [*(each.name for each in inputs_of(block)), *(node.id for node in block.nodes if node.id)]
+    odd = sorted((name for name in names if not name.isidentifier() and not name.isdecimal()), key=len, reverse=True)
+    for name in odd:
+        is_blamed = problem.actual in re.findall(r"\w+", name) if problem.actual else f"reads {name}" in problem.message
+        if is_blamed and name in formula:
+            return name
+    likely = likely_names(problem.actual, names) if odd and problem.actual else []
+    return likely[0] if likely and set(likely) <= set(odd) else ""
+
+
+def _whereabouts(context: AnalysisContext, namespace: Namespace, name: str) -> str:
+    """Where a name that is not defined here is defined, if anywhere."""
+    block = namespace.block
+    if name == "index":
+        return "index counts the copies of a node with `repeat`; hand it to a block as a param"
+    if name.endswith("()"):
+        called = name.removesuffix("()")
+        if context.can_search(len(block.nodes)) and any(called == node.id for node in block.nodes):
+            return f"{called} is a node, and stands for its output: wire it with `inputs`, or reuse it with `share`"
+        return function_hint(called)
+    if spelling := respelled(name):
+        return f"write {spelling}" + (", or put it in quotes if it is text" if name.isidentifier() else "")
+    if not context.can_search(len(block.nodes)):
+        return ""
+    if any(name == each.name for each in inputs_of(block)) or any(name == node.id for node in block.nodes):
+        return f"{name} is a tensor, which only a formula (`expr`) can read"
+    for node in block.nodes:
+        if node.expect and name in size_names(node.expect):
+            return f"the `expect` of {node.id or 'a later node'} binds {name}, and that node depends on this one"
+    if any(name in size_names(each) for each in block.outputs):
+        return f"the outputs bind {name} only after every node: name it in an input's shape, or in an `expect`"
+    outer = namespace.parent
+    while outer:
+        if any(name == param.name for param in outer.block.params):
+            return f"{name} is a param of {outer.block.name}: declare it in {block.name} too, and pass it on"
+        if any(name in size_names(each) for each in outer.block.inputs):
+            return f"each block names its own sizes: give {block.name} an input with {name} in its shape"
+        outer = outer.parent
+    return ""

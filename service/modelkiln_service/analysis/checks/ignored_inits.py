@@ -1,0 +1,43 @@
+"""Warns of an init that matches a tied or shared key, since the owner of a tensor decides how it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.diagnostics import Code
+from modelkiln_service.plan.model import Layer, Plan, Step, join
+
+
+def warn_of_passed_over_inits(context: AnalysisContext, plan: Plan) -> None:
+    keys = [key.split(".") for key in {*plan.aliases, *plan.aliases.values()}]
+    prefixes = {".".join(parts[: end + 1]) for parts in keys for end in range(len(parts))}
+    steps = list(_steps(plan.root.steps, "", "", prefixes))
+    found = {
+        join(key, weight.name): (path, weight.initialiser, step.operation.rules.get(weight.name))
+        for path, key, step in steps
+        if isinstance(step.operation, Layer)
+        for weight in step.operation.weights
+    }
+    # An init on the very node that has the tie or the share was warned of where those were resolved.
+    warned = {step.node.origin.at("init", name) for _, _, step in steps for name in _already_warned(step)}
+    for alias, owner in plan.aliases.items():
+        path, initialiser, rule = found[alias]
+        if rule and not rule.is_borrowed and rule.origin not in warned and initialiser != found[owner][1]:
+            warned.add(rule.origin)
+            message = f"the init of {rule.key} passes over {alias}, which is {owner} and starts as that does"
+            hint = f"give {owner} the init, or keep {alias} out of this one"
+            context.report(rule.origin, Code.SUSPICIOUS_INIT, message, node=path, hint=hint)
+
+
+def _already_warned(step: Step) -> Iterator[str]:
+    node = step.node
+    return (name for name in node.init or () if node.share or name in (node.tie or ()))
+
+
+def _steps(steps: Sequence[Step], path: str, key: str, prefixes: Set[str]) -> Iterator[tuple[str, str, Step]]:
+    """The steps whose keys are among the prefixes, each after its path and its key."""
+    for step in steps:
+        if (inner := join(key, step.attribute)) in prefixes:
+            yield join(path, step.id), inner, step
+            yield from _steps(step.contents, join(path, step.id), inner, prefixes)

@@ -1,0 +1,1 @@
+"""The structure of a graph: its edges, ports, attribute names and shared weights."""

@@ -1,0 +1,58 @@
+"""A spec's default ids, inputs and outputs, worked out for the tools that edit it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.graph.skipped_nodes import ports_if_it_ran
+from modelkiln_service.analysis.graph.wiring import Link, WiredNode, wire
+from modelkiln_service.analysis.resolve import definitions
+from modelkiln_service.analysis.resolve.definitions import Namespace, library_namespace
+from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.limits import Limits
+from modelkiln_service.registry import Registry
+from modelkiln_service.shapes import DType
+from modelkiln_service.spec.literals import unique_name
+from modelkiln_service.spec.model import ModelSpec
+
+
+class BlockWiring(NamedTuple):
+    block: str
+    """Empty for the model."""
+    nodes: dict[str, list[Link]]
+    """By id, in written order."""
+    outputs: list[Link]
+
+
+def resolved_wiring(spec: ModelSpec, registry: Registry, limits: Limits) -> Iterator[BlockWiring]:
+    """Of a valid model, and of each block at its top level. An unused block may be broken, and is then left out."""
+    context = AnalysisContext(registry, limits, DType.FLOAT32)
+    libraries = [library_namespace(context, each) for each in spec.libraries]
+    model = context.model = Namespace(spec, Scope(limits, context.constraints), libraries=libraries)
+    for name, namespace in {"": model, **model.children}.items():
+        wiring = wire(context, namespace.block, name, partial(definitions.takes_no_input, context, namespace))
+        if not wiring.broken:
+            nodes = {wired.id: _inputs(context, namespace, wired) for wired in wiring.written}
+            yield BlockWiring(name, nodes, [link._replace(port=output.name) for output, link in wiring.outputs])
+
+
+def _inputs(context: AnalysisContext, namespace: Namespace, wired: WiredNode) -> list[Link]:
+    if wired.formula:
+        # A formula that names no tensor hands on the node before it when it is skipped.
+        if wired.first_operand and wired.first_operand not in wired.formula.names:
+            return [Link(wired.first_operand, port=unique_name("x", wired.formula.names))]
+        return wired.links
+    if len(wired.links) < 2:
+        return wired.links
+    assert context.model
+    params = {param.name: param for param in (*context.model.block.params, *namespace.block.params)}
+    ports = ports_if_it_ran(
+        context, namespace, Scope(context.limits, context.constraints, declared=params), wired.node.type
+    )
+    named = {link.port for link in wired.links}
+    first_port = ports[0] if ports and ports[0] in named else None
+    # Wires without a port keep their order, which says what they feed.
+    return sorted(wired.links, key=lambda link: link.port != first_port) if named <= {None, *ports} else wired.links

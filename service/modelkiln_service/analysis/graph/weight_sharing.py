@@ -1,0 +1,255 @@
+"""`tie` makes two parameters one, and `share` two modules. Either way one key owns the tensor and the rest alias it."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelkiln_service import code
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
+from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.catalog.component import Call
+from modelkiln_service.catalog.initialisers import Weight
+from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.plan.model import Expression, Graph, Layer, Placed, Repeat, Step, Tie, join, place
+from modelkiln_service.shapes import format_shape
+from modelkiln_service.spec.model import Node
+
+_LOCAL = "./"
+
+
+def with_share_resolved(node: Node, scope: Scope) -> Node:
+    if not node.share or not node.share.startswith("$"):
+        return node
+    name = scope.resolve_fixed(node.share, "share")
+    if name is not None and type(name) not in (str, int):
+        raise Problem(Code.INVALID_SHARING, f"has share {name!r:.80}, which should be a name, a number or null")
+    return node._replace(share=None if name is None else str(name))
+
+
+def tie_targets(node: Node, scope: Scope) -> dict[str, str]:
+    """A node's `tie`, without the parameters whose target works out as null."""
+    targets = {name: scope.resolve_fixed(target, "tie") for name, target in (node.tie or {}).items()}
+    for name, target in targets.items():
+        if not isinstance(target, str | None):
+            raise Problem(Code.INVALID_SHARING, f"ties {name} to {target!r:.80}, which should be a path or null")
+    return {name: target for name, target in targets.items() if target is not None}
+
+
+def resolve_ties(step: Step, targets: Mapping[str, str], steps: Sequence[Step]) -> tuple[Tie, ...]:
+    """A step's ties, as keys within its graph."""
+    ties = []
+    is_repeat = isinstance(step.operation, Repeat)
+    prefixes = [join(step.id, copy.id) for copy in step.contents if copy.node.tie] if is_repeat else [step.id]
+    for name, target in targets.items():
+        target_key, target_weight = _find_weight(steps, target, besides=step)
+        for prefix in prefixes:
+            # The one tensor of a Parameter or Buffer has no name, and is called `weight` here.
+            own = _search([step], prefix) if name == "weight" else None
+            key, weight = own or _find_weight([step], join(prefix, name))
+            if key == target_key and not is_repeat:
+                raise Problem(Code.INVALID_SHARING, f"ties {name} to itself")
+            if _outline(weight) != _outline(target_weight):
+                expected, actual = _outline(target_weight), _outline(weight)
+                message = f"ties {name}, a {actual}, to {target}, a {expected}"
+                is_transposed = weight.shape == target_weight.shape[::-1] != target_weight.shape
+                hint = (
+                    "for the transpose, tie a Parameter node to it, and multiply in a formula" if is_transposed else ""
+                )
+                raise Problem(Code.INVALID_SHARING, message, hint, expected=expected, actual=actual)
+            ties.append(Tie(key, target_key, weight))
+    return tuple(ties)
+
+
+def _outline(weight: Weight) -> str:
+    return f"{weight.dtype or ''}{format_shape(weight.shape)} {'parameter' if weight.trainable else 'buffer'}"
+
+
+def _find_weight(steps: Sequence[Step], path: str, besides: Step | None = None) -> tuple[str, Weight]:
+    if found := _search(steps, path):
+        return found
+    paths = (join(placed, weight.name) for step in steps if step is not besides for placed, _, weight in _weights(step))
+    known = [known for known, _ in zip(paths, range(2000), strict=False)]
+    hint = suggest(path, known) or "a path starts at the enclosing block; tie across blocks on the node that holds both"
+    raise Problem(Code.INVALID_SHARING, f"has a tie with {path}, which is no parameter here", hint)
+
+
+def _search(steps: Sequence[Step], path: str) -> tuple[str, Weight] | None:
+    for step in steps:
+        for name in (step.id, step.attribute):
+            if f"{path}.".startswith(f"{name}."):
+                rest = path[len(name) + 1 :]
+                if step.operation is None:
+                    raise AlreadyReported
+                for weight in step.operation.weights if isinstance(step.operation, Layer) else ():
+                    if rest == weight.name or rest in weight.aliases:
+                        return join(step.attribute, weight.name), weight
+                if found := _search(step.contents, rest):
+                    return join(step.attribute, found[0]), found[1]
+    return None
+
+
+def _holders(step: Step, key: str = "") -> list[Placed]:
+    """The layers within a step that have weights."""
+    return [each for each in place(step, "", key) if isinstance(each.operation, Layer) and each.operation.weights]
+
+
+def _code(step: Step) -> object:
+    """How a block's `forward` runs the step. That may follow its inputs' types, as the pieces of a Split do."""
+    operation = step.operation
+    if isinstance(operation, Expression):
+        return ast.dump(operation.formula.code), tuple(operation.outputs)
+    if not isinstance(operation, Layer):
+        return None
+    arguments = {port: code.literal(port) for port in operation.inputs}
+    call = operation.component.call(Call(code.name("layer"), arguments, operation.inputs, operation.wanted))
+    return ast.dump(call), operation.component.layout(operation.outputs)
+
+
+def _weights(step: Step, key: str = "") -> Iterator[tuple[str, str, Weight]]:
+    """With the path and the key of the node that holds each."""
+    for placed in place(step, "", key):
+        for weight in placed.operation.weights if isinstance(placed.operation, Layer) else ():
+            yield placed.path, placed.key, weight
+
+
+@dataclass
+class Links:
+    """All the sharing in a model, by key."""
+
+    shared: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    saved_parameters: int = 0
+    saved_bytes: int = 0
+
+
+def link(context: AnalysisContext, root: Graph) -> Links:
+    linker = _Linker(context)
+    linker.visit(root.steps, "", "")
+    return linker.finish()
+
+
+class _Linker:
+    def __init__(self, context: AnalysisContext) -> None:
+        self.context = context
+        self.links = Links()
+        self.owners: dict[tuple[str, str], tuple[str, str, Step]] = {}
+        self.ties: list[tuple[Tie, str, Node]] = []
+        """Each with the path of its node."""
+        self.signatures: dict[int, int] = {}
+        self.distinct: dict[str, int] = {}
+
+    def visit(self, steps: Sequence[Step], path: str, key: str, block_key: str | None = None) -> None:
+        block_key = key if block_key is None else block_key
+        for step in steps:
+            if step.operation is None:
+                continue
+            for alias, target, weight in step.ties:
+                self.ties.append((Tie(join(key, alias), join(key, target), weight), join(path, step.id), step.node))
+            is_repeat = isinstance(step.operation, Repeat)
+            if step.node.share and not is_repeat and self._share(step, step.node.share, path, key, block_key):
+                continue
+            if step.operation.totals.has_links:
+                self.visit(step.contents, join(path, step.id), join(key, step.attribute), key if is_repeat else None)
+
+    def _share(self, step: Step, name: str, path: str, key: str, block_key: str) -> bool:
+        """Whether another step already owns this module."""
+        identity = (block_key if name.startswith(_LOCAL) else "", name)
+        owner_path, owner_key, owner = self.owners.setdefault(identity, (join(path, step.id), key, step))
+        if (owner_key, owner.attribute) == (key, step.attribute):
+            return False
+        ours, theirs = _holders(step, key), _holders(owner, owner_key)
+        if self._signature(step) == self._signature(owner):
+            pairs = {join(key, step.attribute): join(owner_key, owner.attribute)} if ours else {}
+        elif self._differ_only_in_code(step, owner):
+            pairs = {mine.key: other.key for mine, other in zip(ours, theirs, strict=True)}
+        else:
+            path = join(path, step.id)
+            message = f"shares {name} with {owner_path}, and they differ in type or params"
+            hint = "sizes that follow from the input must be equal too"
+            origin = step.node.origin.at("share")
+            self.context.report(origin, Code.INVALID_SHARING, message, about=f"node {path}", node=path, hint=hint)
+            return True
+        self.links.shared |= pairs
+        starts_alike = True
+        for (_, alias, weight), (_, target, kept) in zip(_weights(step, key), _weights(owner, owner_key), strict=True):
+            self._join(join(alias, weight.name), join(target, weight.name), weight)
+            starts_alike &= weight.initialiser == kept.initialiser
+        if step.node.init and not starts_alike:
+            path, origin = join(path, step.id), step.node.origin.at("init")
+            message = f"has an init, and shares {name} with {owner_path}, whose first values it takes"
+            hint = f"give {owner_path} the init"
+            self.context.report(origin, Code.SUSPICIOUS_PARAM, message, about=f"node {path}", node=path, hint=hint)
+        return True
+
+    def _differ_only_in_code(self, step: Step, other: Step) -> bool:
+        """Whether they are two classes around the same layers: uses of one block with other sizes or formulas."""
+        first, second = step.operation, other.operation
+        if not (isinstance(first, Graph) and isinstance(second, Graph) and first.name == second.name):
+            return False
+        # A layer without weights may follow a size, but not a param: that would be a different module.
+        weightless = first.params != second.params
+        return self._layers(step, weightless) == self._layers(other, weightless)
+
+    def _layers(self, step: Step, weightless: bool) -> list[tuple[str, int]]:
+        inner = (placed for each in step.contents for placed in (place(each) if weightless else _holders(each)))
+        return [(each.key, self._signature(each.step)) for each in inner if isinstance(each.operation, Layer)]
+
+    def _signature(self, step: Step) -> int:
+        """Equal for steps that one module can serve."""
+        operation = step.operation
+        if id(operation) not in self.signatures:
+            described: object = [
+                (inner.attribute, inner.inputs, self._signature(inner), _code(inner)) for inner in step.contents
+            ]
+            if isinstance(operation, Layer):
+                # Params that go into each call, such as `is_causal`, are no part of the module.
+                made = operation.component.constructor(self.context.dtype)
+                described = operation.component.type_name(), ast.dump(made) if made else operation.component.params()
+            elif isinstance(operation, Expression):
+                described = operation.formula.text
+            elif isinstance(operation, Graph):
+                described = described, operation.results, [(n, t.optional) for n, t in operation.inputs.items()]
+            self.signatures[id(operation)] = self.distinct.setdefault(repr(described), len(self.distinct))
+        return self.signatures[id(operation)]
+
+    def _owner(self, key: str) -> str:
+        passed = []
+        while key in self.links.aliases:
+            passed.append(key)
+            key = self.links.aliases[key]
+        self.links.aliases.update(dict.fromkeys(passed, key))
+        return key
+
+    def _join(self, alias: str, target: str, weight: Weight) -> None:
+        alias, target = self._owner(alias), self._owner(target)
+        if alias != target:
+            self.links.aliases[alias] = target
+            self.links.saved_parameters += math.prod(weight.shape) * weight.trainable
+            self.links.saved_bytes += math.prod(weight.shape) * (weight.dtype or self.context.dtype).size_bytes
+
+    def _report_circles(self) -> None:
+        """Ties that lead back to where they started leave no key to own the tensor."""
+        unvisited = {tie.alias: (tie.target, path, node) for tie, path, node in self.ties if tie.alias != tie.target}
+        for start in list(unvisited):
+            trail, key = {}, start
+            while key in unvisited:
+                trail[key] = unvisited.pop(key)
+                key = trail[key][0]
+            if key in trail:
+                _, path, node = trail[key]
+                circle = [*list(trail)[list(trail).index(key) :][:12], key]
+                message = f"is on a circle of ties: {' -> '.join(circle)}"
+                hint = "remove one of them: the target of a tie owns the tensor"
+                origin = node.origin.at("tie")
+                self.context.report(origin, Code.INVALID_SHARING, message, about=f"node {path}", node=path, hint=hint)
+
+    def finish(self) -> Links:
+        # Ties come last, so that no owner is left inside a module that another replaces.
+        for tie, _, _ in self.ties:
+            self._join(*tie)
+        self._report_circles()
+        self.links.aliases = {key: self._owner(key) for key in list(self.links.aliases)}
+        return self.links

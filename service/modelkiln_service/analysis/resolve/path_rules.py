@@ -1,0 +1,118 @@
+"""Overrides and initialiser patterns: rules that find their nodes by path.
+
+A rule travels down the model with what is left of its pattern, and is dropped where it can no longer match. Uses of a
+block that the same rules reach are therefore still equal, and are still analysed once.
+
+In a pattern, `*` alone stands for one or more parts of a path, `**` for any number, and `@Type` for a node of that
+type at any depth. Within a part, `*` and `?` are as in file names.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, TypeAlias
+
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
+from modelkiln_service.analysis.resolve.initialisers import read_scheme
+from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.diagnostics import Origin, Problem
+from modelkiln_service.spec.model import Value
+
+_ANY_PARTS = "**"
+_SEPARATORS = re.compile(r"[./]")
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    kind: Literal["override", "init"]
+    key: str
+    origin: Origin
+    value: Value = field(compare=False)
+    """For an init, its Scheme."""
+    value_text: str = ""
+    """Stands in for `value`, which cannot be hashed."""
+    is_borrowed: bool = False
+
+    @property
+    def is_pattern(self) -> bool:
+        return any(mark in self.key for mark in "*?@")
+
+    @property
+    def target(self) -> str:
+        """What an override sets: a param, `type`, `repeat` or `when`."""
+        return self.key.rpartition(".")[2]
+
+    @property
+    def sets_param(self) -> bool:
+        return self.target not in ("type", "repeat", "when") or self.key.endswith(f".params.{self.target}")
+
+
+class PathRule(NamedTuple):
+    rest: tuple[str, ...]
+    rule: Rule
+
+
+PathRules: TypeAlias = tuple[PathRule, ...]
+
+
+def start(rule: Rule) -> PathRule:
+    path = rule.key if rule.kind == "init" else rule.key.rpartition(".")[0].removesuffix(".params")
+    parts: list[str] = []
+    for part in _SEPARATORS.split(path) if path else ():
+        parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
+    return PathRule(tuple(parts), rule)
+
+
+def start_inits(context: AnalysisContext, inits: Mapping[str, Value], origin: Origin, scope: Scope) -> PathRules:
+    """The rules of one `init`. Those that are wrong are reported, and left out."""
+    path_rules = []
+    for key, written in inits.items():
+        try:
+            scheme = read_scheme(scope.resolve_fixed(written, "init"))
+        except Problem as problem:
+            about = f"the init of {key or 'this node'}"
+            context.report(origin.at(key), problem.code, problem.message, about=about, hint=problem.hint)
+        except AlreadyReported:
+            pass
+        else:
+            rule = Rule("init", key, origin.at(key), scheme, repr(scheme), is_borrowed=context.borrowed_at is not None)
+            context.rules.setdefault(rule, False)
+            path_rules.append(start(rule))
+    return tuple(path_rules)
+
+
+def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
+    """What is left of each pattern after an id, a copy's number or a weight's name."""
+    if not path_rules or not name:
+        return path_rules
+    *outer, last = _SEPARATORS.split(name)
+    for part, part_type in (*((part, "") for part in outer), (last, type_name)):
+        path_rules = tuple(
+            dict.fromkeys(
+                PathRule(r, path_rule.rule) for path_rule in path_rules for r in _after(path_rule.rest, part, part_type)
+            )
+        )
+    return path_rules
+
+
+def arrived(path_rules: Iterable[PathRule], kind: str) -> list[Rule]:
+    """The rules whose pattern ends here, in order."""
+    ended = (
+        path_rule.rule
+        for path_rule in path_rules
+        if path_rule.rule.kind == kind and all(part == _ANY_PARTS for part in path_rule.rest)
+    )
+    return list(dict.fromkeys(ended))
+
+
+def _after(pattern: tuple[str, ...], part: str, type_name: str) -> Iterator[tuple[str, ...]]:
+    while pattern and pattern[0] == _ANY_PARTS:
+        yield pattern
+        pattern = pattern[1:]
+    if pattern:
+        head = pattern[0]
+        if head[1:] == type_name != "" if head.startswith("@") else head == part or fnmatchcase(part, head):
+            yield pattern[1:]

@@ -1,0 +1,46 @@
+"""Effects: what makes running a node twice, or in another order, differ from running it once."""
+
+from __future__ import annotations
+
+import ast
+
+from modelkiln_service.plan.model import Expression, Layer
+
+# Layers that draw random numbers, by the start of their name. Tests hold both tables to torch's generator.
+_RANDOM_LAYERS = ("Dropout", "AlphaDropout", "FeatureAlphaDropout", "RReLU", "FractionalMaxPool")
+
+# Functions that do: always, or unless the argument with this position and name is 0, which it may be by default.
+_RANDOM_FUNCTIONS: dict[str, tuple[int, str, float] | None] = {
+    **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "bernoulli", "gumbel_softmax")),
+    "dropout": (1, "p", 0.5),
+    "scaled_dot_product_attention": (4, "dropout_p", 0.0),
+}
+
+
+def may_draw(operation: Layer | Expression) -> bool:
+    """Whether it may use torch's generator. Nothing is known of a plugin, so it may."""
+    if isinstance(operation, Expression):
+        text = operation.formula.text
+        return any(name in text for name in _RANDOM_FUNCTIONS) and any(map(_is_draw, ast.walk(ast.parse(text))))
+    layer = operation.component
+    if layer.type_name().startswith(_RANDOM_LAYERS) and getattr(layer, "p", None) != 0:
+        return True
+    return layer.plugin() is not None or bool(getattr(layer, "dropout", 0))
+
+
+def updated_weights(layer: Layer) -> list[str]:
+    """Those that a call changes: running statistics, and a table that is renormalised."""
+    renormalises = getattr(layer.component, "max_norm", None) is not None
+    return [weight.name for weight in layer.weights if layer.inputs and (renormalises or not weight.trainable)]
+
+
+def _is_draw(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name(name), arguments, keywords) if name in _RANDOM_FUNCTIONS:
+            if (switch := _RANDOM_FUNCTIONS[name]) is None:
+                return True
+            position, keyword, default = switch
+            named = [each.value for each in keywords if each.arg == keyword]
+            probability = [*arguments[position:], *named, ast.Constant(default)][0]
+            return not (isinstance(probability, ast.Constant) and probability.value == 0)
+    return False

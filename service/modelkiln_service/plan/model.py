@@ -1,0 +1,280 @@
+"""The Plan: a spec with everything worked out, and all that later stages need.
+
+It is a tree of graphs, in which equal uses of a block are one object: thirty equal layers are analysed, and written
+out, once. `Plan.walk` and `Plan.tensors` give the expanded view.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from modelkiln_service.catalog.component import Component, Plugin
+from modelkiln_service.catalog.initialisers import Constructed, Weight
+from modelkiln_service.shapes import Constraints, DType, TensorType
+from modelkiln_service.shapes.costs import Cost, add_up, rewrite
+from modelkiln_service.spec.model import Contract, Node
+
+if TYPE_CHECKING:
+    from modelkiln_service.analysis.resolve.initialisers import Scheme
+    from modelkiln_service.analysis.resolve.path_rules import Rule
+    from modelkiln_service.formulas import Formula
+
+
+class Ref(NamedTuple):
+    """A value within a graph."""
+
+    node: str
+    """A step's id, or an input's name."""
+    port: str = ""
+    """Empty for an input."""
+    copy: int | None = None
+    """Which copy, if the step is a repeat."""
+
+
+class Copies(NamedTuple):
+    """One output of every copy of a repeat, or every piece of one step, as a list."""
+
+    refs: tuple[Ref, ...]
+
+
+class SizeOf(NamedTuple):
+    """A size that is only known at run time, and where to read it."""
+
+    ref: Ref
+    axis: int
+    name: str
+
+
+Operand: TypeAlias = Ref | Copies | SizeOf
+Outputs: TypeAlias = Mapping[str, TensorType]
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """Sums over an operation and all within it, before anything is shared or tied."""
+
+    nodes: int = 1
+    parameters: int = 0
+    weight_bytes: int = 0
+    macs: Cost = 0
+    has_links: bool = False
+    """Whether anything within is shared or tied."""
+    depth: int = 0
+    """How deep blocks nest within."""
+    has_gaps: bool = False
+    """Whether anything within may break backward."""
+    has_frozen: bool = False
+    """Whether any parameter within is frozen."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    component: Component
+    inputs: Mapping[str, TensorType]
+    wanted: frozenset[str]
+    outputs: Outputs
+    weights: tuple[Weight, ...]
+    totals: Totals
+    schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    """The weights whose initialiser the spec chose, by name."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    """What chose each of those."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Expression:
+    formula: Formula
+    outputs: Outputs
+    totals: Totals
+
+    @property
+    def has_pieces(self) -> bool:
+        """Whether it gives a sequence of tensors, which may be a sequence of one."""
+        return not isinstance(self.formula.type, TensorType)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Repeat:
+    copies: tuple[Step, ...]
+    """Their ids are "0", "1", ...; their inputs are values of the graph that holds the repeat."""
+    outputs: Outputs
+    totals: Totals
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    """One block, for one set of params and input types."""
+
+    name: str
+    params: Mapping[str, Any]
+    inputs: Mapping[str, TensorType]
+    """Without the optional inputs that are not wired."""
+    steps: tuple[Step, ...]
+    """In running order. A node that hands its input on has no step."""
+    results: Mapping[str, Ref]
+    outputs: Outputs
+    totals: Totals
+    contracts: Mapping[str, Contract] = field(default_factory=dict)
+    """As written, by input or output name."""
+    failed: bool = False
+    ports: tuple[str, ...] = ()
+    """The names of `outputs`, and of those that are left out of it because they are always None, in written order."""
+    is_root: bool = False
+
+
+Operation: TypeAlias = Layer | Expression | Repeat | Graph
+
+
+class Tie(NamedTuple):
+    """Two keys, from the enclosing graph, that are one tensor."""
+
+    alias: str
+    target: str
+    weight: Weight
+
+
+class Step(NamedTuple):
+    id: str
+    attribute: str
+    """Its part of a state-dict key, which has dots where the id nests."""
+    operation: Operation | None
+    """None, or a failed graph, only in the plan of an invalid spec."""
+    inputs: Mapping[str, Operand]
+    """By port. A formula's ports are its `operands`."""
+    node: Node
+    ties: tuple[Tie, ...] = ()
+
+    @property
+    def contents(self) -> tuple[Step, ...]:
+        if isinstance(self.operation, Graph):
+            return self.operation.steps
+        return self.operation.copies if isinstance(self.operation, Repeat) else ()
+
+
+class Placed(NamedTuple):
+    """One node of the expanded model."""
+
+    path: str
+    """By ids, as diagnostics name it."""
+    key: str
+    """By attributes, as the state dict names it."""
+    operation: Layer | Expression
+    step: Step
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A parameter or buffer of the model. It is stored once, however many keys it has."""
+
+    name: str
+    dtype: DType
+    weight: Weight
+    aliases: tuple[str, ...]
+    owner: Placed
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.weight.shape) * self.dtype.size_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    name: str
+    """For people; it must not reach any artifact."""
+    root: Graph
+    dtype: DType
+    constraints: Constraints
+    inputs: Mapping[str, TensorType]
+    outputs: Outputs
+    """Like `inputs`, simplified by the constraints."""
+    parameter_count: int
+    weight_bytes: int
+    shared: Mapping[str, str]
+    """Modules that are another module, by key."""
+    aliases: Mapping[str, str]
+    """State-dict keys that are another key's tensor, through `share` or `tie`."""
+    check_inputs: bool
+    sizes: Constraints
+    """The constraints, with any values that the request gave for the symbols. `sizes.simplify` is for reports."""
+
+    @property
+    def macs(self) -> Cost:
+        return rewrite(self.root.totals.macs, self.sizes.simplify, self.sizes)
+
+    @property
+    def frozen_parameter_count(self) -> int:
+        frozen = (tensor for tensor in self.tensors if tensor.weight.frozen) if self.root.totals.has_frozen else ()
+        return sum(math.prod(tensor.weight.shape) for tensor in frozen)
+
+    def walk(self) -> Iterator[Placed]:
+        """Every layer and formula, in running order."""
+        for step in self.root.steps:
+            yield from place(step)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        owned: dict[str, tuple[Weight, Placed]] = {}
+        aliases: dict[str, list[str]] = {}
+        for placed in self.walk():
+            for weight in placed.operation.weights if isinstance(placed.operation, Layer) else ():
+                key = join(placed.key, weight.name)
+                owner = self.aliases.get(key, key)
+                aliases.setdefault(owner, []).extend([key, *(join(placed.key, name) for name in weight.aliases)])
+                if owner == key:
+                    owned[key] = weight, placed
+        return tuple(
+            Tensor(key, weight.dtype or self.dtype, weight, tuple(k for k in aliases[key] if k != key), placed)
+            for key, (weight, placed) in owned.items()
+        )
+
+    @cached_property
+    def renamed(self) -> Mapping[str, str]:
+        """The keys of nodes whose ids could not be attributes, by path."""
+        keeping = (placed for placed in self.walk() if isinstance(placed.operation, Layer))
+        return {p.path: p.key for p in keeping if p.path.replace("/", ".") != p.key or "." in p.step.id}
+
+    @cached_property
+    def plugins(self) -> tuple[Plugin, ...]:
+        used = (p.operation.component.plugin() for p in self.walk() if isinstance(p.operation, Layer))
+        return tuple(sorted({plugin for plugin in used if plugin}))
+
+    @property
+    def portable(self) -> bool:
+        return not any(isinstance(tensor.weight.initialiser, Constructed) for tensor in self.tensors)
+
+
+def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:
+    """The layers and formulas within a step whose parent has this path and key."""
+    path, key = join(path, step.id), join(key, step.attribute)
+    if isinstance(step.operation, Layer | Expression):
+        yield Placed(path, key, step.operation, step)
+    for inner in step.contents:
+        yield from place(inner, path, key)
+
+
+def total(steps: Sequence[Step]) -> Totals:
+    nodes, parameters, weight_bytes, depth = 1, 0, 0, 0
+    has_links = any(step.ties or step.node.share for step in steps)
+    has_gaps = has_frozen = False
+    macs: Counter[Cost] = Counter()
+    for operation, count in Counter([step.operation for step in steps]).items():
+        if operation is not None:
+            part = operation.totals
+            nodes += count * part.nodes
+            parameters += count * part.parameters
+            weight_bytes += count * part.weight_bytes
+            macs[part.macs] += count
+            has_links = has_links or part.has_links
+            has_gaps = has_gaps or part.has_gaps
+            has_frozen = has_frozen or part.has_frozen
+            depth = max(depth, part.depth)
+    return Totals(nodes, parameters, weight_bytes, add_up(macs), has_links, depth, has_gaps, has_frozen)
+
+
+def join(outer: str, inner: str) -> str:
+    return f"{outer}.{inner}" if outer and inner else outer or inner

@@ -1,0 +1,1 @@
+"""Plugin libraries: finding them on disk, and indexing what they define."""

@@ -1,0 +1,172 @@
+"""The operator's libraries, as last seen on disk.
+
+A library's Python is imported once for each fingerprint, by a process of its own that writes down what it found. A
+library that raises, hangs or crashes there is set aside, and this process never imports it.
+"""
+
+from __future__ import annotations
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
+from modelkiln_service.limits import Limits
+from modelkiln_service.registry import installed
+from modelkiln_service.registry.libraries import discovery
+from modelkiln_service.registry.libraries.discovery import Location
+from modelkiln_service.registry.probe_cache import ProbeCache, digest
+from modelkiln_service.registry.records import ComponentRecord
+from modelkiln_service.registry.roles import ROLES
+from modelkiln_service.spec.document import Document
+from modelkiln_service.spec.model import ModelSpec
+from modelkiln_service.spec.reading import read_library, read_model
+
+# A hang or a crash may have been the machine's fault, so it is not held against a library for ever.
+_RETRY_SECONDS = 600
+
+
+class LibraryStatus(NamedTuple):
+    name: str
+    fingerprint: str
+    error: str
+    """Why it is set aside; empty if it works."""
+    component_count: int
+
+
+@dataclass(eq=False)
+class Library:
+    location: Location
+    fingerprint: str
+    error: str = ""
+    entries: list[ComponentRecord] = field(default_factory=list)
+    factories: frozenset[str] = frozenset()
+    """Its nn.Module classes, as `module:name`."""
+
+    @property
+    def status(self) -> LibraryStatus:
+        return LibraryStatus(self.location.name, self.fingerprint, self.error, 0 if self.error else len(self.entries))
+
+    def mentions(self, name: str) -> bool:
+        """Whether it would probably define this name, which cannot be known for sure of a library that is set aside."""
+        if any(entry.name == name for entry in self.entries):
+            return True
+        return bool(name) and any(quoted in self._text for quoted in (f'"{name}"', f"'{name}'", f"\n  {name}:"))
+
+    def problem(self) -> Problem:
+        message = f"needs the library {self.location.name}, which is set aside: {self.error}"
+        return Problem(Code.PLUGIN_FAILED, message, "it is picked up again as soon as the operator mends it")
+
+    @cached_property
+    def _text(self) -> str:
+        texts = []
+        for path in map(Path, discovery.files(self.location)):
+            if path.suffix in (".py", *discovery.SPEC_SUFFIXES):
+                with suppress(OSError):
+                    texts.append(path.read_text(encoding="utf-8", errors="replace"))
+        return "\n".join(texts)
+
+
+def cached_index(answers: ProbeCache, library: Library, timeout_seconds: float) -> Mapping[str, Any] | None:
+    """What the indexer found. A failure counts only until packages change, since one of them may have been missing."""
+    if not library.location.modules:
+        return {"layers": [], "factories": []}
+    index: Mapping[str, Any] | None = answers.get(_question(library))
+    if index and "error" in index and _has_lapsed(index, timeout_seconds):
+        answers.forget(_question(library))
+        return None
+    return index
+
+
+def build_index(answers: ProbeCache, library: Library, timeout_seconds: float) -> None:
+    location = library.location
+    with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+b") as log:
+        result = Path(scratch) / "index.json"
+        order = {
+            "path": [entry for entry in sys.path if entry],
+            "modules": location.modules,
+            "roots": [str(root) for root in location.roots],
+            "is_folder": location.is_folder,
+            "result": str(result),
+            "timeout_seconds": timeout_seconds,
+        }
+        command = [sys.executable, "-P", "-m", f"{__package__}.indexer", json.dumps(order)]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        failure = _wait(process, timeout_seconds)
+        if result.exists():
+            index = json.loads(result.read_bytes())
+        else:
+            log.seek(0)
+            output_tail = log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+            index = {"error": f"{failure}: {output_tail}" if output_tail else failure}
+            index |= {"retry_at": time.time() + _RETRY_SECONDS, "timeout_seconds": timeout_seconds}
+    answers.put(_question(library), index | {"environment": digest(installed.environment())})
+
+
+def spec_entries(location: Location) -> Iterator[ComponentRecord]:
+    """The blocks of its library files, and its presets. Other YAML files are none of our business."""
+    for path in map(Path, discovery.files(location)):
+        if path.suffix not in discovery.SPEC_SUFFIXES:
+            continue
+        try:
+            document = Document(path.name, path.read_bytes())
+            if discovery.is_preset(path):
+                yield ComponentRecord(path.stem, _read_preset(document), origin=location.name)
+            elif discovery.is_block_library(path, document.content):
+                yield from _blocks_in(document, location.name)
+        except OSError as error:
+            raise ValueError(f"{path.name} cannot be read: {error.strerror}") from None
+        except DiagnosticError as error:
+            raise ValueError(_first(error.diagnostics)) from None
+
+
+def _read_preset(document: Document) -> ModelSpec:
+    reading = read_model(document, Limits())
+    if errors := [diagnostic for diagnostic in reading.diagnostics if diagnostic.is_error]:
+        raise DiagnosticError(*errors)
+    return reading.spec
+
+
+def _blocks_in(document: Document, origin: str) -> Iterator[ComponentRecord]:
+    library = read_library(document, Limits())
+    for block in library.blocks:
+        if block.role and block.role not in ROLES:
+            raise ValueError(f"{document.name}: {block.name} has the role {block.role}, which does not exist")
+        if not block.name.startswith("_"):
+            yield ComponentRecord(block.name, block, block.role, origin=origin, library=library)
+
+
+def _first(diagnostics: tuple[Diagnostic, ...]) -> str:
+    return f"{diagnostics[0].file}:{diagnostics[0].line}: {diagnostics[0].message}"
+
+
+def _wait(process: subprocess.Popen[bytes], timeout_seconds: float) -> str:
+    """Ends the process, and says what went wrong should it have left no index."""
+    try:
+        status = process.wait(timeout_seconds)
+    except subprocess.TimeoutExpired:
+        return f"importing it took more than {timeout_seconds:g} seconds"
+    finally:
+        process.kill()
+        process.wait()
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    return f"importing it ended the process ({how})"
+
+
+def _has_lapsed(failure: Mapping[str, Any], timeout_seconds: float) -> bool:
+    expired: bool = time.time() > failure.get("retry_at", float("inf"))
+    has_more_time: bool = timeout_seconds > failure.get("timeout_seconds", float("inf"))
+    return expired or has_more_time or failure["environment"] != digest(installed.environment())
+
+
+def _question(library: Library) -> object:
+    return "index", library.location.name, library.fingerprint, installed.installed_version("modelkiln")

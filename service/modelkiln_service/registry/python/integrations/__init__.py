@@ -1,0 +1,1 @@
+"""Layers from other libraries: torch.nn, Hugging Face transformers and PyTorch Geometric."""

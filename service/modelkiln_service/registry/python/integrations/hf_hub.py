@@ -1,0 +1,144 @@
+"""Which Hugging Face models a request may name, and their files. Only configs and safetensors are ever fetched."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln_service.diagnostics import Code, Problem, closest
+from modelkiln_service.registry.error_summary import summary
+from modelkiln_service.registry.host import Host
+from modelkiln_service.registry.installed import stamps
+from modelkiln_service.registry.probe_cache import digest
+
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_WHOLE, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
+# How long a branch is taken to stay at the commit where it was last seen.
+_BRANCH_SECONDS = 3600
+
+
+class Snapshot(NamedTuple):
+    """A model as it is now."""
+
+    name: str
+    """Its id, or its folder's path."""
+    revision: str
+    """A commit, or a fingerprint of the folder."""
+    is_folder: bool
+    config: dict[str, Any]
+    has_safetensors: bool
+    generation_config: dict[str, Any] | None
+
+
+def resolve(host: Host, name: str, param: str) -> Snapshot:
+    for allowed in host.settings.allowed_models:
+        folder = Path(allowed).expanduser().absolute()
+        if folder.is_dir():
+            if name in (allowed, str(folder)):
+                return _folder_snapshot(host, folder)
+            continue
+        pattern, _, revision = allowed.partition("@")
+        is_owners = pattern.endswith("/*") and name.startswith(pattern[:-1])
+        if _HUB_ID.fullmatch(name) and (name == pattern or is_owners):
+            return _hub_snapshot(host, name, revision or "main")
+    likely = closest(name, (allowed.partition("@")[0] for allowed in host.settings.allowed_models))
+    guess = f"did you mean {likely}? If not, " if likely and _HUB_ID.fullmatch(likely) else ""
+    hint = f"{guess}an operator who trusts it can start the server with --allow-model {name:.200}"
+    raise Problem(Code.FACTORY_NOT_ALLOWED, f"names {name:.200}, a model that this server does not allow", hint, param)
+
+
+def fetch_weights(snapshot: Snapshot) -> Path:
+    """A folder that holds the model's safetensors."""
+    if snapshot.is_folder:
+        return Path(snapshot.name)
+    with _fetching(snapshot.name):
+        if _exists(snapshot.name, _WHOLE, snapshot.revision):
+            return _download(snapshot.name, _WHOLE, snapshot.revision).parent
+        index = _download(snapshot.name, _SHARD_INDEX, snapshot.revision)
+        for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+            if not shard.endswith(".safetensors"):
+                raise ValueError(f"its weights are in {shard}, which is not a safetensors file")
+            _download(snapshot.name, shard, snapshot.revision)
+        return index.parent
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Some configs and models look up a backbone on the hub when they are made. Within this, they fail instead."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+def _folder_snapshot(host: Host, folder: Path) -> Snapshot:
+    def look() -> Snapshot | None:
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            generation = folder / _GENERATION_CONFIG
+            generation_config = json.loads(generation.read_bytes()) if generation.exists() else None
+        except (OSError, ValueError):
+            return None
+        # Reading gigabytes of weights would hold up validation, so they are known by their sizes and times.
+        weights = [stamp[1:3] for stamp in stamps(map(str, sorted(folder.glob("model*.safetensors*"))))]
+        return Snapshot(str(folder), digest([config, weights])[:16], True, config, bool(weights), generation_config)
+
+    snapshot: Snapshot | None = host.watch(folder, look)
+    if snapshot is None:
+        raise Problem(Code.PLUGIN_FAILED, f"names a folder whose config.json or {_GENERATION_CONFIG} cannot be read")
+    return snapshot
+
+
+def _hub_snapshot(host: Host, name: str, revision: str) -> Snapshot:
+    def find() -> Snapshot:
+        with _fetching(name):
+            config = _download(name, "config.json", revision)
+            commit = config.parent.name
+            has_safetensors = any(_exists(name, file, commit) for file in (_WHOLE, _SHARD_INDEX))
+            generation_config = None
+            if _exists(name, _GENERATION_CONFIG, commit):
+                generation_config = json.loads(_download(name, _GENERATION_CONFIG, commit).read_bytes())
+            return Snapshot(name, commit, False, json.loads(config.read_bytes()), has_safetensors, generation_config)
+
+    period = 0 if _COMMIT.fullmatch(revision) else host.watch("period", lambda: time.time() // _BRANCH_SECONDS)
+    return Snapshot(*host.ask(("snapshot", name, revision, period), find))
+
+
+def _download(name: str, file: str, revision: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(name, file, revision=revision))
+
+
+def _exists(name: str, file: str, commit: str) -> bool:
+    from huggingface_hub import constants, file_exists, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError
+
+    if isinstance(try_to_load_from_cache(name, file, revision=commit), str):
+        return True
+    try:
+        return not constants.HF_HUB_OFFLINE and file_exists(name, file, revision=commit)
+    except HfHubHTTPError as error:
+        # A mirror answers without the header by which the client knows a missing file.
+        if error.response.status_code != HTTPStatus.NOT_FOUND:
+            raise
+        return False
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Problem(Code.PLUGIN_FAILED, f"names {name}, which could not be fetched: {summary(error)}") from None

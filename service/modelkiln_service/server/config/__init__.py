@@ -1,0 +1,1 @@
+"""Server configuration: the settings, their parsers, and defaults that depend on the machine."""

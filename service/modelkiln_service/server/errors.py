@@ -1,0 +1,80 @@
+"""How a call ends badly. compiler.proto tells clients what each code asks of them."""
+
+from __future__ import annotations
+
+import errno
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpc import StatusCode
+
+from modelkiln_service.diagnostics import Diagnostic
+from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, is_digest
+from modelkiln_service.store.remote import Unreachable
+
+_SUMMARY_CHARS = 600
+"""Escaped, this stays under the 8 KiB of metadata past which gRPC drops a status at random."""
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_STORE_CODES: dict[type, StatusCode] = {
+    BlobMissing: StatusCode.NOT_FOUND,
+    BlobDamaged: StatusCode.DATA_LOSS,
+    Unreachable: StatusCode.UNAVAILABLE,
+}
+
+
+@dataclass(eq=False)
+class StatusError(Exception):
+    code: StatusCode
+    message: str
+    retry_seconds: float | None = None
+
+    @property
+    def summary(self) -> str:
+        text = self.message.encode(errors="replace").decode()
+        return text if len(text) <= _SUMMARY_CHARS else text[: _SUMMARY_CHARS - 3] + "..."
+
+    @property
+    def metadata(self) -> list[tuple[str, str]]:
+        if self.retry_seconds is None:
+            return []
+        # Spread out, so that those who were turned away together do not come back together.
+        return [("grpc-retry-pushback-ms", str(round(self.retry_seconds * random.uniform(750, 1250))))]
+
+
+def invalid(message: str) -> StatusError:
+    return StatusError(StatusCode.INVALID_ARGUMENT, message)
+
+
+def exhausted(message: str, *, retry_seconds: float | None = None) -> StatusError:
+    return StatusError(StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds)
+
+
+def summarise(diagnostics: Sequence[Diagnostic]) -> str:
+    first, *rest = (diagnostic for diagnostic in diagnostics if diagnostic.is_error)
+    return f"error[{first.code}]: {first.message}" + (f" (and {len(rest)} more)" if rest else "")
+
+
+def status_error_for(error: BaseException) -> StatusError | None:
+    """None for an error that nobody foresaw."""
+    if isinstance(error, StatusError):
+        return error
+    if code := _STORE_CODES.get(type(error)):
+        return StatusError(code, str(error))
+    if isinstance(error, OSError) and error.errno in _DISK_FULL:
+        return exhausted("the server's disk is full", retry_seconds=5)
+    if isinstance(error, MemoryError):
+        return exhausted("the server ran out of memory for this request")
+    return None
+
+
+def one_of(what: str, given: str, known: Sequence[str]) -> str:
+    if given not in known:
+        raise invalid(f"there is no {what} {given!r:.80}: choose from {', '.join(known)}")
+    return given
+
+
+def checked_digest(text: str) -> str:
+    if not is_digest(text):
+        raise invalid(f"{text!r:.100} is not a digest, which is 'sha256:' and 64 lower-case hex digits")
+    return text

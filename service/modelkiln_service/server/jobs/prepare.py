@@ -1,0 +1,138 @@
+"""The first half of a Compile call: all that follows from the request alone, down to the key of each format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, cast
+
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln.v1 import manifest_pb2
+from modelkiln_service.analysis import Options
+from modelkiln_service.backends import FORMATS, versions
+from modelkiln_service.backends.job import BuildJob, Checkpoint
+from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
+from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.model import Plan
+from modelkiln_service.server.config.settings import Settings
+from modelkiln_service.server.errors import checked_digest, one_of, summarise
+from modelkiln_service.server.jobs.context import JobContext
+from modelkiln_service.server.jobs.manifests import MANIFEST_VERSION, Draft, draft_manifest
+from modelkiln_service.server.jobs.queries import read_dtype
+from modelkiln_service.server.jobs.reports import write_report, write_tensors
+from modelkiln_service.spec.model import ModelSpec
+from modelkiln_service.spec.writing import write_spec
+from modelkiln_service.weights.layout import layout
+
+_DEFAULT_FORMAT = "safetensors"
+
+
+@dataclass(frozen=True, slots=True)
+class BuildTask:
+    """One format of one request. A Plan cannot cross to another process, so the worker makes its own."""
+
+    request: bytes
+    format: str
+    key: str
+    plan_digest: str
+    checkpoint: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    report_event: bytes
+    rejection: str = ""
+    """Why the spec is invalid, in short. There is then no draft."""
+    draft: Draft | None = None
+    keys: dict[str, str] = field(default_factory=dict)
+    failures: tuple[Diagnostic, ...] = ()
+    """Why a format has no key."""
+    plan_digest: str = ""
+    checkpoint: str = ""
+
+    def __len__(self) -> int:
+        """Its bytes, roughly."""
+        return len(self.report_event) + (len(self.draft.message) + len(self.draft.json) if self.draft else 0)
+
+    def tasks(self, request: bytes) -> list[BuildTask]:
+        return [BuildTask(request, name, key, self.plan_digest, self.checkpoint) for name, key in self.keys.items()]
+
+
+def prepare(data: bytes, context: JobContext) -> Prepared:
+    request = pb.CompileRequest.FromString(data)
+    formats = [one_of("format", name, list(FORMATS)) for name in dict.fromkeys(request.formats or [_DEFAULT_FORMAT])]
+    if request.mode:
+        one_of("mode", request.mode, ("train", "eval"))
+    checkpoint = checked_digest(request.checkpoint.digest) if request.HasField("checkpoint") else ""
+    analysed = context.analyse_for_build(request.source, analysis_options(request))
+    report_event = pb.CompileResponse(report=write_report(analysed)).SerializeToString()
+    if not (analysed.valid and analysed.spec and analysed.plan):
+        return Prepared(report_event, summarise(analysed.diagnostics))
+
+    job = build_job(request, analysed.plan, context.settings)
+    keys: dict[str, str] = {}
+    failures: list[Diagnostic] = []
+    for name in formats:
+        try:
+            keys[name] = key_of(name, job)
+        except DiagnosticError as error:
+            failures.extend(error.diagnostics)
+    manifest = _manifest(request, formats, analysed.spec, analysed.plan)
+    return Prepared(report_event, "", draft_manifest(manifest), keys, tuple(failures), manifest.plan_digest, checkpoint)
+
+
+def analysis_options(request: pb.CompileRequest) -> Options:
+    return Options(dtype=read_dtype(request.dtype), check_inputs=request.check_inputs)
+
+
+def build_job(request: pb.CompileRequest, plan: Plan, settings: Settings, checkpoint_path: Path = Path()) -> BuildJob:
+    """A key does not depend on where the checkpoint lies."""
+    checkpoint = None
+    if request.HasField("checkpoint"):
+        renames = tuple((each.from_prefix, each.to_prefix) for each in request.checkpoint.renames)
+        checkpoint = Checkpoint(request.checkpoint.digest, checkpoint_path, renames, request.checkpoint.partial)
+    mode = cast(Literal["train", "eval"] | None, request.mode or None)
+    return BuildJob(plan, settings.limits, request.seed, mode, checkpoint, settings.worker_threads)
+
+
+def key_of(format_name: str, job: BuildJob) -> str:
+    return hashlib.sha256(json.dumps(FORMATS[format_name].key(job), sort_keys=True).encode()).hexdigest()
+
+
+def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, plan: Plan) -> manifest_pb2.Manifest:
+    manifest = manifest_pb2.Manifest(
+        manifest_version=MANIFEST_VERSION,
+        plan_digest=plan_digest(plan),
+        spec_json=write_spec(spec, "json").content.decode(),
+        seed=request.seed,
+        dtype=plan.dtype.value,
+        mode=request.mode,
+        check_inputs=request.check_inputs,
+        versions=versions(formats),
+        inputs=write_tensors(plan.inputs),
+        outputs=write_tensors(plan.outputs),
+        constraints=plan.constraints.describe(),
+        parameter_count=plan.parameter_count,
+        frozen_parameter_count=plan.frozen_parameter_count,
+        renamed=[manifest_pb2.Rename(original=path, renamed=key) for path, key in plan.renamed.items()],
+        plugins=[manifest_pb2.PluginInfo(**plugin._asdict()) for plugin in plan.plugins],
+        portable=plan.portable,
+    )
+    for tensor, offset_bytes in layout(plan).entries:
+        manifest.tensors.add(
+            name=tensor.name,
+            dtype=tensor.dtype.value,
+            shape=tensor.weight.shape,
+            offset_bytes=offset_bytes,
+            size_bytes=tensor.size_bytes,
+            aliases=tensor.aliases,
+            trainable=tensor.weight.trainable,
+            frozen=tensor.weight.frozen,
+        )
+    if request.HasField("checkpoint"):
+        manifest.checkpoint.digest, manifest.checkpoint.partial = request.checkpoint.digest, request.checkpoint.partial
+        for rename in request.checkpoint.renames:
+            manifest.checkpoint.renames.add(original=rename.from_prefix, renamed=rename.to_prefix)
+    return manifest

@@ -1,0 +1,104 @@
+"""The calls that are answered from a spec or the registry alone. Each maps a request's bytes to its reply's, and
+keeps no state, so it can run in any process and its answer can be remembered."""
+
+from __future__ import annotations
+
+import json
+
+from grpc import StatusCode
+
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln_service.analysis import Options
+from modelkiln_service.analysis.graph.resolved_wiring import BlockWiring, resolved_wiring
+from modelkiln_service.analysis.graph.wiring import EVERY_COPY, Link
+from modelkiln_service.collector import collector_paused
+from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, suggest
+from modelkiln_service.registry import ROLES, ComponentRecord
+from modelkiln_service.server.errors import StatusError, one_of
+from modelkiln_service.server.jobs.context import JobContext
+from modelkiln_service.server.jobs.reports import write_diagnostics, write_report
+from modelkiln_service.shapes import WEIGHT_DTYPES, DType
+
+
+def read_dtype(name: str) -> DType:
+    return DType(one_of("dtype", name or DType.FLOAT32, WEIGHT_DTYPES))
+
+
+@collector_paused()
+def validate(data: bytes, context: JobContext) -> bytes:
+    request = pb.ValidateRequest.FromString(data)
+    options = Options(dtype=read_dtype(request.dtype), sizes=dict(sorted(request.sizes.items())))
+    analysed = context.analyse_source(request.source, options, expands=request.include_nodes)
+    return pb.ValidateResponse(report=write_report(analysed, include_nodes=request.include_nodes)).SerializeToString()
+
+
+def convert(data: bytes, context: JobContext) -> bytes:
+    from modelkiln_service.plan.flatten import flatten
+    from modelkiln_service.spec.writing import NOTATIONS, write_spec
+
+    request = pb.ConvertRequest.FromString(data)
+    notation = one_of("notation", request.notation, list(NOTATIONS))
+    # MLnode has no params to work out and no repeats, so it is always written from the flat graph.
+    is_mlnode = notation == "mlnode"
+    flattens = request.expanded or is_mlnode
+    analysed = context.analyse_source(request.source, Options(), expands=flattens)
+    reply = pb.ConvertResponse(diagnostics=write_diagnostics(analysed.diagnostics))
+    if analysed.valid and analysed.spec and analysed.plan:
+        try:
+            spec = flatten(analysed.plan, with_shapes=is_mlnode) if flattens else analysed.spec
+            document = write_spec(spec, notation, regroup=is_mlnode and not request.expanded)
+            reply.document.name, reply.document.content = document.name, document.content
+        except DiagnosticError as error:
+            reply.diagnostics.extend(write_diagnostics(error.diagnostics))
+        if request.include_wiring:
+            wiring = resolved_wiring(analysed.spec, context.registry, context.settings.limits)
+            reply.wiring.extend(map(_wiring, wiring))
+    return reply.SerializeToString()
+
+
+def _wiring(wiring: BlockWiring) -> pb.BlockWiring:
+    nodes = [pb.NodeWiring(id=name, inputs=map(_link, links)) for name, links in wiring.nodes.items()]
+    return pb.BlockWiring(block=wiring.block, nodes=nodes, outputs=map(_link, wiring.outputs))
+
+
+def _link(link: Link) -> pb.Link:
+    selector = link.rest if not link.rest or link.rest.startswith(EVERY_COPY) else f".{link.rest}"
+    return pb.Link(port=link.port or "", source=link.name, selector=selector)
+
+
+def list_components(data: bytes, context: JobContext) -> bytes:
+    role = pb.ListComponentsRequest.FromString(data).role
+    if role:
+        one_of("role", role, list(ROLES))
+    return pb.ListComponentsResponse(
+        components=[_component(entry) for entry in context.registry.entries() if role in ("", entry.role)],
+        libraries=[pb.LibraryInfo(**status._asdict()) for status in context.registry.libraries()],
+    ).SerializeToString()
+
+
+def get_component(data: bytes, context: JobContext) -> bytes:
+    name = pb.GetComponentRequest.FromString(data).name
+    try:
+        entry = context.registry.find(name)
+    except Problem as problem:
+        code = StatusCode.NOT_FOUND if problem.code is Code.UNKNOWN_TYPE else StatusCode.INVALID_ARGUMENT
+        raise StatusError(code, f"the request {problem}; {problem.hint}".removesuffix("; ")) from None
+    if entry is None:
+        hint = suggest(name, [entry.name for entry in context.registry.entries()])
+        raise StatusError(StatusCode.NOT_FOUND, f"there is no component named {name!r:.200}; {hint}".removesuffix("; "))
+    component = _component(entry)
+    component.params_schema_json = json.dumps(entry.schema())
+    return pb.GetComponentResponse(component=component).SerializeToString()
+
+
+def _component(entry: ComponentRecord) -> pb.ComponentInfo:
+    return pb.ComponentInfo(
+        name=entry.name,
+        version=entry.version,
+        role=entry.role or "",
+        kind=entry.kind,
+        origin=entry.origin,
+        doc=entry.doc,
+        inputs=[pb.PortInfo(name=port.name, optional=port.optional, variadic=port.variadic) for port in entry.ports],
+        outputs=entry.outputs,
+    )

@@ -1,0 +1,1 @@
+"""The front process: the gRPC handlers. It never imports torch."""

@@ -1,0 +1,92 @@
+"""ReadArtifact and WriteArtifact: blobs by digest, out of the store and into it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from grpc import StatusCode
+
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln_service.diagnostics import DiagnosticError
+from modelkiln_service.limits import Limits
+from modelkiln_service.server.errors import StatusError, checked_digest, exhausted, invalid
+from modelkiln_service.server.rpc.file_streaming import artifact_piece, send_pieces
+from modelkiln_service.server.rpc.middleware import Context
+from modelkiln_service.server.telemetry.metrics import Metrics
+from modelkiln_service.store.blobs import Blob, pieces, summarise_file
+from modelkiln_service.store.tiers import Store
+
+_MOST_RANGES = 100_000
+
+
+class Artifacts:
+    def __init__(self, store: Store, limits: Limits, metrics: Metrics) -> None:
+        self._store = store
+        self._limits = limits
+        self._metrics = metrics
+
+    async def read(self, data: bytes, context: Context) -> None:
+        request = pb.ReadArtifactRequest.FromString(data)
+        if len(request.ranges) > _MOST_RANGES:
+            raise invalid(f"the request has {len(request.ranges):,} ranges, and one call takes {_MOST_RANGES:,}")
+        with await self._store.open(checked_digest(request.digest)) as reader:
+            spans = [_span(each, reader.blob.size_bytes) for each in request.ranges or [pb.ByteRange()]]
+
+            def message_for(start: int, stop: int) -> bytes:
+                return artifact_piece(start, reader.read(start, stop))
+
+            wanted = (piece for span in spans for piece in pieces(*span))
+            await send_pieces(context, wanted, message_for, self._metrics.sent, "ReadArtifact")
+
+    async def write(self, messages: AsyncIterator[bytes], context: Context) -> bytes:
+        first = pb.WriteArtifactRequest.FromString(await anext(messages, b""))
+        if first.digest and self._store.disk.touch_blob(checked_digest(first.digest)):
+            reader = self._store.disk.open_blob(first.digest)
+        else:
+            with self._store.disk.scratch() as folder:
+                await self._receive(first, messages, path := folder / "upload")
+                blob = await asyncio.to_thread(_inspect, path)
+                if first.digest not in ("", blob.digest):
+                    raise invalid(f"the upload has the digest {blob.digest}, and {first.digest} was announced")
+                reader = self._store.disk.add_blob(path, blob)
+        with reader:
+            await self._store.make_room()
+            await self._store.share(reader.blob.digest)
+        return pb.WriteArtifactResponse(
+            digest=reader.blob.digest, size_bytes=reader.blob.size_bytes
+        ).SerializeToString()
+
+    async def _receive(self, first: pb.WriteArtifactRequest, messages: AsyncIterator[bytes], path: Path) -> None:
+        with path.open("wb") as file:
+
+            async def append(data: bytes) -> None:
+                if file.tell() + len(data) > (allowed := self._limits.max_artifact_bytes):
+                    raise exhausted(f"the upload has more than {allowed:,} bytes, which is max_artifact_bytes")
+                await asyncio.to_thread(file.write, data)
+                self._metrics.received.add(amount=len(data))
+
+            await append(first.data)
+            async for message in messages:
+                await append(pb.WriteArtifactRequest.FromString(message).data)
+
+
+def _span(wanted: pb.ByteRange, size_bytes: int) -> tuple[int, int]:
+    start = wanted.offset_bytes
+    stop = start + wanted.size_bytes if wanted.size_bytes else max(start, size_bytes)
+    if stop > size_bytes:
+        raise StatusError(
+            StatusCode.OUT_OF_RANGE, f"bytes {start:,} to {stop:,} pass the end of the blob, at {size_bytes:,}"
+        )
+    return start, stop
+
+
+def _inspect(path: Path) -> Blob:
+    from modelkiln_service.weights.header import read_header
+
+    try:
+        read_header(path)
+    except DiagnosticError as error:
+        raise invalid(f"{error}; {error.diagnostics[0].hint}".removesuffix("; ")) from None
+    return summarise_file(path)

@@ -1,0 +1,153 @@
+"""One Compile call: the report, each format's files as they are found or made, and last the manifest."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from grpc import StatusCode
+
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
+from modelkiln_service.server.errors import StatusError, invalid, summarise
+from modelkiln_service.server.jobs import manifests
+from modelkiln_service.server.jobs.prepare import BuildTask, Prepared
+from modelkiln_service.server.jobs.reports import write_diagnostics
+from modelkiln_service.server.rpc.file_streaming import chunk_event, send_pieces
+from modelkiln_service.server.rpc.middleware import Context
+from modelkiln_service.server.rpc.shared_builds import Build, Builds, GrowingFile
+from modelkiln_service.server.telemetry.metrics import Metrics
+from modelkiln_service.store.blobs import BlobLost, pieces
+from modelkiln_service.store.records import CacheEntry
+from modelkiln_service.store.tiers import Store
+
+_ATTEMPTS = 3
+"""A damaged blob may be met on disk, and again in the object store, before it is built anew."""
+_PROGRESS_SECONDS = 0.1
+
+
+class CompileHandler:
+    def __init__(self, context: Context, store: Store, builds: Builds, metrics: Metrics, *, omit_chunks: bool) -> None:
+        self._context = context
+        self._store = store
+        self._builds = builds
+        self._metrics = metrics
+        self._omit_chunks = omit_chunks
+        self._cache_hit = True
+
+    async def of_spec(self, request: bytes, prepared: Prepared) -> None:
+        await self._context.write(prepared.report_event)
+        if prepared.draft is None:
+            raise invalid(prepared.rejection)
+        entries: dict[str, CacheEntry] = {}
+        failures = list(prepared.failures)
+        # Every build is held to the end, so that making room for one format does not evict another.
+        with ExitStack() as held:
+            for task in prepared.tasks(request):
+                try:
+                    entries[task.format] = await self._deliver(task, held)
+                except DiagnosticError as error:
+                    failures = list(dict.fromkeys([*failures, *error.diagnostics]))
+            if not entries:
+                await self._send(result=pb.CompileResult(failures=write_diagnostics(failures)))
+                raise StatusError(StatusCode.FAILED_PRECONDITION, summarise(failures))
+            manifest = manifests.finish_manifest(prepared.draft, entries)
+            await self._store.add_bytes(manifest.json, manifest.digest)
+            await self._send_result(manifest, failures)
+
+    async def of_manifest(self, digest: str, formats: list[str]) -> None:
+        with await self._store.open(digest) as reader:
+            size_bytes = reader.blob.size_bytes
+            if size_bytes < len(manifests.OPENING) or reader.read(0, len(manifests.OPENING)) != manifests.OPENING:
+                raise invalid(f"{digest} is the digest of a file, and not of a manifest")
+            text = await asyncio.to_thread(reader.read, 0, size_bytes)
+        manifest = await asyncio.to_thread(manifests.read_manifest, text)
+        built = sorted({file.format for file in manifest.files})
+        if absent := [name for name in formats if name not in built]:
+            raise StatusError(StatusCode.NOT_FOUND, f"that build has no {absent[0]!r} file: it has {', '.join(built)}")
+        files = [file for file in manifest.files if file.format in (formats or built)]
+        for file in files:
+            if not await self._store.has(file.digest):
+                raise StatusError(
+                    StatusCode.NOT_FOUND, f"{file.name} of that build is no longer stored: compile it again"
+                )
+        for file in () if self._omit_chunks else files:
+            await self._send_stored(file.name, file.format, file.digest)
+        await self._send_result(manifests.Written(manifest.SerializeToString(), text, digest), [])
+
+    async def _deliver(self, task: BuildTask, held: ExitStack) -> CacheEntry:
+        attempts = 0
+        while True:
+            build = held.enter_context(self._builds.join(task, admitted=not self._cache_hit))
+            await self._follow(build, task.format)
+            self._cache_hit &= not build.stage
+            entry = await build.result()
+            sent = {(file.name, file.digest) for file in build.files}
+            try:
+                for name, blob in () if self._omit_chunks else entry.files.items():
+                    if (name, blob.digest) not in sent:
+                        await self._send_stored(name, task.format, blob.digest)
+            except BlobLost:
+                if (attempts := attempts + 1) == _ATTEMPTS:
+                    raise
+            else:
+                (self._metrics.cache_misses if build.stage else self._metrics.cache_hits).add(task.format)
+                return entry
+
+    async def _follow(self, build: Build, format_name: str) -> None:
+        """Passes on a build's progress, and its files as they grow, until it has ended."""
+        stage, next_progress = "", 0.0
+        sent_bytes: list[int] = []
+        while True:
+            changed, ended, now = build.changed, build.task.done(), asyncio.get_running_loop().time()
+            if ended and (build.task.cancelled() or build.task.exception()):
+                return
+            if not ended and build.stage and (build.stage != stage or (self._omit_chunks and now >= next_progress)):
+                stage, next_progress = build.stage, now + _PROGRESS_SECONDS
+                done = sum(file.written_bytes for file in build.files)
+                total = sum(file.size_bytes for file in build.files)
+                await self._send(
+                    progress=pb.Progress(stage=stage, format=format_name, done_bytes=done, total_bytes=total)
+                )
+            for index, file in enumerate(() if self._omit_chunks else build.files):
+                if index == len(sent_bytes):
+                    await self._send(file=pb.FileStart(name=file.name, format=format_name, size_bytes=file.size_bytes))
+                    sent_bytes.append(0)
+                while (start := sent_bytes[index]) < (stop := file.written_bytes):
+                    await self._send_chunks(file.name, _reader_of(file), start, stop)
+                    sent_bytes[index] = stop
+            if ended:
+                return
+            await changed.wait()
+
+    async def _send_stored(self, name: str, format_name: str, digest: str) -> None:
+        with await self._store.open(digest) as reader:
+            size_bytes = reader.blob.size_bytes
+            await self._send(file=pb.FileStart(name=name, format=format_name, size_bytes=size_bytes, digest=digest))
+            await self._send_chunks(name, reader.read, 0, size_bytes)
+
+    async def _send_chunks(self, name: str, read: Callable[[int, int], bytes], start: int, stop: int) -> None:
+        def message_for(start: int, stop: int) -> bytes:
+            return chunk_event(name, start, read(start, stop))
+
+        await send_pieces(self._context, pieces(start, stop), message_for, self._metrics.sent, "Compile")
+
+    async def _send_result(self, manifest: manifests.Written, failures: list[Diagnostic]) -> None:
+        result = pb.CompileResult(
+            manifest_json=manifest.json,
+            manifest_digest=manifest.digest,
+            cache_hit=self._cache_hit,
+            failures=write_diagnostics(failures),
+        )
+        result.manifest.MergeFromString(manifest.message)
+        await self._send(result=result)
+
+    async def _send(self, **event: Any) -> None:
+        await self._context.write(pb.CompileResponse(**event).SerializeToString())
+
+
+def _reader_of(growing: GrowingFile) -> Callable[[int, int], bytes]:
+    return lambda start, stop: os.pread(growing.file.fileno(), stop - start, start)

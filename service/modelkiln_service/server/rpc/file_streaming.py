@@ -1,0 +1,58 @@
+"""Sends the bytes of a file, reading and checking each piece on a thread while the one before is on the wire."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln_service.server.rpc.middleware import Context
+from modelkiln_service.server.telemetry.metrics import Metric
+from modelkiln_service.store.flights import discard
+
+
+def chunk_event(name: str, offset_bytes: int, data: bytes) -> bytes:
+    """A serialized CompileResponse. Given `data`, protobuf would copy it three times, where once will do."""
+    chunk = pb.FileChunk(name=name, offset_bytes=offset_bytes).SerializeToString()
+    chunk += _field_head(pb.FileChunk.DATA_FIELD_NUMBER, len(data))
+    return _field_head(pb.CompileResponse.CHUNK_FIELD_NUMBER, len(chunk) + len(data)) + chunk + data
+
+
+def artifact_piece(offset_bytes: int, data: bytes) -> bytes:
+    """A serialized ReadArtifactResponse, made in the same way."""
+    head = pb.ReadArtifactResponse(offset_bytes=offset_bytes).SerializeToString()
+    return head + _field_head(pb.ReadArtifactResponse.DATA_FIELD_NUMBER, len(data)) + data
+
+
+def _field_head(number: int, size_bytes: int) -> bytes:
+    """What opens a length-delimited field numbered below 16: its tag, and its size as a varint."""
+    head = [number << 3 | 2]
+    while size_bytes > 0x7F:
+        head.append(size_bytes & 0x7F | 0x80)
+        size_bytes >>= 7
+    return bytes([*head, size_bytes])
+
+
+async def send_pieces(
+    context: Context,
+    pieces: Iterable[tuple[int, int]],
+    message_for: Callable[[int, int], bytes],
+    sent: Metric,
+    method: str,
+) -> None:
+    async def send(message: bytes, size_bytes: int) -> None:
+        await context.write(message)
+        sent.add(method, amount=size_bytes)
+
+    loop = asyncio.get_running_loop()
+    waiting: tuple[bytes, int] | None = None
+    for start, stop in pieces:
+        reading = loop.run_in_executor(None, message_for, start, stop)
+        try:
+            if waiting:
+                await send(*waiting)
+            waiting = await reading, stop - start
+        finally:
+            discard(reading)
+    if waiting:
+        await send(*waiting)

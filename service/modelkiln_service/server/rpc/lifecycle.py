@@ -1,0 +1,164 @@
+"""A server's life: put together, listening, and stopped without cutting anyone short."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from modelkiln_service.server.config.parsers import Address
+from modelkiln_service.server.config.settings import NetworkSettings, Settings, SettingsError
+from modelkiln_service.server.jobs.context import JobContext
+from modelkiln_service.server.rpc.middleware import Calls
+from modelkiln_service.server.rpc.service import MAX_REPLY_BYTES, METHODS, SERVICE_NAME, Service
+from modelkiln_service.server.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+_READINESS = ("", SERVICE_NAME)
+_LIVENESS = "liveness"
+_LONGEST_SOCKET_FOLDER = 70
+_FLUSH_SECONDS = 2
+_PRIVATE_GRACE_SECONDS = 1
+
+
+async def serve(settings: Settings) -> None:
+    metrics = Metrics()
+    calls = Calls(metrics, settings.max_concurrent_calls)
+    stop = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    with closing(Service(settings, metrics)) as service:
+        if settings.network:
+            await _serve_publicly(settings, settings.network, service, calls, metrics, stop)
+        else:
+            await _serve_privately(settings, service, calls, stop)
+
+
+async def _serve_privately(settings: Settings, service: Service, calls: Calls, stop: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop_with_stdin() -> None:
+        with suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        loop.call_soon_threadsafe(stop.set)
+
+    threading.Thread(target=stop_with_stdin, daemon=True).start()
+    # Ctrl-C reaches the whole process group, and a notebook that is interrupted goes on using its server.
+    loop.add_signal_handler(signal.SIGINT, lambda: None)
+    # A socket's path has about a hundred bytes at most.
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="modelkiln-", dir=parent) as folder:
+        server = _grpc_server(settings, service, calls, await _health())
+        server.add_insecure_port(target := f"unix:{folder}/grpc")
+        await server.start()
+        print(target, flush=True)
+        await stop.wait()
+        # Without some grace, a connection that is still closing is told of an error, which gRPC prints to its owner.
+        await server.stop(_PRIVATE_GRACE_SECONDS)
+
+
+async def _serve_publicly(
+    settings: Settings, network: NetworkSettings, service: Service, calls: Calls, metrics: Metrics, stop: asyncio.Event
+) -> None:
+    from grpc_reflection.v1alpha import reflection
+
+    from modelkiln_service.server.rpc import auth, periodic_tasks
+    from modelkiln_service.server.telemetry import exporter
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
+    if settings.prewarm:
+        await service.dispatcher.run_here(JobContext.warm_up)
+    gc.freeze()
+    checks = [auth.TokenCheck(network.tokens_file, calls, METHODS)] if network.tokens_file else []
+    credentials = None
+    if network.tls_cert and network.tls_key:
+        credentials = auth.tls_credentials(network.tls_cert, network.tls_key, network.tls_client_ca)
+    status = await _health()
+    server = _grpc_server(settings, service, calls, status, checks)
+    reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    async with AsyncExitStack() as stack:
+        for chore in periodic_tasks.start_upkeep(service, metrics, prewarm=settings.prewarm):
+            stack.callback(chore.cancel)
+        addresses = {}
+        if network.metrics_listen:
+            addresses["metrics_address"] = stack.enter_context(exporter.export(metrics, network.metrics_listen))
+        if network.health_listen:
+            probes = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+            health_pb2_grpc.add_HealthServicer_to_server(status, probes)
+            addresses["health_address"] = await stack.enter_async_context(_listening(probes, network.health_listen))
+        addresses["address"] = await stack.enter_async_context(_listening(server, network.listen, credentials))
+        fields = {name: str(address) for name, address in addresses.items()}
+        log.info("listening", extra=fields | {"tls": bool(credentials), "tokens": bool(checks), "pid": os.getpid()})
+
+        await stop.wait()
+        log.info("stopping")
+        for name in _READINESS:
+            await status.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
+        stop.clear()
+        draining, impatience = asyncio.create_task(_drain(network, calls)), asyncio.create_task(stop.wait())
+        await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _drain(network: NetworkSettings, calls: Calls) -> None:
+    await asyncio.sleep(network.shutdown_delay_seconds)
+    try:
+        await asyncio.wait_for(calls.drain(), network.drain_seconds or 1e-3)
+    except TimeoutError:
+        log.warning("calls were still in flight after drain_seconds, and are cut short")
+
+
+@asynccontextmanager
+async def _listening(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None = None
+) -> AsyncIterator[Address]:
+    try:
+        target = str(address)
+        port = server.add_secure_port(target, credentials) if credentials else server.add_insecure_port(target)
+    except RuntimeError:
+        raise SettingsError(f"cannot listen on {address}: the port is taken, or the host is not this one") from None
+    await server.start()
+    try:
+        yield address._replace(port=port)
+    finally:
+        await server.stop(_FLUSH_SECONDS)
+
+
+async def _health() -> Any:
+    status = health.aio.HealthServicer()
+    for name in (*_READINESS, _LIVENESS):
+        await status.set(name, health_pb2.HealthCheckResponse.SERVING)
+    return status
+
+
+def _grpc_server(
+    settings: Settings, service: Service, calls: Calls, status: Any, checks: Sequence[grpc.aio.ServerInterceptor] = ()
+) -> grpc.aio.Server:
+    options = {
+        "grpc.so_reuseport": 0,
+        # Twice the limit, so that a spec that is somewhat too large gets our message, which names the setting.
+        "grpc.max_receive_message_length": min(2 * settings.limits.max_spec_bytes + (4 << 20), (1 << 31) - 1),
+        "grpc.max_send_message_length": MAX_REPLY_BYTES,
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+        "grpc.http2.max_ping_strikes": 0,
+    }
+    if settings.network:
+        # Finds a client that vanished, whose call would hold its build and its blobs.
+        options["grpc.keepalive_time_ms"] = 60_000
+        if age_seconds := settings.network.max_connection_age_seconds:
+            options["grpc.max_connection_age_ms"] = min(round(age_seconds * 1000), (1 << 31) - 1)
+    server = grpc.aio.server(handlers=[service.handlers(calls)], interceptors=checks, options=list(options.items()))
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    return server

@@ -1,0 +1,132 @@
+"""One format of one model: found in the store or built, once, however many requests want it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial
+from io import FileIO
+from pathlib import Path
+
+from modelkiln_service.backends import FORMATS
+from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
+from modelkiln_service.server.jobs import build
+from modelkiln_service.server.jobs.build import FileGrew, FileOpened
+from modelkiln_service.server.jobs.prepare import BuildTask
+from modelkiln_service.server.telemetry.metrics import Metrics
+from modelkiln_service.server.workers.handle import PluginCrashed
+from modelkiln_service.server.workers.pool import Pool
+from modelkiln_service.server.workers.protocol import Started
+from modelkiln_service.store.blobs import BlobLost, BlobMissing
+from modelkiln_service.store.flights import Flight, Flights
+from modelkiln_service.store.records import CacheEntry
+from modelkiln_service.store.tiers import Store
+
+
+@dataclass(slots=True)
+class GrowingFile:
+    """A file that a worker is still writing. It stays readable, wherever it is moved, while anyone waits."""
+
+    name: str
+    size_bytes: int
+    file: FileIO
+    written_bytes: int = 0
+    digest: str = ""
+
+
+class Build(Flight[CacheEntry]):
+    def __init__(self, task: BuildTask, store: Store, pool: Pool, metrics: Metrics, *, admitted: bool) -> None:
+        self.stage = ""
+        """Empty for as long as it may be a hit; then "queued", "building" and "storing"."""
+        self.files: list[GrowingFile] = []
+        self.changed = asyncio.Event()
+        """Set, and replaced, whenever the stage or the files change, and at the end."""
+        self._task = task
+        self._store = store
+        self._pool = pool
+        self._metrics = metrics
+        self._admitted = admitted
+        self._began: float | None = None
+        super().__init__(self._find_or_build)
+        self.task.add_done_callback(lambda _: self._announce())
+
+    async def _find_or_build(self, held: ExitStack) -> CacheEntry:
+        if entry := await self._store.lookup(self._task.key):
+            return entry
+        self._announce("queued")
+        checkpoint = await self._checkpoint(held) if self._task.checkpoint else Path()
+        with self._store.disk.scratch() as scratch:
+            entry, paths = await self._build(held, scratch, checkpoint)
+            self._announce("storing")
+            for name, blob in entry.files.items():
+                held.enter_context(self._store.disk.add_blob(paths[name], blob))
+        for file in self.files:
+            file.digest = entry.files[file.name].digest
+        return await self._store.publish(self._task.key, entry)
+
+    async def _checkpoint(self, held: ExitStack) -> Path:
+        try:
+            reader = held.enter_context(await self._store.open(self._task.checkpoint))
+        except BlobLost:  # Even if the object store is only down: another upload gets the build going.
+            raise BlobMissing(f"this server has no checkpoint {self._task.checkpoint}: upload it") from None
+        await asyncio.to_thread(reader.verify)
+        return reader.path
+
+    async def _build(self, held: ExitStack, scratch: Path, checkpoint: Path) -> tuple[CacheEntry, dict[str, Path]]:
+        task, outcome = self._task, "error"
+        try:
+            built = await self._pool.run(
+                partial(build.build, task, scratch, checkpoint),
+                partial(self._on_event, held),
+                structure=task.plan_digest,
+                wants_torch=FORMATS[task.format].is_compiled,
+                admitted=self._admitted,
+            )
+            outcome = "ok"
+            return built
+        except DiagnosticError:
+            outcome = "failed"
+            raise
+        except PluginCrashed as crash:
+            outcome, problem, node = "failed", crash.suspect.problem(crash.cause), crash.suspect.node
+            if node:
+                raise problem.in_build_of(node) from None
+            raise DiagnosticError(Diagnostic(problem.code, f"the build of {task.format} {problem}")) from None
+        except asyncio.CancelledError:
+            outcome = "cancelled"
+            raise
+        finally:
+            if self._began is not None:
+                self._metrics.builds.add(task.format, outcome)
+                self._metrics.build_time.observe(task.format, seconds=time.monotonic() - self._began)
+
+    def _on_event(self, held: ExitStack, event: Started | FileOpened | FileGrew) -> None:
+        match event:
+            case Started():
+                self._began = time.monotonic()
+            case FileOpened(name, path, size_bytes):
+                in_background = partial(asyncio.get_running_loop().run_in_executor, None)
+                self.files.append(GrowingFile(name, size_bytes, FileIO(path)))
+                # Closing an abandoned file frees its gigabytes, which takes the kernel a while.
+                held.callback(in_background, self.files[-1].file.close)
+                if self._store.disk.lacks_room(size_bytes):
+                    in_background(self._store.disk.make_room, size_bytes)
+            case FileGrew(written_bytes):
+                self.files[-1].written_bytes = written_bytes
+        self._announce("building")
+
+    def _announce(self, stage: str = "") -> None:
+        self.stage = stage or self.stage
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class Builds:
+    def __init__(self, store: Store, pool: Pool, metrics: Metrics) -> None:
+        self._start = partial(Build, store=store, pool=pool, metrics=metrics)
+        self._flights: Flights[Build] = Flights()
+
+    def join(self, task: BuildTask, *, admitted: bool) -> AbstractContextManager[Build]:
+        return self._flights.join(task.key, lambda: self._start(task, admitted=admitted))

@@ -1,0 +1,1 @@
+"""Logs and Prometheus metrics, both kept by the front process."""

@@ -1,0 +1,170 @@
+"""One worker process, as the front process sees it: started, given a job, watched, and killed."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, TypeVar
+
+from grpc import StatusCode
+
+from modelkiln_service.registry.crashes import Running, Suspect
+from modelkiln_service.server.errors import StatusError
+from modelkiln_service.server.workers.protocol import LENGTH, Job, Outcome, Setup, frame
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_START_SECONDS = 120
+_ANSWER_SECONDS = 10
+_WATCH_SECONDS = 0.05
+_OUTPUT_BYTES = 4096
+_supervisors: set[asyncio.Task[None]] = set()
+
+
+class WorkerLost(StatusError):
+    def __init__(self, reason: str, code: StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.reason = reason
+
+
+class PluginCrashed(WorkerLost):
+    def __init__(self, suspect: Suspect, cause: str) -> None:
+        super().__init__("crash", StatusCode.FAILED_PRECONDITION, f"a plugin {suspect.problem(cause)}")
+        self.suspect, self.cause = suspect, cause
+
+
+class NeverStarted(WorkerLost):
+    """The worker was gone before it took the job."""
+
+
+class Worker:
+    def __init__(self, setup: Setup, on_exit: Callable[[Worker], None]) -> None:
+        self.recent: deque[str] = deque(maxlen=16)
+        self.has_torch = setup.warm and setup.may_import
+        self.output_tail = ""
+        self._settings = setup.settings
+        self._loop = asyncio.get_running_loop()
+        self._over_memory = False
+        self._patience_seconds = _START_SECONDS
+        ours, theirs = socket.socketpair()
+        output, their_output = socket.socketpair()
+        with theirs, their_output:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "modelkiln_service.server.workers.main",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                ],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=their_output.fileno(),
+                stderr=their_output.fileno(),
+                # A group of its own: Ctrl-C is the server's to handle, and a kill takes a plugin's children too.
+                process_group=0,
+            )
+        ours.sendall(frame(setup))
+        output.setblocking(False)
+        self._channel = self._loop.create_task(asyncio.open_unix_connection(sock=ours))
+        # An empty context, or its output would be logged under the request that happened to start it.
+        self._exit = self._loop.create_task(self._supervise(output, on_exit), context=Context())
+        _supervisors.add(self._exit)
+        self._exit.add_done_callback(_supervisors.discard)
+
+    async def _supervise(self, output: socket.socket, on_exit: Callable[[Worker], None]) -> None:
+        with output:
+            while data := await self._loop.sock_recv(output, _OUTPUT_BYTES):
+                text = data.decode(errors="replace")
+                self.output_tail = (self.output_tail + text)[-_OUTPUT_BYTES:]
+                log.debug("a worker wrote", extra={"pid": self._process.pid, "output": text})
+        while self._process.poll() is None:
+            await asyncio.sleep(0.01)
+        _, writer = await self._channel
+        writer.close()
+        on_exit(self)
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def memory_bytes(self) -> int:
+        """Without mapped files, such as torch's libraries or a checkpoint, which the kernel can drop."""
+        import psutil
+
+        try:
+            memory = psutil.Process(self._process.pid).memory_info()
+        except psutil.Error:
+            return 0
+        return int(memory.rss - getattr(memory, "shared", 0))
+
+    async def run(self, job: Job[Result], on_event: Callable[[Any], None]) -> Outcome[Result]:
+        """After any exception the worker is in an unknown state, and must be killed."""
+        try:
+            async with asyncio.timeout(self._patience_seconds):
+                reader, writer = await asyncio.shield(self._channel)
+                writer.write(frame(job))
+                on_event(await _receive(reader))
+        except (EOFError, OSError):
+            raise NeverStarted("crash", StatusCode.INTERNAL, await self._post_mortem("could not start")) from None
+        self._patience_seconds = _ANSWER_SECONDS
+        suspect = None
+        watch = asyncio.create_task(self._watch_memory())
+        try:
+            async with asyncio.timeout(seconds := self._settings.max_build_seconds):
+                while not isinstance(message := await _receive(reader), Outcome):
+                    if isinstance(message, Running):
+                        suspect = message.suspect
+                    else:
+                        on_event(message)
+                return message
+        except TimeoutError:
+            problem = f"the job was stopped after {seconds} s, which is max_build_seconds"
+            raise WorkerLost("timeout", StatusCode.RESOURCE_EXHAUSTED, problem) from None
+        except (EOFError, ConnectionError):
+            if self._over_memory:
+                most = self._settings.max_worker_memory_bytes
+                problem = f"the job was stopped for holding over {most >> 20} MiB, which is max_worker_memory_bytes"
+                raise WorkerLost("memory", StatusCode.RESOURCE_EXHAUSTED, problem) from None
+            problem = await self._post_mortem("died during this job")
+            # SIGKILL comes from outside: from an operator, or from a kernel that is out of memory.
+            if suspect and self._process.returncode not in (None, -signal.SIGKILL):
+                raise PluginCrashed(suspect, self._cause()) from None
+            raise WorkerLost("crash", StatusCode.INTERNAL, problem) from None
+        finally:
+            watch.cancel()
+
+    async def _watch_memory(self) -> None:
+        while not self._over_memory:
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._over_memory = self.memory_bytes() > self._settings.max_worker_memory_bytes
+        self.kill()
+
+    def _cause(self) -> str:
+        status = self._process.poll()
+        return "no answer" if status is None else f"exit code {status}" if status >= 0 else f"signal {-status}"
+
+    async def _post_mortem(self, what: str) -> str:
+        await asyncio.wait([self._exit], timeout=1)
+        cause = self._cause()
+        log.error(f"a worker {what}", extra={"cause": cause, "output": self.output_tail or None})
+        return f"a worker {what} ({cause}), and has been replaced"
+
+
+async def _receive(reader: asyncio.StreamReader) -> Any:
+    (size_bytes,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+    return pickle.loads(await reader.readexactly(size_bytes))

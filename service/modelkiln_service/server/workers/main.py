@@ -1,0 +1,94 @@
+"""A worker process: it runs the jobs that its server sends, one at a time, and dies with that server."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+from modelkiln_service.catalog.component import NeedsTorch
+from modelkiln_service.diagnostics import DiagnosticError
+from modelkiln_service.registry.crashes import watched
+from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_collector
+from modelkiln_service.server.errors import status_error_for
+from modelkiln_service.server.jobs.context import JobContext
+from modelkiln_service.server.workers.protocol import LENGTH, Job, Outcome, Retried, Setup, Started, WorkerFault, frame
+
+_PR_SET_PDEATHSIG = 1
+_NICENESS = 5
+"""When builds fill every core, the front process still gets one as soon as a call arrives."""
+
+
+def main(descriptor: int, server_pid: int) -> None:
+    _die_with(server_pid)
+    os.nice(_NICENESS)
+    tune_allocator()
+    tune_collector()
+    channel = socket.socket(fileno=descriptor)
+    channel.set_inheritable(False)
+    incoming = channel.makefile("rb")
+
+    def receive() -> Any:
+        length = incoming.read(LENGTH.size)
+        return pickle.loads(incoming.read(*LENGTH.unpack(length))) if length else None
+
+    def send(message: object) -> None:
+        channel.sendall(frame(message))
+
+    setup: Setup = receive()
+    # torch would otherwise start a thread for each of the host's cores, however few the container may use.
+    os.environ.setdefault("OMP_NUM_THREADS", str(setup.settings.worker_threads))
+    # ONNX Runtime would otherwise report each model that it tries to its makers.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    context = JobContext(setup.settings, may_import=setup.may_import, emit=send)
+    if setup.warm:
+        context.warm_up()
+    gc.freeze()
+    while job := receive():
+        send(Started())
+        send(_run(job, context))
+
+
+def _run(job: Job[Any], context: JobContext) -> Outcome[Any]:
+    context.registry.refresh()
+    if context.registry.stale:
+        return Outcome(declined=True, stale=True)
+    result = None
+    failure: Exception | None = None
+    try:
+        with watched(context.emit, job.crashed if isinstance(job, Retried) else {}):
+            result = job(context)
+    except (DiagnosticError, NeedsTorch) as error:
+        failure = error
+    except Exception as error:
+        # Any other exception could be a plugin's own class, which the front process must not import to unpickle.
+        failure = status_error_for(error) or WorkerFault(traceback.format_exc())
+    return Outcome(result, failure, stale=context.registry.stale, has_torch="torch" in sys.modules)
+
+
+def _die_with(server_pid: int) -> None:
+    """Linux kills an orphan even while it holds the GIL. Elsewhere, a thread has to notice."""
+
+    def watch() -> None:
+        while os.getppid() == server_pid:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != server_pid:
+            os._exit(1)
+    else:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

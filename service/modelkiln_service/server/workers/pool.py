@@ -1,0 +1,143 @@
+"""A bounded queue in front of a few worker processes, each of which runs one job at a time.
+
+There is one way to stop a job, whether it is cancelled, too slow or too large: its worker is killed. That needs no
+help from the job, so it works on a plugin that hangs as well as on our own code. Workers start when first needed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from grpc import StatusCode
+
+from modelkiln_service.server.config.settings import Settings
+from modelkiln_service.server.errors import StatusError, exhausted
+from modelkiln_service.server.telemetry.metrics import Metrics
+from modelkiln_service.server.workers.handle import NeverStarted, Worker, WorkerLost
+from modelkiln_service.server.workers.protocol import Job, Outcome, Setup
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+RESTART_REASONS = ("crash", "timeout", "memory", "cancelled", "stale", "grown")
+
+_RETIREMENT_BYTES = 1 << 30
+"""torch never frees a scripted class, so an idle worker that holds this much is replaced."""
+
+
+class Pool:
+    def __init__(self, name: str, size: int, settings: Settings, metrics: Metrics, *, may_import: bool) -> None:
+        self._name = name
+        self._size = size
+        self._settings = settings
+        self._metrics = metrics
+        self._may_import = may_import
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[Worker] = []
+        self._busy: set[Worker] = set()
+        self._typical_seconds = 1.0
+        self._closed = False
+        self.waiting = 0
+        self._keep_one_ready()
+
+    def count_workers(self) -> dict[tuple[str, ...], int]:
+        return {(self._name, "idle"): len(self._idle), (self._name, "busy"): len(self._busy)}
+
+    def close(self) -> None:
+        self._closed = True
+        for worker in (*self._idle, *self._busy):
+            worker.kill()
+
+    async def run(
+        self,
+        job: Job[Result],
+        on_event: Callable[[Any], None] = lambda event: None,
+        *,
+        structure: str = "",
+        wants_torch: bool = False,
+        admitted: bool = False,
+    ) -> Result:
+        """A worker keeps what it has compiled, so one that has seen the job's `structure` is preferred.
+
+        An `admitted` job belongs to a request that has already had its turn, and is never turned away.
+        """
+        await self._take_slot(admitted)
+        started = time.monotonic()
+        try:
+            # Every idle worker may have died, or gone stale, which is no fault of this job.
+            for _ in range(self._size + 1):
+                worker = self._take_worker(structure, wants_torch)
+                with suppress(NeverStarted):
+                    if not (outcome := await self._run_on(worker, job, on_event)).declined:
+                        return outcome.unwrap()
+            raise StatusError(StatusCode.INTERNAL, "no worker could be started; the server's log says why")
+        finally:
+            self._slots.release()
+            self._typical_seconds += (time.monotonic() - started - self._typical_seconds) / 8
+
+    async def _take_slot(self, admitted: bool) -> None:
+        if self._slots.locked() and self.waiting >= self._settings.max_queue and not admitted:
+            raise exhausted(
+                f"the server is busy: its {self._name} queue is full (max_queue is {self._settings.max_queue})",
+                retry_seconds=min(max(self._typical_seconds * (1 + self.waiting / 4) / self._size, 0.2), 10),
+            )
+        queued = time.monotonic()
+        self.waiting += 1
+        try:
+            await self._slots.acquire()
+        finally:
+            self.waiting -= 1
+        self._metrics.queue_time.observe(self._name, seconds=time.monotonic() - queued)
+
+    def _take_worker(self, structure: str, wants_torch: bool) -> Worker:
+        if self._idle:
+            worker = max(reversed(self._idle), key=lambda w: (w.has_torch == wants_torch, structure in w.recent))
+            self._idle.remove(worker)
+        else:
+            worker = self._start_worker(warm=False)
+        worker.recent.append(structure)
+        self._busy.add(worker)
+        return worker
+
+    async def _run_on(self, worker: Worker, job: Job[Result], on_event: Callable[[Any], None]) -> Outcome[Result]:
+        try:
+            outcome = await worker.run(job, on_event)
+        except BaseException as error:
+            self._discard(worker, error.reason if isinstance(error, WorkerLost) else "cancelled")
+            raise
+        worker.has_torch = outcome.has_torch
+        if outcome.stale:
+            self._discard(worker, "stale")
+        elif worker.memory_bytes() > min(_RETIREMENT_BYTES, self._settings.max_worker_memory_bytes * 3 // 4):
+            self._discard(worker, "grown")
+        else:
+            self._busy.remove(worker)
+            self._idle.append(worker)
+        return outcome
+
+    def _start_worker(self, *, warm: bool) -> Worker:
+        return Worker(Setup(self._settings, self._may_import, warm), on_exit=self._notice_exit)
+
+    def _notice_exit(self, worker: Worker) -> None:
+        if worker in self._idle and not self._closed:
+            self._idle.remove(worker)
+            self._metrics.worker_restarts.add(self._name, "crash")
+            log.warning("an idle worker died", extra={"pool": self._name, "output": worker.output_tail})
+            # The pause keeps a worker that cannot start from being started again in a tight loop.
+            asyncio.get_running_loop().call_later(1, self._keep_one_ready)
+
+    def _discard(self, worker: Worker, reason: str) -> None:
+        worker.kill()
+        self._busy.remove(worker)
+        self._metrics.worker_restarts.add(self._name, reason)
+        self._keep_one_ready()
+
+    def _keep_one_ready(self) -> None:
+        if self._settings.prewarm and not (self._idle or self._busy or self._closed):
+            self._idle.append(self._start_worker(warm=True))
