@@ -50,7 +50,9 @@ def test_a_library_is_imported_once_and_never_by_the_process_that_lists_it(tmp_p
     assert Registry(settings).find("Linear").origin == "built-in"
     with pytest.raises(NeedsTorch):
         Registry(settings).find("counted")
+    assert not Registry(settings).is_indexed()
     Registry(settings).index()
+    assert Registry(settings).is_indexed()
     restarted = Registry(settings)
     restarted.index()
     assert restarted.find("counted").origin == str(folder)

@@ -69,16 +69,20 @@ class Host:
         return Plugin(location.name, module, fingerprint)
 
     def libraries(self) -> list[Library]:
-        libraries = self._located()
+        if not self.is_indexed():
+            raise NeedsTorch
+        return self._located()
+
+    def is_indexed(self) -> bool:
         if self.may_import:
             self.index()
-        for library in libraries:
+        for library in self._located():
             if library not in self._filled and not library.error:
                 if (index := self._index_of(library)) is None:
-                    raise NeedsTorch
+                    return False
                 self._fill(library, index)
                 self._filled.add(library)
-        return libraries
+        return True
 
     def index(self) -> None:
         def build(library: Library) -> None:

@@ -44,6 +44,10 @@ class Registry:
         """Notices changes on disk. It imports nothing, and looks only at what has been asked about."""
         self._host.refresh()
 
+    def is_indexed(self) -> bool:
+        """Starts watching the libraries. If all have an index, `libraries` and the listings need no worker."""
+        return self._host.is_indexed()
+
     def index(self) -> None:
         """Has each library that lacks an index imported, in a process of its own. It waits, so call it in a thread."""
         self._host.index()
