@@ -8,7 +8,8 @@ from torch import nn
 
 from modelkiln import torch_compat
 from modelkiln_service.catalog.initialisers import Constant, Normal, Uniform
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from modelkiln_service.plan.outline import outline
 from tests.support import EXAMPLES, analysed, module_of, planned
 

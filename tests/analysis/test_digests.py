@@ -14,7 +14,8 @@ from modelkiln_service.backends import FORMATS
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.module import make_weights
 from modelkiln_service.limits import Limits
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from modelkiln_service.server.jobs.prepare import key_of
 from tests.support import analysed, module_of, planned
 

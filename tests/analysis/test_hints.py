@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from modelkiln_service.analysis.resolve.initialisers import KINDS
 from modelkiln_service.catalog import LAYERS
+from modelkiln_service.catalog.schemes import KINDS
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.spelling import fold, likely_names
 from tests.spec.helpers import mlnode_file, refused
 from tests.support import REGISTRY, analysed, planned

@@ -7,7 +7,7 @@ import yaml
 
 from modelkiln import Document
 from modelkiln.requests import YamlText
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.registry import Registry, RegistrySettings
 from tests.registry.helpers import write
 from tests.spec.helpers import shown

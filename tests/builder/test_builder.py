@@ -7,7 +7,7 @@ from google.protobuf import text_format
 
 from modelkiln.builder import Block, Input, Layer, Model, Output, Param, formula
 from modelkiln.v1 import spec_pb2
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from tests.builder.helpers import chain, spec_of
 from tests.support import EXAMPLES, built, planned
 

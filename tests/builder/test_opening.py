@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from modelkiln.builder import Layer
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from tests.builder.helpers import opened, spec_of
 from tests.support import EXAMPLES, ROOT, planned
 

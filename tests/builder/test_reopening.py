@@ -5,7 +5,7 @@ import random
 import pytest
 
 from modelkiln.builder import Block, Input, Layer, Model, open_model
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from tests.builder.helpers import opened, spec_of
 from tests.source.test_random_programs import draw_block
 from tests.support import EXAMPLES, ROOT, analysed, planned

@@ -3,7 +3,7 @@
 import pytest
 
 from modelkiln.builder import Block, Input, Layer, Model, formula
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from tests.builder.helpers import chain, spec_of
 from tests.support import analysed, planned
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from modelkiln import torch_compat
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from modelkiln_service.shapes import evaluate
 from tests.support import EXAMPLES, analysed, module_of, planned
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from modelkiln.torch_compat import script
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from tests.support import analysed, built, planned
 
 

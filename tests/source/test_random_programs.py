@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from modelkiln import torch_compat
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from tests.support import module_of, planned
 
 FORMULAS = {"a - 2 * b": lambda a, b: a - 2 * b, "tanh(a) * b + 1": lambda a, b: a.tanh() * b + 1}

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from modelkiln import torch_compat
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from tests.spec.peer import assert_same_as_mlnode, example_inputs, our_key
 from tests.spec.test_writing import converted
 from tests.support import CORPUS, module_of, planned

@@ -9,7 +9,8 @@ from mlnode import MLnodeModel
 from mlnode.blocks import BlockRegistry
 from mlnode.schema.models import BlockDefinition
 
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from modelkiln_service.spec.writing import write_spec
 from tests.spec.helpers import read
 from tests.spec.peer import assert_same_as_mlnode

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from mlnode import MLnodeModel
 
 from modelkiln_service.diagnostics import DiagnosticError
-from modelkiln_service.plan.flatten import flatten, plan_digest
+from modelkiln_service.plan.digest import plan_digest
+from modelkiln_service.plan.flatten import flatten
 from modelkiln_service.spec.model import ModelSpec, Node
 from modelkiln_service.spec.writing import write_spec
 from tests.spec.helpers import SEEDS, read

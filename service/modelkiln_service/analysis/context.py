@@ -5,44 +5,25 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from time import thread_time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
+from modelkiln_service.analysis.errors import TooCostly
+from modelkiln_service.analysis.graph.ports import Wired
+from modelkiln_service.analysis.graph.wiring import Wiring
+from modelkiln_service.analysis.resolve.namespaces import Namespace
+from modelkiln_service.analysis.resolve.path_rules import Rule
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Problem
 from modelkiln_service.limits import Limits
-from modelkiln_service.plan.model import Ref
+from modelkiln_service.plan.model import Layer
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import Constraints, DType, TensorType
 from modelkiln_service.spec.model import Node
-
-if TYPE_CHECKING:
-    from modelkiln_service.analysis.graph.wiring import Wiring
-    from modelkiln_service.analysis.resolve.definitions import Namespace
-    from modelkiln_service.analysis.resolve.path_rules import Rule
 
 _MAX_DIAGNOSTICS = 1000
 _SEARCH_BUDGET = 50_000
 
 _COSTLY_SECONDS = 0.4
 """One step can be a formula of a thousand operations, so a caller that limits the steps limits their time too."""
-
-
-class TooCostly(Exception):
-    """The analysis passed the number of steps that its caller allowed."""
-
-
-class AlreadyReported(Exception):
-    """Something depends on a value that failed. The cause has its diagnostic, and this gets none."""
-
-
-class Wired(NamedTuple):
-    """A value on its way into a node."""
-
-    ref: Ref
-    type: TensorType | None
-    """None where the value is None, or is not known."""
-    producer: str
-    """The path of the node that made it, seen through the inputs of blocks."""
-    known: bool = True
 
 
 @dataclass
@@ -67,6 +48,8 @@ class AnalysisContext:
     memory: dict[Hashable, Any] = field(default_factory=dict)
     rules: dict[Rule, bool] = field(default_factory=dict)
     """Every override and initialiser pattern, and whether it has matched anything."""
+    init_rules: dict[Layer, Mapping[str, Rule]] = field(default_factory=dict)
+    """The rule that chose each of a layer's `schemes`."""
     _seen: set[Hashable] = field(default_factory=set)
 
     def trial(self) -> AnalysisContext:

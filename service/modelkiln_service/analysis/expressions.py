@@ -6,20 +6,18 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
-from modelkiln_service.analysis.graph.ports import Results
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.ports import Results, Wired
 from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, EVERY_COPY
 from modelkiln_service.analysis.layers import check_sizes
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, check_names
 from modelkiln_service.formulas.binding import BUILT_IN_NAMES
-from modelkiln_service.plan.model import Copies, Expression, Operand, Totals, join
+from modelkiln_service.plan.model import ANCHOR, Copies, Expression, Operand, Totals, join
 from modelkiln_service.shapes import Symbolic
 from modelkiln_service.shapes.checker import Checker
-
-ANCHOR = "(device)"
-"""The port of an operand that only lends its device and dtype."""
 
 _ATTRIBUTES = {
     "shape": "size({0}) or size({0}, axis)",

@@ -7,19 +7,22 @@ from dataclasses import replace
 from functools import partial
 
 from modelkiln_service.analysis.checks import contracts
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
-from modelkiln_service.analysis.graph.ports import Results
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.ports import Results, Wired
 from modelkiln_service.analysis.graph.weight_sharing import resolve_ties, tie_targets
-from modelkiln_service.analysis.graph.wiring import Link, inputs_of, wire
+from modelkiln_service.analysis.graph.wirer import wire
+from modelkiln_service.analysis.graph.wiring import Link, inputs_of
 from modelkiln_service.analysis.nodes import NodeAnalyser
 from modelkiln_service.analysis.resolve import definitions
-from modelkiln_service.analysis.resolve.definitions import Namespace
+from modelkiln_service.analysis.resolve.initialisers import start_inits
+from modelkiln_service.analysis.resolve.namespaces import Namespace
 from modelkiln_service.analysis.resolve.params import bind_params, waiting_for_sizes
-from modelkiln_service.analysis.resolve.path_rules import PathRules, start_inits
+from modelkiln_service.analysis.resolve.path_rules import PathRules
 from modelkiln_service.analysis.resolve.scope import FAILED, Scope
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, Problems
-from modelkiln_service.plan.model import Graph, Ref, Step, join, total
+from modelkiln_service.plan.model import Graph, Ref, Step, describe_contract, join, total
 from modelkiln_service.spec.model import Block, Input, Output, Param, Value
 
 _SHAPE_ERRORS = (Code.SHAPE_MISMATCH, Code.CONTRACT_BROKEN)
@@ -82,7 +85,7 @@ def meet_input_contracts(context: AnalysisContext, block: Block, inputs: Mapping
         if wired and wired.type is None:
             contracts.give_up(contract, scope)
         elif wired and wired.type and (reason := contracts.check(contract, wired.type, Ref(contract.name), scope)):
-            expected, actual = contracts.describe(contract), str(context.plain(wired.type))
+            expected, actual = describe_contract(contract), str(context.plain(wired.type))
             message = f"wants {expected} for {contract.name}, and {wired.producer} gives {actual}: {reason}"
             hint = contracts.conversion_hint(contract, wired.type, scope)
             raise Problem(Code.CONTRACT_BROKEN, message, hint, port=contract.name, expected=expected, actual=actual)
@@ -143,7 +146,7 @@ def build_graph(
         results={name: wired.ref for name, wired in results.items() if wired.type},
         outputs={name: wired.type for name, wired in results.items() if wired.type},
         totals=total(steps),
-        contracts={each.name: each for each in declared if contracts.describe(each)},
+        contracts={each.name: each for each in declared if describe_contract(each)},
         failed=failed,
         ports=tuple(results),
     )
@@ -198,7 +201,7 @@ def _output(
                 hint = "only a block's outputs after its first may be"
                 raise Problem(Code.WRONG_INPUTS, f"is {wired.producer}, which is always None", hint)
         elif reason := contracts.check(output, wired.type, wired.ref, scope):
-            expected, actual = contracts.describe(output), str(context.plain(wired.type))
+            expected, actual = describe_contract(output), str(context.plain(wired.type))
             message = f"is {actual}, where {expected} is promised: {reason}"
             raise Problem(Code.CONTRACT_BROKEN, message, expected=expected, actual=actual)
     if not wires:

@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
-from modelkiln_service.analysis.resolve.initialisers import Scheme
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.ports import Wired
 from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend
 from modelkiln_service.catalog.checks import RANGES
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
+from modelkiln_service.catalog.schemes import Scheme
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.plan.model import Layer, Outputs, Totals
 from modelkiln_service.shapes import DType, TensorType
@@ -91,7 +93,10 @@ def _infer(context: AnalysisContext, component: Component, infer_context: InferC
     has_gaps, has_frozen = component.overwrites_weights, any(weight.frozen for weight in weights)
     totals = Totals(nodes, parameters, weight_bytes, infer_context.macs, has_gaps=has_gaps, has_frozen=has_frozen)
     schemes = {name: rule.value for name, rule in rules.items()}
-    return Layer(component, infer_context.inputs, infer_context.wanted, outputs, tuple(weights), totals, schemes, rules)
+    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, tuple(weights), totals, schemes)
+    if rules:
+        context.init_rules[layer] = rules
+    return layer
 
 
 def _rule_for(context: AnalysisContext, weight: Weight, path_rules: PathRules) -> Rule | None:

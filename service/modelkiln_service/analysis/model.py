@@ -11,11 +11,14 @@ from functools import partial
 from modelkiln_service.analysis.checks import contracts
 from modelkiln_service.analysis.checks.gradients import warn_of_missing_derivatives
 from modelkiln_service.analysis.checks.ignored_inits import warn_of_passed_over_inits
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.ports import Wired
 from modelkiln_service.analysis.graph.weight_sharing import Links, link
 from modelkiln_service.analysis.graphs import build_graph, meet_input_contracts, use_block
 from modelkiln_service.analysis.resolve import definitions, roles
-from modelkiln_service.analysis.resolve.definitions import Namespace, library_namespace
+from modelkiln_service.analysis.resolve.definitions import library_namespace
+from modelkiln_service.analysis.resolve.namespaces import Namespace
 from modelkiln_service.analysis.resolve.params import bind_params
 from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, start
 from modelkiln_service.analysis.resolve.scope import Scope

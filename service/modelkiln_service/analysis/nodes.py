@@ -8,23 +8,36 @@ from typing import NamedTuple, TypeAlias
 
 from modelkiln_service.analysis.checks import contracts, yaml_words
 from modelkiln_service.analysis.checks.hints import hint_for
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
 from modelkiln_service.analysis.expressions import FormulaScope
-from modelkiln_service.analysis.graph.ports import Results, Wires, bind_ports
+from modelkiln_service.analysis.graph.ports import Results, Wired, Wires, bind_ports
 from modelkiln_service.analysis.graph.skipped_nodes import handed_on, ports_if_it_ran
 from modelkiln_service.analysis.graph.weight_sharing import with_share_resolved
 from modelkiln_service.analysis.graph.wiring import WiredNode, inputs_of
 from modelkiln_service.analysis.layers import configure, use_layer
 from modelkiln_service.analysis.resolve import definitions, roles
-from modelkiln_service.analysis.resolve.definitions import Definition, Namespace
+from modelkiln_service.analysis.resolve.initialisers import start_inits
+from modelkiln_service.analysis.resolve.namespaces import Definition, Namespace
 from modelkiln_service.analysis.resolve.params import Choice, read_choice, type_name
-from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend, start_inits
+from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.formulas import names_within
-from modelkiln_service.plan.model import Graph, Layer, Operand, Operation, Ref, Repeat, Step, join, total
+from modelkiln_service.plan.model import (
+    Graph,
+    Layer,
+    Operand,
+    Operation,
+    Ref,
+    Repeat,
+    Step,
+    describe_contract,
+    join,
+    total,
+)
 from modelkiln_service.registry import ROLES
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.spec.model import Value
@@ -387,6 +400,6 @@ class NodeAnalyser:
         if result.type is None:
             contracts.give_up(contract, self.scope)
         elif reason := contracts.check(contract, result.type, result.ref, self.scope):
-            expected, actual = contracts.describe(contract), str(self.context.plain(result.type))
+            expected, actual = describe_contract(contract), str(self.context.plain(result.type))
             message = f"gives {actual}, where {expected} is expected: {reason}"
             raise Problem(Code.CONTRACT_BROKEN, message, expected=expected, actual=actual)

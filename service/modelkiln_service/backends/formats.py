@@ -18,7 +18,7 @@ from modelkiln.torch_compat import SUPPORTED_RELEASES
 from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.registry.crashes import Suspect, suspecting
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.installed import installed_version

@@ -11,18 +11,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from modelkiln_service.catalog.component import Component, Plugin
 from modelkiln_service.catalog.initialisers import Constructed, Weight
-from modelkiln_service.shapes import Constraints, DType, TensorType
+from modelkiln_service.catalog.schemes import Scheme
+from modelkiln_service.formulas import Formula
+from modelkiln_service.shapes import Constraints, DType, TensorType, format_shape
 from modelkiln_service.shapes.costs import Cost, add_up, rewrite
 from modelkiln_service.spec.model import Contract, Node
 
-if TYPE_CHECKING:
-    from modelkiln_service.analysis.resolve.initialisers import Scheme
-    from modelkiln_service.analysis.resolve.path_rules import Rule
-    from modelkiln_service.formulas import Formula
+ANCHOR = "(device)"
+"""The port of an operand that only lends its device and dtype."""
 
 
 class Ref(NamedTuple):
@@ -82,8 +82,6 @@ class Layer:
     totals: Totals
     schemes: Mapping[str, Scheme] = field(default_factory=dict)
     """The weights whose initialiser the spec chose, by name."""
-    rules: Mapping[str, Rule] = field(default_factory=dict)
-    """What chose each of those."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -278,3 +276,8 @@ def total(steps: Sequence[Step]) -> Totals:
 
 def join(outer: str, inner: str) -> str:
     return f"{outer}.{inner}" if outer and inner else outer or inner
+
+
+def describe_contract(contract: Contract) -> str:
+    shape = contract.shape
+    return f"{contract.dtype or ''}{format_shape(shape) if isinstance(shape, tuple) else shape or ''}"

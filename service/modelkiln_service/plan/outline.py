@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from modelkiln_service.analysis.checks.contracts import describe
-from modelkiln_service.analysis.expressions import ANCHOR
 from modelkiln_service.plan.model import (
+    ANCHOR,
     Copies,
     Expression,
     Graph,
@@ -20,6 +19,7 @@ from modelkiln_service.plan.model import (
     Repeat,
     Step,
     Totals,
+    describe_contract,
     join,
 )
 from modelkiln_service.shapes import Size, TensorType
@@ -95,7 +95,7 @@ class _Outliner:
         path, key, operation = join(parent, step.id), join(key, step.attribute), step.operation
         totals = operation.totals if operation else Totals()
         name, params = step.node.type or step.node.expr or "", step.node.params
-        contracts = [f"expect: {describe(step.node.expect)}"] if step.node.expect else []
+        contracts = [f"expect: {describe_contract(step.node.expect)}"] if step.node.expect else []
         results: list[Edge] = []
         inner: list[Row] = []
         parameters = weight_bytes = 0
@@ -107,7 +107,7 @@ class _Outliner:
                     weight_bytes += math.prod(weight.shape) * (weight.dtype or self.plan.dtype).size_bytes
         elif isinstance(operation, Graph):
             name, params = operation.name, dict(operation.params)
-            contracts += [f"{port}: {describe(contract)}" for port, contract in operation.contracts.items()]
+            contracts += [f"{port}: {describe_contract(contract)}" for port, contract in operation.contracts.items()]
             results = self.edges(operation.results, operation, path)
             for each in operation.steps:
                 inner += self.rows(each, path, key, self.edges(each.inputs, operation, path))

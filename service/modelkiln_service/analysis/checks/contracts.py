@@ -6,12 +6,12 @@ import keyword
 import unicodedata
 from collections.abc import Sequence
 
-from modelkiln_service.analysis.context import AlreadyReported
+from modelkiln_service.analysis.errors import AlreadyReported
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.plan.model import Ref, SizeOf
-from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, format_shape
+from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES, Category
 from modelkiln_service.spec.model import UNREADABLE_SIZE, Contract
@@ -23,11 +23,6 @@ ANY_AXES = "..."
 _CLASSES = {"floating": Category.FLOATING, "integer": Category.INTEGER}
 
 Dim = Size | str
-
-
-def describe(contract: Contract) -> str:
-    shape = contract.shape
-    return f"{contract.dtype or ''}{format_shape(shape) if isinstance(shape, tuple) else shape or ''}"
 
 
 def check(contract: Contract, tensor: TensorType, ref: Ref, scope: Scope) -> str | None:

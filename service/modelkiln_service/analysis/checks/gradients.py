@@ -5,12 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
-from modelkiln_service.analysis.context import AnalysisContext, TooCostly
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import TooCostly
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.terms import Gap
-from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Plan, Ref, Repeat, Step, join
+from modelkiln_service.plan.dataflow import propagate
+from modelkiln_service.plan.model import (
+    Copies,
+    Layer,
+    Operand,
+    Placed,
+    Plan,
+    Ref,
+    Step,
+    join,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -23,14 +33,10 @@ class _Value:
     gaps: list[Gap] = field(default_factory=list)
 
 
-_Values: TypeAlias = Mapping[str, _Value | None]
-
-
 def warn_of_missing_derivatives(context: AnalysisContext, plan: Plan) -> None:
     if context.max_steps is not None and plan.root.totals.nodes > context.max_steps:
         raise TooCostly
-    results = _Tracer(plan).graph(plan.root, "", "", {})
-    pending = [value for value in results.values() if value]
+    pending: list[_Value] = list(propagate(plan.root, {}, _Tracer(plan).trace).values())
     reached = dict.fromkeys(pending)
     while pending:
         parents = dict.fromkeys(parent for parent in pending.pop().parents if parent not in reached)
@@ -51,28 +57,12 @@ class _Tracer:
         self.saved: defaultdict[str, list[_Value]] = defaultdict(list)
         """By the key of a weight, the results whose backward needs it unchanged."""
 
-    def graph(self, graph: Graph, path: str, key: str, inputs: _Values) -> _Values:
-        values = {Ref(name): value for name, value in inputs.items()}
-        for step in graph.steps:
-            inner_path, inner_key = join(path, step.id), join(key, step.attribute)
-            if isinstance(step.operation, Repeat):
-                for index, copy in enumerate(step.contents):
-                    results = self._step(copy, join(inner_path, copy.id), join(inner_key, copy.attribute), values)
-                    values |= {Ref(step.id, port, index): value for port, value in results.items()}
-            else:
-                results = self._step(step, inner_path, inner_key, values)
-                values |= {Ref(step.id, port): value for port, value in results.items()}
-        return {name: values.get(ref) for name, ref in graph.results.items()}
-
-    def _step(self, step: Step, path: str, key: str, values: Mapping[Ref, _Value | None]) -> _Values:
-        operation = step.operation
+    def trace(self, placed: Placed, values: Mapping[Ref, _Value]) -> dict[str, _Value]:
+        path, key, operation, step = placed
         read = {port: list(_tracked(operand, values)) for port, operand in step.inputs.items()}
-        if isinstance(operation, Graph):
-            return self.graph(operation, path, key, {port: found[0] for port, found in read.items() if found})
         if isinstance(operation, Layer):
             value = self._layer(operation, _Value(path, step, []), key, read)
-            return {port: value for port, tensor in operation.outputs.items() if tensor.dtype.is_floating}
-        assert isinstance(operation, Expression)
+            return {port: value for port, tensor in operation.outputs.items() if value and tensor.dtype.is_floating}
         results = {}
         for port, flow in zip(operation.outputs, operation.formula.flows, strict=True):
             live = [(read[str(operand)], gap) for operand, gap in flow if read[str(operand)]]
@@ -97,6 +87,6 @@ class _Tracer:
         return value if value.parents or trained else None
 
 
-def _tracked(operand: Operand, values: Mapping[Ref, _Value | None]) -> Iterator[_Value]:
+def _tracked(operand: Operand, values: Mapping[Ref, _Value]) -> Iterator[_Value]:
     refs = operand.refs if isinstance(operand, Copies) else [operand] if isinstance(operand, Ref) else []
     return filter(None, map(values.get, refs))

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from modelkiln_service.analysis.checks.contracts import size_names
 from modelkiln_service.analysis.checks.function_hints import function_hint
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
-from modelkiln_service.analysis.graph.wiring import inputs_of, local_name_hint
-from modelkiln_service.analysis.resolve.definitions import Namespace
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.wirer import local_name_hint
+from modelkiln_service.analysis.graph.wiring import inputs_of
+from modelkiln_service.analysis.resolve.namespaces import Namespace
 from modelkiln_service.analysis.resolve.path_rules import Rule
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem

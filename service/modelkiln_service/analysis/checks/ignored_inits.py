@@ -14,7 +14,7 @@ def warn_of_passed_over_inits(context: AnalysisContext, plan: Plan) -> None:
     prefixes = {".".join(parts[: end + 1]) for parts in keys for end in range(len(parts))}
     steps = list(_steps(plan.root.steps, "", "", prefixes))
     found = {
-        join(key, weight.name): (path, weight.initialiser, step.operation.rules.get(weight.name))
+        join(key, weight.name): (path, weight.initialiser, context.init_rules.get(step.operation, {}).get(weight.name))
         for path, key, step in steps
         if isinstance(step.operation, Layer)
         for weight in step.operation.weights

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from modelkiln_service.analysis.context import Wired
 from modelkiln_service.analysis.graph.wiring import EVERY_COPY
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.plan.model import Expression, Graph, Layer, Ref, Step
+from modelkiln_service.shapes import TensorType
+
+
+class Wired(NamedTuple):
+    """A value on its way into a node."""
+
+    ref: Ref
+    type: TensorType | None
+    """None where the value is None, or is not known."""
+    producer: str
+    """The path of the node that made it, seen through the inputs of blocks."""
+    known: bool = True
+
 
 Wires = Sequence[tuple[str | None, Wired]]
 

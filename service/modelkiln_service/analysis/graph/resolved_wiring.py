@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.skipped_nodes import ports_if_it_ran
-from modelkiln_service.analysis.graph.wiring import Link, WiredNode, wire
+from modelkiln_service.analysis.graph.wirer import wire
+from modelkiln_service.analysis.graph.wiring import Link, WiredNode
 from modelkiln_service.analysis.resolve import definitions
-from modelkiln_service.analysis.resolve.definitions import Namespace, library_namespace
+from modelkiln_service.analysis.resolve.definitions import library_namespace
+from modelkiln_service.analysis.resolve.namespaces import Namespace
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
-from modelkiln_service.analysis.graph.ports import Results, Wires
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.ports import Results, Wired, Wires
 from modelkiln_service.analysis.graph.wiring import WiredNode, inputs_of
 from modelkiln_service.analysis.resolve import definitions
-from modelkiln_service.analysis.resolve.definitions import Namespace
+from modelkiln_service.analysis.resolve.namespaces import Namespace
 from modelkiln_service.analysis.resolve.params import type_name
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Problem

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelkiln_service import code
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.component import Call
 from modelkiln_service.catalog.initialisers import Weight

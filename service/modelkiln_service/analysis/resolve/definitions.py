@@ -3,63 +3,20 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from collections.abc import Collection, Iterator
+from typing import NoReturn
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.resolve.namespaces import Definition, Namespace
 from modelkiln_service.analysis.resolve.params import bind_params
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog import LAYERS
-from modelkiln_service.catalog.component import Component
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.functions import FUNCTIONS
 from modelkiln_service.spec.model import Block
 from modelkiln_service.spec.respelling import WORDS
 from modelkiln_service.spelling import same_names
-
-
-@dataclass(eq=False)
-class Namespace:
-    """The blocks that one block defines."""
-
-    block: Block
-    globals: Scope
-    """The params of the model or library that it is in."""
-    parent: Namespace | None = None
-    libraries: Sequence[Namespace] = ()
-    is_borrowed: bool = False
-    """Whether it is the server's, rather than the request's."""
-    is_refused: bool = False
-    """Whether it breaks its role's contract, which has been reported."""
-    least_nodes: int | None = None
-    _meanings: dict[tuple[str, str | None], Definition] = field(default_factory=dict)
-    _children: dict[str, Namespace] | None = None
-
-    @property
-    def children(self) -> dict[str, Namespace]:
-        if self._children is None:
-            blocks = self.block.blocks
-            self._children = {b.name: Namespace(b, self.globals, self, is_borrowed=self.is_borrowed) for b in blocks}
-        return self._children
-
-    def reach(self) -> Iterator[Namespace]:
-        yield self
-        yield from self.libraries
-        if self.parent:
-            yield from self.parent.reach()
-
-
-class Definition(NamedTuple):
-    name: str
-    role: str | None
-    target: type[Component] | Namespace
-
-    @property
-    def param_names(self) -> Iterable[str]:
-        if isinstance(self.target, Namespace):
-            return [param.name for param in self.target.block.params]
-        return self.target.param_names()
 
 
 def library_namespace(context: AnalysisContext, library: Block, *, is_borrowed: bool = False) -> Namespace:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modelkiln_service.analysis.checks.contracts import size_names
-from modelkiln_service.analysis.context import AlreadyReported
+from modelkiln_service.analysis.errors import AlreadyReported
 from modelkiln_service.analysis.resolve.scope import FAILED, Scope
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas import names_within

@@ -10,15 +10,12 @@ type at any depth. Within a part, `*` and `?` are as in file names.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple, TypeAlias
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
-from modelkiln_service.analysis.resolve.initialisers import read_scheme
-from modelkiln_service.analysis.resolve.scope import Scope
-from modelkiln_service.diagnostics import Origin, Problem
+from modelkiln_service.diagnostics import Origin
 from modelkiln_service.spec.model import Value
 
 _ANY_PARTS = "**"
@@ -64,24 +61,6 @@ def start(rule: Rule) -> PathRule:
     for part in _SEPARATORS.split(path) if path else ():
         parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
     return PathRule(tuple(parts), rule)
-
-
-def start_inits(context: AnalysisContext, inits: Mapping[str, Value], origin: Origin, scope: Scope) -> PathRules:
-    """The rules of one `init`. Those that are wrong are reported, and left out."""
-    path_rules = []
-    for key, written in inits.items():
-        try:
-            scheme = read_scheme(scope.resolve_fixed(written, "init"))
-        except Problem as problem:
-            about = f"the init of {key or 'this node'}"
-            context.report(origin.at(key), problem.code, problem.message, about=about, hint=problem.hint)
-        except AlreadyReported:
-            pass
-        else:
-            rule = Rule("init", key, origin.at(key), scheme, repr(scheme), is_borrowed=context.borrowed_at is not None)
-            context.rules.setdefault(rule, False)
-            path_rules.append(start(rule))
-    return tuple(path_rules)
 
 
 def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Wired
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.graph.ports import Wired
 from modelkiln_service.analysis.graph.wiring import inputs_of
 from modelkiln_service.catalog.component import InferContext
 from modelkiln_service.diagnostics import Code, Problem, suggest

@@ -14,7 +14,7 @@ from modelkiln_service.analysis import Options
 from modelkiln_service.backends import FORMATS, versions
 from modelkiln_service.backends.job import BuildJob, Checkpoint
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
-from modelkiln_service.plan.flatten import plan_digest
+from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.errors import checked_digest, one_of, summarise
