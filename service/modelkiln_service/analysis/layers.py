@@ -10,7 +10,6 @@ from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.errors import AlreadyReported
 from modelkiln_service.analysis.graph.ports import Wired
 from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend
-from modelkiln_service.catalog.checks import RANGES
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
 from modelkiln_service.catalog.schemes import Scheme
@@ -18,6 +17,7 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.plan.model import Layer, Outputs, Totals
 from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.shapes.domains import LARGEST
+from modelkiln_service.shapes.dtypes import RANGES
 from modelkiln_service.spec.model import Value
 
 # A layer that stands for a whole stack counts as more than one node, or `max_nodes` would not bound the work.

@@ -4,14 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import ClassVar, Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, InPlace
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Weight
 from modelkiln_service.catalog.params import Count, Integer, NonNegative, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes import DType, TensorType, checks
 
 
 class _Elementwise(Builtin):

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Sizes, integer, number, per_axis, spread
@@ -12,7 +11,7 @@ from modelkiln_service.catalog.resampling import scaled
 from modelkiln_service.catalog.windows import Maximum
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
+from modelkiln_service.shapes import DType, Shape, TensorType, checks, format_shape
 
 
 def _size_or_null(value: Any) -> int | None:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attention_code import CAUSAL_MASK
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import Uniform, Weight
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, Shape, Size, format_shape, product
+from modelkiln_service.shapes import DType, Shape, Size, checks, format_shape, product
 
 
 def xavier(name: str, rows: int, columns: int) -> Weight:

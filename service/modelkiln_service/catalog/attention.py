@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention_code import WITH_WEIGHTS, unfused
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, torch_layer
@@ -14,7 +13,7 @@ from modelkiln_service.catalog.initialisers import ZEROS, Normal, Weight
 from modelkiln_service.catalog.params import Count, Flag, Probability
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes import DType, TensorType, checks
 
 
 class MultiheadAttention(Builtin):

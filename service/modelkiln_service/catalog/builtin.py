@@ -7,7 +7,7 @@ from typing import Any, ClassVar, LiteralString, Self
 from pydantic import ValidationError, create_model
 
 from modelkiln_service import code
-from modelkiln_service.catalog.component import Call, Component, param_problems
+from modelkiln_service.catalog.component import Call, Component, InferContext, param_problems
 from modelkiln_service.catalog.initialisers import Uniform, Weight
 from modelkiln_service.catalog.params import Flag
 from modelkiln_service.code import Expr
@@ -58,9 +58,7 @@ class Builtin(Component):
         return self.model_copy(update=params)
 
     def refuse(self, param: str, reason: str, hint: str = "") -> Problem:
-        value = getattr(self, param)
-        actual = repr(list(value) if isinstance(value, tuple) else value)
-        return Problem(Code.INVALID_PARAM, f"has {param} {actual}, {reason}", hint, param, actual=actual)
+        return InferContext.refuse(param, getattr(self, param), reason, hint)
 
     def keywords(self) -> dict[str, Any]:
         """The constructor's arguments that are not at their defaults."""

@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Annotated
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, dense_weights, known
 from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
@@ -25,7 +24,7 @@ from modelkiln_service.catalog.params import (
 )
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, Shape, TensorType
+from modelkiln_service.shapes import DType, Shape, TensorType, checks
 
 _ADAPTIVE_SOFTMAX = code.helper(
     "_AdaptiveLogSoftmaxWithLoss",

@@ -54,10 +54,6 @@ class NeedsTorch(Exception):
 class InferContext(Checker):
     """Where a component is used: what feeds it, and which of its results are read."""
 
-    inputs: Mapping[str, TensorType]
-    """By port, for wired ports only. The wires of a variadic port are named "0", "1", ..."""
-    producers: Mapping[str, str] = field(default_factory=dict)
-    """By port, the name of what feeds it. For messages only."""
     wanted: frozenset[str] = frozenset()
     """The output ports that something reads by name, such as `indices`, or that the node's `outputs` names."""
     filled: dict[str, Any] = field(default_factory=dict)
@@ -70,7 +66,7 @@ class InferContext(Checker):
 
         `if_unfixed` is the hint where a size that varies more likely means that the wrong axis is being read.
         """
-        producer = self.producers.get(port, port)
+        producer = self.producer(port)
         actual = self.constraints.simplify(actual)
         if actual == 0:
             message = f"gets no {what} from {producer}"

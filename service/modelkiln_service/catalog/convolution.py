@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
@@ -13,7 +12,7 @@ from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Margins, S
 from modelkiln_service.catalog.windows import output_size_keyword, requested_sizes, slide, unslide, windows
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import Shape, TensorType
+from modelkiln_service.shapes import Shape, TensorType, checks
 
 _Padding = Annotated[
     int | tuple[int, ...] | Literal["same", "valid"],

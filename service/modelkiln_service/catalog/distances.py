@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.params import Flag, Integer, NonNegative, Real
-from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes import TensorType, checks
 from modelkiln_service.shapes.tensors import result_dtype
 
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import InPlace
 from modelkiln_service.catalog.component import InferContext
 from modelkiln_service.catalog.params import Probability
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import TensorType, format_shape
+from modelkiln_service.shapes import TensorType, checks, format_shape
 
 
 class _Dropout(InPlace):

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.loss import INTEGERS, ClassWeights, Loss
 from modelkiln_service.catalog.params import Flag, NonNegative, Positive, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import TensorType, format_shape
+from modelkiln_service.shapes import TensorType, checks, format_shape
 
 _GAUSSIAN_NLL = code.helper(
     "_gaussian_nll_loss",

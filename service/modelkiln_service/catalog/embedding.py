@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Normal, Weight
 from modelkiln_service.catalog.params import Count, Flag, Integer, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes import Size, TensorType, checks
 
 _RENORMALISING = code.helper(
     "_renormalising",
@@ -68,9 +67,7 @@ class Embedding(_Table):
         if needed is not None and not context.constraints.at_least(self.num_embeddings, needed):
             wants, hint = f"positions below {self.num_embeddings}", f"raise num_embeddings to {needed}"
             actual = f"positions up to {needed - 1}"
-            raise checks.mismatch(
-                context, "input", wants, expected=wants, actual=actual, hint=hint, param="num_embeddings"
-            )
+            raise context.mismatch("input", wants, expected=wants, actual=actual, hint=hint, param="num_embeddings")
         if self.sparse and self.padding_idx is not None:
             checks.of_rank(context, "..., indices")
         return {

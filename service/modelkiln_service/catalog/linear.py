@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, dense_weights, known, lazy
 from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import Count, Flag
-from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes import TensorType, checks
 
 _WRONG_AXIS = (
     "it maps the last axis: Transpose the features there, or pool that axis away; if they are there, set in_features"

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, LiteralString, TypeAlias
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Function, torch_function, widened
 from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.params import listed, number
 from modelkiln_service.code import Expr
-from modelkiln_service.shapes import DType, Shape, TensorType, promote
+from modelkiln_service.shapes import DType, Shape, TensorType, checks, promote
 
 ClassWeights: TypeAlias = Annotated[tuple[float, ...], listed(number(-65504, 65504), most=1 << 17, bare=True)]
 """A tensor in torch, and a list here. The bounds are those of float16."""
@@ -63,6 +62,4 @@ class Loss(Function):
         classes = checks.of_rank(context, "..., C").shape[axis]
         if not context.constraints.equal(classes, len(weights)):
             wants, hint = f"{len(weights)} classes", f"give {param} one number for each class"
-            raise checks.mismatch(
-                context, "input", wants, expected=len(weights), actual=classes, hint=hint, param=param
-            )
+            raise context.mismatch("input", wants, expected=len(weights), actual=classes, hint=hint, param=param)

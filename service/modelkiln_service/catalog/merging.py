@@ -5,12 +5,11 @@ from functools import reduce
 from typing import ClassVar, LiteralString
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Function, torch_function
 from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.params import Integer
 from modelkiln_service.code import Expr
-from modelkiln_service.shapes import DType, Size, TensorType, promote
+from modelkiln_service.shapes import DType, Size, TensorType, checks, promote
 from modelkiln_service.shapes.tensors import result_dtype
 
 _LONGEST_CHAIN = 32
@@ -94,7 +93,7 @@ class Concat(_Merge):
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         shape = checks.of_rank(context, "..., features", port="0").shape
         axis = context.axis(self.dim, len(shape))
-        hint = f"it may differ from {checks.producer(context, '0')} only on axis {axis}; check dim"
+        hint = f"it may differ from {context.producer('0')} only on axis {axis}; check dim"
         total: Size = 0
         for port, tensor in context.inputs.items():
             size = (tensor.shape if tensor.rank == len(shape) else shape)[axis]
@@ -115,7 +114,7 @@ class Stack(_Merge):
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         shape = context.inputs["0"].shape
         axis = context.axis(self.dim, len(shape) + 1)
-        hint = f"it must have the shape of {checks.producer(context, '0')}"
+        hint = f"it must have the shape of {context.producer('0')}"
         dtype = promote(*(checks.of_shape(context, port, shape, hint).dtype for port in context.inputs))
         return {"output": TensorType((*shape[:axis], len(context.inputs), *shape[axis:]), dtype)}
 

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, call_in_float32, known, lazy
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import ONES, ZEROS, Weight
 from modelkiln_service.catalog.params import Count, FixedShape, Flag, NonNegative, Positive, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import Constraints, DType, Size, TensorType, format_shape, product
+from modelkiln_service.shapes import Constraints, DType, Size, TensorType, checks, format_shape, product
 
 _SYNC_BATCH_NORM = code.helper(
     "_SyncBatchNorm",
@@ -55,7 +54,7 @@ def _needs_several(context: InferContext, sizes: Sequence[Size], where: str) -> 
     if not is_settled and not context.constraints.at_least(product(sizes), 2):
         wants, shape = f"more than one value {where}", format_shape(context.inputs["input"].shape)
         hint = "one value has no variance: use a larger input, or LayerNorm"
-        raise checks.mismatch(context, "input", wants, expected=wants, actual=shape, hint=hint)
+        raise context.mismatch("input", wants, expected=wants, actual=shape, hint=hint)
 
 
 class _RunningNorm(Builtin):
@@ -180,8 +179,8 @@ class _LastAxesNorm(Builtin):
             context.filled["normalized_shape"] = (size,)
         elif len(shape) < len(given) or not all(map(context.constraints.equal, shape[-len(given) :], given)):
             wants, hint = format_shape(("...", *given)), "normalized_shape lists the last sizes of the input"
-            raise checks.mismatch(
-                context, "input", wants, expected=wants, actual=format_shape(shape), hint=hint, param="normalized_shape"
+            raise context.mismatch(
+                "input", wants, expected=wants, actual=format_shape(shape), hint=hint, param="normalized_shape"
             )
 
     def keywords(self) -> dict[str, object]:

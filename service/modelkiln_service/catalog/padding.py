@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar
 
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis, spread
-from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes import TensorType, checks
 from modelkiln_service.shapes.rules.padding import EDGE_MODES, dtypes_for, least_size
 
 

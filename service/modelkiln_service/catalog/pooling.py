@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, Function, call_in_float32
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.params import Flag, Integer, Margins, Real, Sizes, Steps, spread
@@ -17,7 +16,7 @@ from modelkiln_service.catalog.windows import (
 )
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
+from modelkiln_service.shapes import DType, Shape, TensorType, checks, format_shape
 from modelkiln_service.shapes.rules.windows import Window
 
 
@@ -133,7 +132,7 @@ class _MaxUnpool(Function, _Pool):
         # Indices count along the flattened input of the pool, so at any other size they are misplaced or out of range.
         if origin and (len(origin) != len(sizes) or not all(map(context.constraints.equal, origin, sizes))):
             expected, actual = format_shape(sizes), format_shape(origin)
-            message = f"unpools to {expected}, and {checks.producer(context, 'indices')} gives places in {actual}"
+            message = f"unpools to {expected}, and {context.producer('indices')} gives places in {actual}"
             hint = "wire the pool's input to output_size, and match the pool's kernel_size, stride and padding"
             raise Problem(Code.SHAPE_MISMATCH, message, hint, port="indices", expected=expected, actual=actual)
         return {"output": tensor.with_shape(leading + sizes)}

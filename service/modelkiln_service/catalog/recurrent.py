@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar, Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known
 from modelkiln_service.catalog.component import Call, InferContext, Layout, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import Count, Depth, Flag, Natural, Probability
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import Shape, TensorType
+from modelkiln_service.shapes import Shape, TensorType, checks
 
 _ONE_STATE = (Port("input"), Port("h_0", optional=True, also=("hx", "hidden")))
 _TWO_STATES = (Port("input"), Port("h_0", optional=True), Port("c_0", optional=True))

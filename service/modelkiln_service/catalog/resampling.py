@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal
 
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.params import (
@@ -20,7 +19,7 @@ from modelkiln_service.catalog.params import (
 )
 from modelkiln_service.catalog.windows import slide, windows
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Shape, Size, TensorType, product
+from modelkiln_service.shapes import DType, Shape, Size, TensorType, checks, product
 from modelkiln_service.shapes.rules import resizing
 from modelkiln_service.shapes.rules.windows import Window
 
@@ -74,7 +73,7 @@ class Upsample(_Resize):
             if len(value) != axes:
                 wants = f"{len(value)} spatial axes"
                 hint = f"give {param} one entry for each axis after the channels"
-                raise checks.mismatch(context, "input", wants, expected=len(value), actual=axes, hint=hint, param=param)
+                raise context.mismatch("input", wants, expected=len(value), actual=axes, hint=hint, param=param)
             if len(set(value)) == 1:
                 context.filled[param] = value[0]
         sizes = scaled(context, spread(value, axes), param) if self.size is None else spread(self.size, axes)
@@ -181,7 +180,5 @@ class Fold(_Patches):
         patches = product(self._counts())
         if not context.constraints.equal(tensor.shape[-1], patches):
             hint = "match the kernel_size, stride, padding and dilation that cut the patches"
-            raise checks.mismatch(
-                context, "input", f"{patches} patches", expected=patches, actual=tensor.shape[-1], hint=hint
-            )
+            raise context.mismatch("input", f"{patches} patches", expected=patches, actual=tensor.shape[-1], hint=hint)
         return {"output": tensor.with_shape((*tensor.shape[:-2], channels, *spread(self.output_size, 2)))}

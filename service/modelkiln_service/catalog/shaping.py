@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Function
 from modelkiln_service.catalog.component import Call, Component, InferContext, Layout
 from modelkiln_service.catalog.params import (
@@ -17,7 +16,7 @@ from modelkiln_service.catalog.params import (
 )
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, Problems
-from modelkiln_service.shapes import Size, TensorType, product
+from modelkiln_service.shapes import Size, TensorType, checks, product
 
 
 def _method(call: Call, name: str, *arguments: object, **keywords: object) -> Expr:
@@ -105,9 +104,7 @@ class Permute(Function):
         tensor = context.inputs["input"]
         if len(self.dims) != tensor.rank:
             wants, hint = f"{len(self.dims)} axes", "dims lists every axis, the batch included"
-            raise checks.mismatch(
-                context, "input", wants, expected=len(self.dims), actual=tensor.rank, hint=hint, param="dims"
-            )
+            raise context.mismatch("input", wants, expected=len(self.dims), actual=tensor.rank, hint=hint, param="dims")
         order = [context.axis(dim, tensor.rank, param="dims") for dim in self.dims]
         if len(set(order)) < len(order):
             raise self.refuse("dims", "which names an axis twice", "list each axis once")
@@ -207,9 +204,7 @@ class Split(Function):
             sizes, total = sections, sum(sections)
             if not context.constraints.equal(shape[axis], total):
                 wants, hint = f"a size of {total} on axis {axis}", "the sections must add up to the axis; check dim"
-                raise checks.mismatch(
-                    context, "input", wants, expected=total, actual=shape[axis], hint=hint, param=param
-                )
+                raise context.mismatch("input", wants, expected=total, actual=shape[axis], hint=hint, param=param)
         else:
             count = self._all_pieces(shape[axis]) or self._pieces_read(context.wanted)
             if self._all_pieces(shape[axis]) is None and not context.wanted:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention import MultiheadAttention
 from modelkiln_service.catalog.attention_code import SCRIPTABLE_WITHOUT_BIASES, unfused
@@ -16,7 +15,7 @@ from modelkiln_service.catalog.normalisation import scale_and_shift
 from modelkiln_service.catalog.params import Count, Depth, Flag, NonNegative, Probability
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes import DType, TensorType, checks
 
 _TARGET = Attending("tgt", "tgt", "tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")
 _MEMORY = Attending("tgt", "memory", "memory_mask", "memory_key_padding_mask", "memory_is_causal")

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from modelkiln_service import code
-from modelkiln_service.catalog import checks
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.params import Flag, spread
 from modelkiln_service.code import Expr
-from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
+from modelkiln_service.shapes import DType, Shape, TensorType, checks, format_shape
 from modelkiln_service.shapes.rules.windows import Window
 
 PerAxis: TypeAlias = int | tuple[int, ...]
@@ -50,7 +49,7 @@ def requested_sizes(context: InferContext, along: list[Window], *, may_shrink: b
             wants, actual = f"{low} to {high}", format_shape(context.inputs["output_size"].shape)
             hint = "wire the tensor that was downsampled, and match its kernel, stride and padding"
             place = f"a size from {wants} on axis {window.axis}"
-            raise checks.mismatch(context, "output_size", place, expected=wants, actual=actual, hint=hint)
+            raise context.mismatch("output_size", place, expected=wants, actual=actual, hint=hint)
     return sizes
 
 

@@ -2,27 +2,60 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import ClassVar
 
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import costs
 from modelkiln_service.shapes.constraints import Constraints
 from modelkiln_service.shapes.dtypes import DType
 from modelkiln_service.shapes.sizes import Size, cancel, divide_exactly, product
-from modelkiln_service.shapes.tensors import Shape, format_shape
+from modelkiln_service.shapes.tensors import Shape, TensorType, format_shape
 
 
 @dataclass(kw_only=True)
 class Checker:
     """One node's view of the analysis. Its methods raise `Problem`."""
 
+    rank_hint: ClassVar[str] = "add axes with Unsqueeze or Unflatten, or remove them with Flatten or Squeeze"
+
     constraints: Constraints
     dtype: DType
     """The dtype that the model is compiled in, and so that of every parameter."""
+    inputs: Mapping[str, TensorType] = field(default_factory=dict)
+    """By port, for wired ports only. The wires of a variadic port are named "0", "1", ..."""
+    producers: Mapping[str, str] = field(default_factory=dict)
+    """By port, the name of what feeds it. For messages only."""
     warnings: list[Problem] = field(default_factory=list)
     macs: costs.Cost = 0
     """The multiply-accumulates of the node's matrix and convolution work."""
+
+    def producer(self, port: str) -> str:
+        return self.producers.get(port, port)
+
+    def mismatch(
+        self,
+        port: str,
+        wants: str,
+        *,
+        expected: object,
+        actual: object,
+        hint: str,
+        param: str = "",
+        code: Code = Code.SHAPE_MISMATCH,
+    ) -> Problem:
+        """The error for an input that is not what the op wants."""
+        role = f" as its {port}" if port != "input" and not port.isdigit() else ""
+        message = f"wants {wants}{role}, and {self.producer(port)} gives {actual}"
+        return Problem(code, message, hint, param, port, str(expected), str(actual))
+
+    @staticmethod
+    def refuse(param: str, value: object, reason: str, hint: str = "") -> Problem:
+        """The error for a param whose value the op cannot take."""
+        actual = repr(list(value) if isinstance(value, tuple) else value)
+        return Problem(Code.INVALID_PARAM, f"has {param} {actual}, {reason}", hint, param, actual=actual)
 
     def count_macs(self, *factors: Size) -> None:
         """Adds the product of these. Give sizes one by one: multiplied out, they may pass the limit on a size."""

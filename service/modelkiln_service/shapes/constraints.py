@@ -94,6 +94,8 @@ class Constraints:
         return self.equal(whole_left, whole_right)
 
     def at_least(self, size: Size, floor: Size) -> bool:
+        if isinstance(size, int) and isinstance(floor, int):
+            return size >= floor
         if self.always_at_least(size, floor):
             return True
         trial = self.copy()
@@ -101,13 +103,15 @@ class Constraints:
 
     def not_empty(self, size: Size) -> bool:
         """Like `at_least` with a floor of 1, for the size of an axis. It adds no relation that always holds."""
-        return not self.may_be_empty(size) or self.at_least(size, 1)
+        return size > 0 if isinstance(size, int) else (not self.may_be_empty(size) or self.at_least(size, 1))
 
     def divisible(self, size: Size, divisor: Size) -> bool:
         size, divisor = self.resolve(size), self.resolve(divisor)
         if isinstance(divisor, int):
             if divisor == 0:
                 return False
+            if isinstance(size, int):
+                return size % divisor == 0
             common = math.gcd(divisor, *terms_of(size).values())
             size, divisor = size // common, divisor // common
         trial = self.copy()
@@ -172,11 +176,11 @@ class Constraints:
         return right if self.always_at_least(right, left) else sizes.maximum(left, right)
 
     def bounds(self, size: Size) -> tuple[int, int]:
-        return bounds(self.resolve(size), self.domains)
+        return (size, size) if isinstance(size, int) else bounds(self.resolve(size), self.domains)
 
     def resolve(self, size: Size) -> Size:
         """The size without the symbols that have definitions."""
-        return substitute(size, self.definitions)
+        return substitute(size, self.definitions) if self.definitions else size
 
     def simplify(self, size: Size) -> Size:
         """The plainest equal size: where `H % 16 == 0`, `16 * (H // 16)` is `H`."""

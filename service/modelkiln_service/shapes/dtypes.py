@@ -55,6 +55,17 @@ DTYPE_NAMES = {dtype.value: dtype for dtype in DType} | {
     "long": DType.INT64,
 }
 
+RANGES: dict[DType, tuple[float, float]] = {
+    DType.UINT8: (0, 2**8 - 1),
+    DType.INT8: (-(2**7), 2**7 - 1),
+    DType.INT16: (-(2**15), 2**15 - 1),
+    DType.INT32: (-(2**31), 2**31 - 1),
+    DType.INT64: (-(2**63), 2**63 - 1),
+    DType.FLOAT16: (-65504, 65504),
+    DType.BFLOAT16: (-3.3895313892515355e38, 3.3895313892515355e38),
+}
+"""The finite values of the dtypes that a number in a spec can overflow."""
+
 # Of equal width, and neither can hold the other.
 _WIDENED = {Category.INTEGER: DType.INT16, Category.FLOATING: DType.FLOAT32}
 
