@@ -7,6 +7,7 @@ import os
 import platform
 import tempfile
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 
 from benchmarks import building, crowd, running, validating
@@ -14,30 +15,31 @@ from benchmarks.harness import Bench, server
 from modelkiln import Client
 
 ROWS = {
-    "validate-resnet": validating.resnet50,
-    "validate-chain": validating.chain,
-    "validate-depth": validating.depth,
-    "command": validating.command,
-    "weights": building.weights,
-    "cached": building.cached,
-    "torchscript": building.torchscript,
-    "training": running.training,
-    "memory": building.memory,
-    "crowd": crowd.crowd,
+    "validate-resnet": (validating.resnet50, 31),
+    "validate-chain": (validating.chain, 15),
+    "validate-depth": (validating.depth, 31),
+    "command": (validating.command, 11),
+    "weights": (building.weights, 15),
+    "cached": (building.cached, 15),
+    "torchscript": (building.torchscript, 41),
+    "training": (running.training, 41),
+    "memory": (building.memory, 1),
+    "crowd": (crowd.crowd, 10),
 }
+"""Each row's function, and the number of repeats that it needs to settle. For `crowd` a repeat is one second."""
 _VERDICTS = {True: "yes", False: "**no**", None: ""}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"all by default, of: {', '.join(ROWS)}")
-    parser.add_argument("--repeats", type=int, default=7, help="timed runs for each median (default: 7)")
+    parser.add_argument("--repeats", type=int, help="timed runs for each median (default: each row's own)")
     parser.add_argument("--small", action="store_true", help="shrink the models, only to see that the rows run")
     parser.add_argument("--scratch", type=Path, help="where to put files; the memory row needs 27 GB there")
     arguments = parser.parse_args()
     if unknown := [row for row in arguments.rows if row not in ROWS]:
         parser.error(f"there is no row {unknown[0]}; choose from {', '.join(ROWS)}")
-    if arguments.repeats < 1:
+    if arguments.repeats is not None and arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
 
     packages = ", ".join(f"{name} {version(name)}" for name in ("modelkiln", "torch", "mlnode"))
@@ -48,9 +50,11 @@ def main() -> None:
         server(Path(scratch, "cache")) as (address, _),
         Client(address) as kiln,
     ):
-        bench = Bench(kiln, address, Path(scratch), arguments.repeats, arguments.small)
+        serials = count()
         for row in arguments.rows or ROWS:
-            for *cells, met in ROWS[row](bench):
+            measure, repeats = ROWS[row]
+            bench = Bench(kiln, address, Path(scratch), arguments.repeats or repeats, arguments.small, serials)
+            for *cells, met in measure(bench):
                 print(f"| {' | '.join([*cells, _VERDICTS[met]])} |", flush=True)
 
 

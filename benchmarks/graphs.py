@@ -1,8 +1,9 @@
-"""The models that both modelkiln and mlnode are given, as MLnode files. `serial` changes a size, to defeat caches."""
+"""Benchmark models, as MLnode files that modelkiln and mlnode both read. `serial` changes a size, to defeat caches."""
 
 from __future__ import annotations
 
 import json
+import random
 from pathlib import Path
 
 
@@ -56,12 +57,23 @@ def resnet50(folder: Path, serial: int) -> Path:
     return graph.save(folder / "resnet50.mlnode.json")
 
 
-def chain(folder: Path, serial: int, nodes: int) -> Path:
-    """Linear and ReLU by turns."""
-    width = 32 + serial
-    graph = _Graph("B", width)
+def varied_chain(folder: Path, serial: int, layers: int) -> Path:
+    """Linear layers of random widths. No two have the same shape, so memoising one helps no other."""
+    draw, width = random.Random(serial).randrange, 64
+    graph, shapes = _Graph("B", width), set()
+    while len(shapes) < layers:
+        if (shape := (width, draw(16, 513))) not in shapes:
+            shapes.add(shape)
+            graph.add("Linear", in_features=width, out_features=shape[1])
+            width = shape[1]
+    return graph.save(folder / "varied.mlnode.json")
+
+
+def uniform_chain(folder: Path, nodes: int) -> Path:
+    """Alternating Linear and ReLU layers, all of width 32."""
+    graph = _Graph("B", 32)
     for _ in range(nodes // 2):
-        graph.add("Linear", in_features=width, out_features=width)
+        graph.add("Linear", in_features=32, out_features=32)
         graph.add("ReLU")
     return graph.save(folder / "chain.mlnode.json")
 

@@ -12,9 +12,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +37,7 @@ class Bench:
     repeats: int
     small: bool
     """Shrinks the models, to show only that each row runs."""
-    serials: Iterator[int] = field(default_factory=count)
+    serials: Iterator[int]
     """Numbers to build into a spec, so that no cache has seen it."""
 
     @property

@@ -24,19 +24,19 @@ def resnet50(bench: Bench) -> Iterator[Line]:
         bench.on_new_file(graphs.resnet50, _peer),
         brief=True,
     )
-    yield compared("Validate ResNet-50 as a flat MLnode file, cold", cold, peer, "mlnode", 3)
+    yield compared("Validate ResNet-50 as a flat MLnode file, cold", cold, peer, "mlnode", 2.5)
     yield compared("The same, repeated", repeated, peer, "mlnode", 1)
 
 
 def chain(bench: Bench) -> Iterator[Line]:
-    nodes = 100 if bench.small else 10_000
+    layers = 100 if bench.small else 8_000
     ours, peer, longer = bench.medians(
-        bench.on_new_file(partial(graphs.chain, nodes=nodes), partial(_ours, bench)),
-        bench.on_new_file(partial(graphs.chain, nodes=nodes), _peer),
-        bench.on_new_file(partial(graphs.chain, nodes=10 * nodes), partial(_ours, bench)),
+        bench.on_new_file(partial(graphs.varied_chain, layers=layers), partial(_ours, bench)),
+        bench.on_new_file(partial(graphs.varied_chain, layers=layers), _peer),
+        bench.on_new_file(partial(graphs.varied_chain, layers=10 * layers), partial(_ours, bench)),
     )
-    yield compared(f"Validate a chain of {nodes:,} nodes, cold", ours, peer, "mlnode", 0.7)
-    yield compared(f"Validate a chain of {10 * nodes:,} nodes, cold", longer, ours, f"{nodes:,} nodes", 12)
+    yield compared(f"Validate a chain of {layers:,} layers of varied widths, cold", ours, peer, "mlnode", 1)
+    yield compared(f"The same, with {10 * layers:,} layers", longer, ours, f"{layers:,} layers", 12)
 
 
 def depth(bench: Bench) -> Iterator[Line]:
