@@ -10,7 +10,7 @@ from torch import nn
 
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.registry import Registry, RegistrySettings
-from modelkiln_service.registry.python.factories import TORCH_CLASSES
+from modelkiln_service.registry.python.allowed_factories import TORCH_CLASSES
 from tests.registry.helpers import direct, error_of, in_slot, one_node, shapes_of, write
 from tests.support import REGISTRY, ROOT, built, module_of, planned
 

@@ -40,7 +40,7 @@ def test_a_name_that_two_roles_have_must_be_qualified():
 
 
 def test_every_entry_is_found_by_its_identity_and_has_a_schema():
-    entries = REGISTRY.entries()
+    entries = REGISTRY.records()
     assert {entry.role for entry in entries} == {None, *ROLES}
     for entry in entries:
         assert REGISTRY.find(entry.identity) is entry
@@ -57,7 +57,7 @@ registry = Registry()
 registry.refresh()
 assert registry.find("Linear")
 print([name for name in opened if name.endswith((".yaml", "entry_points.txt"))])
-registry.entries()
+registry.records()
 print([name for name in ("torch", "transformers", "torch_geometric") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["[]", "[]"]

@@ -5,7 +5,7 @@ import torch
 
 from modelkiln.plugins import Contract, LayerDefinition, layer
 from modelkiln_service.diagnostics import Code
-from modelkiln_service.registry.python.registration import RegistrationError, describe_layers
+from modelkiln_service.registry.indexer.registration import RegistrationError, describe_layers
 from tests.registry.helpers import error_of, in_slot, one_node, shapes_of
 from tests.support import built, module_of, planned
 

@@ -19,7 +19,7 @@ from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distin
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
 from modelkiln_service.plan.digest import plan_digest
-from modelkiln_service.registry.crashes import Suspect, suspecting
+from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.installed import installed_version
 
@@ -87,7 +87,7 @@ class Format:
         libraries = " and ".join(dict.fromkeys(plugin.library for plugin in job.plan.plugins))
         runs_plugins = self.is_compiled and bool(libraries)
         try:
-            with suspecting(Suspect(self.name, libraries)) if runs_plugins else nullcontext():
+            with calling_plugin(PluginCall(self.name, libraries)) if runs_plugins else nullcontext():
                 warnings: Sequence[Diagnostic] = _writer(self.name).build(job, output)
         except Unsupported as failure:
             raise self._refusal(job, [failure]) from failure.__cause__

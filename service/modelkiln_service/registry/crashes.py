@@ -1,4 +1,4 @@
-"""Telling whose code a worker was in when it died. A dead worker cannot say, so it says so beforehand."""
+"""Crash attribution. A dead worker cannot say which plugin killed it, so it reports each plugin call beforehand."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import NamedTuple
 from modelkiln_service.diagnostics import Code, Problem
 
 
-class Suspect(NamedTuple):
+class PluginCall(NamedTuple):
     key: str
-    """The same whenever the same code is run for the same purpose."""
+    """Equal whenever the same code is run for the same purpose, so a retry can skip the call that crashed."""
     library: str
     node: str = ""
 
@@ -20,41 +20,41 @@ class Suspect(NamedTuple):
         return Problem(Code.PLUGIN_FAILED, f"crashed its worker ({cause}) while it used the library {self.library}")
 
 
-class Running(NamedTuple):
-    """From now on, until the next of these."""
+class CurrentCall(NamedTuple):
+    """A worker's message to the front process: the plugin call that it is in from now on, if any."""
 
-    suspect: Suspect | None
-
-
-class _Watch(NamedTuple):
-    announce: Callable[[Running], None] | None = None
-    crashed: Mapping[str, str] | None = None
-    suspect: Suspect | None = None
+    call: PluginCall | None
 
 
-_watch = ContextVar("watch", default=_Watch())  # noqa: B039 - it is immutable
+class _Tracker(NamedTuple):
+    report: Callable[[CurrentCall], None] = lambda current: None
+    crashed: Mapping[str, str] = {}
+    call: PluginCall | None = None
 
 
-@contextmanager
-def watched(announce: Callable[[Running], None], crashed: Mapping[str, str]) -> Iterator[None]:
-    """Around one job. `crashed` has the cause for each suspect that has killed a worker in an earlier try of it."""
-    token = _watch.set(_Watch(announce, crashed))
-    try:
-        yield
-    finally:
-        _watch.reset(token)
+_tracker = ContextVar("tracker", default=_Tracker())  # noqa: B039 - it is immutable
 
 
 @contextmanager
-def suspecting(suspect: Suspect) -> Iterator[None]:
-    """Around a plugin's code."""
-    outer = _watch.get()
-    if outer.crashed and suspect.key in outer.crashed:
-        raise suspect.problem(outer.crashed[suspect.key])
-    announce, token = outer.announce or (lambda running: None), _watch.set(outer._replace(suspect=suspect))
-    announce(Running(suspect))
+def tracking_calls(report: Callable[[CurrentCall], None], crashed: Mapping[str, str]) -> Iterator[None]:
+    """Wraps one job. `crashed` has the cause, by key, of each call that killed a worker in an earlier attempt."""
+    token = _tracker.set(_Tracker(report, crashed))
     try:
         yield
     finally:
-        _watch.reset(token)
-        announce(Running(outer.suspect))
+        _tracker.reset(token)
+
+
+@contextmanager
+def calling_plugin(call: PluginCall) -> Iterator[None]:
+    """Wraps a plugin's code. A call that has already crashed raises a Problem instead of running again."""
+    outer = _tracker.get()
+    if call.key in outer.crashed:
+        raise call.problem(outer.crashed[call.key])
+    token = _tracker.set(outer._replace(call=call))
+    outer.report(CurrentCall(call))
+    try:
+        yield
+    finally:
+        _tracker.reset(token)
+        outer.report(CurrentCall(outer.call))

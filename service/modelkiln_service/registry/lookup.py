@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import built_in
-from modelkiln_service.registry.host import Host
 from modelkiln_service.registry.libraries.index import Library, LibraryStatus, spec_entries
+from modelkiln_service.registry.plugin_manager import Host
 from modelkiln_service.registry.records import ComponentRecord
 from modelkiln_service.registry.settings import RegistrySettings
 from modelkiln_service.spec.model import ModelSpec
@@ -82,7 +82,7 @@ class Registry:
         entries = [entry for entry in self._layers() if entry.kind != "preset" and role in (None, entry.role)]
         return list(dict.fromkeys(entry.name for entry in entries))
 
-    def entries(self) -> list[ComponentRecord]:
+    def records(self) -> list[ComponentRecord]:
         return [*self._layers(), *map(built_in.preset, built_in.preset_names())]
 
     def preset(self, name: str) -> ModelSpec:
@@ -108,7 +108,7 @@ class Registry:
         return Adapters(self._host)
 
     def _layers(self) -> list[ComponentRecord]:
-        return [*built_in.layers(), *self._adapters.entries(), *self._installed()]
+        return [*built_in.layers(), *self._adapters.records(), *self._installed()]
 
     def _installed(self, name: str | None = None) -> list[ComponentRecord]:
         working = [library for library in self._host.libraries() if not library.error]
@@ -125,7 +125,7 @@ class Registry:
                 raise library.problem()
 
     def _fill(self, library: Library, index: Mapping[str, Any]) -> None:
-        from modelkiln_service.registry.python.registered import Registered
+        from modelkiln_service.registry.python.registered_layer import Registered
 
         try:
             if "error" in index:

@@ -13,7 +13,7 @@ import numpy as np
 from modelkiln_service.catalog.initialisers import Constant, Constructed
 from modelkiln_service.diagnostics import Code, Diagnostic, Problem
 from modelkiln_service.plan.model import Layer, Plan, Tensor
-from modelkiln_service.registry.crashes import Suspect, suspecting
+from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.shapes import DType, format_shape
 from modelkiln_service.weights import seeded
 from modelkiln_service.weights.checkpoint import Checkpoint, Match, check_ties, match, overflow_warning
@@ -70,7 +70,7 @@ class Sources:
             component = node.operation.component
             library = plugin.library if (plugin := component.plugin()) else "torch"
             try:
-                with suspecting(Suspect(node.key, library, node.path)):
+                with calling_plugin(PluginCall(node.key, library, node.path)):
                     tensors, warnings = component.constructed_tensors(seed, self._dtype, self._awaited[node.key])
             except Problem as problem:
                 raise problem.in_build_of(node.path, node.step.node.origin) from None

@@ -99,7 +99,7 @@ def build_index(answers: ProbeCache, library: Library, timeout_seconds: float) -
             "result": str(result),
             "timeout_seconds": timeout_seconds,
         }
-        command = [sys.executable, "-P", "-m", f"{__package__}.indexer", json.dumps(order)]
+        command = [sys.executable, "-P", "-m", "modelkiln_service.registry.indexer", json.dumps(order)]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         failure = _wait(process, timeout_seconds)
         if result.exists():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from modelkiln_service.registry.host import Host
+from modelkiln_service.registry.plugin_manager import Host
 from modelkiln_service.registry.python.integrations import geometric, huggingface, torch_modules
 from modelkiln_service.registry.python.layer import PythonLayer
 from modelkiln_service.registry.records import ComponentRecord
@@ -44,5 +44,5 @@ class Adapters:
             self._entries[name, role] = ComponentRecord(name, definition, role)
         return [self._entries[name, role]]
 
-    def entries(self) -> list[ComponentRecord]:
+    def records(self) -> list[ComponentRecord]:
         return [entry for name in _ADAPTERS for entry in self.named(name, None)]

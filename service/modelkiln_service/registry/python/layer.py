@@ -21,12 +21,12 @@ from modelkiln_service.catalog.component import Call, Component, InferContext, L
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, Problems
-from modelkiln_service.registry.crashes import Suspect, suspecting
+from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.registry.error_summary import summary
-from modelkiln_service.registry.host import Host
 from modelkiln_service.registry.installed import installed_version
+from modelkiln_service.registry.plugin_manager import Host
 from modelkiln_service.registry.probe_cache import digest
-from modelkiln_service.registry.python.probe.record import (
+from modelkiln_service.registry.python.probe_result import (
     Probe,
     Types,
     read_probe,
@@ -206,7 +206,7 @@ class PythonLayer(Component):
 
             subject = ProbedModule(constructor, call, self.input_types, context.dtype, self.declared_outputs())
             prober = Prober(subject, sizes, context.constraints, self.declared_shape, self._packages())
-            with self.sealed(), suspecting(Suspect(digest(question), self.source.library)):
+            with self.sealed(), calling_plugin(PluginCall(digest(question), self.source.library)):
                 return write_probe(prober.probe(self.is_worth_tracing, lambda: self.library_keeps(context.dtype)))
 
         subject = [

@@ -71,7 +71,7 @@ def list_components(data: bytes, context: JobContext) -> bytes:
     if role:
         one_of("role", role, list(ROLES))
     return pb.ListComponentsResponse(
-        components=[_component(entry) for entry in context.registry.entries() if role in ("", entry.role)],
+        components=[_component(entry) for entry in context.registry.records() if role in ("", entry.role)],
         libraries=[pb.LibraryInfo(**status._asdict()) for status in context.registry.libraries()],
     ).SerializeToString()
 
@@ -84,7 +84,7 @@ def get_component(data: bytes, context: JobContext) -> bytes:
         code = StatusCode.NOT_FOUND if problem.code is Code.UNKNOWN_TYPE else StatusCode.INVALID_ARGUMENT
         raise StatusError(code, f"the request {problem}; {problem.hint}".removesuffix("; ")) from None
     if entry is None:
-        hint = suggest(name, [entry.name for entry in context.registry.entries()])
+        hint = suggest(name, [entry.name for entry in context.registry.records()])
         raise StatusError(StatusCode.NOT_FOUND, f"there is no component named {name!r:.200}; {hint}".removesuffix("; "))
     component = _component(entry)
     component.params_schema_json = json.dumps(entry.schema())

@@ -49,7 +49,7 @@ async def _survey_registry(service: Service, metrics: Metrics) -> None:
     def count(context: JobContext) -> None:
         failed = [bool(library.error) for library in context.registry.libraries()]
         metrics.libraries.values.update({("ok",): failed.count(False), ("failed",): failed.count(True)})
-        metrics.components.values[()] = len(context.registry.entries())
+        metrics.components.values[()] = len(context.registry.records())
 
     try:
         await service.dispatcher.run_here(count)

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from grpc import StatusCode
 
-from modelkiln_service.registry.crashes import Running, Suspect
+from modelkiln_service.registry.crashes import CurrentCall, PluginCall
 from modelkiln_service.server.errors import StatusError
 from modelkiln_service.server.workers.protocol import LENGTH, Job, Outcome, Setup, frame
 
@@ -40,7 +40,7 @@ class WorkerLost(StatusError):
 
 
 class PluginCrashed(WorkerLost):
-    def __init__(self, suspect: Suspect, cause: str) -> None:
+    def __init__(self, suspect: PluginCall, cause: str) -> None:
         super().__init__("crash", StatusCode.FAILED_PRECONDITION, f"a plugin {suspect.problem(cause)}")
         self.suspect, self.cause = suspect, cause
 
@@ -127,8 +127,8 @@ class Worker:
         try:
             async with asyncio.timeout(seconds := self._settings.max_build_seconds):
                 while not isinstance(message := await _receive(reader), Outcome):
-                    if isinstance(message, Running):
-                        suspect = message.suspect
+                    if isinstance(message, CurrentCall):
+                        suspect = message.call
                     else:
                         on_event(message)
                 return message

@@ -16,7 +16,7 @@ from typing import Any
 
 from modelkiln_service.catalog.component import NeedsTorch
 from modelkiln_service.diagnostics import DiagnosticError
-from modelkiln_service.registry.crashes import watched
+from modelkiln_service.registry.crashes import tracking_calls
 from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_collector
 from modelkiln_service.server.errors import status_error_for
 from modelkiln_service.server.jobs.context import JobContext
@@ -64,7 +64,7 @@ def _run(job: Job[Any], context: JobContext) -> Outcome[Any]:
     result = None
     failure: Exception | None = None
     try:
-        with watched(context.emit, job.crashed if isinstance(job, Retried) else {}):
+        with tracking_calls(context.emit, job.crashed if isinstance(job, Retried) else {}):
             result = job(context)
     except (DiagnosticError, NeedsTorch) as error:
         failure = error

@@ -11,7 +11,7 @@ from modelkiln_service import code
 from modelkiln_service.catalog.component import Component, Plugin
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
-from modelkiln_service.registry.python.arguments import check_arguments
+from modelkiln_service.registry.python.argument_checks import check_arguments
 from modelkiln_service.registry.python.layer import Params, PythonLayer, checked, extra_version
 from modelkiln_service.shapes import Shape
 

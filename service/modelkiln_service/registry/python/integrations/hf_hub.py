@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from modelkiln_service.diagnostics import Code, Problem, closest
 from modelkiln_service.registry.error_summary import summary
-from modelkiln_service.registry.host import Host
 from modelkiln_service.registry.installed import stamps
+from modelkiln_service.registry.plugin_manager import Host
 from modelkiln_service.registry.probe_cache import digest
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)

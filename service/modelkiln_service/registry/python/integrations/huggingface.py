@@ -18,7 +18,7 @@ from modelkiln_service.catalog.component import Call, Component, InferContext, P
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.error_summary import summary
-from modelkiln_service.registry.python.arguments import check_arguments
+from modelkiln_service.registry.python.argument_checks import check_arguments
 from modelkiln_service.registry.python.integrations import hf_hub
 from modelkiln_service.registry.python.layer import FirstWeights, Params, PythonLayer, checked, extra_version
 from modelkiln_service.shapes import DType, TensorType
@@ -105,7 +105,7 @@ class HuggingFace(PythonLayer):
         generation, pretrained = weights.generation_config if weights else None, weights is not None
 
         def find() -> object:
-            from modelkiln_service.registry.python.integrations import hf_architectures
+            from modelkiln_service.registry.python.integrations.worker import hf_architectures
             from modelkiln_service.registry.python.probe import runner
 
             try:
@@ -139,7 +139,7 @@ class HuggingFace(PythonLayer):
         )
 
     def library_keeps(self, dtype: DType) -> list[str]:
-        from modelkiln_service.registry.python.integrations import hf_architectures
+        from modelkiln_service.registry.python.integrations.worker import hf_architectures
         from modelkiln_service.registry.python.probe import runner
 
         return hf_architectures.uncast_tensors(*runner.evaluated(code.literal([self._class(), self._config(), dtype])))
@@ -167,7 +167,7 @@ class HuggingFace(PythonLayer):
     def first_weights(self, dtype: DType, needed: Collection[str]) -> FirstWeights:
         if self.pretrained is None:
             return super().first_weights(dtype, needed)
-        from modelkiln_service.registry.python.integrations import hf_checkpoints
+        from modelkiln_service.registry.python.integrations.worker import hf_checkpoints
         from modelkiln_service.registry.python.probe import runner
 
         folder = hf_hub.fetch_weights(self.pretrained)

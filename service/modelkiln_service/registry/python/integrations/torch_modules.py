@@ -12,8 +12,8 @@ from modelkiln_service.catalog.component import Call, Component, Plugin, Port
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.error_summary import summary
-from modelkiln_service.registry.python import factories, signatures
-from modelkiln_service.registry.python.arguments import check_arguments
+from modelkiln_service.registry.python import allowed_factories, signatures
+from modelkiln_service.registry.python.argument_checks import check_arguments
 from modelkiln_service.registry.python.layer import Params, PythonLayer, checked, class_invocation
 
 
@@ -45,16 +45,16 @@ class NnModule(PythonLayer):
     def configure(cls, params: Mapping[str, Any]) -> Component:
         sizes = {name: params[name] for name in (cls.role.params if cls.role else ()) if name in params}
         written = dict(checked(cls.params_model, {name: params[name] for name in params if name not in sizes}))
-        factory, args = factories.normalised(written.pop(cls.factory_param)), written.pop("args")
+        factory, args = allowed_factories.normalised(written.pop(cls.factory_param)), written.pop("args")
         kwargs = written.pop("kwargs") | written
-        if (positional := factories.catalog_factories().get(factory)) is not None:
+        if (positional := allowed_factories.catalog_factories().get(factory)) is not None:
             layer = catalog.LAYERS[factory.partition(":")[2]]
             named = {name: value for name, value in sizes.items() if name in positional}
             arguments = _by_name(args, positional, kwargs | named)
             # `device=None` and its like ask for nothing, and the catalog has no such params.
             unused = {name for name in positional if arguments.get(name) is None} - set(layer.param_names())
             return layer.configure({name: value for name, value in arguments.items() if name not in unused})
-        source = factories.allowed_source(cls.host, factory, cls.factory_param)
+        source = allowed_factories.allowed_source(cls.host, factory, cls.factory_param)
         signature = cls._signature(factory, source)
         kwargs |= {name: value for name, value in sizes.items() if name in signature["schema"]["properties"]}
         more = [f"args_{index}" for index in range(len(args))] if signature["takes_more_positional"] else []

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from modelkiln_service.registry.python.probe.record import Types
+from modelkiln_service.registry.python.probe_result import Types
 from modelkiln_service.shapes import DType, evaluate
 
 Recipe = tuple[int, ...]

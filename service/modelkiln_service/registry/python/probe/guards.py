@@ -12,8 +12,8 @@ from functools import partial
 
 from modelkiln_service.registry.python.probe import sympy_sizes
 from modelkiln_service.registry.python.probe.outputs import Result
-from modelkiln_service.registry.python.probe.record import SizeConstraint
 from modelkiln_service.registry.python.probe.runner import ProbedModule, Run, Trace, Values
+from modelkiln_service.registry.python.probe_result import SizeConstraint
 from modelkiln_service.shapes import symbol
 
 _LANDMARKS = (*range(1, 33), *(1 << power for power in range(6, 21)))

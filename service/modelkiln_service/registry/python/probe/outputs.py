@@ -10,7 +10,7 @@ import torch
 
 from modelkiln_service.catalog.component import Layout
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.registry.python.probe.record import Access
+from modelkiln_service.registry.python.probe_result import Access
 from modelkiln_service.shapes import DType
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 

@@ -23,8 +23,8 @@ from modelkiln_service.registry.python.probe.guards import Experiments, Unexplai
 from modelkiln_service.registry.python.probe.outputs import Result
 from modelkiln_service.registry.python.probe.precision import most_kept
 from modelkiln_service.registry.python.probe.real_runs import FIX_SIZES, Trials
-from modelkiln_service.registry.python.probe.record import Probe, SizeConstraint, Types, with_sizes
 from modelkiln_service.registry.python.probe.runner import ProbedModule, Run, Trace, Values, quietly, seeded
+from modelkiln_service.registry.python.probe_result import Probe, SizeConstraint, Types, with_sizes
 from modelkiln_service.shapes import Constraints, Shape, Size, TensorType, evaluate, format_shape, minimum, symbol
 
 # A module's demands are not known yet, so these offer it round, large, small and usual sizes in turn. The first

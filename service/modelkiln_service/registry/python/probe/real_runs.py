@@ -11,8 +11,8 @@ from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.python.probe.examples import Recipe, recipes
 from modelkiln_service.registry.python.probe.outputs import Result
-from modelkiln_service.registry.python.probe.record import with_sizes
 from modelkiln_service.registry.python.probe.runner import ProbedModule, Run, Values, seeded
+from modelkiln_service.registry.python.probe_result import with_sizes
 from modelkiln_service.shapes import evaluate
 
 FIX_SIZES = "give its inputs fixed sizes"

@@ -32,8 +32,8 @@ from modelkiln_service.registry.python.probe.examples import Recipe, examples
 from modelkiln_service.registry.python.probe.macs import MacCounter
 from modelkiln_service.registry.python.probe.outputs import Result, describe, dtype_of, plain_size, unpack
 from modelkiln_service.registry.python.probe.precision import Tables, find_tables
-from modelkiln_service.registry.python.probe.record import Types
 from modelkiln_service.registry.python.probe.strict_fake_tensors import Strictness
+from modelkiln_service.registry.python.probe_result import Types
 from modelkiln_service.shapes import DType, evaluate
 
 Values = Mapping[str, int]

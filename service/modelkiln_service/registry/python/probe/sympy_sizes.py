@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from modelkiln_service.registry.python.probe.record import SizeConstraint
+from modelkiln_service.registry.python.probe_result import SizeConstraint
 from modelkiln_service.shapes import Size, evaluate, maximum, minimum, product, symbol
 from modelkiln_service.shapes.sizes import cancel
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from modelkiln_service import code
 from modelkiln_service.catalog.component import Plugin
 from modelkiln_service.diagnostics import Code, Problem, closest
-from modelkiln_service.registry.host import Host
 from modelkiln_service.registry.installed import installed_version
 from modelkiln_service.registry.libraries import discovery
+from modelkiln_service.registry.plugin_manager import Host
 
 TORCH_CLASSES = Path(__file__).with_name("torch_classes.json")
 """Written by scripts/generate-torch-classes."""

@@ -11,9 +11,9 @@ from modelkiln_service import code
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.registry.host import Host
 from modelkiln_service.registry.libraries.index import Library
-from modelkiln_service.registry.python.arguments import check_arguments, check_plain
+from modelkiln_service.registry.plugin_manager import Host
+from modelkiln_service.registry.python.argument_checks import check_arguments, check_plain
 from modelkiln_service.registry.python.contracts import Binder
 from modelkiln_service.registry.python.layer import PythonLayer, class_invocation
 from modelkiln_service.registry.python.signatures import as_wanted, check_names, check_switches

@@ -17,10 +17,10 @@ from types import ModuleType
 from typing import Any
 
 from modelkiln_service.registry.error_summary import summary
+from modelkiln_service.registry.indexer.registration import RegistrationError, describe_layers
 from modelkiln_service.registry.libraries.discovery import Location, is_library_module
 from modelkiln_service.registry.libraries.import_hook import make_importable
 from modelkiln_service.registry.probe_cache import replace_file
-from modelkiln_service.registry.python.registration import RegistrationError, describe_layers
 
 _GRACE_SECONDS = 5
 
