@@ -58,13 +58,14 @@ def resnet50(folder: Path, serial: int) -> Path:
 
 
 def varied_chain(folder: Path, serial: int, layers: int) -> Path:
-    """Linear layers of random widths. No two have the same shape, so memoising one helps no other."""
+    """Alternating Linear and ReLU layers of random widths. No two Linears have one shape, so none is a memo hit."""
     draw, width = random.Random(serial).randrange, 64
     graph, shapes = _Graph("B", width), set()
-    while len(shapes) < layers:
-        if (shape := (width, draw(16, 513))) not in shapes:
+    while len(shapes) < layers // 2:
+        if (shape := (width, draw(16, 1025))) not in shapes:
             shapes.add(shape)
             graph.add("Linear", in_features=width, out_features=shape[1])
+            graph.add("ReLU")
             width = shape[1]
     return graph.save(folder / "varied.mlnode.json")
 
