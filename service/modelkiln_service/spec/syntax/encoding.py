@@ -1,19 +1,36 @@
-"""From bytes to text, however an editor or a shell saved it."""
+"""Decoding a file's bytes as UTF-8, UTF-16, UTF-32 or Windows-1252."""
 
+import codecs
 import json
 import re
 
 from modelkiln_service.diagnostics import Code, Origin, Source
 from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.findings import Findings
-from modelkiln_service.spec.syntax.places import at_line, at_offset
+from modelkiln_service.spec.syntax.places import at_offset
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _MARKDOWN_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)
+_REREAD = "\udc00"
+"""Marks the first invalid byte. No codec yields a lone surrogate."""
+
+
+def _reread_as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    """Rereads from the start, since some Windows-1252, such as `ß“`, is also valid UTF-8."""
+    assert isinstance(error, UnicodeDecodeError)
+    return _REREAD + error.object.decode("cp1252", "replace"), len(error.object)
+
+
+codecs.register_error(__name__, _reread_as_windows_1252)
 
 
 def decode(document: Document, findings: Findings) -> str:
-    text = _decode_bytes(document, findings).lstrip("\ufeff").rstrip("\x00\x1a")
+    """The text, with Unix line endings, and without a byte-order mark, an end-of-file mark or a Markdown fence."""
+    encoding = json.detect_encoding(document.content)
+    valid, is_reread, text = document.content.decode(encoding, errors=__name__).rpartition(_REREAD)
+    if is_reread:
+        _report_not_unicode(text, encoding, at_offset(document.name, valid, len(valid)), findings)
+    text = text.lstrip("\ufeff").rstrip("\x00\x1a")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.lstrip().startswith("```") and (fences := list(_MARKDOWN_FENCE.finditer(text))):
@@ -22,22 +39,14 @@ def decode(document: Document, findings: Findings) -> str:
     return text
 
 
-def _decode_bytes(document: Document, findings: Findings) -> str:
-    name, content = document.name, document.content
-    encoding = json.detect_encoding(content)
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        place = at_line(name, content.count(b"\n", 0, error.start) + 1)
+def _report_not_unicode(text: str, encoding: str, place: Origin, findings: Findings) -> None:
     hint = "save it as UTF-8"
-    text = content.decode("cp1252", errors="replace")
-    has_byte_order_mark = encoding in ("utf-16", "utf-32")
-    if _CONTROL_CHARACTER.search(text) and not has_byte_order_mark:
-        raise findings.fatal(Origin(Source(name)), Code.ENCODING, "the file is binary data, and a spec is YAML or JSON")
+    if _CONTROL_CHARACTER.search(text) and encoding not in ("utf-16", "utf-32"):  # These two have a byte-order mark.
+        file = Origin(Source(place.source.name))
+        raise findings.fatal(file, Code.ENCODING, "the file is binary data, and a spec is YAML or JSON")
     if not encoding.startswith("utf-8") or "\ufffd" in text:
         raise findings.fatal(place, Code.ENCODING, "the file is not UTF-8, UTF-16 or UTF-32 text", hint=hint)
     findings.add(place, Code.GUESSED_SYNTAX, "the file is not UTF-8, and was read as Windows-1252", hint=hint)
-    return text.removeprefix("ï»¿")
 
 
 def check_is_text(text: str, name: str, findings: Findings) -> None:
