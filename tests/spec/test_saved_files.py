@@ -1,5 +1,6 @@
 """A file as people really save it reads like a clean one, and a broken one gets its line."""
 
+import codecs
 import gzip
 import json
 import math
@@ -7,6 +8,7 @@ import math
 import pytest
 import yaml
 
+from modelkiln_service.spec.findings import SpecTooLargeError
 from modelkiln_service.spec.writing import write_spec
 from tests.spec.helpers import SEEDS, read, refused, shown
 from tests.support import EXAMPLES, analysed, planned
@@ -51,6 +53,13 @@ def test_windows_1252_is_read_with_a_warning():
     assert shown(reading.diagnostics) == [
         "28: guessed-syntax: the file is not UTF-8, and was read as Windows-1252 (save it as UTF-8)"
     ]
+
+
+@pytest.mark.parametrize("start", [b"", codecs.BOM_UTF8])
+def test_windows_1252_that_starts_as_valid_utf_8_is_read_whole(start):
+    reading = read(start + f"{MODEL}doc: Maß“\nname: é".encode("cp1252"))
+    assert (reading.spec.doc, reading.spec.name) == ("Maß“", "é")
+    assert [(each.line, each.code) for each in reading.diagnostics] == [(6, "guessed-syntax")]
 
 
 def test_json_comments_and_trailing_commas_are_read_with_a_warning():
@@ -190,6 +199,14 @@ def test_size_limits_are_named():
     assert refused(MODEL + "  - {type: ReLU}", max_nodes=1) == [
         "3: limit-exceeded: there are 2 nodes, and max_nodes allows 1"
     ]
+
+
+@pytest.mark.parametrize(
+    "text", [MODEL * 9, f"x-a: &a {'a' * 50}\nx-b: [*a, *a, *a]\n{MODEL}"], ids=["long", "aliases"]
+)
+def test_passing_max_spec_bytes_has_its_own_error_type(text):
+    with pytest.raises(SpecTooLargeError):
+        read(text, max_spec_bytes=200)
 
 
 def test_a_flood_of_errors_stops_early():

@@ -14,6 +14,10 @@ MAX_ERRORS = 200
 _SURVIVABLE = frozenset({Code.UNKNOWN_KEY, Code.DUPLICATE_KEY})
 
 
+class SpecTooLargeError(DiagnosticError):
+    """A spec passes max_spec_bytes, as it is written or once its aliases or blocks are expanded."""
+
+
 class Findings:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -61,6 +65,12 @@ class Findings:
     def too_deep(self, origin: Origin, what: str) -> DiagnosticError:
         message = f"{what} nest deeper than max_nesting allows ({self.limits.max_nesting})"
         return self.fatal(origin, Code.LIMIT_EXCEEDED, message)
+
+    def check_size(self, size_bytes: int, origin: Origin, message: str) -> None:
+        """`message` is a template, with the fields `size` and `allowed`."""
+        if size_bytes > (allowed := self.limits.max_spec_bytes):
+            message = message.format(size=f"{size_bytes:,}", allowed=f"{allowed:,}")
+            raise SpecTooLargeError(*self.fatal(origin, Code.LIMIT_EXCEEDED, message).diagnostics)
 
     def check_node_count(self, count: int, origin: Origin) -> None:
         if count > self.limits.max_nodes:

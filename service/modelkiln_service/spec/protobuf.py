@@ -84,9 +84,7 @@ def _model(message: spec_pb2.ModelSpec, origin: Origin, fields: Fields) -> Model
     if message.version not in (0, SPEC_VERSION):
         text = f"the spec is in version {message.version} of the spec language, and this server reads {SPEC_VERSION}"
         raise fields.fatal(origin.at("version"), Code.UNKNOWN_VERSION, text)
-    if (size := message.ByteSize()) > (allowed := fields.limits.max_spec_bytes):
-        text = f"the spec has {size:,} bytes, and max_spec_bytes allows {allowed:,}"
-        raise fields.fatal(origin, Code.LIMIT_EXCEEDED, text)
+    fields.check_size(message.ByteSize(), origin, "the spec has {size} bytes, and max_spec_bytes allows {allowed}")
     if not message.model.nodes and not message.model.outputs:
         fields.add(origin.at("model", "nodes"), Code.MISSING_KEY, "the model has no nodes")
     return ModelSpec(

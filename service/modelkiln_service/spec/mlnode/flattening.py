@@ -121,6 +121,5 @@ def _check_size(graph: Graph, feeds: dict[Graph, list[Edge]], fields: Fields) ->
         raise fields.fatal(graph.origin.at("edges"), Code.LIMIT_EXCEEDED, message)
     longest = max(map(len, graph.blocks)) + max(len(name) for body in feeds for name in body.vertices)
     copies = len(graph.edges) + count + sum(len(body.vertices) for body in graph.blocks.values())
-    if longest * copies > (allowed := fields.limits.max_spec_bytes):
-        message = f"with its blocks written out, the file is larger than max_spec_bytes allows ({allowed:,})"
-        raise fields.fatal(graph.origin.at("nodes"), Code.LIMIT_EXCEEDED, message)
+    message = "with its blocks written out, the file is larger than max_spec_bytes allows ({allowed})"
+    fields.check_size(longest * copies, graph.origin.at("nodes"), message)

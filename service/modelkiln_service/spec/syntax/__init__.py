@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from modelkiln_service.diagnostics import Code, Origin, Source
+from modelkiln_service.diagnostics import Origin, Source
 from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.findings import Findings
 from modelkiln_service.spec.syntax.binary import refuse_binary
@@ -16,10 +16,8 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(?:\{\s*["}/]|\[\s*\{\s*"|/[/*])')
 def parse(document: Document, findings: Findings) -> tuple[Any, Origin]:
     """The document's data, and the origin of its root."""
     refuse_binary(document, findings)
-    size, allowed = len(document.content), findings.limits.max_spec_bytes
-    if size > allowed:
-        message = f"the file has {size:,} bytes, and max_spec_bytes allows {allowed:,}"
-        raise findings.fatal(Origin(Source(document.name)), Code.LIMIT_EXCEEDED, message)
+    message = "the file has {size} bytes, and max_spec_bytes allows {allowed}"
+    findings.check_size(len(document.content), Origin(Source(document.name)), message)
     text = decode(document, findings)
     if _LOOKS_LIKE_JSON.match(text):
         return parse_json(text, document.name, findings)

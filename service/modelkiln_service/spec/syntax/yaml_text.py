@@ -313,9 +313,8 @@ class _Builder:
             raise self._error(event, f"the alias *{event.anchor} has no anchor", hint)
         value, members, size = self._anchors[event.anchor]
         self._size += size
-        if self._size > (allowed := self._findings.limits.max_spec_bytes):
-            message = f"with its aliases written out, the file is larger than max_spec_bytes allows ({allowed:,})"
-            raise self._findings.fatal(at_line(self._name, _line(event)), Code.LIMIT_EXCEEDED, message)
+        message = "with its aliases written out, the file is larger than max_spec_bytes allows ({allowed})"
+        self._findings.check_size(self._size, at_line(self._name, _line(event)), message)
         return value, members
 
     def _unknown_tag(self, event: Any) -> DiagnosticError:
