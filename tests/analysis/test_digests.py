@@ -16,7 +16,7 @@ from modelkiln_service.backends.module import make_weights
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.plan.flatten import flatten
-from modelkiln_service.server.jobs.prepare import key_of
+from modelkiln_service.server.jobs.build_task import cache_key
 from tests.support import analysed, module_of, planned
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -143,7 +143,7 @@ def test_specs_that_behave_differently_never_share_a_key():
     by_key = defaultdict(list)
     for seed in range(FAMILIES):
         for spec, plan in family(seed):
-            keys = {name: key_of(name, BuildJob(plan, Limits())) for name in FORMATS} | {"digest": plan_digest(plan)}
+            keys = {name: cache_key(name, BuildJob(plan, Limits())) for name in FORMATS} | {"digest": plan_digest(plan)}
             behaviour = behaviour_of(plan)
             for name, key in keys.items():
                 by_key[name, key].append((spec, [getattr(behaviour, aspect) for aspect in covered[name]]))

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from modelkiln import Client
-from modelkiln_service.server.telemetry.metrics import Histogram, Metrics
 from tests.deploy.programs import DEPLOY, ROOT, SMALL_SPEC, run, serving
+from tests.server.metrics import declared_metrics
 
 MONITORING = DEPLOY / "components/monitoring"
 RULES = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["spec"]
@@ -59,10 +59,7 @@ CASES = {
 
 @pytest.mark.parametrize("query", [*(rule["expr"] for rule in ALERTS.values()), *QUERIES])
 def test_a_query_names_only_metrics_and_labels_that_exist(query):
-    exported = {
-        f"modelkiln_{metric.name}{'_bucket' * isinstance(metric, Histogram)}": metric.labels
-        for metric in Metrics().all()
-    }
+    exported = {each.name + "_bucket" * (each.type == "histogram"): each.labels for each in declared_metrics()}
     labels = {"job", "namespace", "le"}.union(*(exported[name] for name in re.findall(r"modelkiln_\w+", query)))
     grouped = {label for group in re.findall(r"by \((.*?)\)", query) for label in group.split(", ")}
     assert grouped | set(re.findall(r'(\w+)=~?"', query)) <= labels

@@ -21,8 +21,7 @@ from modelkiln.settings import Settings
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.registry import __main__ as library_command
 from modelkiln_service.server.config import settings as server_settings
-from modelkiln_service.server.telemetry.exporter import _Collector
-from modelkiln_service.server.telemetry.metrics import Metrics
+from tests.server.metrics import declared_metrics
 
 RELEASED_NAMES = Path(__file__).with_name("names.txt")
 PUBLIC_MODULES = [
@@ -202,10 +201,9 @@ def _argparse_names(parser):
 
 
 def _metric_names():
-    for family in _Collector(Metrics()).collect():
-        name = f"metric {family.name}{'_total' if family.type == 'counter' else ''}"
-        yield f"{name} is a {family.type}"
-        yield from (f"{name} has the label {label}" for label in family._labelnames)
+    for metric in declared_metrics():
+        yield f"metric {metric.name} is a {metric.type}"
+        yield from (f"metric {metric.name} has the label {label}" for label in metric.labels)
 
 
 if __name__ == "__main__":

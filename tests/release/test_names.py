@@ -41,7 +41,8 @@ def test_a_signature_may_only_gain_what_no_call_needs(before, after, why):
 def checkout(tmp_path):
     for part in ("client", "service", "proto", "scripts", "tests/release"):
         shutil.copytree(ROOT / part, tmp_path / part)
-    for part in ("buf.yaml", "tests/__init__.py"):
+    for part in ("buf.yaml", "tests/__init__.py", "tests/server/metrics.py"):
+        (tmp_path / part).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / part, tmp_path / part)
     return tmp_path
 

@@ -12,8 +12,8 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 from modelkiln_service.limits import Limits
 from modelkiln_service.server.config.settings import OPTIONS, SettingsError, read_settings
-from modelkiln_service.server.telemetry.metrics import Metrics
 from tests.server.harness import COMMAND, Compiled, environment, is_gone, linear, wait_for
+from tests.server.metrics import declared_metrics
 
 
 def test_a_flag_beats_its_variable_and_sizes_take_units():
@@ -51,7 +51,7 @@ def test_every_limit_is_a_setting_and_every_setting_and_metric_is_documented():
     assert {each.name for each in fields(Limits)} <= {option.name for option in OPTIONS}
     page = (Path(__file__).parents[2] / "docs/operations.md").read_text()
     rows = [f"| `{option.flag}` | {option.shown_default} | {option.meaning} |" for option in OPTIONS]
-    names = [f"| `modelkiln_{metric.name}` |" for metric in Metrics().all()]
+    names = [f"| `{metric.name}` |" for metric in declared_metrics()]
     assert [each for each in rows + names if each not in page] == []
 
 

@@ -7,22 +7,22 @@ from contextlib import closing
 import pytest
 
 from modelkiln_service.diagnostics import Code, Diagnostic
-from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, BlobWriter, chunk_bytes_for, summarise_file
-from modelkiln_service.store.disk import Disk
+from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, BlobWriter, chunk_bytes_for, hash_file
+from modelkiln_service.store.disk import DiskCache
 from modelkiln_service.store.records import CacheEntry
 from tests.server.harness import flip_a_byte
 
 
 @pytest.fixture
 def disk(tmp_path):
-    with closing(Disk(tmp_path, 1_000_000)) as disk:
+    with closing(DiskCache(tmp_path, 1_000_000)) as disk:
         yield disk
 
 
 def add(disk, data):
     with disk.scratch() as folder:
         (folder / "file").write_bytes(data)
-        return disk.add_blob(folder / "file", summarise_file(folder / "file"))
+        return disk.add_blob(folder / "file", hash_file(folder / "file"))
 
 
 @pytest.mark.parametrize("size", [0, 1, 255, 256, 257, 100_000, 3_000_001])
@@ -37,7 +37,7 @@ def test_digest_and_checksums_do_not_depend_on_how_the_writes_were_cut(tmp_path,
     chunks = [data[start : start + blob.chunk_bytes] for start in range(0, size, blob.chunk_bytes)]
     assert blob.digest == f"sha256:{hashlib.sha256(data).hexdigest()}"
     assert blob.checksums == b"".join(zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
-    assert summarise_file(tmp_path / "file") == blob
+    assert hash_file(tmp_path / "file") == blob
 
 
 def test_a_file_of_another_size_than_promised_is_no_blob(tmp_path):
@@ -98,7 +98,7 @@ def test_eviction_takes_the_least_recently_used_but_none_that_another_server_rea
     for age in range(4):
         with add(disk, bytes([age]) * 280_000) as reader:
             digests.append(reader.blob.digest)
-    with closing(Disk(tmp_path, 1 << 40)) as other, other.open_blob(digests[0]) as reading:
+    with closing(DiskCache(tmp_path, 1 << 40)) as other, other.open_blob(digests[0]) as reading:
         for second, digest in enumerate(digests):
             os.utime(reading.path.with_name(digest.removeprefix("sha256:")), (second, second))
         disk.make_room()

@@ -7,18 +7,18 @@ from contextlib import closing
 import pytest
 
 from modelkiln_service.store.blobs import BlobMissing
-from modelkiln_service.store.disk import Disk
+from modelkiln_service.store.disk import DiskCache
+from modelkiln_service.store.object_store import ObjectStore
 from modelkiln_service.store.records import CacheEntry
-from modelkiln_service.store.remote import Remote
-from modelkiln_service.store.tiers import Store
+from modelkiln_service.store.tiered_store import Store
 from tests.server.harness import flip_a_byte
 from tests.store.test_disk import add
 
 
 @pytest.fixture
 def replicas(tmp_path):
-    with closing(Disk(tmp_path / "a", 1 << 30)) as a, closing(Disk(tmp_path / "b", 1 << 30)) as b:
-        yield [Store(disk, Remote((tmp_path / "bucket").as_uri())) for disk in (a, b)]
+    with closing(DiskCache(tmp_path / "a", 1 << 30)) as a, closing(DiskCache(tmp_path / "b", 1 << 30)) as b:
+        yield [Store(disk, ObjectStore((tmp_path / "bucket").as_uri())) for disk in (a, b)]
 
 
 def publish(store, data):

@@ -1,5 +1,5 @@
-"""The gRPC edge, its worker processes, and all that an operator sets or watches.
+"""The gRPC server, which `python -m modelkiln_service.server` runs.
 
-`python -m modelkiln_service.server` runs it. The front process holds the sockets, the store and the metrics, and
-never imports torch; whatever is slow, or could crash, happens in a worker.
+The front process (`rpc`) holds the sockets, the store and the metrics, and never imports torch. Whatever is slow, or
+could crash, is a job (`jobs`) that runs in a worker process (`workers`).
 """

@@ -1,10 +1,10 @@
-"""`python -m modelkiln_service.server`, which `modelkiln serve` and a client's private server both run."""
+"""The front process's entry point, for `modelkiln serve` and for a client's private server."""
 
 import logging
 import os
 import sys
 
-from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_collector, tune_front_process
+from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_front_process, tune_garbage_collector
 from modelkiln_service.server.config.settings import SettingsError, read_settings
 from modelkiln_service.server.telemetry.logs import start_logging
 
@@ -21,7 +21,7 @@ def main() -> None:
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         tune_front_process()
         tune_allocator()
-        tune_collector()
+        tune_garbage_collector()
 
         import asyncio
 

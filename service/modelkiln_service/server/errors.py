@@ -1,9 +1,8 @@
-"""How a call ends badly. compiler.proto tells clients what each code asks of them."""
+"""`StatusError`, which ends a call with a gRPC status from any process. compiler.proto documents each code."""
 
 from __future__ import annotations
 
 import errno
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,10 +10,8 @@ from grpc import StatusCode
 
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, is_digest
-from modelkiln_service.store.remote import Unreachable
+from modelkiln_service.store.object_store import Unreachable
 
-_SUMMARY_CHARS = 600
-"""Escaped, this stays under the 8 KiB of metadata past which gRPC drops a status at random."""
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STORE_CODES: dict[type, StatusCode] = {
     BlobMissing: StatusCode.NOT_FOUND,
@@ -28,18 +25,6 @@ class StatusError(Exception):
     code: StatusCode
     message: str
     retry_seconds: float | None = None
-
-    @property
-    def summary(self) -> str:
-        text = self.message.encode(errors="replace").decode()
-        return text if len(text) <= _SUMMARY_CHARS else text[: _SUMMARY_CHARS - 3] + "..."
-
-    @property
-    def metadata(self) -> list[tuple[str, str]]:
-        if self.retry_seconds is None:
-            return []
-        # Spread out, so that those who were turned away together do not come back together.
-        return [("grpc-retry-pushback-ms", str(round(self.retry_seconds * random.uniform(750, 1250))))]
 
 
 def invalid(message: str) -> StatusError:
@@ -56,7 +41,7 @@ def summarise(diagnostics: Sequence[Diagnostic]) -> str:
 
 
 def status_error_for(error: BaseException) -> StatusError | None:
-    """None for an error that nobody foresaw."""
+    """The status that an expected exception stands for, or None for an unexpected one."""
     if isinstance(error, StatusError):
         return error
     if code := _STORE_CODES.get(type(error)):

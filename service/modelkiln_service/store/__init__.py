@@ -1,1 +1,1 @@
-"""Request key -> entry -> blobs by digest, on a local disk and, between replicas, in an object store."""
+"""The content-addressed build cache: key -> entry -> blobs, on local disk and in a shared object store."""

@@ -1,4 +1,4 @@
-"""Writing and reading one blob, so that damage never passes for data.
+"""Checksummed reading and writing of blobs, the files that the store keeps by digest.
 
 A blob is named by its SHA-256. Hashing it again on every read would halve the speed of a download and rule out
 ranged reads, so each chunk also has a CRC-32, taken while the bytes were still in memory. Every read checks those.
@@ -31,7 +31,7 @@ _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 class BlobLost(Exception):
-    """The store cannot give a blob. Building or uploading it again mends that."""
+    """A blob is missing, damaged or out of reach. Building or uploading it again restores it."""
 
 
 class BlobMissing(BlobLost):
@@ -72,8 +72,8 @@ class Blob:
         return chunk_bytes_for(self.size_bytes)
 
 
-class Summary:
-    """The digest and checksums of a stream whose size is known."""
+class BlobHasher:
+    """Computes the digest and chunk checksums of a stream whose size is known."""
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes
@@ -96,13 +96,13 @@ class Summary:
         return Blob(f"sha256:{self.sha256.hexdigest()}", self.size_bytes, checksums)
 
 
-def summarise_file(path: Path) -> Blob:
-    summary = Summary(path.stat().st_size)
+def hash_file(path: Path) -> Blob:
+    hasher = BlobHasher(path.stat().st_size)
     with path.open("rb") as file:
         while data := file.read(PIECE_BYTES):
-            summary.sha256.update(data)
-            summary.add_to_checksums(memoryview(data))
-    return summary.finish()
+            hasher.sha256.update(data)
+            hasher.add_to_checksums(memoryview(data))
+    return hasher.finish()
 
 
 class BlobWriter(AbstractContextManager["BlobWriter"]):
@@ -110,22 +110,22 @@ class BlobWriter(AbstractContextManager["BlobWriter"]):
 
     def __init__(self, path: Path, size_bytes: int) -> None:
         self._file = path.open("wb")
-        self._summary = Summary(size_bytes)
-        self._hasher = ThreadPoolExecutor(1, "sha256")
+        self._hasher = BlobHasher(size_bytes)
+        self._thread = ThreadPoolExecutor(1, "sha256")
         self._hashing: deque[Future[None]] = deque()
 
     @property
     def written_bytes(self) -> int:
         """Another process can already read this much."""
-        return self._summary.done_bytes
+        return self._hasher.done_bytes
 
     def write(self, data: bytes | memoryview) -> None:
         """`data` is still being hashed after this returns, so the caller must not change it."""
         view = memoryview(data).cast("B")
-        self._hashing.append(self._hasher.submit(self._summary.sha256.update, view))
+        self._hashing.append(self._thread.submit(self._hasher.sha256.update, view))
         self._file.write(view)
         self._file.flush()
-        self._summary.add_to_checksums(view)
+        self._hasher.add_to_checksums(view)
         if len(self._hashing) > _WRITES_AHEAD_OF_HASH:
             self._hashing.popleft().result()
 
@@ -133,10 +133,10 @@ class BlobWriter(AbstractContextManager["BlobWriter"]):
         while self._hashing:
             self._hashing.popleft().result()
         self._file.close()
-        return self._summary.finish()
+        return self._hasher.finish()
 
     def __exit__(self, *exception: object) -> None:
-        self._hasher.shutdown()
+        self._thread.shutdown()
         self._file.close()
 
 

@@ -1,4 +1,4 @@
-"""The cache on a local disk, which any number of servers may share at once.
+"""The LRU cache on local disk, which any number of servers may share at once.
 
     blobs/<hex>        a file, named by its SHA-256
     checksums/<hex>    its size and chunk checksums
@@ -42,7 +42,7 @@ class DiskStatistics:
     damaged_blobs: int = 0
 
 
-class Disk:
+class DiskCache:
     def __init__(self, cache_dir: Path, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.statistics = DiskStatistics()

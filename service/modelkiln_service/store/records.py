@@ -1,6 +1,7 @@
-"""The small records of the store, and how they are kept: as JSON, behind a line that holds its CRC-32.
+"""The store's records, cache entries and blob checksums: versioned JSON, after a line that holds its CRC-32.
 
-A record that fails its check reads as absent, so whatever it described is made again.
+A record that fails its check reads as absent, so whatever it described is made again. One from an earlier version is
+migrated as it is read. A new version only adds fields, so that servers of both can share a store during an upgrade.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import base64
 import json
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,28 +17,31 @@ from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.store.blobs import Blob
 
 LAYOUT = "v1"
-"""Part of every path in the store. A release that changes a record or a path changes this, and starts afresh."""
+"""Part of every path in the store. It never changes: a new kind of file gets a new folder beside the others."""
+
+MIGRATIONS: list[Callable[[dict[str, Any]], dict[str, Any]]] = []
+"""The first step turns a record of version 1 into one of version 2, and so on. Adding a step raises the version."""
 
 
 @dataclass(frozen=True, slots=True)
 class CacheEntry:
-    """What one key, and so one format of one model, was built into."""
+    """The files and warnings that were built for one cache key: one format of one model."""
 
     files: dict[str, Blob]
     warnings: tuple[Diagnostic, ...] = ()
 
 
 def without_location(warning: Diagnostic) -> Diagnostic:
-    """What an entry keeps of a warning. Many documents, of many users, lead to one entry."""
+    """A warning without its file and line, since many documents, of many users, lead to one entry."""
     return Diagnostic(warning.code, warning.message, warning.node, hint=warning.hint)
 
 
 def write_blob_record(blob: Blob) -> bytes:
-    return _seal(_blob_fields(blob))
+    return _write_record(_blob_fields(blob))
 
 
 def read_blob_record(data: bytes) -> Blob | None:
-    fields = _unseal(data)
+    fields = _read_record(data)
     return None if fields is None else _blob(fields)
 
 
@@ -44,13 +49,17 @@ def write_entry(entry: CacheEntry) -> bytes:
     warnings = [
         {"code": each.code, "message": each.message, "node": each.node, "hint": each.hint} for each in entry.warnings
     ]
-    return _seal({"files": {name: _blob_fields(blob) for name, blob in entry.files.items()}, "warnings": warnings})
+    return _write_record(
+        {"files": {name: _blob_fields(blob) for name, blob in entry.files.items()}, "warnings": warnings}
+    )
 
 
 def read_entry(data: bytes) -> CacheEntry | None:
-    if (fields := _unseal(data)) is None:
+    if (fields := _read_record(data)) is None:
         return None
-    warnings = tuple(Diagnostic(**{**each, "code": Code(each["code"])}) for each in fields["warnings"])
+    warnings = tuple(
+        Diagnostic(Code(each["code"]), each["message"], each["node"], hint=each["hint"]) for each in fields["warnings"]
+    )
     return CacheEntry({name: _blob(each) for name, each in fields["files"].items()}, warnings)
 
 
@@ -63,11 +72,17 @@ def _blob(fields: dict[str, Any]) -> Blob:
     return Blob(fields["digest"], fields["size_bytes"], base64.b64decode(fields["checksums"]))
 
 
-def _seal(fields: dict[str, Any]) -> bytes:
-    body = json.dumps(fields).encode()
+def _write_record(fields: dict[str, Any]) -> bytes:
+    body = json.dumps({"version": len(MIGRATIONS) + 1, **fields}).encode()
     return b"%08x\n%b" % (zlib.crc32(body), body)
 
 
-def _unseal(data: bytes) -> Any:
+def _read_record(data: bytes) -> dict[str, Any] | None:
     checksum, _, body = data.partition(b"\n")
-    return json.loads(body) if body and checksum == b"%08x" % zlib.crc32(body) else None
+    if not body or checksum != b"%08x" % zlib.crc32(body):
+        return None
+    fields: dict[str, Any] = json.loads(body)
+    # Release 0.1 wrote version 1 without saying so.
+    for migrate in MIGRATIONS[fields.pop("version", 1) - 1 :]:
+        fields = migrate(fields)
+    return fields

@@ -1,4 +1,4 @@
-"""How much of the machine this process may use. In a container that is its cgroup's share, not the host's total."""
+"""The CPU and memory available to this process. In a container these are its cgroup's limits, not the host's."""
 
 import math
 import os

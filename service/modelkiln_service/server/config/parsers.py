@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have. A parser raises ValueError with what it wanted instead."""
+"""Parsers for the values of settings. A parser raises ValueError with what it expected."""
 
 import ipaddress
 import re
@@ -81,15 +81,15 @@ def _paths(text: str) -> tuple[Path, ...]:
     return tuple(map(full_path, _names(text)))
 
 
-class Kind(NamedTuple):
+class ValueType(NamedTuple):
     parse: Callable[[str], Any]
     placeholder: str
     is_list: bool = False
     """Its flag may be repeated, and its values separated by commas."""
 
 
-ADDRESS, URL, LEVEL = Kind(_address, "HOST:PORT"), Kind(str, "URL"), Kind(_log_level, "LEVEL")
-FILE, FOLDER, SWITCH = Kind(full_path, "FILE"), Kind(full_path, "DIR"), Kind(_switch, "")
-BYTES, SECONDS = Kind(_bytes, "SIZE"), Kind(_seconds, "SECONDS")
-COUNT, POSITIVE = Kind(_whole(0), "N"), Kind(_whole(1), "N")
-NAMES, PATHS = Kind(_names, "NAME", is_list=True), Kind(_paths, "PATH", is_list=True)
+ADDRESS, URL, LEVEL = ValueType(_address, "HOST:PORT"), ValueType(str, "URL"), ValueType(_log_level, "LEVEL")
+FILE, FOLDER, SWITCH = ValueType(full_path, "FILE"), ValueType(full_path, "DIR"), ValueType(_switch, "")
+BYTES, SECONDS = ValueType(_bytes, "SIZE"), ValueType(_seconds, "SECONDS")
+COUNT, POSITIVE = ValueType(_whole(0), "N"), ValueType(_whole(1), "N")
+NAMES, PATHS = ValueType(_names, "NAME", is_list=True), ValueType(_paths, "PATH", is_list=True)

@@ -1,4 +1,4 @@
-"""Defaults of the interpreter and of the C library that cost a server dearly."""
+"""Tuning of Python's garbage collector and GIL, and of glibc's malloc, for the front process and workers."""
 
 import ctypes
 import gc
@@ -7,7 +7,7 @@ import sys
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def tune_collector() -> None:
+def tune_garbage_collector() -> None:
     """A large spec is millions of objects that are all still in use, which the collector would scan over and over."""
     gc.set_threshold(50_000, 10, 10)
 

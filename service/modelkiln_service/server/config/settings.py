@@ -1,4 +1,4 @@
-"""Every setting of the server, declared once: its flag, its `MODELKILN_*` variable, its default and its help.
+"""The server's settings, each declared once: its flag, its `MODELKILN_*` variable, its default and its help.
 
 A flag beats its variable. argparse reads them because a private server starts for every command, and it imports in
 a twentieth of the time of pydantic-settings.
@@ -27,7 +27,7 @@ from modelkiln_service.server.config.parsers import (
     SWITCH,
     URL,
     Address,
-    Kind,
+    ValueType,
 )
 
 _LOOPBACK = Address("127.0.0.1", 50051)
@@ -35,12 +35,12 @@ _BUILD_WORKERS = 2
 
 
 class SettingsError(Exception):
-    """The server cannot start as it was asked to."""
+    """A setting is invalid or cannot be applied, so the server does not start."""
 
 
 @dataclass(frozen=True, slots=True)
 class NetworkSettings:
-    """How others reach a server, and how it leaves them. A private server ignores all of these."""
+    """Network settings: listen addresses, TLS, tokens and shutdown. A private server ignores all of these."""
 
     listen: Annotated[Address, ADDRESS, "Where to serve gRPC. Port 0 takes a free one."] = _LOOPBACK
     health_listen: Annotated[Address | None, ADDRESS, "A second port for health alone, without TLS."] = None
@@ -88,7 +88,7 @@ class Option(NamedTuple):
     group: type
     name: str
     default: Any
-    kind: Kind
+    kind: ValueType
     meaning: str
     default_text: str = ""
     """For a default that depends on the machine."""

@@ -1,4 +1,4 @@
-"""A build as its worker sees it: a format writes into a scratch folder, and the front process is told as files grow."""
+"""The build job: a format writes its files to a scratch folder, and events tell the front process as they grow."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
 from modelkiln_service.server.errors import StatusError
+from modelkiln_service.server.jobs.build_task import BuildTask, analysis_options, build_job, cache_key
 from modelkiln_service.server.jobs.context import JobContext
-from modelkiln_service.server.jobs.prepare import BuildTask, analysis_options, build_job, key_of
-from modelkiln_service.store.blobs import PIECE_BYTES, Blob, BlobWriter, summarise_file
+from modelkiln_service.store.blobs import PIECE_BYTES, Blob, BlobWriter, hash_file
 from modelkiln_service.store.records import CacheEntry, without_location
 
 _ANNOUNCED_BYTES = 4 * PIECE_BYTES
@@ -30,17 +30,17 @@ class FileOpened:
 
 @dataclass(frozen=True, slots=True)
 class FileGrew:
-    """About the file that was opened last."""
+    """Progress of the file that was opened last."""
 
     written_bytes: int
 
 
 def build(task: BuildTask, scratch: Path, checkpoint: Path, context: JobContext) -> tuple[CacheEntry, dict[str, Path]]:
-    """Returns the entry, and where each of its files lies."""
+    """Returns the entry, and the path of each of its files."""
     request = pb.CompileRequest.FromString(task.request)
     analysed = context.analyse_for_build(request.source, analysis_options(request))
     job = build_job(request, analysed.plan, context.settings, checkpoint) if analysed.valid and analysed.plan else None
-    if job is None or key_of(task.format, job) != task.key:
+    if job is None or cache_key(task.format, job) != task.key:
         raise StatusError(StatusCode.UNAVAILABLE, "a library changed during this call: send it again")
     output = _Output(scratch, context)
     warnings = FORMATS[task.format].build(job, output)
@@ -68,7 +68,7 @@ class _Output:
 
     def adopt(self, path: Path) -> None:
         self._check_size(path.name, path.stat().st_size)
-        self.paths[path.name], self.blobs[path.name] = path, summarise_file(path)
+        self.paths[path.name], self.blobs[path.name] = path, hash_file(path)
 
     def _check_size(self, name: str, size_bytes: int) -> None:
         if size_bytes > (allowed := self._context.settings.limits.max_artifact_bytes):

@@ -1,4 +1,4 @@
-"""What a job works with, whichever process runs it: the settings, a registry, and the way from a request to a Plan."""
+"""Per-process job context: settings, the component registry, and the step from a request's source to a Plan."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class JobContext:
         max_steps: int | None = None,
         emit: Callable[[object], None] = lambda event: None,
     ) -> None:
-        """With `max_steps`, a job that would take longer raises `TooCostly`, and is then run in a worker."""
+        """With `max_steps`, a job that would take longer raises `TooCostly`: see `placement`."""
         self.settings = settings
         self.registry = Registry(_registry_settings(settings), may_import=may_import)
         self.emit = emit
@@ -64,7 +64,7 @@ class JobContext:
         return AnalysedSpec((*reading.diagnostics, *analysis.diagnostics), reading.spec, analysis.plan)
 
     def analyse_for_build(self, source: compiler_pb2.ModelSource, options: Options) -> AnalysedSpec:
-        """Keeps the last plan, and with it its source and digest: the next job is often another seed or format."""
+        """Memoises the last Plan, and with it its source and digest: the next job is often another seed or format."""
         identity = (source.SerializeToString(deterministic=True), options, self.registry.generation)
         if self._last and self._last[0] == identity:
             return self._last[1]
@@ -88,7 +88,7 @@ class JobContext:
             raise
 
     def warm_up(self) -> None:
-        """Pays now for what the first job would otherwise have to import."""
+        """Imports now what the first job would otherwise wait for."""
         from modelkiln_service import backends
 
         importlib.import_module("modelkiln_service.server.jobs.build")

@@ -1,4 +1,4 @@
-"""The manifest, as a message and as the file manifest.json, whose digest names a build.
+"""Writes and reads manifests, as protobuf and as the file manifest.json, whose digest names a build.
 
 Most of it follows from the request, is large, and is written once, where the spec is analysed. The files are only
 known later. Both protobuf and JSON let the two parts be joined as bytes, so a cache hit never looks inside the first.
@@ -31,7 +31,7 @@ _EARLY_FIELDS = tuple(name for name in pb.Manifest.DESCRIPTOR.fields_by_name if 
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class ManifestDraft:
     """A manifest without its files and warnings."""
 
     message: bytes
@@ -39,17 +39,17 @@ class Draft:
 
 
 @dataclass(frozen=True, slots=True)
-class Written:
+class SerializedManifest:
     message: bytes
     json: bytes
     digest: str
 
 
-def draft_manifest(manifest: pb.Manifest) -> Draft:
-    return Draft(manifest.SerializeToString(), _members(manifest, _EARLY_FIELDS))
+def draft_manifest(manifest: pb.Manifest) -> ManifestDraft:
+    return ManifestDraft(manifest.SerializeToString(), _members(manifest, _EARLY_FIELDS))
 
 
-def finish_manifest(draft: Draft, entries: Mapping[str, CacheEntry]) -> Written:
+def finish_manifest(draft: ManifestDraft, entries: Mapping[str, CacheEntry]) -> SerializedManifest:
     late = pb.Manifest()
     # Sorted, so that the order in which formats were asked for does not change the digest.
     ordered = sorted(entries.items())
@@ -57,7 +57,9 @@ def finish_manifest(draft: Draft, entries: Mapping[str, CacheEntry]) -> Written:
         late.files.extend(_file(format_name, name, blob) for name, blob in entry.files.items())
     late.warnings.extend(write_diagnostics(dict.fromkeys(each for _, entry in ordered for each in entry.warnings)))
     text = b"{\n%b,\n%b\n}\n" % (draft.json, _members(late, _LATE_FIELDS))
-    return Written(draft.message + late.SerializeToString(), text, f"sha256:{hashlib.sha256(text).hexdigest()}")
+    return SerializedManifest(
+        draft.message + late.SerializeToString(), text, f"sha256:{hashlib.sha256(text).hexdigest()}"
+    )
 
 
 def read_manifest(text: bytes) -> pb.Manifest:

@@ -1,26 +1,19 @@
-"""The first half of a Compile call: all that follows from the request alone, down to the key of each format."""
+"""The first job of a Compile: validates the request, and computes its report, draft manifest and cache keys."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, cast
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1 import manifest_pb2
-from modelkiln_service.analysis import Options
 from modelkiln_service.backends import FORMATS, versions
-from modelkiln_service.backends.job import BuildJob, Checkpoint
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.plan.model import Plan
-from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.errors import checked_digest, one_of, summarise
+from modelkiln_service.server.jobs.build_task import BuildTask, analysis_options, build_job, cache_key
 from modelkiln_service.server.jobs.context import JobContext
-from modelkiln_service.server.jobs.manifests import MANIFEST_VERSION, Draft, draft_manifest
-from modelkiln_service.server.jobs.queries import read_dtype
+from modelkiln_service.server.jobs.manifests import MANIFEST_VERSION, ManifestDraft, draft_manifest
 from modelkiln_service.server.jobs.reports import write_report, write_tensors
 from modelkiln_service.spec.model import ModelSpec
 from modelkiln_service.spec.writing import write_spec
@@ -30,22 +23,11 @@ _DEFAULT_FORMAT = "safetensors"
 
 
 @dataclass(frozen=True, slots=True)
-class BuildTask:
-    """One format of one request. A Plan cannot cross to another process, so the worker makes its own."""
-
-    request: bytes
-    format: str
-    key: str
-    plan_digest: str
-    checkpoint: str
-
-
-@dataclass(frozen=True, slots=True)
-class Prepared:
+class PreparedCompile:
     report_event: bytes
     rejection: str = ""
     """Why the spec is invalid, in short. There is then no draft."""
-    draft: Draft | None = None
+    draft: ManifestDraft | None = None
     keys: dict[str, str] = field(default_factory=dict)
     failures: tuple[Diagnostic, ...] = ()
     """Why a format has no key."""
@@ -53,14 +35,14 @@ class Prepared:
     checkpoint: str = ""
 
     def __len__(self) -> int:
-        """Its bytes, roughly."""
+        """Its approximate size in bytes, for the response cache."""
         return len(self.report_event) + (len(self.draft.message) + len(self.draft.json) if self.draft else 0)
 
     def tasks(self, request: bytes) -> list[BuildTask]:
         return [BuildTask(request, name, key, self.plan_digest, self.checkpoint) for name, key in self.keys.items()]
 
 
-def prepare(data: bytes, context: JobContext) -> Prepared:
+def prepare(data: bytes, context: JobContext) -> PreparedCompile:
     request = pb.CompileRequest.FromString(data)
     formats = [one_of("format", name, list(FORMATS)) for name in dict.fromkeys(request.formats or [_DEFAULT_FORMAT])]
     if request.mode:
@@ -69,36 +51,20 @@ def prepare(data: bytes, context: JobContext) -> Prepared:
     analysed = context.analyse_for_build(request.source, analysis_options(request))
     report_event = pb.CompileResponse(report=write_report(analysed)).SerializeToString()
     if not (analysed.valid and analysed.spec and analysed.plan):
-        return Prepared(report_event, summarise(analysed.diagnostics))
+        return PreparedCompile(report_event, summarise(analysed.diagnostics))
 
     job = build_job(request, analysed.plan, context.settings)
     keys: dict[str, str] = {}
     failures: list[Diagnostic] = []
     for name in formats:
         try:
-            keys[name] = key_of(name, job)
+            keys[name] = cache_key(name, job)
         except DiagnosticError as error:
             failures.extend(error.diagnostics)
     manifest = _manifest(request, formats, analysed.spec, analysed.plan)
-    return Prepared(report_event, "", draft_manifest(manifest), keys, tuple(failures), manifest.plan_digest, checkpoint)
-
-
-def analysis_options(request: pb.CompileRequest) -> Options:
-    return Options(dtype=read_dtype(request.dtype), check_inputs=request.check_inputs)
-
-
-def build_job(request: pb.CompileRequest, plan: Plan, settings: Settings, checkpoint_path: Path = Path()) -> BuildJob:
-    """A key does not depend on where the checkpoint lies."""
-    checkpoint = None
-    if request.HasField("checkpoint"):
-        renames = tuple((each.from_prefix, each.to_prefix) for each in request.checkpoint.renames)
-        checkpoint = Checkpoint(request.checkpoint.digest, checkpoint_path, renames, request.checkpoint.partial)
-    mode = cast(Literal["train", "eval"] | None, request.mode or None)
-    return BuildJob(plan, settings.limits, request.seed, mode, checkpoint, settings.worker_threads)
-
-
-def key_of(format_name: str, job: BuildJob) -> str:
-    return hashlib.sha256(json.dumps(FORMATS[format_name].key(job), sort_keys=True).encode()).hexdigest()
+    return PreparedCompile(
+        report_event, "", draft_manifest(manifest), keys, tuple(failures), manifest.plan_digest, checkpoint
+    )
 
 
 def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, plan: Plan) -> manifest_pb2.Manifest:

@@ -1,5 +1,7 @@
-"""The calls that are answered from a spec or the registry alone. Each maps a request's bytes to its reply's, and
-keeps no state, so it can run in any process and its answer can be remembered."""
+"""Query jobs: the Validate, Convert, ListComponents and GetComponent RPCs.
+
+A query maps a request's bytes to its reply's and keeps no state, so it can run in any process and be cached.
+"""
 
 from __future__ import annotations
 

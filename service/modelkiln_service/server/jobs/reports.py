@@ -1,4 +1,4 @@
-"""Plans and diagnostics, written as the messages of report.proto."""
+"""Converts Plans and diagnostics to the messages of report.proto."""
 
 from __future__ import annotations
 

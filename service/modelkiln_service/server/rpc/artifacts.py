@@ -1,4 +1,4 @@
-"""ReadArtifact and WriteArtifact: blobs by digest, out of the store and into it."""
+"""The ReadArtifact and WriteArtifact RPCs: download and upload of blobs, by digest."""
 
 from __future__ import annotations
 
@@ -13,21 +13,20 @@ from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.limits import Limits
 from modelkiln_service.server.errors import StatusError, checked_digest, exhausted, invalid
 from modelkiln_service.server.rpc.file_streaming import artifact_piece, send_pieces
-from modelkiln_service.server.rpc.middleware import Context
-from modelkiln_service.server.telemetry.metrics import Metrics
-from modelkiln_service.store.blobs import Blob, pieces, summarise_file
-from modelkiln_service.store.tiers import Store
+from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.store.blobs import Blob, hash_file, pieces
+from modelkiln_service.store.tiered_store import Store
 
 _MOST_RANGES = 100_000
 
 
-class Artifacts:
-    def __init__(self, store: Store, limits: Limits, metrics: Metrics) -> None:
+class ArtifactHandler:
+    def __init__(self, store: Store, limits: Limits) -> None:
         self._store = store
         self._limits = limits
-        self._metrics = metrics
 
-    async def read(self, data: bytes, context: Context) -> None:
+    async def read(self, data: bytes, context: RpcContext) -> None:
         request = pb.ReadArtifactRequest.FromString(data)
         if len(request.ranges) > _MOST_RANGES:
             raise invalid(f"the request has {len(request.ranges):,} ranges, and one call takes {_MOST_RANGES:,}")
@@ -38,16 +37,16 @@ class Artifacts:
                 return artifact_piece(start, reader.read(start, stop))
 
             wanted = (piece for span in spans for piece in pieces(*span))
-            await send_pieces(context, wanted, message_for, self._metrics.sent, "ReadArtifact")
+            await send_pieces(context, wanted, message_for, "ReadArtifact")
 
-    async def write(self, messages: AsyncIterator[bytes], context: Context) -> bytes:
+    async def write(self, messages: AsyncIterator[bytes], context: RpcContext) -> bytes:
         first = pb.WriteArtifactRequest.FromString(await anext(messages, b""))
         if first.digest and self._store.disk.touch_blob(checked_digest(first.digest)):
             reader = self._store.disk.open_blob(first.digest)
         else:
             with self._store.disk.scratch() as folder:
                 await self._receive(first, messages, path := folder / "upload")
-                blob = await asyncio.to_thread(_inspect, path)
+                blob = await asyncio.to_thread(_check_and_hash, path)
                 if first.digest not in ("", blob.digest):
                     raise invalid(f"the upload has the digest {blob.digest}, and {first.digest} was announced")
                 reader = self._store.disk.add_blob(path, blob)
@@ -65,7 +64,7 @@ class Artifacts:
                 if file.tell() + len(data) > (allowed := self._limits.max_artifact_bytes):
                     raise exhausted(f"the upload has more than {allowed:,} bytes, which is max_artifact_bytes")
                 await asyncio.to_thread(file.write, data)
-                self._metrics.received.add(amount=len(data))
+                metrics.RECEIVED_BYTES.inc(len(data))
 
             await append(first.data)
             async for message in messages:
@@ -82,11 +81,11 @@ def _span(wanted: pb.ByteRange, size_bytes: int) -> tuple[int, int]:
     return start, stop
 
 
-def _inspect(path: Path) -> Blob:
+def _check_and_hash(path: Path) -> Blob:
     from modelkiln_service.weights.header import read_header
 
     try:
         read_header(path)
     except DiagnosticError as error:
         raise invalid(f"{error}; {error.diagnostics[0].hint}".removesuffix("; ")) from None
-    return summarise_file(path)
+    return hash_file(path)

@@ -1,4 +1,4 @@
-"""Who may call: TLS, client certificates and bearer tokens, each from files that can change under a running server.
+"""Authentication: TLS, client certificates and bearer tokens, each reloaded when its file changes.
 
 Files that cannot be used stop a server from starting. Later, they are logged, and the last good ones stay in force,
 because a certificate and its key are seldom replaced in the same instant.
@@ -17,7 +17,7 @@ import grpc
 
 from modelkiln_service.server.config.settings import SettingsError
 from modelkiln_service.server.errors import StatusError
-from modelkiln_service.server.rpc.middleware import Calls, Context
+from modelkiln_service.server.rpc.middleware import Middleware, RpcContext
 
 log = logging.getLogger(__name__)
 
@@ -79,13 +79,13 @@ def tls_credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.Serve
 class TokenCheck(grpc.aio.ServerInterceptor):
     """Turns away every call without a known token, health apart, before its request is read."""
 
-    def __init__(self, tokens_file: Path, calls: Calls, methods: Sequence[str]) -> None:
+    def __init__(self, tokens_file: Path, middleware: Middleware, methods: Sequence[str]) -> None:
         self._tokens = _Reloading([tokens_file], lambda: _read_tokens(tokens_file))
         if not self._tokens.current():
             raise SettingsError(f"{tokens_file} holds no token: write one on each line")
         # A handler of streams is called before any message has arrived.
         self._denials: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            name: grpc.stream_stream_rpc_method_handler(calls.wrap(name, _deny)) for name in (*methods, "other")
+            name: grpc.stream_stream_rpc_method_handler(middleware.wrap(name, _deny)) for name in (*methods, "other")
         }
 
     async def intercept_service(
@@ -101,7 +101,7 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         return self._denials.get(path.rpartition("/")[2], self._denials["other"])
 
 
-async def _deny(request: object, context: Context) -> None:
+async def _deny(request: object, context: RpcContext) -> None:
     raise StatusError(
         grpc.StatusCode.UNAUTHENTICATED, "this server needs a token that it knows, as `authorization: Bearer <token>`"
     )

@@ -1,4 +1,4 @@
-"""One Compile call: the report, each format's files as they are found or made, and last the manifest."""
+"""The Compile RPC: streams the report, each format's files as they are found or built, and last the manifest."""
 
 from __future__ import annotations
 
@@ -6,39 +6,61 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from grpc import StatusCode
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
-from modelkiln_service.server.errors import StatusError, invalid, summarise
+from modelkiln_service.server.errors import StatusError, checked_digest, invalid, summarise
 from modelkiln_service.server.jobs import manifests
-from modelkiln_service.server.jobs.prepare import BuildTask, Prepared
+from modelkiln_service.server.jobs.build_task import BuildTask
+from modelkiln_service.server.jobs.prepare import PreparedCompile, prepare
 from modelkiln_service.server.jobs.reports import write_diagnostics
+from modelkiln_service.server.rpc.dispatcher import Dispatcher
 from modelkiln_service.server.rpc.file_streaming import chunk_event, send_pieces
-from modelkiln_service.server.rpc.middleware import Context
-from modelkiln_service.server.rpc.shared_builds import Build, Builds, GrowingFile
-from modelkiln_service.server.telemetry.metrics import Metrics
+from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.server.rpc.shared_builds import GrowingFile, SharedBuild
+from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.store.blobs import BlobLost, pieces
 from modelkiln_service.store.records import CacheEntry
-from modelkiln_service.store.tiers import Store
+from modelkiln_service.store.single_flight import SingleFlight
+from modelkiln_service.store.tiered_store import Store
 
 _ATTEMPTS = 3
 """A damaged blob may be met on disk, and again in the object store, before it is built anew."""
 _PROGRESS_SECONDS = 0.1
 
 
+@dataclass
 class CompileHandler:
-    def __init__(self, context: Context, store: Store, builds: Builds, metrics: Metrics, *, omit_chunks: bool) -> None:
+    dispatcher: Dispatcher
+    store: Store
+    build_pool: WorkerPool
+    builds: SingleFlight[SharedBuild] = field(default_factory=SingleFlight)
+
+    async def compile(self, data: bytes, context: RpcContext) -> None:
+        request = pb.CompileRequest.FromString(data)
+        stream = _ResponseStream(self, context, omit_chunks=request.omit_chunks)
+        if request.WhichOneof("target") == "manifest_digest":
+            await stream.send_pinned_build(checked_digest(request.manifest_digest), list(request.formats))
+        else:
+            del request  # A build may take minutes, and this is a second copy of the spec.
+            await stream.send_build(data, await self.dispatcher.run(prepare, data))
+
+
+class _ResponseStream:
+    def __init__(self, handler: CompileHandler, context: RpcContext, *, omit_chunks: bool) -> None:
+        self._handler = handler
+        self._store = handler.store
         self._context = context
-        self._store = store
-        self._builds = builds
-        self._metrics = metrics
         self._omit_chunks = omit_chunks
         self._cache_hit = True
 
-    async def of_spec(self, request: bytes, prepared: Prepared) -> None:
+    async def send_build(self, request: bytes, prepared: PreparedCompile) -> None:
         await self._context.write(prepared.report_event)
         if prepared.draft is None:
             raise invalid(prepared.rejection)
@@ -48,7 +70,7 @@ class CompileHandler:
         with ExitStack() as held:
             for task in prepared.tasks(request):
                 try:
-                    entries[task.format] = await self._deliver(task, held)
+                    entries[task.format] = await self._send_format(task, held)
                 except DiagnosticError as error:
                     failures = list(dict.fromkeys([*failures, *error.diagnostics]))
             if not entries:
@@ -58,7 +80,7 @@ class CompileHandler:
             await self._store.add_bytes(manifest.json, manifest.digest)
             await self._send_result(manifest, failures)
 
-    async def of_manifest(self, digest: str, formats: list[str]) -> None:
+    async def send_pinned_build(self, digest: str, formats: list[str]) -> None:
         with await self._store.open(digest) as reader:
             size_bytes = reader.blob.size_bytes
             if size_bytes < len(manifests.OPENING) or reader.read(0, len(manifests.OPENING)) != manifests.OPENING:
@@ -76,13 +98,14 @@ class CompileHandler:
                 )
         for file in () if self._omit_chunks else files:
             await self._send_stored(file.name, file.format, file.digest)
-        await self._send_result(manifests.Written(manifest.SerializeToString(), text, digest), [])
+        await self._send_result(manifests.SerializedManifest(manifest.SerializeToString(), text, digest), [])
 
-    async def _deliver(self, task: BuildTask, held: ExitStack) -> CacheEntry:
+    async def _send_format(self, task: BuildTask, held: ExitStack) -> CacheEntry:
         attempts = 0
         while True:
-            build = held.enter_context(self._builds.join(task, admitted=not self._cache_hit))
-            await self._follow(build, task.format)
+            start = partial(SharedBuild, task, self._store, self._handler.build_pool, admitted=not self._cache_hit)
+            build = held.enter_context(self._handler.builds.join(task.key, start))
+            await self._send_progress(build, task.format)
             self._cache_hit &= not build.stage
             entry = await build.result()
             sent = {(file.name, file.digest) for file in build.files}
@@ -94,10 +117,10 @@ class CompileHandler:
                 if (attempts := attempts + 1) == _ATTEMPTS:
                     raise
             else:
-                (self._metrics.cache_misses if build.stage else self._metrics.cache_hits).add(task.format)
+                (metrics.CACHE_MISSES if build.stage else metrics.CACHE_HITS).labels(task.format).inc()
                 return entry
 
-    async def _follow(self, build: Build, format_name: str) -> None:
+    async def _send_progress(self, build: SharedBuild, format_name: str) -> None:
         """Passes on a build's progress, and its files as they grow, until it has ended."""
         stage, next_progress = "", 0.0
         sent_bytes: list[int] = []
@@ -133,9 +156,9 @@ class CompileHandler:
         def message_for(start: int, stop: int) -> bytes:
             return chunk_event(name, start, read(start, stop))
 
-        await send_pieces(self._context, pieces(start, stop), message_for, self._metrics.sent, "Compile")
+        await send_pieces(self._context, pieces(start, stop), message_for, "Compile")
 
-    async def _send_result(self, manifest: manifests.Written, failures: list[Diagnostic]) -> None:
+    async def _send_result(self, manifest: manifests.SerializedManifest, failures: list[Diagnostic]) -> None:
         result = pb.CompileResult(
             manifest_json=manifest.json,
             manifest_digest=manifest.digest,

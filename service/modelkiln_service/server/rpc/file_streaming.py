@@ -1,4 +1,4 @@
-"""Sends the bytes of a file, reading and checking each piece on a thread while the one before is on the wire."""
+"""File streaming: reads and checks each piece of a file on a thread while the one before is on the wire."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from modelkiln.v1 import compiler_pb2 as pb
-from modelkiln_service.server.rpc.middleware import Context
-from modelkiln_service.server.telemetry.metrics import Metric
-from modelkiln_service.store.flights import discard
+from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.store.single_flight import discard
 
 
 def chunk_event(name: str, offset_bytes: int, data: bytes) -> bytes:
@@ -34,15 +34,11 @@ def _field_head(number: int, size_bytes: int) -> bytes:
 
 
 async def send_pieces(
-    context: Context,
-    pieces: Iterable[tuple[int, int]],
-    message_for: Callable[[int, int], bytes],
-    sent: Metric,
-    method: str,
+    context: RpcContext, pieces: Iterable[tuple[int, int]], message_for: Callable[[int, int], bytes], method: str
 ) -> None:
     async def send(message: bytes, size_bytes: int) -> None:
         await context.write(message)
-        sent.add(method, amount=size_bytes)
+        metrics.SENT_BYTES.labels(method).inc(size_bytes)
 
     loop = asyncio.get_running_loop()
     waiting: tuple[bytes, int] | None = None

@@ -1,4 +1,4 @@
-"""A server's life: put together, listening, and stopped without cutting anyone short."""
+"""Server start-up and graceful shutdown: listening sockets, health checks, signals and draining."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from modelkiln_service.server.config.parsers import Address
 from modelkiln_service.server.config.settings import NetworkSettings, Settings, SettingsError
 from modelkiln_service.server.jobs.context import JobContext
-from modelkiln_service.server.rpc.middleware import Calls
+from modelkiln_service.server.rpc.middleware import Middleware
 from modelkiln_service.server.rpc.service import MAX_REPLY_BYTES, METHODS, SERVICE_NAME, Service
-from modelkiln_service.server.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +32,17 @@ _PRIVATE_GRACE_SECONDS = 1
 
 
 async def serve(settings: Settings) -> None:
-    metrics = Metrics()
-    calls = Calls(metrics, settings.max_concurrent_calls)
+    middleware = Middleware(settings.max_concurrent_calls)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    with closing(Service(settings, metrics)) as service:
+    with closing(Service(settings)) as service:
         if settings.network:
-            await _serve_publicly(settings, settings.network, service, calls, metrics, stop)
+            await _serve_publicly(settings, settings.network, service, middleware, stop)
         else:
-            await _serve_privately(settings, service, calls, stop)
+            await _serve_privately(settings, service, middleware, stop)
 
 
-async def _serve_privately(settings: Settings, service: Service, calls: Calls, stop: asyncio.Event) -> None:
+async def _serve_privately(settings: Settings, service: Service, middleware: Middleware, stop: asyncio.Event) -> None:
     loop = asyncio.get_running_loop()
 
     def stop_with_stdin() -> None:
@@ -59,7 +57,7 @@ async def _serve_privately(settings: Settings, service: Service, calls: Calls, s
     # A socket's path has about a hundred bytes at most.
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="modelkiln-", dir=parent) as folder:
-        server = _grpc_server(settings, service, calls, await _health())
+        server = _grpc_server(settings, service, middleware, await _health())
         server.add_insecure_port(target := f"unix:{folder}/grpc")
         await server.start()
         print(target, flush=True)
@@ -69,7 +67,11 @@ async def _serve_privately(settings: Settings, service: Service, calls: Calls, s
 
 
 async def _serve_publicly(
-    settings: Settings, network: NetworkSettings, service: Service, calls: Calls, metrics: Metrics, stop: asyncio.Event
+    settings: Settings,
+    network: NetworkSettings,
+    service: Service,
+    middleware: Middleware,
+    stop: asyncio.Event,
 ) -> None:
     from grpc_reflection.v1alpha import reflection
 
@@ -78,22 +80,24 @@ async def _serve_publicly(
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop.set)
     if settings.prewarm:
-        await service.dispatcher.run_here(JobContext.warm_up)
+        await service.dispatcher.run_in_front(JobContext.warm_up)
     gc.freeze()
-    checks = [auth.TokenCheck(network.tokens_file, calls, METHODS)] if network.tokens_file else []
+    checks = [auth.TokenCheck(network.tokens_file, middleware, METHODS)] if network.tokens_file else []
     credentials = None
     if network.tls_cert and network.tls_key:
         credentials = auth.tls_credentials(network.tls_cert, network.tls_key, network.tls_client_ca)
     status = await _health()
-    server = _grpc_server(settings, service, calls, status, checks)
+    server = _grpc_server(settings, service, middleware, status, checks)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     async with AsyncExitStack() as stack:
-        for chore in periodic_tasks.start_upkeep(service, metrics, prewarm=settings.prewarm):
-            stack.callback(chore.cancel)
+        for task in periodic_tasks.start_periodic_tasks(service, prewarm=settings.prewarm):
+            stack.callback(task.cancel)
         addresses = {}
         if network.metrics_listen:
-            addresses["metrics_address"] = stack.enter_context(exporter.export(metrics, network.metrics_listen))
+            addresses["metrics_address"] = stack.enter_context(
+                exporter.export(network.metrics_listen, service.store, METHODS)
+            )
         if network.health_listen:
             probes = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
             health_pb2_grpc.add_HealthServicer_to_server(status, probes)
@@ -107,14 +111,14 @@ async def _serve_publicly(
         for name in _READINESS:
             await status.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
         stop.clear()
-        draining, impatience = asyncio.create_task(_drain(network, calls)), asyncio.create_task(stop.wait())
-        await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
+        draining, second_signal = asyncio.create_task(_drain(network, middleware)), asyncio.create_task(stop.wait())
+        await asyncio.wait([draining, second_signal], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _drain(network: NetworkSettings, calls: Calls) -> None:
+async def _drain(network: NetworkSettings, middleware: Middleware) -> None:
     await asyncio.sleep(network.shutdown_delay_seconds)
     try:
-        await asyncio.wait_for(calls.drain(), network.drain_seconds or 1e-3)
+        await asyncio.wait_for(middleware.drain(), network.drain_seconds or 1e-3)
     except TimeoutError:
         log.warning("calls were still in flight after drain_seconds, and are cut short")
 
@@ -143,7 +147,11 @@ async def _health() -> Any:
 
 
 def _grpc_server(
-    settings: Settings, service: Service, calls: Calls, status: Any, checks: Sequence[grpc.aio.ServerInterceptor] = ()
+    settings: Settings,
+    service: Service,
+    middleware: Middleware,
+    status: Any,
+    checks: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> grpc.aio.Server:
     options = {
         "grpc.so_reuseport": 0,
@@ -159,6 +167,8 @@ def _grpc_server(
         options["grpc.keepalive_time_ms"] = 60_000
         if age_seconds := settings.network.max_connection_age_seconds:
             options["grpc.max_connection_age_ms"] = min(round(age_seconds * 1000), (1 << 31) - 1)
-    server = grpc.aio.server(handlers=[service.handlers(calls)], interceptors=checks, options=list(options.items()))
+    server = grpc.aio.server(
+        handlers=[service.handlers(middleware)], interceptors=checks, options=list(options.items())
+    )
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     return server

@@ -1,19 +1,16 @@
-"""What a long-running server does between calls, and the metrics that describe its state rather than its calls."""
+"""A public server's periodic tasks: eviction, indexing of libraries, and checks of the formats and the object store."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
-from modelkiln_service.backends import FORMATS, versions
-from modelkiln_service.catalog.component import NeedsTorch
 from modelkiln_service.server.jobs.context import JobContext
-from modelkiln_service.server.rpc.service import METHODS, Service
-from modelkiln_service.server.telemetry.metrics import Metrics
-from modelkiln_service.server.workers.pool import RESTART_REASONS
-from modelkiln_service.store.remote import REST_SECONDS
+from modelkiln_service.server.rpc.dispatcher import Dispatcher
+from modelkiln_service.server.rpc.service import Service
+from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.store.object_store import RETRY_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -21,63 +18,41 @@ _REGISTRY_SECONDS = 15
 _DISK_SECONDS = 60
 
 
-def start_upkeep(service: Service, metrics: Metrics, *, prewarm: bool) -> list[asyncio.Task[None]]:
-    _export_state(service, metrics)
-    chores: list[tuple[float, Callable[[], Awaitable[object]]]] = [
-        (_REGISTRY_SECONDS, lambda: _survey_registry(service, metrics)),
+def start_periodic_tasks(service: Service, *, prewarm: bool) -> list[asyncio.Task[None]]:
+    tasks: list[tuple[float, Callable[[], Awaitable[object]]]] = [
+        (_REGISTRY_SECONDS, lambda: _index_libraries(service.dispatcher)),
         # Eviction spares blobs that are being read, and so can leave the cache over its size until they are closed.
         (_DISK_SECONDS, service.store.make_room),
     ]
     if prewarm:
         # So that the log says at once what cannot be built, and GetServerInfo need not wait behind a build.
-        chores.append((_REGISTRY_SECONDS, service.describer.unavailable_formats))
+        tasks.append((_REGISTRY_SECONDS, service.server_info.unavailable_formats))
     if service.store.remote:
-        chores.append((REST_SECONDS, service.store.remote.probe))
-    return [asyncio.create_task(_repeat(seconds, chore)) for seconds, chore in chores]
+        tasks.append((RETRY_SECONDS, service.store.remote.probe))
+    return [asyncio.create_task(_repeat(seconds, task)) for seconds, task in tasks]
 
 
-async def _repeat(seconds: float, chore: Callable[[], Awaitable[object]]) -> None:
+async def _repeat(seconds: float, task: Callable[[], Awaitable[object]]) -> None:
     while True:
         try:
-            await chore()
+            await task()
         except Exception:
             log.exception("upkeep failed")
         await asyncio.sleep(seconds)
 
 
-async def _survey_registry(service: Service, metrics: Metrics) -> None:
-    def count(context: JobContext) -> None:
-        failed = [bool(library.error) for library in context.registry.libraries()]
-        metrics.libraries.values.update({("ok",): failed.count(False), ("failed",): failed.count(True)})
-        metrics.components.values[()] = len(context.registry.records())
-
-    try:
-        await service.dispatcher.run_here(count)
-    except NeedsTorch:
-        await asyncio.to_thread(await service.dispatcher.run_here(lambda context: context.registry.index))
-        with suppress(NeedsTorch):
-            await service.dispatcher.run_here(count)
+async def _index_libraries(dispatcher: Dispatcher) -> None:
+    if not await dispatcher.run_in_front(_count_components):
+        await asyncio.to_thread(await dispatcher.run_in_front(lambda context: context.registry.index))
+        await dispatcher.run_in_front(_count_components)
 
 
-def _export_state(service: Service, metrics: Metrics) -> None:
-    pools, disk, remote = service.pools, service.store.disk, service.store.remote
-    metrics.info.add(versions([])["modelkiln"])
-    metrics.queue_length.source = lambda: {(name,): pool.waiting for name, pool in pools.items()}
-    metrics.workers.source = lambda: {key: n for pool in pools.values() for key, n in pool.count_workers().items()}
-    metrics.cache_size.source = lambda: {(): disk.statistics.used_bytes}
-    metrics.cache_capacity.source = lambda: {(): disk.capacity_bytes}
-    metrics.evictions.source = lambda: {(): disk.statistics.evictions}
-    metrics.store_up.source = lambda: {(): remote.statistics.up} if remote else {}
-    metrics.store_errors.source = lambda: {(): remote.statistics.errors if remote else 0}
-    metrics.damaged.source = lambda: {
-        ("disk",): disk.statistics.damaged_blobs,
-        ("store",): remote.statistics.damaged_blobs if remote else 0,
-    }
-    # Prometheus cannot see the rise of a counter that first appears at 1.
-    metrics.requests.start_at_zero(METHODS, ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DATA_LOSS"))
-    metrics.builds.start_at_zero(FORMATS, ("ok", "failed", "error", "cancelled"))
-    metrics.worker_restarts.start_at_zero(pools, RESTART_REASONS)
-    metrics.cache_hits.start_at_zero(FORMATS)
-    metrics.cache_misses.start_at_zero(FORMATS)
-    metrics.sent.start_at_zero(("Compile", "ReadArtifact"))
-    metrics.received.start_at_zero()
+def _count_components(context: JobContext) -> bool:
+    """Updates the registry's gauges, unless a library has yet to be indexed. Returns whether it did."""
+    if not context.registry.is_indexed():
+        return False
+    failed = [bool(library.error) for library in context.registry.libraries()]
+    metrics.LIBRARIES.labels("ok").set(failed.count(False))
+    metrics.LIBRARIES.labels("failed").set(failed.count(True))
+    metrics.COMPONENTS.set(len(context.registry.records()))
+    return True

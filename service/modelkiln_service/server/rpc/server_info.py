@@ -1,4 +1,4 @@
-"""GetServerInfo. Only a build worker can tell which formats torch can make, so its answer is kept on disk."""
+"""The GetServerInfo RPC. Only a build worker can tell which formats torch can make, so that is cached on disk."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from modelkiln_service.registry.installed import environment
 from modelkiln_service.registry.probe_cache import ProbeCache, digest
 from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.jobs.context import JobContext
-from modelkiln_service.server.workers.pool import Pool
+from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.shapes import WEIGHT_DTYPES
-from modelkiln_service.store.flights import Flight, Flights
+from modelkiln_service.store.single_flight import Flight, SingleFlight
 
 log = logging.getLogger(__name__)
 
 
-class Describer:
-    def __init__(self, settings: Settings, build_pool: Pool, limits: dict[str, int]) -> None:
-        self._answers = ProbeCache(settings.cache_dir)
+class ServerInfoHandler:
+    def __init__(self, settings: Settings, build_pool: WorkerPool, limits: dict[str, int]) -> None:
+        self._cache = ProbeCache(settings.cache_dir)
         self._build_pool = build_pool
         self._limits = limits
-        self._flights: Flights[Flight[dict[str, str]]] = Flights()
+        self._flights: SingleFlight[Flight[dict[str, str]]] = SingleFlight()
         self._logged: dict[str, str] = {}
 
     async def describe(self) -> bytes:
@@ -40,12 +40,12 @@ class Describer:
 
     async def unavailable_formats(self) -> dict[str, str]:
         """The reasons, by format. Each is logged when it is first seen."""
-        question = ["unavailable formats", versions(FORMATS), environment(), os.environ.get("PYTORCH_JIT")]
-        reasons: dict[str, str] | None = self._answers.get(question)
+        key = ["unavailable formats", versions(FORMATS), environment(), os.environ.get("PYTORCH_JIT")]
+        reasons: dict[str, str] | None = self._cache.get(key)
         if reasons is None:
-            ask = partial(self._build_pool.run, _find_reasons, wants_torch=True, admitted=True)
-            with self._flights.join(digest(question), lambda: Flight(lambda _: ask())) as flight:
-                self._answers.put(question, reasons := await flight.result())
+            find = partial(self._build_pool.run, _find_reasons, wants_torch=True, admitted=True)
+            with self._flights.join(digest(key), lambda: Flight(lambda _: find())) as flight:
+                self._cache.put(key, reasons := await flight.result())
         for name, reason in sorted(reasons.items() - self._logged.items()):
             log.warning("a format is unavailable", extra={"format": name, "reason": reason})
         self._logged = reasons

@@ -1,10 +1,10 @@
-"""One format of one model: found in the store or built, once, however many requests want it."""
+"""Single-flight builds: each cache key is looked up, and built if missing, once for all the calls that want it."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from io import FileIO
@@ -12,17 +12,16 @@ from pathlib import Path
 
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
-from modelkiln_service.server.jobs import build
-from modelkiln_service.server.jobs.build import FileGrew, FileOpened
-from modelkiln_service.server.jobs.prepare import BuildTask
-from modelkiln_service.server.telemetry.metrics import Metrics
+from modelkiln_service.server.jobs.build import FileGrew, FileOpened, build
+from modelkiln_service.server.jobs.build_task import BuildTask
+from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.server.workers.handle import PluginCrashed
-from modelkiln_service.server.workers.pool import Pool
-from modelkiln_service.server.workers.protocol import Started
+from modelkiln_service.server.workers.pool import WorkerPool
+from modelkiln_service.server.workers.protocol import JobStarted
 from modelkiln_service.store.blobs import BlobLost, BlobMissing
-from modelkiln_service.store.flights import Flight, Flights
 from modelkiln_service.store.records import CacheEntry
-from modelkiln_service.store.tiers import Store
+from modelkiln_service.store.single_flight import Flight
+from modelkiln_service.store.tiered_store import Store
 
 
 @dataclass(slots=True)
@@ -36,30 +35,31 @@ class GrowingFile:
     digest: str = ""
 
 
-class Build(Flight[CacheEntry]):
-    def __init__(self, task: BuildTask, store: Store, pool: Pool, metrics: Metrics, *, admitted: bool) -> None:
+class SharedBuild(Flight[CacheEntry]):
+    """The lookup or build of one cache key, with the progress that each waiting call passes on."""
+
+    def __init__(self, task: BuildTask, store: Store, pool: WorkerPool, *, admitted: bool) -> None:
         self.stage = ""
-        """Empty for as long as it may be a hit; then "queued", "building" and "storing"."""
+        """Empty while it may be a cache hit; then "queued", "building" and "storing"."""
         self.files: list[GrowingFile] = []
         self.changed = asyncio.Event()
         """Set, and replaced, whenever the stage or the files change, and at the end."""
         self._task = task
         self._store = store
         self._pool = pool
-        self._metrics = metrics
         self._admitted = admitted
         self._began: float | None = None
         super().__init__(self._find_or_build)
-        self.task.add_done_callback(lambda _: self._announce())
+        self.task.add_done_callback(lambda _: self._notify())
 
     async def _find_or_build(self, held: ExitStack) -> CacheEntry:
         if entry := await self._store.lookup(self._task.key):
             return entry
-        self._announce("queued")
+        self._notify("queued")
         checkpoint = await self._checkpoint(held) if self._task.checkpoint else Path()
         with self._store.disk.scratch() as scratch:
             entry, paths = await self._build(held, scratch, checkpoint)
-            self._announce("storing")
+            self._notify("storing")
             for name, blob in entry.files.items():
                 held.enter_context(self._store.disk.add_blob(paths[name], blob))
         for file in self.files:
@@ -78,9 +78,9 @@ class Build(Flight[CacheEntry]):
         task, outcome = self._task, "error"
         try:
             built = await self._pool.run(
-                partial(build.build, task, scratch, checkpoint),
+                partial(build, task, scratch, checkpoint),
                 partial(self._on_event, held),
-                structure=task.plan_digest,
+                affinity=task.plan_digest,
                 wants_torch=FORMATS[task.format].is_compiled,
                 admitted=self._admitted,
             )
@@ -90,7 +90,7 @@ class Build(Flight[CacheEntry]):
             outcome = "failed"
             raise
         except PluginCrashed as crash:
-            outcome, problem, node = "failed", crash.suspect.problem(crash.cause), crash.suspect.node
+            outcome, problem, node = "failed", crash.call.problem(crash.cause), crash.call.node
             if node:
                 raise problem.in_build_of(node) from None
             raise DiagnosticError(Diagnostic(problem.code, f"the build of {task.format} {problem}")) from None
@@ -99,12 +99,12 @@ class Build(Flight[CacheEntry]):
             raise
         finally:
             if self._began is not None:
-                self._metrics.builds.add(task.format, outcome)
-                self._metrics.build_time.observe(task.format, seconds=time.monotonic() - self._began)
+                metrics.BUILDS.labels(task.format, outcome).inc()
+                metrics.BUILD_SECONDS.labels(task.format).observe(time.monotonic() - self._began)
 
-    def _on_event(self, held: ExitStack, event: Started | FileOpened | FileGrew) -> None:
+    def _on_event(self, held: ExitStack, event: JobStarted | FileOpened | FileGrew) -> None:
         match event:
-            case Started():
+            case JobStarted():
                 self._began = time.monotonic()
             case FileOpened(name, path, size_bytes):
                 in_background = partial(asyncio.get_running_loop().run_in_executor, None)
@@ -115,18 +115,9 @@ class Build(Flight[CacheEntry]):
                     in_background(self._store.disk.make_room, size_bytes)
             case FileGrew(written_bytes):
                 self.files[-1].written_bytes = written_bytes
-        self._announce("building")
+        self._notify("building")
 
-    def _announce(self, stage: str = "") -> None:
+    def _notify(self, stage: str = "") -> None:
         self.stage = stage or self.stage
         self.changed.set()
         self.changed = asyncio.Event()
-
-
-class Builds:
-    def __init__(self, store: Store, pool: Pool, metrics: Metrics) -> None:
-        self._start = partial(Build, store=store, pool=pool, metrics=metrics)
-        self._flights: Flights[Build] = Flights()
-
-    def join(self, task: BuildTask, *, admitted: bool) -> AbstractContextManager[Build]:
-        return self._flights.join(task.key, lambda: self._start(task, admitted=admitted))

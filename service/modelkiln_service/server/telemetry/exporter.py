@@ -1,29 +1,35 @@
-"""Serves the metrics over HTTP, from a thread of its own, each under the prefix `modelkiln_`."""
+"""The Prometheus endpoint: serves the metrics and the store's statistics over HTTP, from a thread of its own."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 
 import prometheus_client
-from prometheus_client import core
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from modelkiln.version import VERSION
+from modelkiln_service.backends import FORMATS
 from modelkiln_service.server.config.parsers import Address
 from modelkiln_service.server.config.settings import SettingsError
-from modelkiln_service.server.telemetry.metrics import BUCKET_SECONDS, Histogram, Metric, Metrics
-
-_BOUNDS = [*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf"]
+from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.store.tiered_store import Store
 
 
 @contextmanager
-def export(metrics: Metrics, address: Address) -> Iterator[Address]:
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(_Collector(metrics))
-    prometheus_client.ProcessCollector(registry=registry)
+def export(address: Address, store: Store, methods: Sequence[str]) -> Iterator[Address]:
+    prometheus_client.disable_created_metrics()
+    prometheus_client.ProcessCollector(registry=metrics.REGISTRY)
+    metrics.REGISTRY.register(StoreCollector(store))
+    metrics.SERVER_INFO.labels(VERSION).set(1)
+    metrics.start_at_zero(metrics.REQUESTS, methods, ("OK", "INTERNAL", "RESOURCE_EXHAUSTED", "DATA_LOSS"))
+    metrics.start_at_zero(metrics.BUILDS, FORMATS, ("ok", "failed", "error", "cancelled"))
+    metrics.start_at_zero(metrics.CACHE_HITS, FORMATS)
+    metrics.start_at_zero(metrics.CACHE_MISSES, FORMATS)
+    metrics.start_at_zero(metrics.SENT_BYTES, ("Compile", "ReadArtifact"))
     try:
-        server, _ = prometheus_client.start_http_server(address.port, address.host, registry)
+        server, _ = prometheus_client.start_http_server(address.port, address.host, metrics.REGISTRY)
     except OSError as error:
         raise SettingsError(f"cannot serve metrics on {address}: {error.strerror}") from None
     with server:
@@ -33,25 +39,21 @@ def export(metrics: Metrics, address: Address) -> Iterator[Address]:
             server.shutdown()
 
 
-class _Collector(Collector):
-    def __init__(self, metrics: Metrics) -> None:
-        self._metrics = metrics
+class StoreCollector(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
-    def collect(self) -> list[core.Metric]:
-        return [_histogram(each) if isinstance(each, Histogram) else _plain(each) for each in self._metrics.all()]
-
-
-def _plain(metric: Metric) -> core.Metric:
-    make = core.CounterMetricFamily if metric.kind == "counter" else core.GaugeMetricFamily
-    family = make(f"modelkiln_{metric.name}", metric.meaning, labels=metric.labels)
-    # A copy, because the event loop goes on counting meanwhile.
-    for labels, value in dict(metric.source() if metric.source else metric.values).items():
-        family.add_metric(labels, value)
-    return family
-
-
-def _histogram(metric: Histogram) -> core.Metric:
-    family = core.HistogramMetricFamily(f"modelkiln_{metric.name}", metric.meaning, labels=metric.labels)
-    for labels, timings in dict(metric.values).items():
-        family.add_metric(labels, list(zip(_BOUNDS, accumulate(timings.counts), strict=True)), timings.total_seconds)
-    return family
+    def collect(self) -> Iterator[Metric]:
+        disk, remote = self._store.disk.statistics, self._store.remote.statistics if self._store.remote else None
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        yield gauge("modelkiln_cache_size_bytes", "What the disk cache holds.", disk.used_bytes)
+        yield gauge("modelkiln_cache_capacity_bytes", "The setting max_cache_bytes.", self._store.disk.capacity_bytes)
+        yield counter("modelkiln_cache_evictions_total", "Blobs evicted from disk.", disk.evictions)
+        up, errors = (remote.up, remote.errors) if remote else (None, 0)
+        yield gauge("modelkiln_store_up", "Whether the object store answers. Absent without one.", up)
+        yield counter("modelkiln_store_errors_total", "Requests to the object store that failed.", errors)
+        meaning = "Blobs that failed their check, by tier: disk or store."
+        damaged = counter("modelkiln_damaged_blobs_total", meaning, labels=["tier"])
+        damaged.add_metric(["disk"], disk.damaged_blobs)
+        damaged.add_metric(["store"], remote.damaged_blobs if remote else 0)
+        yield damaged

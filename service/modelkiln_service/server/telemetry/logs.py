@@ -1,4 +1,4 @@
-"""Logs, as one JSON object a line on stderr, each with the id of the call that caused it.
+"""JSON logging: one object a line on stderr, each with the id of the request that caused it.
 
 A thread writes them. If whatever reads stderr stalls, lines are dropped and counted, and calls go on.
 """

@@ -1,107 +1,53 @@
 """The Prometheus metrics. Every label takes its values from a short, fixed set, and never from a request's text.
 
-The server counts into plain dictionaries, and only `exporter` turns them into Prometheus's types, when scraped. So a
-server that exports nothing imports nothing, and a state that some part already keeps is read where it is kept.
+The store keeps statistics of its own, which `exporter` adds to these.
 """
 
-from __future__ import annotations
-
-from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from functools import partial
 from itertools import product
-from typing import Literal, TypeAlias
 
-Labels: TypeAlias = tuple[str, ...]
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+REGISTRY = CollectorRegistry()
 
+_BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_counter = partial(Counter, namespace="modelkiln", registry=REGISTRY)
+_gauge = partial(Gauge, namespace="modelkiln", registry=REGISTRY)
+_histogram = partial(Histogram, namespace="modelkiln", registry=REGISTRY, buckets=_BUCKET_SECONDS)
 
-@dataclass(slots=True)
-class Metric:
-    name: str
-    kind: Literal["counter", "gauge"]
-    meaning: str
-    labels: Labels = ()
-    values: dict[Labels, float] = field(default_factory=lambda: defaultdict(float))
-    source: Callable[[], Mapping[Labels, float]] | None = None
-    """Gives the values at each scrape, for a state that is kept elsewhere."""
+SERVER_INFO = _gauge("server_info", "Always 1.", ["version"])
+REQUESTS = _counter("requests_total", "Calls that have ended.", ["method", "code"])
+REQUEST_SECONDS = _histogram("request_duration_seconds", "From a call's start to its end.", ["method"])
+IN_FLIGHT = _gauge("requests_in_flight", "Calls that have not ended.")
+SENT_BYTES = _counter("sent_bytes_total", "Bytes of files sent.", ["method"])
+RECEIVED_BYTES = _counter("received_bytes_total", "Bytes of checkpoints uploaded.")
 
-    def add(self, *labels: str, amount: float = 1) -> None:
-        self.values[labels] += amount
+BUILDS = _counter(
+    "builds_total",
+    "Builds of one format that a worker began, by outcome: ok, failed, error or cancelled.",
+    ["format", "outcome"],
+)
+BUILD_SECONDS = _histogram("build_duration_seconds", "A worker's time on a build.", ["format"])
+QUEUE_SECONDS = _histogram(
+    "queue_duration_seconds", "A job's wait for a worker of the build or analysis pool.", ["pool"]
+)
+QUEUE_LENGTH = _gauge("queue_length", "Jobs that wait for a worker.", ["pool"])
+WORKERS = _gauge("workers", "Worker processes, by state: busy or idle.", ["pool", "state"])
+WORKER_RESTARTS = _counter(
+    "worker_restarts_total",
+    "Workers lost or replaced, by reason: crash, timeout, memory, cancelled, stale or grown.",
+    ["pool", "reason"],
+)
 
-    def start_at_zero(self, *choices: Iterable[str]) -> None:
-        for labels in product(*choices):
-            self.add(*labels, amount=0)
+CACHE_HITS = _counter("cache_hits_total", "Formats asked for that were already stored.", ["format"])
+CACHE_MISSES = _counter("cache_misses_total", "Formats asked for that had to wait for a build.", ["format"])
 
-
-@dataclass(slots=True)
-class Timings:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
-    total_seconds: float = 0.0
-
-
-@dataclass(slots=True)
-class Histogram:
-    name: str
-    meaning: str
-    labels: Labels
-    values: dict[Labels, Timings] = field(default_factory=lambda: defaultdict(Timings))
-
-    def observe(self, *labels: str, seconds: float) -> None:
-        timings = self.values[labels]
-        timings.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
-        timings.total_seconds += seconds
+COMPONENTS = _gauge("registry_components", "Components that a spec may name.")
+LIBRARIES = _gauge("registry_libraries", "Installed libraries, by state: ok or failed.", ["state"])
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self.info = Metric("server_info", "gauge", "Always 1.", ("version",))
-        self.requests = Metric("requests_total", "counter", "Calls that have ended.", ("method", "code"))
-        self.request_time = Histogram("request_duration_seconds", "From a call's start to its end.", ("method",))
-        self.in_flight = Metric("requests_in_flight", "gauge", "Calls that have not ended.")
-        self.sent = Metric("sent_bytes_total", "counter", "Bytes of files sent.", ("method",))
-        self.received = Metric("received_bytes_total", "counter", "Bytes of checkpoints uploaded.")
-
-        self.builds = Metric(
-            "builds_total",
-            "counter",
-            "Builds of one format that a worker began, by outcome: ok, failed, error or cancelled.",
-            ("format", "outcome"),
-        )
-        self.build_time = Histogram("build_duration_seconds", "A worker's time on a build.", ("format",))
-        self.queue_time = Histogram(
-            "queue_duration_seconds", "A job's wait for a worker of the build or analysis pool.", ("pool",)
-        )
-        self.queue_length = Metric("queue_length", "gauge", "Jobs that wait for a worker.", ("pool",))
-        self.workers = Metric("workers", "gauge", "Worker processes, by state: busy or idle.", ("pool", "state"))
-        self.worker_restarts = Metric(
-            "worker_restarts_total",
-            "counter",
-            "Workers lost or replaced, by reason: crash, timeout, memory, cancelled, stale or grown.",
-            ("pool", "reason"),
-        )
-
-        self.cache_hits = Metric(
-            "cache_hits_total", "counter", "Formats asked for that were already stored.", ("format",)
-        )
-        self.cache_misses = Metric(
-            "cache_misses_total", "counter", "Formats asked for that had to wait for a build.", ("format",)
-        )
-        self.cache_size = Metric("cache_size_bytes", "gauge", "What the disk cache holds.")
-        self.cache_capacity = Metric("cache_capacity_bytes", "gauge", "The setting max_cache_bytes.")
-        self.evictions = Metric("cache_evictions_total", "counter", "Blobs evicted from disk.")
-        self.damaged = Metric(
-            "damaged_blobs_total", "counter", "Blobs that failed their check, by tier: disk or store.", ("tier",)
-        )
-        self.store_up = Metric("store_up", "gauge", "Whether the object store answers. Absent without one.")
-        self.store_errors = Metric("store_errors_total", "counter", "Requests to the object store that failed.")
-
-        self.components = Metric("registry_components", "gauge", "Components that a spec may name.")
-        self.libraries = Metric(
-            "registry_libraries", "gauge", "Installed libraries, by state: ok or failed.", ("state",)
-        )
-
-    def all(self) -> list[Metric | Histogram]:
-        return list(vars(self).values())
+def start_at_zero(counter: Counter, *label_values: Iterable[str]) -> None:
+    """Creates every combination of labels, since Prometheus cannot see the rise of a series that first appears at 1."""
+    for labels in product(*label_values):
+        counter.labels(*labels)

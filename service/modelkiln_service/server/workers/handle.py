@@ -1,4 +1,4 @@
-"""One worker process, as the front process sees it: started, given a job, watched, and killed."""
+"""The front process's handle on one worker: spawns it, sends it jobs, enforces its limits, and kills it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from grpc import StatusCode
 
 from modelkiln_service.registry.crashes import CurrentCall, PluginCall
 from modelkiln_service.server.errors import StatusError
-from modelkiln_service.server.workers.protocol import LENGTH, Job, Outcome, Setup, frame
+from modelkiln_service.server.workers.protocol import LENGTH, Job, JobOutcome, WorkerSetup, frame
 
 log = logging.getLogger(__name__)
 
@@ -40,24 +40,24 @@ class WorkerLost(StatusError):
 
 
 class PluginCrashed(WorkerLost):
-    def __init__(self, suspect: PluginCall, cause: str) -> None:
-        super().__init__("crash", StatusCode.FAILED_PRECONDITION, f"a plugin {suspect.problem(cause)}")
-        self.suspect, self.cause = suspect, cause
+    def __init__(self, call: PluginCall, cause: str) -> None:
+        super().__init__("crash", StatusCode.FAILED_PRECONDITION, f"a plugin {call.problem(cause)}")
+        self.call, self.cause = call, cause
 
 
 class NeverStarted(WorkerLost):
     """The worker was gone before it took the job."""
 
 
-class Worker:
-    def __init__(self, setup: Setup, on_exit: Callable[[Worker], None]) -> None:
+class WorkerHandle:
+    def __init__(self, setup: WorkerSetup, on_exit: Callable[[WorkerHandle], None]) -> None:
         self.recent: deque[str] = deque(maxlen=16)
         self.has_torch = setup.warm and setup.may_import
         self.output_tail = ""
         self._settings = setup.settings
         self._loop = asyncio.get_running_loop()
         self._over_memory = False
-        self._patience_seconds = _START_SECONDS
+        self._start_timeout_seconds = _START_SECONDS
         ours, theirs = socket.socketpair()
         output, their_output = socket.socketpair()
         with theirs, their_output:
@@ -85,7 +85,7 @@ class Worker:
         _supervisors.add(self._exit)
         self._exit.add_done_callback(_supervisors.discard)
 
-    async def _supervise(self, output: socket.socket, on_exit: Callable[[Worker], None]) -> None:
+    async def _supervise(self, output: socket.socket, on_exit: Callable[[WorkerHandle], None]) -> None:
         with output:
             while data := await self._loop.sock_recv(output, _OUTPUT_BYTES):
                 text = data.decode(errors="replace")
@@ -112,23 +112,23 @@ class Worker:
             return 0
         return int(memory.rss - getattr(memory, "shared", 0))
 
-    async def run(self, job: Job[Result], on_event: Callable[[Any], None]) -> Outcome[Result]:
+    async def run(self, job: Job[Result], on_event: Callable[[Any], None]) -> JobOutcome[Result]:
         """After any exception the worker is in an unknown state, and must be killed."""
         try:
-            async with asyncio.timeout(self._patience_seconds):
+            async with asyncio.timeout(self._start_timeout_seconds):
                 reader, writer = await asyncio.shield(self._channel)
                 writer.write(frame(job))
                 on_event(await _receive(reader))
         except (EOFError, OSError):
-            raise NeverStarted("crash", StatusCode.INTERNAL, await self._post_mortem("could not start")) from None
-        self._patience_seconds = _ANSWER_SECONDS
-        suspect = None
+            raise NeverStarted("crash", StatusCode.INTERNAL, await self._log_death("could not start")) from None
+        self._start_timeout_seconds = _ANSWER_SECONDS
+        call = None
         watch = asyncio.create_task(self._watch_memory())
         try:
             async with asyncio.timeout(seconds := self._settings.max_build_seconds):
-                while not isinstance(message := await _receive(reader), Outcome):
+                while not isinstance(message := await _receive(reader), JobOutcome):
                     if isinstance(message, CurrentCall):
-                        suspect = message.call
+                        call = message.call
                     else:
                         on_event(message)
                 return message
@@ -140,10 +140,10 @@ class Worker:
                 most = self._settings.max_worker_memory_bytes
                 problem = f"the job was stopped for holding over {most >> 20} MiB, which is max_worker_memory_bytes"
                 raise WorkerLost("memory", StatusCode.RESOURCE_EXHAUSTED, problem) from None
-            problem = await self._post_mortem("died during this job")
+            problem = await self._log_death("died during this job")
             # SIGKILL comes from outside: from an operator, or from a kernel that is out of memory.
-            if suspect and self._process.returncode not in (None, -signal.SIGKILL):
-                raise PluginCrashed(suspect, self._cause()) from None
+            if call and self._process.returncode not in (None, -signal.SIGKILL):
+                raise PluginCrashed(call, self._cause()) from None
             raise WorkerLost("crash", StatusCode.INTERNAL, problem) from None
         finally:
             watch.cancel()
@@ -158,7 +158,7 @@ class Worker:
         status = self._process.poll()
         return "no answer" if status is None else f"exit code {status}" if status >= 0 else f"signal {-status}"
 
-    async def _post_mortem(self, what: str) -> str:
+    async def _log_death(self, what: str) -> str:
         await asyncio.wait([self._exit], timeout=1)
         cause = self._cause()
         log.error(f"a worker {what}", extra={"cause": cause, "output": self.output_tail or None})

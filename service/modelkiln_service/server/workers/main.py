@@ -1,4 +1,4 @@
-"""A worker process: it runs the jobs that its server sends, one at a time, and dies with that server."""
+"""A worker process's entry point: runs the jobs that its server sends, one at a time, and dies with that server."""
 
 from __future__ import annotations
 
@@ -14,13 +14,21 @@ import time
 import traceback
 from typing import Any
 
-from modelkiln_service.catalog.component import NeedsTorch
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.registry.crashes import tracking_calls
-from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_collector
+from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_garbage_collector
 from modelkiln_service.server.errors import status_error_for
 from modelkiln_service.server.jobs.context import JobContext
-from modelkiln_service.server.workers.protocol import LENGTH, Job, Outcome, Retried, Setup, Started, WorkerFault, frame
+from modelkiln_service.server.workers.protocol import (
+    LENGTH,
+    Job,
+    JobOutcome,
+    JobStarted,
+    RetriedJob,
+    WorkerFault,
+    WorkerSetup,
+    frame,
+)
 
 _PR_SET_PDEATHSIG = 1
 _NICENESS = 5
@@ -31,7 +39,7 @@ def main(descriptor: int, server_pid: int) -> None:
     _die_with(server_pid)
     os.nice(_NICENESS)
     tune_allocator()
-    tune_collector()
+    tune_garbage_collector()
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     incoming = channel.makefile("rb")
@@ -43,7 +51,7 @@ def main(descriptor: int, server_pid: int) -> None:
     def send(message: object) -> None:
         channel.sendall(frame(message))
 
-    setup: Setup = receive()
+    setup: WorkerSetup = receive()
     # torch would otherwise start a thread for each of the host's cores, however few the container may use.
     os.environ.setdefault("OMP_NUM_THREADS", str(setup.settings.worker_threads))
     # ONNX Runtime would otherwise report each model that it tries to its makers.
@@ -53,25 +61,25 @@ def main(descriptor: int, server_pid: int) -> None:
         context.warm_up()
     gc.freeze()
     while job := receive():
-        send(Started())
+        send(JobStarted())
         send(_run(job, context))
 
 
-def _run(job: Job[Any], context: JobContext) -> Outcome[Any]:
+def _run(job: Job[Any], context: JobContext) -> JobOutcome[Any]:
     context.registry.refresh()
     if context.registry.stale:
-        return Outcome(declined=True, stale=True)
+        return JobOutcome(declined=True, stale=True)
     result = None
     failure: Exception | None = None
     try:
-        with tracking_calls(context.emit, job.crashed if isinstance(job, Retried) else {}):
+        with tracking_calls(context.emit, job.crashed if isinstance(job, RetriedJob) else {}):
             result = job(context)
-    except (DiagnosticError, NeedsTorch) as error:
+    except DiagnosticError as error:
         failure = error
     except Exception as error:
         # Any other exception could be a plugin's own class, which the front process must not import to unpickle.
         failure = status_error_for(error) or WorkerFault(traceback.format_exc())
-    return Outcome(result, failure, stale=context.registry.stale, has_torch="torch" in sys.modules)
+    return JobOutcome(result, failure, stale=context.registry.stale, has_torch="torch" in sys.modules)
 
 
 def _die_with(server_pid: int) -> None:

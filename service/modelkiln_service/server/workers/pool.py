@@ -1,4 +1,4 @@
-"""A bounded queue in front of a few worker processes, each of which runs one job at a time.
+"""The worker pool, in the front process: a bounded queue and a few workers, each running one job at a time.
 
 There is one way to stop a job, whether it is cancelled, too slow or too large: its worker is killed. That needs no
 help from the job, so it works on a plugin that hangs as well as on our own code. Workers start when first needed.
@@ -17,37 +17,37 @@ from grpc import StatusCode
 
 from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.errors import StatusError, exhausted
-from modelkiln_service.server.telemetry.metrics import Metrics
-from modelkiln_service.server.workers.handle import NeverStarted, Worker, WorkerLost
-from modelkiln_service.server.workers.protocol import Job, Outcome, Setup
+from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.server.workers.handle import NeverStarted, WorkerHandle, WorkerLost
+from modelkiln_service.server.workers.protocol import Job, JobOutcome, WorkerSetup
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-RESTART_REASONS = ("crash", "timeout", "memory", "cancelled", "stale", "grown")
+_RESTART_REASONS = ("crash", "timeout", "memory", "cancelled", "stale", "grown")
 
-_RETIREMENT_BYTES = 1 << 30
+_RECYCLE_BYTES = 1 << 30
 """torch never frees a scripted class, so an idle worker that holds this much is replaced."""
 
 
-class Pool:
-    def __init__(self, name: str, size: int, settings: Settings, metrics: Metrics, *, may_import: bool) -> None:
+class WorkerPool:
+    def __init__(self, name: str, size: int, settings: Settings, *, may_import: bool) -> None:
         self._name = name
         self._size = size
         self._settings = settings
-        self._metrics = metrics
         self._may_import = may_import
         self._slots = asyncio.Semaphore(size)
-        self._idle: list[Worker] = []
-        self._busy: set[Worker] = set()
+        self._idle: list[WorkerHandle] = []
+        self._busy: set[WorkerHandle] = set()
         self._typical_seconds = 1.0
         self._closed = False
-        self.waiting = 0
+        self._waiting = 0
+        metrics.QUEUE_LENGTH.labels(name).set_function(lambda: self._waiting)
+        metrics.WORKERS.labels(name, "idle").set_function(lambda: len(self._idle))
+        metrics.WORKERS.labels(name, "busy").set_function(lambda: len(self._busy))
+        metrics.start_at_zero(metrics.WORKER_RESTARTS, [name], _RESTART_REASONS)
         self._keep_one_ready()
-
-    def count_workers(self) -> dict[tuple[str, ...], int]:
-        return {(self._name, "idle"): len(self._idle), (self._name, "busy"): len(self._busy)}
 
     def close(self) -> None:
         self._closed = True
@@ -59,20 +59,20 @@ class Pool:
         job: Job[Result],
         on_event: Callable[[Any], None] = lambda event: None,
         *,
-        structure: str = "",
+        affinity: str = "",
         wants_torch: bool = False,
         admitted: bool = False,
     ) -> Result:
-        """A worker keeps what it has compiled, so one that has seen the job's `structure` is preferred.
+        """Runs a job, preferably on a worker that lately ran one of the same `affinity`, since it caches its work.
 
-        An `admitted` job belongs to a request that has already had its turn, and is never turned away.
+        An `admitted` job belongs to a request that has already been through the queue, and is never refused.
         """
         await self._take_slot(admitted)
         started = time.monotonic()
         try:
             # Every idle worker may have died, or gone stale, which is no fault of this job.
             for _ in range(self._size + 1):
-                worker = self._take_worker(structure, wants_torch)
+                worker = self._take_worker(affinity, wants_torch)
                 with suppress(NeverStarted):
                     if not (outcome := await self._run_on(worker, job, on_event)).declined:
                         return outcome.unwrap()
@@ -82,30 +82,32 @@ class Pool:
             self._typical_seconds += (time.monotonic() - started - self._typical_seconds) / 8
 
     async def _take_slot(self, admitted: bool) -> None:
-        if self._slots.locked() and self.waiting >= self._settings.max_queue and not admitted:
+        if self._slots.locked() and self._waiting >= self._settings.max_queue and not admitted:
             raise exhausted(
                 f"the server is busy: its {self._name} queue is full (max_queue is {self._settings.max_queue})",
-                retry_seconds=min(max(self._typical_seconds * (1 + self.waiting / 4) / self._size, 0.2), 10),
+                retry_seconds=min(max(self._typical_seconds * (1 + self._waiting / 4) / self._size, 0.2), 10),
             )
         queued = time.monotonic()
-        self.waiting += 1
+        self._waiting += 1
         try:
             await self._slots.acquire()
         finally:
-            self.waiting -= 1
-        self._metrics.queue_time.observe(self._name, seconds=time.monotonic() - queued)
+            self._waiting -= 1
+        metrics.QUEUE_SECONDS.labels(self._name).observe(time.monotonic() - queued)
 
-    def _take_worker(self, structure: str, wants_torch: bool) -> Worker:
+    def _take_worker(self, affinity: str, wants_torch: bool) -> WorkerHandle:
         if self._idle:
-            worker = max(reversed(self._idle), key=lambda w: (w.has_torch == wants_torch, structure in w.recent))
+            worker = max(reversed(self._idle), key=lambda w: (w.has_torch == wants_torch, affinity in w.recent))
             self._idle.remove(worker)
         else:
             worker = self._start_worker(warm=False)
-        worker.recent.append(structure)
+        worker.recent.append(affinity)
         self._busy.add(worker)
         return worker
 
-    async def _run_on(self, worker: Worker, job: Job[Result], on_event: Callable[[Any], None]) -> Outcome[Result]:
+    async def _run_on(
+        self, worker: WorkerHandle, job: Job[Result], on_event: Callable[[Any], None]
+    ) -> JobOutcome[Result]:
         try:
             outcome = await worker.run(job, on_event)
         except BaseException as error:
@@ -114,28 +116,28 @@ class Pool:
         worker.has_torch = outcome.has_torch
         if outcome.stale:
             self._discard(worker, "stale")
-        elif worker.memory_bytes() > min(_RETIREMENT_BYTES, self._settings.max_worker_memory_bytes * 3 // 4):
+        elif worker.memory_bytes() > min(_RECYCLE_BYTES, self._settings.max_worker_memory_bytes * 3 // 4):
             self._discard(worker, "grown")
         else:
             self._busy.remove(worker)
             self._idle.append(worker)
         return outcome
 
-    def _start_worker(self, *, warm: bool) -> Worker:
-        return Worker(Setup(self._settings, self._may_import, warm), on_exit=self._notice_exit)
+    def _start_worker(self, *, warm: bool) -> WorkerHandle:
+        return WorkerHandle(WorkerSetup(self._settings, self._may_import, warm), on_exit=self._notice_exit)
 
-    def _notice_exit(self, worker: Worker) -> None:
+    def _notice_exit(self, worker: WorkerHandle) -> None:
         if worker in self._idle and not self._closed:
             self._idle.remove(worker)
-            self._metrics.worker_restarts.add(self._name, "crash")
+            metrics.WORKER_RESTARTS.labels(self._name, "crash").inc()
             log.warning("an idle worker died", extra={"pool": self._name, "output": worker.output_tail})
             # The pause keeps a worker that cannot start from being started again in a tight loop.
             asyncio.get_running_loop().call_later(1, self._keep_one_ready)
 
-    def _discard(self, worker: Worker, reason: str) -> None:
+    def _discard(self, worker: WorkerHandle, reason: str) -> None:
         worker.kill()
         self._busy.remove(worker)
-        self._metrics.worker_restarts.add(self._name, reason)
+        metrics.WORKER_RESTARTS.labels(self._name, reason).inc()
         self._keep_one_ready()
 
     def _keep_one_ready(self) -> None:

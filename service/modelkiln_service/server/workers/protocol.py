@@ -1,7 +1,7 @@
-"""What the front process and a worker say to each other, over a socket that only the two of them hold.
+"""The messages between the front process and a worker, sent over a socket pair.
 
 Messages are pickled, each behind its length. A client's bytes travel inside them as bytes, and are never unpickled.
-The front sends one `Setup`, and then jobs. For each job the worker sends `Started`, any events, and an `Outcome`.
+The front sends one `WorkerSetup`, then jobs. For each the worker sends `JobStarted`, any events, and a `JobOutcome`.
 """
 
 from __future__ import annotations
@@ -10,21 +10,19 @@ import pickle
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar, cast
+from typing import Generic, TypeAlias, TypeVar, cast
 
 from modelkiln_service.server.config.settings import Settings
-
-if TYPE_CHECKING:
-    from modelkiln_service.server.jobs.context import JobContext
+from modelkiln_service.server.jobs.context import JobContext
 
 Result = TypeVar("Result")
-Job: TypeAlias = Callable[["JobContext"], Result]
+Job: TypeAlias = Callable[[JobContext], Result]
 
 LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class WorkerSetup:
     settings: Settings
     may_import: bool
     """Whether the worker may import torch and plugins."""
@@ -33,8 +31,8 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Retried(Generic[Result]):
-    """A job, with the plugins that killed a worker in it. It reports those as mistakes, and does not run them again."""
+class RetriedJob(Generic[Result]):
+    """A job that is run again after plugins crashed its worker. It reports those as errors, and does not run them."""
 
     job: Job[Result]
     crashed: Mapping[str, str]
@@ -43,18 +41,18 @@ class Retried(Generic[Result]):
         return self.job(context)
 
 
-class Started:
+class JobStarted:
     pass
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[Result]):
+class JobOutcome(Generic[Result]):
     result: Result | None = None
     error: Exception | None = None
     stale: bool = False
     """Whether the worker has imported a plugin that has since changed, and so must be replaced."""
     declined: bool = False
-    """Whether it saw that before the job, which another worker must then run."""
+    """Whether it was stale before the job began, so that another worker must run it."""
     has_torch: bool = False
 
     def unwrap(self) -> Result:
@@ -64,7 +62,7 @@ class Outcome(Generic[Result]):
 
 
 class WorkerFault(Exception):
-    """Stands for an exception that nobody foresaw. It holds the traceback, as text."""
+    """An unexpected exception in a worker, as the text of its traceback."""
 
 
 def frame(message: object) -> bytes:

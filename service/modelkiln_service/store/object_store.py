@@ -1,7 +1,7 @@
 """The object store that replicas share: `v1/blobs/<hex>` and `v1/entries/<key>` under the operator's URL.
 
-Any failure of it is `Unreachable`, and for a few seconds after one it is not tried, so an outage costs one request
-a timeout and the others nothing.
+Any failure of it is `Unreachable`, and opens a circuit breaker for a few seconds, so an outage costs one request a
+timeout and the others nothing.
 """
 
 from __future__ import annotations
@@ -21,12 +21,12 @@ from typing import Any, NamedTuple
 
 from modelkiln_service.store import records
 from modelkiln_service.store.blobs import PIECE_BYTES, Blob, BlobLost, BlobMissing, BlobReader, BlobWriter
-from modelkiln_service.store.flights import discard
 from modelkiln_service.store.records import CacheEntry
+from modelkiln_service.store.single_flight import discard
 
 log = logging.getLogger(__name__)
 
-REST_SECONDS = 5.0
+RETRY_SECONDS = 5.0
 _SMALL_REQUEST_SECONDS = 5.0
 _PART_BYTES = 8 * PIECE_BYTES
 _PARTS_AT_ONCE = 4
@@ -40,26 +40,26 @@ class Unreachable(BlobLost):
 
 
 @dataclass(slots=True)
-class RemoteStatistics:
+class ObjectStoreStatistics:
     up: bool = True
     errors: int = 0
     damaged_blobs: int = 0
 
 
-class Published(NamedTuple):
+class PublishedEntry(NamedTuple):
     entry: CacheEntry | None
     """None if it is damaged."""
     version: Any
 
 
-class Remote:
+class ObjectStore:
     def __init__(self, url: str) -> None:
         """Credentials, region and endpoint come from the provider's usual variables, such as AWS_ENDPOINT_URL."""
         from obstore import exceptions, store
 
-        self.statistics = RemoteStatistics()
+        self.statistics = ObjectStoreStatistics()
         self._exceptions = exceptions
-        self._resting_until = 0.0
+        self._retry_at = 0.0
         options: dict[str, Any] = {
             "client_options": {"connect_timeout": "3s", "timeout": "30s", "allow_http": True},
             "retry_config": {"max_retries": 2, "retry_timeout": timedelta(minutes=1)},
@@ -71,7 +71,7 @@ class Remote:
 
     @contextmanager
     def _attempt(self) -> Iterator[None]:
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._retry_at:
             raise Unreachable
         try:
             yield
@@ -80,11 +80,11 @@ class Remote:
                 log.warning("the object store failed; going on from disk", extra={"error": _first_line(error)})
             self.statistics.up = False
             self.statistics.errors += 1
-            self._resting_until = time.monotonic() + REST_SECONDS
+            self._retry_at = time.monotonic() + RETRY_SECONDS
             raise Unreachable from None
         if not self.statistics.up:
             log.info("the object store is back")
-        self.statistics.up, self._resting_until = True, 0.0
+        self.statistics.up, self._retry_at = True, 0.0
 
     async def probe(self) -> None:
         """Keeps `statistics.up` true to life while no request needs the store. Only a write shows a missing bucket."""
@@ -153,7 +153,7 @@ class Remote:
                     discard(part)
             return await asyncio.to_thread(writer.finish)
 
-    async def read_entry(self, key: str) -> Published | None:
+    async def read_entry(self, key: str) -> PublishedEntry | None:
         with self._attempt():
             async with asyncio.timeout(_SMALL_REQUEST_SECONDS):
                 try:
@@ -161,9 +161,9 @@ class Remote:
                 except FileNotFoundError:
                     return None
                 version = {name: value for name, value in reply.meta.items() if value and name in ("e_tag", "version")}
-                return Published(records.read_entry(bytes(await reply.bytes_async())), version)
+                return PublishedEntry(records.read_entry(bytes(await reply.bytes_async())), version)
 
-    async def write_entry(self, key: str, entry: CacheEntry, replacing: Published | None) -> bool:
+    async def write_entry(self, key: str, entry: CacheEntry, replacing: PublishedEntry | None) -> bool:
         """Writes only if the key still holds what was read from it, and tells whether it did."""
         path, data = _path("entries", key), records.write_entry(entry)
         with self._attempt():

@@ -1,4 +1,4 @@
-"""Work that equal requests share, and that stops when the last of them stops waiting."""
+"""Single-flight: equal requests share one task, which is cancelled when the last of them stops waiting."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ AnyFlight = TypeVar("AnyFlight", bound="Flight[Any]")
 
 
 def discard(future: asyncio.Future[Any]) -> None:
-    """Stops what nobody will await. If it has already failed, asyncio is kept from logging that as an oversight."""
+    """Cancels a future that nobody will await, and keeps asyncio from logging its exception as never retrieved."""
     if not future.cancel() and not future.cancelled():
         future.exception()
 
 
 class Flight(Generic[Result]):
+    """One shared task. What `work` puts on the stack stays open until the work has ended and every waiter has left."""
+
     def __init__(self, work: Callable[[ExitStack], Coroutine[Any, Any, Result]]) -> None:
-        """What `work` puts on the stack stays open until the work has ended and every waiter has left."""
         self.waiters = 0
         self._held = ExitStack()
         self.task = asyncio.create_task(work(self._held))
@@ -38,7 +39,7 @@ class Flight(Generic[Result]):
         discard(self.task)
 
 
-class Flights(Generic[AnyFlight]):
+class SingleFlight(Generic[AnyFlight]):
     def __init__(self) -> None:
         self._by_key: dict[str, AnyFlight] = {}
 
