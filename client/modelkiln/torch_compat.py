@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
     from torch._dynamo.source import ConstantSource as ConstantSource
+    from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
     from torch.distributed.tensor.placement_types import _StridedShard
     from torch.export import ExportedProgram
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
     StridedShard = _StridedShard
     assert_scalar: Any
+    cpu_flash_attention: Any
+    flash_attention: Any
     jit_recursive = _recursive
     symbolic_shapes_config = _config
 
@@ -41,12 +44,15 @@ SUPPORTED_RELEASES = "2.13 to 2.16"
 # Our name, and its place in torch: `module:attribute`, or `module:` for a whole module.
 PLACES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
+    "DataDependentOutputException": "torch._subclasses.fake_tensor:DataDependentOutputException",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
+    "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention",
     "jit_recursive": "torch.jit._recursive:",
     "load": "torch.jit._serialization:load",
     "optimized_execution": "torch.jit._fuser:optimized_execution",

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-FOLDER_NAME = "registry-v3"
+FOLDER_NAME = "registry-v4"
 """Its number rises whenever an answer changes in form or meaning, so that older ones are never read."""
 
 _KEPT_IN_MEMORY = 4096

@@ -10,6 +10,7 @@ import ast
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -27,7 +28,7 @@ from modelkiln_service.registry.installed import installed_version
 from modelkiln_service.registry.plugin_manager import Host
 from modelkiln_service.registry.probe_cache import digest
 from modelkiln_service.registry.python.probe_result import (
-    Probe,
+    ProbeResult,
     Types,
     read_probe,
     rename_sizes,
@@ -77,7 +78,7 @@ class PythonLayer(Component):
     given: dict[str, Any]
     """The params, in one spelling."""
     source: Plugin
-    probed: Probe | None = None
+    probed: ProbeResult | None = None
     input_types: Types = Field(default_factory=dict)
 
     @classmethod
@@ -127,7 +128,7 @@ class PythonLayer(Component):
         """Names for the tensors of a tuple that it returns."""
         return ()
 
-    def library_keeps(self, dtype: DType) -> Sequence[str] | None:
+    def library_uncast_tensors(self, dtype: DType) -> Sequence[str] | None:
         """The tensors that its library does not cast to `dtype`, or None to find them by trial. It may import."""
         return None
 
@@ -139,8 +140,8 @@ class PythonLayer(Component):
         inputs, sizes = rename_sizes(context.inputs, context.constraints)
         probed = self.model_copy(update={"input_types": inputs})._probe(context, sizes)
         context.filled.update(probed=probed, input_types=inputs)
-        for demand in probed.demands:
-            if not (needed := demand.given(sizes)).impose(context.constraints):
+        for constraint in probed.constraints:
+            if not (needed := constraint.given(sizes)).impose(context.constraints):
                 raise Problem(Code.SHAPE_MISMATCH, f"needs {needed}, which cannot hold", port=next(iter(inputs)))
         # NumPy makes float64 without being asked, and to round that to float32 is usual.
         if probed.rounded and context.dtype.size_bytes < DType.FLOAT32.size_bytes:
@@ -195,7 +196,7 @@ class PythonLayer(Component):
     def _packages(self) -> tuple[str]:
         return (self.source.module.partition(".")[0],)
 
-    def _probe(self, context: InferContext, sizes: Mapping[str, Size]) -> Probe:
+    def _probe(self, context: InferContext, sizes: Mapping[str, Size]) -> ProbeResult:
         variables = {port: code.name(f"input_{index}") for index, port in enumerate(self.input_types)}
         constructor = self.creation()
         call = self.invocation(Call(code.name("module"), variables, self.input_types, frozenset()))
@@ -204,10 +205,11 @@ class PythonLayer(Component):
             from modelkiln_service.registry.python.probe.prober import Prober
             from modelkiln_service.registry.python.probe.runner import ProbedModule
 
-            subject = ProbedModule(constructor, call, self.input_types, context.dtype, self.declared_outputs())
-            prober = Prober(subject, sizes, context.constraints, self.declared_shape, self._packages())
+            module = ProbedModule(constructor, call, self.input_types, context.dtype, self.declared_outputs())
+            prober = Prober(module, sizes, context.constraints, self.declared_shape, self._packages())
+            uncast = partial(self.library_uncast_tensors, context.dtype)
             with self.sealed(), calling_plugin(PluginCall(digest(question), self.source.library)):
-                return write_probe(prober.probe(self.is_worth_tracing, lambda: self.library_keeps(context.dtype)))
+                return write_probe(prober.probe(self.is_worth_tracing, uncast))
 
         subject = [
             self.source,

@@ -1,13 +1,12 @@
-"""What running a module showed, in a form that is true wherever its inputs have the same pattern of sizes.
+"""The result of probing a module, and its JSON form. The front process reads it from the probe cache.
 
-Each distinct size that varies is renamed `s0`, `s1`, ... before a module is probed, so that one answer serves
+Each distinct symbolic size is renamed `s0`, `s1`, ... before a module is probed, so that one result serves
 `[B, T, 64]` and `[N, (H - 1) // 2, 64]` alike.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from operator import eq, ge
 from typing import Any, Literal, NamedTuple
 
@@ -34,7 +33,7 @@ _RELATIONS: Mapping[str, Callable[[int, int], bool]] = {"==": eq, ">=": ge, "%":
 
 
 class SizeConstraint(NamedTuple):
-    """Something that a module needs of its inputs' sizes."""
+    """A constraint that a module puts on its inputs' sizes."""
 
     relation: str
     """`==`, `>=`, or `%` for "is a multiple of"."""
@@ -45,8 +44,8 @@ class SizeConstraint(NamedTuple):
         return SizeConstraint(self.relation, substitute(self.left, sizes), substitute(self.right, sizes))
 
     def impose(self, constraints: Constraints) -> bool:
-        demand = {"==": constraints.equal, ">=": constraints.at_least, "%": constraints.divisible}[self.relation]
-        return demand(self.left, self.right)
+        require = {"==": constraints.equal, ">=": constraints.at_least, "%": constraints.divisible}[self.relation]
+        return require(self.left, self.right)
 
     def holds_at(self, values: Mapping[str, int]) -> bool:
         try:
@@ -61,22 +60,21 @@ class SizeConstraint(NamedTuple):
         return f"{self.left} {self.relation} {self.right}"
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
+class ProbeResult(NamedTuple):
     outputs: Types
     layout: Layout
     access: Access
     weights: tuple[Weight, ...]
-    demands: tuple[SizeConstraint, ...]
+    constraints: Sequence[SizeConstraint]
     macs: Size
     attends: bool
-    """Whether it holds torch's own attention layers."""
-    kept: tuple[str, ...]
+    """Whether the module contains torch's own attention layers."""
+    kept: Sequence[str]
     """The parameters and buffers that are not cast to the model's dtype."""
-    rounded: tuple[str, ...]
-    """Those that the module gave a wider dtype on purpose, and that had to be cast all the same."""
+    rounded: Sequence[str]
+    """The tensors that the module gave a wider dtype on purpose, and that had to be cast anyway."""
     backward_failure: str
-    """Why its parameters cannot be trained; empty if nothing showed that they cannot."""
+    """Why the backward pass failed; empty if it worked or was not run."""
 
 
 def rename_sizes(inputs: Types, constraints: Constraints) -> tuple[dict[str, TensorType], dict[str, Size]]:
@@ -95,44 +93,26 @@ def with_sizes(types: Types, sizes: Mapping[str, Size]) -> dict[str, TensorType]
     return {port: t._replace(shape=tuple(substitute(size, sizes) for size in t.shape)) for port, t in types.items()}
 
 
-def write_probe(probe: Probe) -> dict[str, Any]:
-    return {
+def write_probe(probe: ProbeResult) -> dict[str, Any]:
+    return probe._asdict() | {
         "outputs": {port: [list(map(_write_size, t.shape)), t.dtype] for port, t in probe.outputs.items()},
-        "layout": probe.layout,
-        "access": probe.access,
         "weights": [[w.name, w.shape, w.trainable, w.dtype, w.aliases, w.frozen] for w in probe.weights],
-        "demands": [[relation, _write_size(left), _write_size(right)] for relation, left, right in probe.demands],
+        "constraints": [[relation, *map(_write_size, sides)] for relation, *sides in probe.constraints],
         "macs": _write_size(probe.macs),
-        "attends": probe.attends,
-        "kept": probe.kept,
-        "rounded": probe.rounded,
-        "backward_failure": probe.backward_failure,
     }
 
 
-def read_probe(data: Mapping[str, Any]) -> Probe:
-    outputs = {
-        port: TensorType(tuple(map(_read_size, shape)), DType(dtype))
-        for port, (shape, dtype) in data["outputs"].items()
-    }
-    weights = tuple(
-        Weight(name, tuple(shape), Constructed(), trainable, dtype and DType(dtype), None, tuple(aliases), frozen)
-        for name, shape, trainable, dtype, aliases, frozen in data["weights"]
-    )
-    demands = tuple(
-        SizeConstraint(relation, _read_size(left), _read_size(right)) for relation, left, right in data["demands"]
-    )
-    return Probe(
-        outputs,
-        _read_layout(data["layout"]),
-        data["access"],
-        weights,
-        demands,
-        _read_size(data["macs"]),
-        data["attends"],
-        tuple(data["kept"]),
-        tuple(data["rounded"]),
-        data["backward_failure"],
+def read_probe(data: Mapping[str, Any]) -> ProbeResult:
+    outputs = data["outputs"].items()
+    return ProbeResult(**data)._replace(
+        outputs={port: TensorType(tuple(map(_read_size, shape)), DType(dtype)) for port, (shape, dtype) in outputs},
+        layout=_read_layout(data["layout"]),
+        weights=tuple(
+            Weight(name, tuple(shape), Constructed(), trainable, dtype and DType(dtype), None, tuple(aliases), frozen)
+            for name, shape, trainable, dtype, aliases, frozen in data["weights"]
+        ),
+        constraints=[SizeConstraint(relation, *map(_read_size, sides)) for relation, *sides in data["constraints"]],
+        macs=_read_size(data["macs"]),
     )
 
 
@@ -141,7 +121,7 @@ def _read_layout(data: Any) -> Layout:
 
 
 def _write_size(size: Size) -> list[Any]:
-    """A sum of terms, each a coefficient and its factors."""
+    """A list of terms to add, each a coefficient and its factors."""
     return [[coefficient, *map(_write_atom, monomial)] for monomial, coefficient in terms_of(size).items()]
 
 
@@ -150,10 +130,7 @@ def _write_atom(atom: Atom) -> object:
 
 
 def _read_size(terms: list[Any]) -> Size:
-    total: Size = 0
-    for coefficient, *atoms in terms:
-        total = total + coefficient * product(map(_read_atom, atoms))
-    return total
+    return sum(coefficient * product(map(_read_atom, atoms)) for coefficient, *atoms in terms)
 
 
 def _read_atom(data: Any) -> Size:

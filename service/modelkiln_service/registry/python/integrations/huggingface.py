@@ -138,7 +138,7 @@ class HuggingFace(PythonLayer):
             call.module, (), {**call.inputs, **({"use_cache": False} if self.architecture["caches"] else {})}
         )
 
-    def library_keeps(self, dtype: DType) -> list[str]:
+    def library_uncast_tensors(self, dtype: DType) -> list[str]:
         from modelkiln_service.registry.python.integrations.worker import hf_architectures
         from modelkiln_service.registry.python.probe import runner
 

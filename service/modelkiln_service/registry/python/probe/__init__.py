@@ -1,1 +1,1 @@
-"""Probing: running a Python plugin, in a build worker, to find its shapes, weights and size constraints."""
+"""Probing: running a Python plugin to find its shapes, weights and size constraints. Only build workers do it."""

@@ -1,9 +1,9 @@
-"""The base of the dispatch modes that watch a plugin's trace."""
+"""The base class of the torch dispatch modes that are active while a plugin is traced."""
 
 from modelkiln.torch_compat import TorchDispatchMode
 
 
-class Observer(TorchDispatchMode):
+class TraceMode(TorchDispatchMode):
     """A dispatch mode under which `torch.cond` and the other higher-order operators still run."""
 
     supports_higher_order_operators = True

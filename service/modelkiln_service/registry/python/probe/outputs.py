@@ -1,4 +1,4 @@
-"""What a module returned, less the data: which tensors, under what names, and how to get at them."""
+"""A module's outputs without their data: port names, shapes, dtypes, and how to unpack them."""
 
 from __future__ import annotations
 
@@ -15,27 +15,27 @@ from modelkiln_service.shapes import DType
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 
 
-class Result(NamedTuple):
+class OutputInfo(NamedTuple):
     layout: Layout
     access: Access
     shapes: Mapping[str, tuple[Any, ...]]
     dtypes: Mapping[str, DType]
     macs: Any = None
-    """Known only of a trace."""
+    """Counted only in a trace."""
 
     @property
-    def form(self) -> object:
-        """All of it but the sizes."""
+    def structure(self) -> object:
+        """The layout, dtypes and ranks: everything but the sizes."""
         return self.layout, self.dtypes, [len(shape) for shape in self.shapes.values()]
 
 
-def describe(returned: object, names: tuple[str, ...]) -> Result:
+def describe(returned: object, names: tuple[str, ...]) -> OutputInfo:
     layout, access, tensors = unpack(returned, names)
     if not tensors:
         hint = "return a tensor, or a tuple, a mapping or a dataclass of tensors"
         raise Problem(Code.PLUGIN_FAILED, f"returns a {type(returned).__name__} with no tensor in it", hint)
     shapes = {port: tuple(map(plain_size, tensor.shape)) for port, tensor in tensors.items()}
-    return Result(layout, access, shapes, {port: dtype_of(tensor, port) for port, tensor in tensors.items()})
+    return OutputInfo(layout, access, shapes, {port: dtype_of(tensor, port) for port, tensor in tensors.items()})
 
 
 def unpack(returned: object, names: tuple[str, ...]) -> tuple[Layout, Access, dict[str, torch.Tensor]]:

@@ -1,7 +1,7 @@
-"""Which of a plugin's tensors the cast to the model's dtype must spare.
+"""Mixed precision: which of a plugin's tensors are left out of the cast to the model's dtype.
 
-A table of rotary frequencies is useless in bfloat16, and a module that means it to be float32 casts what it computes
-from it. One that simply adds its table to its input would turn float32 from there on. Only running it tells them apart.
+A table of rotary frequencies is useless in bfloat16. A module that wants it in float32 casts what it computes from it,
+while one that simply adds the table to its input would produce float32 from there on. Only a run tells them apart.
 """
 
 from __future__ import annotations
@@ -17,17 +17,17 @@ from torch import nn
 from modelkiln_service.shapes import DType
 
 
-class Tables(NamedTuple):
-    """A module's parameters and buffers that a cast would change, and perhaps should not, by name."""
+class CastExceptions(NamedTuple):
+    """The names of the parameters and buffers that perhaps should not be cast."""
 
     complex: list[str]
     deliberate: list[str]
     """Those whose dtype does not follow torch's default dtype."""
     rounded: list[str]
-    """Those that would lose precision, and are deliberate or are not stored."""
+    """Those that would lose precision, and are deliberate or are non-persistent buffers."""
 
 
-def find_tables(make: Callable[[], nn.Module], dtype: DType) -> Tables:
+def find_cast_exceptions(make: Callable[[], nn.Module], dtype: DType) -> CastExceptions:
     """`make` gives a new module that has not been cast."""
     target, module = getattr(torch, dtype), make()
     tensors, stored = named_tensors(module), module.state_dict().keys()
@@ -41,11 +41,11 @@ def find_tables(make: Callable[[], nn.Module], dtype: DType) -> Tables:
             break
     unrounded = {*deliberate, *(floats.keys() - stored)}
     rounded = [name for name, own in floats.items() if name in unrounded and own.itemsize > target.itemsize]
-    return Tables([name for name, tensor in tensors.items() if tensor.is_complex()], deliberate, rounded)
+    return CastExceptions([name for name, tensor in tensors.items() if tensor.is_complex()], deliberate, rounded)
 
 
-def most_kept(names: Sequence[str], can_keep: Callable[[list[str]], bool]) -> list[str]:
-    """All of them if they can be kept, or as many as can. Namesakes in numbered layers go together."""
+def largest_keepable(names: Sequence[str], can_keep: Callable[[list[str]], bool]) -> list[str]:
+    """All the names, or else a greedy subset. Names that differ only in a layer's number are kept together."""
     if not names or can_keep(list(names)):
         return list(names)
     groups: dict[str, list[str]] = {}

@@ -1,8 +1,8 @@
-"""Finds a module's output shapes, and what it needs of its inputs' sizes, by running it.
+"""The prober, which finds a module's output shapes and its constraints on input sizes by running it.
 
-It is traced once with symbolic sizes, which gives formulas, and they must then agree with runs at other sizes. A module
-that cannot be traced, because it reads its data, is run for real at several sizes instead, and each of its output's
-sizes must follow a simple rule, or the one that its author declared.
+The module is traced once with symbolic sizes. That gives formulas, which must then agree with runs at other sizes. A
+module that reads its data cannot be traced, and is sampled instead: it is run for real at several sizes, and each
+output size must fit a simple rule, or the shape that its author declared.
 """
 
 from __future__ import annotations
@@ -14,114 +14,116 @@ from itertools import combinations
 from typing import Any
 
 from pydantic import ValidationError
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from modelkiln.torch_compat import DataDependentOutputException
 from modelkiln_service.catalog.component import param_problems
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.python.probe import sympy_sizes
-from modelkiln_service.registry.python.probe.guards import Experiments, Unexplained
-from modelkiln_service.registry.python.probe.outputs import Result
-from modelkiln_service.registry.python.probe.precision import most_kept
-from modelkiln_service.registry.python.probe.real_runs import FIX_SIZES, Trials
-from modelkiln_service.registry.python.probe.runner import ProbedModule, Run, Trace, Values, quietly, seeded
-from modelkiln_service.registry.python.probe_result import Probe, SizeConstraint, Types, with_sizes
+from modelkiln_service.registry.python.probe.guards import GuardTester, UnexplainedFailure
+from modelkiln_service.registry.python.probe.outputs import OutputInfo
+from modelkiln_service.registry.python.probe.precision import largest_keepable
+from modelkiln_service.registry.python.probe.real_runs import FIX_SIZES, RealRunner
+from modelkiln_service.registry.python.probe.runner import FakeTrace, ProbedModule, Sample, Values, quietly, seeded
+from modelkiln_service.registry.python.probe_result import ProbeResult, SizeConstraint, Types, with_sizes
 from modelkiln_service.shapes import Constraints, Shape, Size, TensorType, evaluate, format_shape, minimum, symbol
 
-# A module's demands are not known yet, so these offer it round, large, small and usual sizes in turn. The first
-# symbol, which is usually the batch, is kept small.
+# A module's constraints are not known yet, so round, large, small and usual sizes are tried in turn. The first symbol,
+# which is usually the batch, is kept small.
 _TRACING_SIZES = ((4, 16, 24, 40, 56), (6, 96, 192, 288, 480), (2, 3, 4, 5, 6), (2, 224, 224, 224, 224))
-# For what shrinks its input a great deal, as a network on raw audio does.
+# For a module that shrinks its input a great deal, as a network on raw audio does.
 _LONG_SIZES = (2, 6720)
 _SAMPLING_SIZES = ((3, 13, 11, 17, 19), (4, 16, 24, 20, 28), (7, 31, 29, 23, 37))
 _SMALL_SIZES = range(1, 17)
-_MOST_REAL_WEIGHT_BYTES = 512 << 20
+_MAX_REAL_WEIGHT_BYTES = 512 << 20
 
 
 class Prober:
     def __init__(
         self,
-        subject: ProbedModule,
+        module: ProbedModule,
         sizes: Mapping[str, Size],
         constraints: Constraints,
         declare: Callable[[], Shape | None],
         packages: Container[str],
     ) -> None:
-        """`sizes` says what the subject's symbols stand for in the model, whose `constraints` they must meet.
+        """`sizes` says what the module's symbols stand for in the model, whose `constraints` they must meet.
 
-        An error is placed at its last line within `packages`.
+        An error message cites the last line of its traceback that is within `packages`.
         """
-        self._subject = subject
+        self._module = module
         self._sizes = sizes
         self._constraints = constraints
         self._declare = declare
         self._packages = packages
 
-    def probe(self, trace: bool, library_keeps: Callable[[], Sequence[str] | None]) -> Probe:
-        """`library_keeps` names the tensors that are not to be cast, or gives None if they must be found by trial."""
+    def probe(self, trace: bool, library_uncast_tensors: Callable[[], Sequence[str] | None]) -> ProbeResult:
+        """`library_uncast_tensors` names the tensors not to cast, or gives None if they must be found by trial."""
         with quietly(), seeded(0):
             with self._constructing():
-                kept = library_keeps()
+                kept = library_uncast_tensors()
             return self._probe_and_choose_casts(trace) if kept is None else self._probe(kept, trace)[0]
 
-    def _probe_and_choose_casts(self, trace: bool) -> Probe:
-        """A tensor is spared if the results then have the same dtypes, or if the module runs in no other way."""
+    def _probe_and_choose_casts(self, trace: bool) -> ProbeResult:
+        """A tensor is left uncast if the outputs then have the same dtypes, or if the module cannot run otherwise."""
         with self._constructing():
-            tables = self._subject.tables()
+            exceptions = self._module.cast_exceptions()
         try:
-            probe, values = self._probe(tables.complex, trace)
+            probe, values = self._probe(exceptions.complex, trace)
         except Problem as problem:
-            if tables.deliberate:
+            if exceptions.deliberate:
                 with suppress(Problem):
-                    return self._probe(tables.complex + tables.deliberate, trace)[0]
+                    return self._probe(exceptions.complex + exceptions.deliberate, trace)[0]
             raise problem from None
 
-        def forms(kept: list[str]) -> list[object]:
-            return Trials(replace(self._subject, kept=tables.complex + kept), self._packages).forms(values)
+        def structures(kept: list[str]) -> list[object]:
+            return RealRunner(replace(self._module, kept=exceptions.complex + kept), self._packages).structures(values)
 
-        when_cast = forms([]) if tables.rounded else []
-        kept = most_kept(tables.rounded, lambda names: forms(names) == when_cast) if when_cast else []
-        self._subject = replace(self._subject, kept=tables.complex + kept)
-        rounded = tuple(name for name in tables.rounded if name in tables.deliberate and name not in kept)
-        weights = self._subject.weights if kept else probe.weights
-        return replace(probe, weights=weights, kept=tuple(self._subject.kept), rounded=rounded)
+        when_cast = structures([]) if exceptions.rounded else []
+        kept = largest_keepable(exceptions.rounded, lambda names: structures(names) == when_cast) if when_cast else []
+        self._module = replace(self._module, kept=exceptions.complex + kept)
+        rounded = tuple(name for name in exceptions.rounded if name in exceptions.deliberate and name not in kept)
+        weights = self._module.weights if kept else probe.weights
+        return probe._replace(weights=weights, kept=self._module.kept, rounded=rounded)
 
-    def _probe(self, kept: Sequence[str], trace: bool) -> tuple[Probe, Values]:
-        """With sizes at which the module runs."""
-        self._subject = replace(self._subject, kept=kept)
+    def _probe(self, kept: Sequence[str], trace: bool) -> tuple[ProbeResult, Values]:
+        """The result, and sizes at which the module runs."""
+        self._module = replace(self._module, kept=kept)
         with self._constructing():
-            weights, declared = self._subject.weights, self._declare()
+            weights, declared = self._module.weights, self._declare()
         traced = self._trace() if trace else None
-        runs, demands = self._experiment(*traced) if traced else (self._sample(declared), [])
+        runs, constraints = self._test_guards(traced) if traced else (self._sample(declared), [])
         values, first = runs[0]
         outputs = {
             port: TensorType(self._shape(port, runs, traced, None if index else declared), dtype)
             for index, (port, dtype) in enumerate(first.dtypes.items())
         }
         backward_failure = ""
-        if self._subject.can_run_for_real(values):
-            recipe = next(self._trials.real_runs(values))[0]
-            self._trials.check_conduct(runs[0], recipe)
-            backward_failure = self._trials.backward_failure(values, recipe)
+        if self._module.can_run_for_real(values):
+            recipe = next(self._real.runs(values))[0]
+            self._real.check_consistency(runs[0], recipe)
+            backward_failure = self._real.backward_failure(values, recipe)
             if trace and not traced:
-                self._trials.check_other_data(runs[0], list(outputs)[declared is not None :])
-                demands = list(self._least_sizes(outputs))
-        probe = Probe(
+                self._real.check_other_data(runs[0], list(outputs)[declared is not None :])
+                constraints = list(self._least_sizes(outputs))
+        probe = ProbeResult(
             outputs,
             first.layout,
             first.access,
             weights,
-            tuple(demands),
-            macs=_macs(traced[0], runs) if traced else 0,
-            attends=self._subject.attends(),
-            kept=tuple(kept),
+            constraints,
+            macs=_macs(traced, runs) if traced else 0,
+            attends=self._module.attends(),
+            kept=kept,
             rounded=(),
             backward_failure=backward_failure,
         )
         return probe, values
 
     @property
-    def _trials(self) -> Trials:
-        return Trials(self._subject, self._packages)
+    def _real(self) -> RealRunner:
+        return RealRunner(self._module, self._packages)
 
     @contextmanager
     def _constructing(self) -> Iterator[None]:
@@ -133,7 +135,7 @@ class Prober:
             raise _construction_problem(error, summary(error, self._packages)) from None
 
     def _least_sizes(self, outputs: Types) -> Iterator[SizeConstraint]:
-        """A module that cannot be traced leaves no guards, so each symbol is tried from 1 upwards."""
+        """A module that cannot be traced leaves no guards, so each symbol's minimum is searched for from 1 up."""
         usual = [_SAMPLING_SIZES[0][min(index, len(_SAMPLING_SIZES[0]) - 1)] for index in range(len(self._sizes))]
         for index, name in enumerate(self._sizes):
             has_failed = False
@@ -141,90 +143,88 @@ class Prober:
                 values = self._example([*usual[:index], size, *usual[index + 1 :]])
                 with suppress(Problem):
                     shapes = {port: tensor.shape for port, tensor in with_sizes(outputs, values).items()}
-                    if next(self._trials.real_runs(values))[1].shapes == shapes:
+                    if next(self._real.runs(values))[1].shapes == shapes:
                         yield from [SizeConstraint(">=", symbol(name), values[name])] if has_failed else []
                         break
                 has_failed = True
 
-    def _trace(self) -> tuple[Trace, Values] | None:
+    def _trace(self) -> FakeTrace | None:
         """None if the module cannot be traced. If it is simply wrong for its inputs, sampling will say so."""
-        offers = [self._example(floors) for floors in _TRACING_SIZES]
+        points = [self._example(floors) for floors in _TRACING_SIZES]
         # A symbol may also have to equal another, or the width that the first weight takes.
-        widths = [weight.shape[1] for weight in self._subject.weights if len(weight.shape) > 1][:1]
-        offers += [dict.fromkeys(self._sizes, 32), *({**offers[0], name: w} for w in widths for name in self._sizes)]
-        for values in _distinct([*offers, self._example(_LONG_SIZES)]):
+        widths = [weight.shape[1] for weight in self._module.weights if len(weight.shape) > 1][:1]
+        points += [dict.fromkeys(self._sizes, 32), *({**points[0], name: w} for w in widths for name in self._sizes)]
+        for values in {tuple(each.items()): each for each in [*points, self._example(_LONG_SIZES)]}.values():
             try:
-                return self._subject.trace(values, symbolic=True), values
+                return self._module.trace(values, symbolic=True)
             except Problem:
                 raise
-            except (Exception, SystemExit) as error:
-                if "DataDependent" in type(error).__name__ or "tensor subclasses" in str(error):
-                    break
+            except (GuardOnDataDependentSymNode, DataDependentOutputException):
+                break
+            except (Exception, SystemExit):
+                continue
         return None
 
-    def _experiment(self, trace: Trace, values: Values) -> tuple[list[Run], list[SizeConstraint]]:
-        first = Run(values, self._checked_for_real(values) or _at(trace, values))
-        # Multiples keep to whatever the traced sizes were multiples of.
-        multiples = [{name: value * times for name, value in values.items()} for times in (2, 3)]
+    def _test_guards(self, trace: FakeTrace) -> tuple[list[Sample], list[SizeConstraint]]:
+        values = trace.values
+        first = Sample(values, self._checked_for_real(values) or _concrete_result(trace))
         try:
-            runs, demands = Experiments(self._subject, trace, values).conclude(multiples if values else ())
-        except Unexplained as failure:
-            message = (
-                f"does not run alike on {self._trials.inputs(values)} and on {self._trials.inputs(failure.values)}"
-            )
+            runs, constraints = GuardTester(self._module, trace).run()
+        except UnexplainedFailure as failure:
+            message = f"does not run alike on {self._real.inputs(values)} and on {self._real.inputs(failure.values)}"
             raise Problem(Code.PLUGIN_FAILED, f"{message}, and no constraint says why", FIX_SIZES) from None
-        return [first, *runs], demands
+        return [first, *runs], constraints
 
-    def _sample(self, declared: Shape | None) -> list[Run]:
+    def _sample(self, declared: Shape | None) -> list[Sample]:
         # Without symbols, this is one size three times: new data then shows a shape that depends on the data.
         runs = []
         for values in map(self._example, _SAMPLING_SIZES):
             if result := self._checked_for_real(values):
-                runs.append(Run(values, result))
+                runs.append(Sample(values, result))
             elif declared is None:
-                runs.append(Run(values, self._run_large(values)))
+                runs.append(Sample(values, self._run_large(values)))
             else:
                 shape = tuple(evaluate(size, values) for size in declared)
-                port = next(iter(self._subject.output_names), "output")
-                runs.append(Run(values, Result(port, "position", {port: shape}, {port: self._subject.dtype})))
-            if runs[-1].result.form != runs[0].result.form:
-                message = f"gives results of another kind on {self._trials.inputs(values)}"
-                raise Problem(Code.PLUGIN_FAILED, f"{message} than on {self._trials.inputs(runs[0].values)}", FIX_SIZES)
+                port = next(iter(self._module.output_names), "output")
+                runs.append(Sample(values, OutputInfo(port, "position", {port: shape}, {port: self._module.dtype})))
+            if runs[-1].result.structure != runs[0].result.structure:
+                message = f"gives results of another kind on {self._real.inputs(values)}"
+                raise Problem(Code.PLUGIN_FAILED, f"{message} than on {self._real.inputs(runs[0].values)}", FIX_SIZES)
         return runs
 
-    def _checked_for_real(self, values: Values) -> Result | None:
+    def _checked_for_real(self, values: Values) -> OutputInfo | None:
         """Fake tensors let some mistakes through, such as an integer input to a Linear."""
-        return next(self._trials.real_runs(values))[1] if self._subject.can_run_for_real(values) else None
+        return next(self._real.runs(values))[1] if self._module.can_run_for_real(values) else None
 
-    def _run_large(self, values: Values) -> Result:
-        """On fake tensors. If that fails, perhaps for want of data, it is worth more memory to run it for real."""
+    def _run_large(self, values: Values) -> OutputInfo:
+        """Runs on fake tensors. If that fails, perhaps for lack of data, runs for real under a higher memory limit."""
         try:
-            return self._subject.trace(values, symbolic=False).result
+            return self._module.trace(values, symbolic=False).result
         except Problem:
             raise
         except (Exception, SystemExit) as error:
-            failure = self._trials.failure(values, error)
-        self._subject = replace(self._subject, real_weight_bytes=_MOST_REAL_WEIGHT_BYTES)
+            failure = self._real.failure(values, error)
+        self._module = replace(self._module, real_weight_bytes=_MAX_REAL_WEIGHT_BYTES)
         if result := self._checked_for_real(values):
             return result
         raise failure
 
-    def _shape(self, port: str, runs: list[Run], traced: tuple[Trace, Values] | None, declared: Shape | None) -> Shape:
+    def _shape(self, port: str, runs: list[Sample], traced: FakeTrace | None, declared: Shape | None) -> Shape:
         if declared is not None:
             for values, result in runs:
                 if (promised := tuple(evaluate(size, values) for size in declared)) != result.shapes[port]:
-                    message = f"gives {format_shape(result.shapes[port])} on {self._trials.inputs(values)}"
+                    message = f"gives {format_shape(result.shapes[port])} on {self._real.inputs(values)}"
                     raise Problem(Code.PLUGIN_FAILED, f"{message}, and declares {format_shape(promised)}")
             return declared
         return tuple(self._size(port, axis, runs, traced) for axis in range(len(runs[0].result.shapes[port])))
 
-    def _size(self, port: str, axis: int, runs: list[Run], traced: tuple[Trace, Values] | None) -> Size:
+    def _size(self, port: str, axis: int, runs: list[Sample], traced: FakeTrace | None) -> Size:
         def fits(rule: Size) -> bool:
             return all(evaluate(rule, values) == result.shapes[port][axis] for values, result in runs)
 
         if traced:
             with suppress(sympy_sizes.Inexpressible):
-                if fits(rule := sympy_sizes.to_size(traced[0].result.shapes[port][axis], traced[0].names)):
+                if fits(rule := sympy_sizes.to_size(traced.result.shapes[port][axis], traced.symbols)):
                     return rule
         # Two runs can agree with a wrong rule by chance.
         is_varied = len(runs) > 2 and all(len({run.values[name] for run in runs}) > 2 for name in self._sizes)
@@ -237,7 +237,7 @@ class Prober:
         raise Problem(Code.PLUGIN_FAILED, f"gives {port} a size on axis {axis} that {cause}", hint)
 
     def _example(self, floors: Sequence[int]) -> Values:
-        """Sizes that the model allows, as near to these as may be."""
+        """Sizes that the model's constraints allow, and that are at least `floors` where possible."""
         trial = self._constraints.copy()
         for index, size in enumerate(self._sizes.values()):
             if not trial.at_least(size, floors[min(index, len(floors) - 1)]):
@@ -254,25 +254,24 @@ def _construction_problem(error: BaseException, reason: str) -> Problem:
     return Problem(Code.PLUGIN_FAILED, f"could not be made: {reason}")
 
 
-def _at(trace: Trace, values: Values) -> Result:
-    """The traced result at these sizes. A size that the data decides stays an expression."""
-    numbers = {variable: values[name] for variable, name in trace.names.items()}
+def _concrete_result(trace: FakeTrace) -> OutputInfo:
+    """The result at the sizes that were traced. A size that the data decides stays an expression."""
 
     def size_at(size: Any) -> Any:
-        size = size.subs(numbers) if hasattr(size, "subs") else size
-        return int(size) if getattr(size, "is_Integer", False) else size
+        size = sympy_sizes.substituted(size, trace.symbols, trace.values)
+        return int(size) if size.is_Integer else size
 
     shapes = {port: tuple(map(size_at, shape)) for port, shape in trace.result.shapes.items()}
     return trace.result._replace(shapes=shapes, macs=None)
 
 
-def _macs(trace: Trace, runs: list[Run]) -> Size:
+def _macs(trace: FakeTrace, runs: list[Sample]) -> Size:
     """Zero unless a formula is right at every size that was traced. A Python loop over an axis leaves none."""
     if trace.result.macs is None:
         return 0
     counted = [(values, result.macs) for values, result in runs if result.macs is not None]
     with suppress(sympy_sizes.Inexpressible):
-        rule = sympy_sizes.to_size(trace.result.macs, trace.names)
+        rule = sympy_sizes.to_size(trace.result.macs, trace.symbols)
         if all(evaluate(rule, values) == macs for values, macs in counted):
             return rule
     return 0
@@ -288,7 +287,3 @@ def _simple_rules(values: Values, sizes: list[int]) -> Iterator[Size]:
     for (left, left_value), (right, right_value) in combinations(values.items(), 2):
         yield symbol(left) * symbol(right) * (size // (left_value * right_value))
         yield symbol(left) + symbol(right)
-
-
-def _distinct(points: Sequence[Values]) -> list[Values]:
-    return list({tuple(point.items()): point for point in points}.values())

@@ -1,4 +1,4 @@
-"""Runs a module for real on example inputs, to find the mistakes that a trace on fake tensors cannot show."""
+"""Runs of a module on real example inputs, which find the mistakes that a trace on fake tensors cannot."""
 
 from __future__ import annotations
 
@@ -10,29 +10,29 @@ import torch
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.python.probe.examples import Recipe, recipes
-from modelkiln_service.registry.python.probe.outputs import Result
-from modelkiln_service.registry.python.probe.runner import ProbedModule, Run, Values, seeded
+from modelkiln_service.registry.python.probe.outputs import OutputInfo
+from modelkiln_service.registry.python.probe.runner import ProbedModule, Sample, Values, seeded
 from modelkiln_service.registry.python.probe_result import with_sizes
 from modelkiln_service.shapes import evaluate
 
 FIX_SIZES = "give its inputs fixed sizes"
 
 _BACKWARD_INPUT_ELEMENTS = 1 << 18
-_NO_FAULT_OF_THE_INPUT = (AttributeError, NameError, ImportError, OSError, SystemExit)
+_PLUGIN_BUGS = (AttributeError, NameError, ImportError, OSError, SystemExit)
 
 
-class Trials:
-    def __init__(self, subject: ProbedModule, packages: Container[str]) -> None:
-        """An error is placed at its last line within `packages`."""
-        self._subject = subject
+class RealRunner:
+    def __init__(self, module: ProbedModule, packages: Container[str]) -> None:
+        """An error message cites the last line of its traceback that is within `packages`."""
+        self._module = module
         self._packages = packages
 
-    def real_runs(self, values: Values) -> Iterator[tuple[Recipe, Result]]:
-        """One for each recipe for example inputs that the module accepts. Raises if it accepts none."""
-        tried, failures = recipes(self._subject.inputs), []
+    def runs(self, values: Values) -> Iterator[tuple[Recipe, OutputInfo]]:
+        """A run for each recipe of example inputs that the module accepts. Raises if it accepts none."""
+        tried, failures = recipes(self._module.inputs), []
         for recipe in tried:
             try:
-                result = self._subject.run_for_real(values, recipe)
+                result = self._module.run_for_real(values, recipe)
             except Problem:
                 raise
             except (Exception, SystemExit) as error:
@@ -45,58 +45,58 @@ class Trials:
 
     def failure(self, values: Values, error: BaseException) -> Problem:
         message = f"fails on {self.inputs(values)}: {summary(error, self._packages)}"
-        if isinstance(error, _NO_FAULT_OF_THE_INPUT):
+        if isinstance(error, _PLUGIN_BUGS):
             return Problem(Code.PLUGIN_FAILED, message)
         hint = f"if it needs particular sizes, {FIX_SIZES}" if values else ""
-        return Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._subject.inputs), ""))
+        return Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._module.inputs), ""))
 
     def inputs(self, values: Values) -> str:
-        return " and ".join(map(str, with_sizes(self._subject.inputs, values).values())) or "no input"
+        return " and ".join(map(str, with_sizes(self._module.inputs, values).values())) or "no input"
 
-    def check_conduct(self, run: Run, recipe: Recipe) -> None:
-        """Two ways to pass every run so far, and still give a broken model. A check that cannot run shows nothing."""
+    def check_consistency(self, run: Sample, recipe: Recipe) -> None:
+        """Checks training against evaluation, and one copy against another. A check that cannot run is skipped."""
         problems = []
         with suppress(Exception, SystemExit):
-            in_training = self._subject.run_in_training(run.values, recipe)[0]
+            in_training = self._module.run_in_training(run.values, recipe)[0]
             # More keys in training, such as a loss, do no harm: ports are picked by name.
             if run.result.access == "position" and in_training != run.result.layout:
                 message = "returns other results in training than in evaluation, so a model could not unpack them"
                 problems.append(Problem(Code.PLUGIN_FAILED, message, "return the same tensors in both modes"))
         with suppress(Exception, SystemExit):
-            if not self._subject.is_held_by_its_state_dict(run.values, recipe):
+            if not self._module.is_restored_by_state_dict(run.values, recipe):
                 message = "keeps random values outside its state dict, so no two copies of the model would agree"
                 hint = "keep them in a persistent buffer (register_buffer), and make any view of a weight in forward"
                 problems.append(Problem(Code.PLUGIN_FAILED, message, hint))
         if problems:
             raise Problems(problems)
 
-    def check_other_data(self, run: Run, ports: Sequence[str]) -> None:
+    def check_other_data(self, run: Sample, ports: Sequence[str]) -> None:
         """Random bits nearly always hold a 1, so `x[:, :lengths.max()]` would otherwise seem to have a fixed size."""
-        for _, result in self.real_runs(run.values):
+        for _, result in self.runs(run.values):
             if changed := [port for port in ports if result.shapes.get(port) != run.result.shapes[port]]:
                 hint = "take the size from an input's shape or from a param, as pad_packed_sequence's total_length does"
                 raise Problem(Code.PLUGIN_FAILED, f"gives {changed[0]} a size that depends on the data", hint)
 
     def backward_failure(self, values: Values, recipe: Recipe) -> str:
-        """Why its own parameters cannot be trained, if that shows. Gradients cost memory, so inputs must be small."""
-        elements = sum(evaluate(tensor.numel, values) for tensor in self._subject.inputs.values())
+        """Why the backward pass fails, or nothing. Gradients cost memory, so it is tried only on small inputs."""
+        elements = sum(evaluate(tensor.numel, values) for tensor in self._module.inputs.values())
         results: list[torch.Tensor] = []
         if elements <= _BACKWARD_INPUT_ELEMENTS:
             with suppress(Exception, SystemExit):
-                results = self._subject.run_in_training(values, recipe, gradients=True)[1]
+                results = self._module.run_in_training(values, recipe, gradients=True)[1]
         try:
             torch.autograd.backward([tensor.sum() for tensor in results if tensor.requires_grad])
         except (Exception, SystemExit) as error:
             return f"backward fails with {summary(error, self._packages)}"
         return ""
 
-    def forms(self, values: Values) -> list[object]:
-        """The results less their sizes, in evaluation and then in training, as far as the module runs."""
-        forms: list[object] = []
+    def structures(self, values: Values) -> list[object]:
+        """The outputs' structure in evaluation and their dtypes in training, as far as the module runs."""
+        structures: list[object] = []
         with suppress(Exception, SystemExit), seeded(0):
-            if not self._subject.can_run_for_real(values):
-                return [self._subject.trace(values, symbolic=False).result.form]
-            recipe, result = next(self.real_runs(values))
-            forms.append(result.form)
-            forms.append([tensor.dtype for tensor in self._subject.run_in_training(values, recipe)[1]])
-        return forms
+            if not self._module.can_run_for_real(values):
+                return [self._module.trace(values, symbolic=False).result.structure]
+            recipe, result = next(self.runs(values))
+            structures.append(result.structure)
+            structures.append([tensor.dtype for tensor in self._module.run_in_training(values, recipe)[1]])
+        return structures

@@ -1,4 +1,4 @@
-"""Runs a component's generated code, on its own: the very code that `model.py` will hold.
+"""Construction, tracing and running of one plugin module, from the same generated code that `model.py` will hold.
 
 A module is made on the meta device and run on fake tensors, so its size costs nothing. Only a small one is also made
 and run for real.
@@ -12,7 +12,7 @@ import math
 import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,8 +20,9 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from modelkiln.torch_compat import jit_script_exported
+from modelkiln import torch_compat
 from modelkiln_service import code
 from modelkiln_service.catalog.casting import cast
 from modelkiln_service.catalog.component import Layout
@@ -30,53 +31,56 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.python.probe.examples import Recipe, examples
 from modelkiln_service.registry.python.probe.macs import MacCounter
-from modelkiln_service.registry.python.probe.outputs import Result, describe, dtype_of, plain_size, unpack
-from modelkiln_service.registry.python.probe.precision import Tables, find_tables
-from modelkiln_service.registry.python.probe.strict_fake_tensors import Strictness
+from modelkiln_service.registry.python.probe.outputs import OutputInfo, describe, dtype_of, plain_size, unpack
+from modelkiln_service.registry.python.probe.precision import CastExceptions, find_cast_exceptions
+from modelkiln_service.registry.python.probe.strict_fake_tensors import StrictChecks
+from modelkiln_service.registry.python.probe.sympy_sizes import Symbols
 from modelkiln_service.registry.python.probe_result import Types
-from modelkiln_service.shapes import DType, evaluate
+from modelkiln_service.shapes import DType, evaluate, symbol
 
 Values = Mapping[str, int]
+"""A concrete size for each symbol."""
 
 _REAL_INPUT_ELEMENTS = 1 << 22
 
 
-class Run(NamedTuple):
+class Sample(NamedTuple):
     values: Values
-    result: Result
+    result: OutputInfo
 
 
-class Trace(NamedTuple):
-    result: Result
+class FakeTrace(NamedTuple):
+    result: OutputInfo
     """Its sizes are integers or sympy expressions."""
-    names: Mapping[Any, str]
-    """Our name for each sympy symbol."""
+    symbols: Symbols
+    values: Values
+    """The sizes that it was traced at."""
     guards: list[Any]
-    """What torch assumed of the symbols on the way."""
+    """The conditions that torch assumed of the symbols while tracing."""
 
 
 @dataclass
 class ProbedModule:
     constructor: Expr
     call: Expr
-    """Of `module`, on `input_0`, `input_1`, ..."""
+    """A call of `module` on `input_0`, `input_1`, ..."""
     inputs: Types
     dtype: DType
     output_names: tuple[str, ...]
-    """For the results, in order, if the module does not name them."""
+    """Names for the outputs, in order, if the module does not name them."""
     kept: Sequence[str] = ()
     """The parameters and buffers that are not cast to `dtype`."""
     real_weight_bytes: int = 64 << 20
     """A module with more is run only on fake tensors."""
 
-    def tables(self) -> Tables:
-        with torch.device(self._weightless_device):
-            return find_tables(lambda: construct(self.constructor), self.dtype)
+    def cast_exceptions(self) -> CastExceptions:
+        with torch.device(self._device):
+            return find_cast_exceptions(lambda: construct(self.constructor), self.dtype)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         owners: dict[int, tuple[Any, list[str]]] = {}
-        for name, tensor in self._inspected.state_dict(keep_vars=True).items():
+        for name, tensor in self._skeleton.state_dict(keep_vars=True).items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 raise Problem(Code.PLUGIN_FAILED, f"has {name} in its state dict, which is not a plain tensor")
             if nn.parameter.is_lazy(tensor):
@@ -98,15 +102,15 @@ class ProbedModule:
 
     def attends(self) -> bool:
         kinds = nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder
-        return any(isinstance(module, kinds) for module in self._inspected.modules())
+        return any(isinstance(module, kinds) for module in self._skeleton.modules())
 
     def can_run_for_real(self, values: Values) -> bool:
         weight_count = sum(math.prod(weight.shape) for weight in self.weights)
         elements = sum(evaluate(tensor.numel, values) for tensor in self.inputs.values())
         return weight_count * self.dtype.size_bytes <= self.real_weight_bytes and elements <= _REAL_INPUT_ELEMENTS
 
-    def run_for_real(self, values: Values, recipe: Recipe) -> Result:
-        """Also without its optional inputs, if it has any."""
+    def run_for_real(self, values: Values, recipe: Recipe) -> OutputInfo:
+        """If the module has optional inputs, it must also run without them."""
         if any(tensor.optional for tensor in self.inputs.values()):
             pairs = zip(self.inputs.values(), examples(self.inputs, values, recipe), strict=True)
             self._run(self._real, [None if tensor.optional else example for tensor, example in pairs])
@@ -119,14 +123,14 @@ class ProbedModule:
         layout, _, tensors = unpack(returned, self.output_names)
         return layout, list(tensors.values())
 
-    def is_held_by_its_state_dict(self, values: Values, recipe: Recipe) -> bool:
+    def is_restored_by_state_dict(self, values: Values, recipe: Recipe) -> bool:
         """Whether a module that is made under another seed, and given this one's state, then computes the same."""
         tensors = examples(self.inputs, values, recipe)
 
         def results(seed: int, state: Mapping[str, Any]) -> list[torch.Tensor]:
             with seeded(seed):
                 module = self._make().eval()
-            # As builds and clients give a module its weights: in new memory, and past any hook of load_state_dict.
+            # As builds and clients give a module its weights: in new memory, and bypassing any hook of load_state_dict.
             for name, tensor in module.state_dict(keep_vars=True).items():
                 tensor.data = state[name].clone()
             with seeded(0):
@@ -135,53 +139,57 @@ class ProbedModule:
         state = self._real.state_dict()
         first = results(1, state)
         # One that does not even agree with itself has a generator of its own, and is meant to be random.
-        return _alike(first, results(2, state)) or not _alike(first, results(1, state))
+        return _all_close(first, results(2, state)) or not _all_close(first, results(1, state))
 
-    def trace(self, values: Values, *, symbolic: bool) -> Trace:
-        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
-        from modelkiln.torch_compat import ConstantSource, FakeTensorMode, enable_python_dispatcher
-
+    def trace(self, values: Values, *, symbolic: bool) -> FakeTrace:
         # A new module each time, since one that keeps a cache would keep fake tensors in it.
-        module, device = self._weightless(), torch.device(self._weightless_device)
+        module, device = self._without_weights(), torch.device(self._device)
         environment = ShapeEnv(duck_shape=False)
         sizes: dict[str, Any] = dict(values)
-        names = {}
+        symbols = {}
         for name, value in values.items() if symbolic else ():
-            variable = environment.create_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
-            sizes[name], names[variable] = environment.create_symintnode(variable, hint=value), name
-        with FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True), enable_python_dispatcher(), device:
+            variable = environment.create_symbol(value, torch_compat.ConstantSource(name), DimDynamic.DYNAMIC)
+            sizes[name], symbols[variable] = environment.create_symintnode(variable, hint=value), symbol(name)
+        fake_mode = torch_compat.FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True)
+        with fake_mode, torch_compat.enable_python_dispatcher(), device:
             tensors = [
                 torch.empty([sizes.get(str(size), size) for size in tensor.shape], dtype=getattr(torch, tensor.dtype))
                 for tensor in self.inputs.values()
             ]
-            with MacCounter() as counter, Strictness():
+            with MacCounter() as counter, StrictChecks():
                 result = describe(self._run(module, tensors), self.output_names)
         result = result._replace(macs=plain_size(counter.macs))
-        return Trace(result, names, list(dict.fromkeys(guard.expr for guard in environment.guards)))
+        return FakeTrace(result, symbols, values, list(dict.fromkeys(guard.expr for guard in environment.guards)))
 
     @cached_property
-    def _inspected(self) -> nn.Module:
-        return self._weightless()
+    def _skeleton(self) -> nn.Module:
+        return self._without_weights()
 
     @cached_property
     def _real(self) -> nn.Module:
         return self._make().eval()
 
     @cached_property
-    def _weightless_device(self) -> str:
-        """A constructor that reads the tensors it makes cannot run on meta."""
-        try:
-            with torch.device("meta"):
-                construct(self.constructor)
-        except (RuntimeError, TypeError) as error:
-            if "meta" not in str(error).lower():
-                raise
-            return "cpu"
-        return "meta"
+    def _device(self) -> str:
+        """Where the module is made for tracing: on meta, unless its constructor reads the tensors that it makes."""
+        if (error := self._construction_error(torch.device("meta"))) is None:
+            return "meta"
+        # An error that recurs on fake CPU tensors is not the device's fault, and is not worth allocating weights for.
+        fake_mode = torch_compat.FakeTensorMode(allow_non_fake_inputs=True)
+        if not isinstance(error, RuntimeError | TypeError) or repr(error) == repr(self._construction_error(fake_mode)):
+            raise error
+        return "cpu"
 
-    def _weightless(self) -> nn.Module:
-        with torch.device(self._weightless_device):
+    def _construction_error(self, mode: AbstractContextManager[object]) -> Exception | None:
+        try:
+            with mode:
+                construct(self.constructor)
+        except Exception as error:
+            return error
+        return None
+
+    def _without_weights(self) -> nn.Module:
+        with torch.device(self._device):
             return self._make().eval()
 
     def _make(self) -> nn.Module:
@@ -193,10 +201,10 @@ class ProbedModule:
 
 
 def evaluated(expression: Expr, **variables: object) -> Any:
-    """The value of generated code. `code` has seen to it that a request gave it nothing but literals."""
+    """Evaluates a generated expression. `code` ensures that a request contributed only literals to it."""
     namespace = {"torch": torch, "nn": nn, **variables}
     for definition in code.definitions(expression):
-        with jit_script_exported():
+        with torch_compat.jit_script_exported():
             exec(definition.source, namespace)
     return eval(ast.unparse(expression), namespace)
 
@@ -209,7 +217,7 @@ def construct(constructor: Expr) -> nn.Module:
 
 
 def make(constructor: Expr, dtype: DType, kept: Sequence[str]) -> nn.Module:
-    """A new module, cast as it will be within a model: through its holder, past any `to` of its own."""
+    """A new module, cast as it will be within a model: through its parent, which bypasses its own `to`."""
     holder = nn.ModuleDict({"held": construct(constructor)})
     evaluated(cast(code.name("holder"), dtype, [f"held.{name}" for name in kept]), holder=holder)
     return holder["held"]
@@ -217,7 +225,7 @@ def make(constructor: Expr, dtype: DType, kept: Sequence[str]) -> nn.Module:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Every global generator, since a plugin may use any. They take 32 bits, so the seed is folded."""
+    """Seeds every global generator, since a plugin may use any. They take 32 bits, so the seed is folded."""
     folded = (seed ^ seed >> 32) & 0xFFFFFFFF
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     try:
@@ -233,7 +241,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Probing provokes errors on purpose, and torch logs each with its traceback."""
+    """Silences logs and warnings: probing provokes errors on purpose, and torch logs each with its traceback."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -243,7 +251,7 @@ def quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def _alike(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
+def _all_close(these: list[torch.Tensor], those: list[torch.Tensor]) -> bool:
     return all(
         this.shape == that.shape and torch.allclose(this, that, rtol=1e-3, atol=1e-5, equal_nan=True)
         for this, that in zip(these, those, strict=True)

@@ -1,8 +1,8 @@
-"""Makes fake tensors fail where real ones would, in two ways that they otherwise let pass.
+"""A dispatch mode that adds two checks which real tensors make and fake tensors omit.
 
-One is a matrix product or a convolution of mixed dtypes. The other is a position past the end of a table: fake tensors
-hold no values, but those of `arange` follow from the sizes. Comparing the last with the table's length leaves a guard,
-which is how a longest sequence becomes a constraint.
+One is for mixed dtypes in a matrix product or a convolution. The other is for an index past the end of a table: fake
+tensors hold no values, but those of `arange` follow from the sizes. Comparing the highest with the table's length
+leaves a guard, which is how a maximum sequence length becomes a constraint.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from modelkiln_service.registry.python.probe.dispatch_mode import Observer
+from modelkiln_service.registry.python.probe.dispatch_mode import TraceMode
 
-_OF_ONE_DTYPE = frozenset({"addmm", "baddbmm", "bmm", "convolution", "dot", "mm", "mv"})
-_KEEPING_VALUES = frozenset(
+_SAME_DTYPE_OPS = frozenset({"addmm", "baddbmm", "bmm", "convolution", "dot", "mm", "mv"})
+_VALUE_PRESERVING_OPS = frozenset(
     {"_to_copy", "_unsafe_view", "alias", "clone", "detach", "expand", "permute", "repeat", "squeeze", "t"}
     | {"transpose", "unsqueeze", "view"}
 )
@@ -28,15 +28,15 @@ _LOOKUPS: Mapping[str, Callable[..., list[tuple[Any, Any]]]] = {
 }
 
 
-class Strictness(Observer):
+class StrictChecks(TraceMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._highest: dict[int, tuple[torch.Tensor, Any]] = {}
-        """By id, tensors of positions and the highest in each. Holding a tensor keeps its id its own."""
+        """Each tensor of positions and its highest value, by id. Holding the tensor stops its id being reused."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.overloadpacket.__name__ if function.namespace == "aten" else ""
-        if name in _OF_ONE_DTYPE:
+        if name in _SAME_DTYPE_OPS:
             dtypes = dict.fromkeys(str(each.dtype) for each in args if isinstance(each, torch.Tensor))
             if len(dtypes) > 1:
                 raise RuntimeError(f"the operands of {name} must have one dtype, and have {' and '.join(dtypes)}")
@@ -60,7 +60,7 @@ class Strictness(Observer):
             return None
         if name == "add" and not kwargs and len(args) == 2 and isinstance(args[1], int | torch.SymInt):
             return highest + args[1]
-        return highest if name in _KEEPING_VALUES else None
+        return highest if name in _VALUE_PRESERVING_OPS else None
 
     def _highest_of(self, tensor: object) -> Any:
         return self._highest.get(id(tensor), (None, None))[1]

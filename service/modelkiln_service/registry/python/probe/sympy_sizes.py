@@ -1,4 +1,4 @@
-"""From the sympy expressions that torch traces with to our sizes. Only a process that has torch imports this."""
+"""Conversion of the sympy expressions and guards in a torch trace to our sizes and constraints."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import sympy
 
 from modelkiln_service.registry.python.probe_result import SizeConstraint
-from modelkiln_service.shapes import Size, evaluate, maximum, minimum, product, symbol
+from modelkiln_service.shapes import Size, evaluate, maximum, minimum, product
 from modelkiln_service.shapes.sizes import cancel
 
-Names = Mapping[sympy.Symbol, str]
+Symbols = Mapping[sympy.Symbol, Size]
+"""The size that each of torch's symbols stands for."""
 
 _LARGEST_DENOMINATOR = 1 << 20
 
 
 class Inexpressible(Exception):
-    """Our sizes cannot say this."""
+    """The expression has no equivalent among our sizes."""
 
 
 class _Ratio(NamedTuple):
@@ -54,12 +55,12 @@ def _power(base: _Ratio, exponent: _Ratio) -> _Ratio:
 
 
 # By the names of sympy's and torch's classes.
-_OF_ONE: Mapping[str, Callable[[_Ratio], _Ratio]] = {
+_UNARY: Mapping[str, Callable[[_Ratio], _Ratio]] = {
     "floor FloorToInt TruncToInt": lambda value: _Ratio(value.floor()),
     "ceiling CeilToInt": lambda value: _Ratio(-(-value.numerator // value.denominator)),
     "ToFloat Identity": lambda value: value,
 }
-_OF_SEVERAL: Mapping[str, Callable[[_Ratio, _Ratio], _Ratio]] = {
+_VARIADIC: Mapping[str, Callable[[_Ratio, _Ratio], _Ratio]] = {
     "Add": _sum,
     "Mul": lambda left, right: _Ratio(left.numerator * right.numerator, left.denominator * right.denominator),
     "Pow PowByNatural": _power,
@@ -71,42 +72,42 @@ _OF_SEVERAL: Mapping[str, Callable[[_Ratio, _Ratio], _Ratio]] = {
 }
 
 
-def to_size(expression: Any, names: Names) -> Size:
-    return _to_ratio(sympy.sympify(expression), names).floor()
+def to_size(expression: Any, symbols: Symbols) -> Size:
+    return _to_ratio(sympy.sympify(expression), symbols).floor()
 
 
-def _to_ratio(expression: Any, names: Names) -> _Ratio:
-    if expression.is_Symbol and expression in names:
-        return _Ratio(symbol(names[expression]))
+def _to_ratio(expression: Any, symbols: Symbols) -> _Ratio:
+    if expression.is_Symbol and expression in symbols:
+        return _Ratio(symbols[expression])
     if expression.is_Rational:
         return _Ratio(int(expression.p), int(expression.q))
     # A float such as 1.5 is exact. One such as 0.1 rounds, and a size made with it follows no formula of ours.
     if expression.is_Float and (exact := Fraction(float(expression))).denominator <= _LARGEST_DENOMINATOR:
         return _Ratio(exact.numerator, exact.denominator)
-    kind, operands = type(expression).__name__, (_to_ratio(argument, names) for argument in expression.args)
-    for kinds, function in _OF_ONE.items():
+    kind, operands = type(expression).__name__, (_to_ratio(argument, symbols) for argument in expression.args)
+    for kinds, function in _UNARY.items():
         if kind in kinds.split():
             return function(*operands)
-    for kinds, operator in _OF_SEVERAL.items():
+    for kinds, operator in _VARIADIC.items():
         if kind in kinds.split():
             return reduce(operator, operands)
     raise Inexpressible
 
 
-def to_demands(guard: Any, names: Names, values: Mapping[str, int]) -> Iterator[SizeConstraint]:
-    """Demands that hold at `values` and imply the guard; none for a part that we cannot say."""
+def to_constraints(guard: Any, symbols: Symbols, values: Mapping[str, int]) -> Iterator[SizeConstraint]:
+    """Constraints that hold at `values` and imply the guard. An inexpressible part gives none."""
     if isinstance(guard, sympy.And | sympy.Or):
         for part in guard.args:
-            if not is_false(part, names, values):
-                yield from to_demands(part, names, values)
+            if not is_false(part, symbols, values):
+                yield from to_constraints(part, symbols, values)
         return
     if not guard.is_Relational:
         return
     try:
         if guard.rel_op == "==" and guard.rhs == 0 and type(guard.lhs).__name__ in ("Mod", "PythonMod"):
-            yield SizeConstraint("%", *cancel(*(to_size(argument, names) for argument in guard.lhs.args)))
+            yield SizeConstraint("%", *cancel(*(to_size(argument, symbols) for argument in guard.lhs.args)))
             return
-        left, right = (_whole(_to_ratio(side, names)) for side in guard.args)
+        left, right = (_whole(_to_ratio(side, symbols)) for side in guard.args)
     except Inexpressible:
         return
     is_above = guard.rel_op in (">", ">=") or (guard.rel_op == "!=" and evaluate(left - right, values) > 0)
@@ -118,8 +119,13 @@ def constants(guards: Iterable[Any]) -> set[int]:
     return {abs(int(number)) for guard in guards for number in guard.atoms(sympy.Integer)}
 
 
-def is_false(guard: Any, names: Names, values: Mapping[str, int]) -> bool:
+def substituted(expression: Any, symbols: Symbols, values: Mapping[str, int]) -> Any:
+    numbers = {each: sympy.Integer(evaluate(size, values)) for each, size in symbols.items()}
+    return sympy.sympify(expression).xreplace(numbers)
+
+
+def is_false(guard: Any, symbols: Symbols, values: Mapping[str, int]) -> bool:
     try:
-        return guard.xreplace({each: sympy.Integer(values[name]) for each, name in names.items()}) is sympy.false
+        return substituted(guard, symbols, values) is sympy.false
     except (ZeroDivisionError, AssertionError):
         return True
