@@ -2,7 +2,7 @@ import pytest
 from grpc import StatusCode
 
 from tests.server.harness import Compiled, is_gone, linear, of_megabytes, pushback_ms, refused, wait_for
-from tests.server.test_questions import chain
+from tests.server.test_queries import chain
 
 
 def test_a_full_queue_says_when_to_retry_and_holds_up_nothing_else(start):

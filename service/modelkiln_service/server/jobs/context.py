@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.analysis import Options, TooCostly, analyse
-from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
+from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.registry.settings import user_library_list
 from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.spec.document import Reading
+from modelkiln_service.spec.findings import SpecTooLargeError
 from modelkiln_service.spec.model import ModelSpec
 from modelkiln_service.spec.protobuf import read_source
 
@@ -81,11 +82,9 @@ class JobContext:
             return read_source(source, limits, self.registry.preset)
         try:
             return read_source(source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset)
-        except DiagnosticError as error:
+        except SpecTooLargeError:
             # YAML aliases make a short file into a long spec, which would hold up everyone else.
-            if any(each.code is Code.LIMIT_EXCEEDED and "max_spec_bytes" in each.message for each in error.diagnostics):
-                raise TooCostly from None
-            raise
+            raise TooCostly from None
 
     def warm_up(self) -> None:
         """Imports now what the first job would otherwise wait for."""
