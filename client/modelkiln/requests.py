@@ -16,6 +16,7 @@ from modelkiln.files import Inputs, digest_of_file, read_file
 from modelkiln.manifest import DIGEST, Manifest
 from modelkiln.settings import StrPath
 from modelkiln.v1 import compiler_pb2, spec_pb2
+from modelkiln.values import write_value
 
 _PRESET_NAME = re.compile(r"[A-Za-z_][\w-]*(@[\w.]+)?")
 
@@ -168,8 +169,6 @@ def _document(source: object) -> compiler_pb2.Document:
 def _override(key: str, value: object) -> compiler_pb2.Override:
     if isinstance(value, YamlText):
         return compiler_pb2.Override(key=as_text(key), text=as_text(value))
-    from modelkiln.builder.values import write_value
-
     try:
         return compiler_pb2.Override(key=key, value=write_value(value, f"the override {key}"))
     except (TypeError, ValueError) as error:

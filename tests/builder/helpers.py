@@ -1,7 +1,8 @@
+import json
 import os
 from functools import cache
 
-from modelkiln.builder.opening import read_model
+from modelkiln.builder.reader import read_model
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.limits import Limits
 from modelkiln_service.server.config.settings import read_settings
@@ -24,15 +25,15 @@ def spec_of(model):
 
 
 @cache
-def _workshop():
+def _context():
     return JobContext(read_settings(["--private"], os.environ))
 
 
-def opened(spec, libraries=(), *, include_wiring=True):
-    """As open_model gives it. Without the wiring, as it does from a server that sends none."""
+def opened(spec, libraries=()):
+    """What open_model gives, without a server process."""
     model, *others = (compiler_pb2.Document(content=document(each).content) for each in (spec, *libraries))
     source = compiler_pb2.ModelSource(document=model, libraries=others)
-    request = compiler_pb2.ConvertRequest(source=source, notation="json", include_wiring=include_wiring)
-    reply = compiler_pb2.ConvertResponse.FromString(queries.convert(request.SerializeToString(), _workshop()))
+    request = compiler_pb2.ConvertRequest(source=source, notation="json", include_wiring=True)
+    reply = compiler_pb2.ConvertResponse.FromString(queries.convert(request.SerializeToString(), _context()))
     assert reply.HasField("document"), reply.diagnostics
-    return read_model(reply)
+    return read_model(json.loads(reply.document.content), reply.wiring)

@@ -1,15 +1,20 @@
 """The builder reopens whatever the server accepts, as the same model."""
 
+import json
 import random
+from functools import partial
 
 import pytest
 
 from modelkiln.builder import Block, Input, Layer, Model, open_model
+from modelkiln.builder.reader import read_model
+from modelkiln.builder.wiring_probe import probe_wiring
 from modelkiln_service.plan.digest import plan_digest
 from tests.builder.helpers import opened, spec_of
 from tests.source.test_random_programs import draw_block
 from tests.support import EXAMPLES, ROOT, analysed, planned
 
+EXAMPLE_SPECS = [*EXAMPLES.glob("*.yaml"), ROOT / "fuzz/seeds/everything.mlnode.json"]
 LINEAR = {"type": "Linear", "params": {"out_features": 4}}
 STORED = {"params": {"shape": [4]}}
 BLOCKS = {
@@ -77,10 +82,17 @@ def test_a_random_spec_keeps_its_digest(draw, count):
         assert digest(spec_of(opened(spec))) == digest(spec), spec
 
 
-@pytest.mark.parametrize("include_wiring", [True, False], ids=["this server", "a server that sends no wiring"])
-def test_every_example_keeps_its_digest(include_wiring):
-    for path in [*EXAMPLES.glob("*.yaml"), ROOT / "fuzz/seeds/everything.mlnode.json"]:
-        assert digest(spec_of(opened(path, include_wiring=include_wiring))) == digest(path), path
+def test_every_example_keeps_its_digest():
+    for path in EXAMPLE_SPECS:
+        assert digest(spec_of(opened(path))) == digest(path), path
+
+
+def test_every_example_keeps_its_digest_when_its_wiring_is_probed(kiln):
+    validate = partial(kiln.validate, nodes=True)
+    for path in EXAMPLE_SPECS:
+        data = json.loads(kiln.convert(path, "json").text)
+        model = read_model(data, probe_wiring(validate, data, validate(path)))
+        assert digest(spec_of(model)) == digest(path), path
 
 
 def test_the_builder_reopens_what_the_server_accepts(kiln):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import subprocess
 import sys
 import tarfile
@@ -10,9 +11,11 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from modelkiln import Client
+from modelkiln import Client, ServerError
+from modelkiln.builder import open_model
 from modelkiln.version import VERSION
 from modelkiln_service.backends import FORMATS
+from tests.builder.test_reopening import EXAMPLE_SPECS, draw_defaults
 from tests.client.helpers import MISH, chain, succeed
 from tests.release.use_the_client import PLUGIN, assert_right
 from tests.server.harness import Server
@@ -62,6 +65,20 @@ def test_the_released_client_works_with_the_new_server(released, tmp_path):
 def test_the_new_client_works_with_the_released_server(released, tmp_path):
     with serving(released, tmp_path) as server:
         assert use_the_client(ROOT, server, tmp_path) == f"{ROOT} {RELEASED_VERSION}\n"
+
+
+def test_the_builder_opens_a_spec_unchanged_with_the_released_server_or_says_to_upgrade(released, tmp_path):
+    drawn = [draw_defaults(random.Random(seed)) for seed in range(40)]
+    # The release has no message for a block that is called with nothing.
+    refused = [spec for spec in drawn if any(node.get("inputs") == [] for node in spec["nodes"])]
+    accepted = [*EXAMPLE_SPECS, *(spec for spec in drawn if spec not in refused)]
+    assert refused and len(accepted) > 30
+    with serving(released, tmp_path) as server, Client(server.address) as kiln:
+        for spec in accepted:
+            assert kiln.convert(open_model(kiln, spec), expanded=True).text == kiln.convert(spec, expanded=True).text
+        for spec in refused:
+            with pytest.raises(ServerError, match="upgrade the server"):
+                open_model(kiln, spec)
 
 
 def test_nothing_that_the_release_cached_answers_a_new_request(released, tmp_path):

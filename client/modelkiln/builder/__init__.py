@@ -1,4 +1,4 @@
-"""Specs written in Python: layers are chained as in Keras's functional API, and nothing here needs torch.
+"""The Python builder: specs written by chaining layers, as in Keras's functional API. It needs no torch.
 
     features = Input("features", ["B", 8])
     hidden = Layer("ReLU")(Layer("Linear", "hidden", out_features=16)(features))
@@ -10,7 +10,7 @@ Everything is immutable. Types, params and shapes are checked by the server, whe
 from modelkiln.builder.blocks import Block, Model, Output, Param, Selection
 from modelkiln.builder.layers import Input, Layer, Tensor, formula
 from modelkiln.builder.modules import nn_module
-from modelkiln.builder.opening import open_model
+from modelkiln.builder.reader import open_model
 
 __all__ = [
     "Block",

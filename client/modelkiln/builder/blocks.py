@@ -1,4 +1,4 @@
-"""Blocks and models: closed graphs, which can be used as layers, edited, and sent to a server."""
+"""Block, Model and Selection: finished graphs, which can be used as layers, edited, and sent to a server."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Generic, Literal, Self, TypeAlias, TypeVar
+from typing import Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 from modelkiln.builder import edits
 from modelkiln.builder.graph import Graph, Node, free_name, trace, write_nodes
-from modelkiln.builder.layers import Input, Layer, Tensor
-from modelkiln.builder.values import Shape, Value, write_contract, write_value, write_values
+from modelkiln.builder.layers import BlockType, Input, Layer, Tensor
 from modelkiln.v1 import spec_pb2
+from modelkiln.values import Shape, Value, write_contract, write_value, write_values
 
 SPEC_VERSION = 1
 
@@ -43,8 +43,8 @@ Inputs: TypeAlias = Input | Sequence[Input]
 Outputs: TypeAlias = Tensor | Mapping[str, Tensor | Output]
 
 
-class _Closed:
-    """What blocks and models have in common."""
+class _BlockBase:
+    """The base class of Block and Model: a header and a graph."""
 
     def __init__(self, header: spec_pb2.Block, inputs: Inputs, outputs: Outputs, params: Mapping[str, Value | Param]):
         listed = [inputs] if isinstance(inputs, Tensor) else list(inputs)
@@ -59,14 +59,14 @@ class _Closed:
         for name, output in stated.items():
             header.outputs.add(name=name, contract=write_contract(output.shape, output.dtype))
         self._header = header
-        """All but the nodes, the blocks that are their types, and the outputs' refs."""
+        """The message without its nodes, the blocks that they use, and its outputs' refs."""
         self._graph = trace(listed, {name: output.value for name, output in stated.items()})
 
     @classmethod
     def _of(cls, header: spec_pb2.Block, graph: Graph) -> Self:
-        closed = cls.__new__(cls)
-        closed._header, closed._graph = header, graph
-        return closed
+        made = cls.__new__(cls)
+        made._header, made._graph = header, graph
+        return made
 
     @property
     def name(self) -> str:
@@ -92,36 +92,35 @@ class _Closed:
     def _walk(self, prefix: str) -> Iterator[tuple[str, Node]]:
         for node in self._graph.nodes:
             yield prefix + node.id, node
-            if node.layer._body is not None:
-                yield from node.layer._body._walk(f"{prefix}{node.id}.")
+            if body := _block_of(node):
+                yield from body._walk(f"{prefix}{node.id}.")
 
     def _edited(self, prefix: str, paths: Collection[str], edit: Callable[[Graph, Collection[str]], Graph]) -> Self:
         """A block that is used in several places is copied, so only the selected uses change."""
         edited_layers: dict[Layer, Layer] = {}
-        nodes = []
-        for node in self._graph.nodes:
-            body = node.layer._body
+        nodes = self._graph.nodes
+        for node in nodes:
+            body = _block_of(node)
             if body is not None and (inner := body._edited(f"{prefix}{node.id}.", paths, edit)) is not body:
                 edited_layers.setdefault(node.layer, copy.copy(node.layer))._body = inner
-            nodes.append(node)
         ids = {node.id for node in nodes if prefix + node.id in paths}
         if not ids and not edited_layers:
             return self
-        nodes = [node._replace(layer=edited_layers.get(node.layer, node.layer)) for node in nodes]
+        nodes = tuple(node._replace(layer=edited_layers.get(node.layer, node.layer)) for node in nodes)
         edited = copy.copy(self)
-        edited._graph = edit(replace(self._graph, nodes=tuple(nodes)), ids)
+        edited._graph = edit(replace(self._graph, nodes=nodes), ids)
         return edited
 
-    def _write(self, library: _Library) -> spec_pb2.Block:
+    def _write(self, library: _BlockTable) -> spec_pb2.Block:
         message = copy.deepcopy(self._header)
-        types = {node.layer: library.add(node.layer._body) for node in self._graph.nodes if node.layer._body}
+        types = {node.layer: library.add(body) for node in self._graph.nodes if (body := _block_of(node))}
         message.nodes.extend(write_nodes(self._graph, types))
         for output in message.outputs:
             output.value = str(self._graph.results[output.name])
         return message
 
 
-class Block(_Closed):
+class Block(_BlockBase, BlockType):
     """A graph to use as a layer's type: `Layer(block, "id", **params)`."""
 
     def __init__(
@@ -139,10 +138,10 @@ class Block(_Closed):
         super().__init__(header, inputs, outputs, params or {})
 
 
-class Model(_Closed):
+class Model(_BlockBase):
     """A whole spec, which a Client takes wherever it takes a file.
 
-    Blocks that are layers' types come along by themselves. `blocks` is for those that are only named, as slot values.
+    Blocks that are layers' types are included already. `blocks` is for those that are only named, as slot values.
     """
 
     def __init__(
@@ -160,10 +159,10 @@ class Model(_Closed):
         super().__init__(header, inputs, outputs, params or {})
         self._named_blocks = tuple(blocks)
         self._request = spec_pb2.ModelSpec(version=SPEC_VERSION)
-        """All but the model: that of an opened spec has libraries and overrides."""
+        """The message without its model. An opened spec keeps its libraries and overrides here."""
 
     def to_proto(self) -> spec_pb2.ModelSpec:
-        library = _Library()
+        library = _BlockTable()
         for block in self._named_blocks:
             library.add(block)
         model = self._write(library)
@@ -173,6 +172,10 @@ class Model(_Closed):
         if library.renamed:
             _warn_of_missed_patterns(request, library.renamed)
         return request
+
+
+def _block_of(node: Node) -> Block | None:
+    return cast("Block | None", node.layer._body)
 
 
 def _warn_of_missed_patterns(request: spec_pb2.ModelSpec, renamed: Mapping[str, str]) -> None:
@@ -185,7 +188,7 @@ def _warn_of_missed_patterns(request: spec_pb2.ModelSpec, renamed: Mapping[str, 
                 warnings.warn(f"{message}: name the nodes by their paths", stacklevel=3)
 
 
-Edited = TypeVar("Edited", bound=_Closed)
+Edited = TypeVar("Edited", bound=_BlockBase)
 
 
 @dataclass(frozen=True)
@@ -199,7 +202,7 @@ class Selection(Generic[Edited]):
         """Each node keeps its id and its inputs, and gets weights of its own.
 
         It inherits the `repeat`, `when`, `expect` and `outputs` that the layer does not set. A `share`, `tie` or `init`
-        is dropped, with a warning. With `inherit=False` the node has the layer's settings alone, and nothing is said.
+        is dropped, with a warning. With `inherit=False` it has only the layer's settings, with no warning.
         """
         selected = frozenset(self.paths)
         for path, node in self._owner._walk("") if inherit else ():
@@ -212,18 +215,18 @@ class Selection(Generic[Edited]):
         return self._edit(lambda graph, ids: edits.change_layers(graph, ids, lambda old: old.with_params(**params)))
 
     def remove(self) -> Edited:
-        """What read a node then reads its first input."""
+        """Each node's readers then read its first input."""
         return self._edit(edits.remove)
 
     def insert_after(self, layer: Layer) -> Edited:
-        """What read a node's first output then reads the new layer."""
+        """The readers of each node's first output then read the new layer."""
         return self._edit(lambda graph, ids: edits.insert_after(graph, ids, layer))
 
     def _edit(self, edit: Callable[[Graph, Collection[str]], Graph]) -> Edited:
         return self._owner._edited("", frozenset(self.paths), edit)
 
 
-class _Library:
+class _BlockTable:
     """A model's blocks by name. Equal ones are written once, and different ones with one name are numbered."""
 
     def __init__(self) -> None:

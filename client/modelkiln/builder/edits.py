@@ -1,4 +1,4 @@
-"""The edits of one graph. Each takes the ids of the nodes that were selected in it."""
+"""Graph edits: replace, change, remove and insert. Each takes the selected ids, and returns a new graph."""
 
 import copy
 from collections.abc import Callable, Collection
@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from modelkiln.builder.graph import Graph, Node, Ref, default_id_stem, free_name
-from modelkiln.builder.layers import ALL_COPIES, Layer
+from modelkiln.builder.layers import Layer
+from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import spec_pb2
 
 _INHERITED = ("repeat", "chain", "when", "expect", "outputs")
@@ -14,7 +15,7 @@ _OF_WEIGHTS = {"share": "share", "ties": "tie", "init": "init"}
 
 
 def change_layers(graph: Graph, ids: Collection[str], change: Callable[[Layer], Layer]) -> Graph:
-    """Nodes that had one layer between them, and so one set of weights, still do."""
+    """Nodes that shared a layer, and therefore its weights, share the changed one."""
     changed = {layer: change(layer) for layer in dict.fromkeys(node.layer for node in graph.nodes if node.id in ids)}
     nodes = (node._replace(layer=changed[node.layer]) if node.id in ids else node for node in graph.nodes)
     return replace(graph, nodes=tuple(nodes))
@@ -30,7 +31,7 @@ def replace_layers(graph: Graph, ids: Collection[str], layer: Layer, inherit: bo
 
     def successor(old: Layer) -> Layer:
         own = settings_of(layer)
-        # `chain` says how the old repeat was wired, and nothing of a new one.
+        # `chain` belongs to the old repeat, so a new repeat does not inherit it.
         kept = [name for name in _INHERITED if name not in own and not (name == "chain" and "repeat" in own)]
         inherited = {name: value for name, value in settings_of(old).items() if inherit and name in kept}
         return layer._with(spec_pb2.Node(**inherited))
@@ -43,21 +44,21 @@ def settings_of(layer: Layer) -> dict[str, Any]:
 
 
 def lost_settings(old: Layer, new: Layer) -> list[str]:
-    """What a node says of its weights, and its replacement does not, by the spec's keys."""
+    """Which of `share`, `tie` and `init` the old layer sets and the new one does not."""
     return [key for name, key in _OF_WEIGHTS.items() if name in settings_of(old) and name not in settings_of(new)]
 
 
 def remove(graph: Graph, ids: Collection[str]) -> Graph:
     if lost := next((ref for ref in graph.refs() if ref.node in ids and ref.selector), None):
         raise ValueError(f"{lost.node} cannot be removed while {lost} is read")
-    names, stored = graph.names(), {node.id for node in graph.nodes if node.is_stored}
+    names, sources = graph.names(), {node.id for node in graph.nodes if node.is_source}
     moves: dict[Ref, Ref] = {}
     for node in graph.nodes:
         if node.id in ids:
-            sources = sorted(node.reads(names), key=lambda ref: _is_passed_over(node, ref, stored))
-            if not sources:
+            reads = sorted(node.reads(names), key=lambda ref: _is_side_input(node, ref, sources))
+            if not reads:
                 raise ValueError(f"{node.id} cannot be removed, since it has no input to hand on")
-            moves[Ref(node.id)] = sources[0]
+            moves[Ref(node.id)] = reads[0]
     for ref in moves:
         passed = {ref}
         while moves[ref] in moves and moves[ref] not in passed:
@@ -66,9 +67,9 @@ def remove(graph: Graph, ids: Collection[str]) -> Graph:
     return graph.rewired((node for node in graph.nodes if node.id not in ids), moves)
 
 
-def _is_passed_over(node: Node, ref: Ref, stored: Collection[str]) -> bool:
-    """A node's first input is not a Parameter, nor a list that its formula names."""
-    return ref.node in stored or (bool(node.layer._node.expr) and ref.selector.startswith(ALL_COPIES))
+def _is_side_input(node: Node, ref: Ref, sources: Collection[str]) -> bool:
+    """A Parameter, or a list that a formula names, does not count as the node's first input."""
+    return ref.node in sources or (bool(node.layer._node.expr) and ref.selector.startswith(ALL_COPIES))
 
 
 def insert_after(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
@@ -77,8 +78,8 @@ def insert_after(graph: Graph, ids: Collection[str], layer: Layer) -> Graph:
     # Only the server knows which port is a node's first, so a ref to a port cannot be moved.
     if missed := next((ref for ref in refs if ref.node in ids and ref.node not in plain), None):
         raise ValueError(f"nothing would read a layer after {missed.node}, which is read only as {missed}")
-    # An id would hide a param of the same name from the formulas that use it.
-    taken = graph.names() | {ref.node for node in graph.nodes for ref in node.mentions()}
+    # An id would shadow a param of the same name from the formulas that use it.
+    taken = graph.names() | {ref.node for node in graph.nodes for ref in node.formula_refs()}
     nodes, moves = [], {}
     for node in graph.nodes:
         nodes.append(node)

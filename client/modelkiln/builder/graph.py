@@ -1,4 +1,4 @@
-"""A block's graph once it is closed: nodes with ids, joined by refs. Edits are made here, and give a new graph."""
+"""The builder's immutable graph of nodes and refs: traced from layer calls, and written as protobuf."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from modelkiln.builder.layers import Call, Input, Layer, Tensor
-from modelkiln.builder.mentions import mentions, with_names_changed
+from modelkiln.builder.formula_refs import find_refs, rename_refs
+from modelkiln.builder.layers import Input, Layer, LayerCall, Tensor
+from modelkiln.syntax import DEFAULT_INPUT
 from modelkiln.v1 import spec_pb2
 
 
@@ -30,20 +31,23 @@ class Node(NamedTuple):
 
     @property
     def local_names(self) -> set[str]:
-        """In a formula, the names of its wires, which hide those of the graph."""
-        return {port or "x" for port, _ in self.wires}
+        """In a formula, the names of its wires, which shadow those of the graph."""
+        return {port or DEFAULT_INPUT for port, _ in self.wires}
 
     @property
-    def is_stored(self) -> bool:
+    def is_source(self) -> bool:
         """Whether it is a layer that reads nothing, as a Parameter is."""
         return not self.wires and not self.layer._node.expr
 
-    def mentions(self) -> list[Ref]:
-        return [Ref(*mention) for mention in mentions(self.layer._node.expr, self.local_names)]
+    def formula_refs(self) -> list[Ref]:
+        return [Ref(*found) for found in find_refs(self.layer._node.expr, self.local_names)]
 
     def reads(self, names: Container[str]) -> list[Ref]:
         """Its wires, and then whichever of these names its formula has."""
-        return [*(ref for _, ref in self.wires), *dict.fromkeys(ref for ref in self.mentions() if ref.node in names)]
+        return [
+            *(ref for _, ref in self.wires),
+            *dict.fromkeys(ref for ref in self.formula_refs() if ref.node in names),
+        ]
 
     def rewired(self, moves: Mapping[Ref, Ref]) -> Node:
         def moved(name: str) -> str:
@@ -54,7 +58,7 @@ class Node(NamedTuple):
                 raise ValueError(f"the formula of {self.id} reads {name}, and cannot name {ref} in its place")
             return str(ref)
 
-        text = with_names_changed(self.layer._node.expr, moved)
+        text = rename_refs(self.layer._node.expr, moved)
         layer = self.layer if text == self.layer._node.expr else self.layer._with(spec_pb2.Node(expr=text))
         return Node(self.id, layer, tuple((port, moves.get(ref, ref)) for port, ref in self.wires))
 
@@ -81,7 +85,7 @@ class Graph:
 
 
 def trace(inputs: Sequence[Input], results: Mapping[str, Tensor]) -> Graph:
-    calls = _calls_behind(results.values(), inputs)
+    calls = _reachable_calls(results.values(), inputs)
     input_names: dict[Tensor, str] = {item: item.name for item in inputs}
     ids = _assign_ids(calls, [item.name for item in inputs])
 
@@ -93,6 +97,7 @@ def trace(inputs: Sequence[Input], results: Mapping[str, Tensor]) -> Graph:
 
 
 def default_id_stem(layer: Layer) -> str:
+    """The builder names its own nodes and sends every id, so this need not agree with any server."""
     return re.sub(r"\W+", "_", layer._node.component.type or "expr").strip("_")
 
 
@@ -111,19 +116,19 @@ def write_nodes(graph: Graph, types: Mapping[Layer, str]) -> list[spec_pb2.Node]
         message = copy.deepcopy(node.layer._node)
         message.id = node.id
         message.inputs.extend(spec_pb2.Wire(port=port, ref=str(ref)) for port, ref in node.wires)
-        message.unwired = node.is_stored
+        message.unwired = node.is_source
         if node.layer in types:
             message.component.type = types[node.layer]
         if uses[node.layer] > 1 and not message.share and not message.expr:
-            # One name would also join the copies of a repeat to each other, so each copy spells it with one more "./".
+            # With one name, the copies of a repeat would share with each other too. So each copy adds one more "./".
             owner = owners[node.layer]
             message.share = f"$('./' * (index + 1) + {owner!r})" if message.HasField("repeat") else f"./{owner}"
         messages.append(message)
     return messages
 
 
-def _calls_behind(results: Iterable[Tensor], inputs: Sequence[Input]) -> list[Call]:
-    calls: set[Call] = set()
+def _reachable_calls(results: Iterable[Tensor], inputs: Sequence[Input]) -> list[LayerCall]:
+    calls: set[LayerCall] = set()
     pending = list(results)
     while pending:
         tensor = pending.pop()
@@ -138,13 +143,13 @@ def _calls_behind(results: Iterable[Tensor], inputs: Sequence[Input]) -> list[Ca
     return sorted(calls, key=lambda call: call.number)
 
 
-def _assign_ids(calls: list[Call], input_names: list[str]) -> dict[Call, str]:
+def _assign_ids(calls: list[LayerCall], input_names: list[str]) -> dict[LayerCall, str]:
     layers = dict.fromkeys(call.layer for call in calls)
     given = Counter([*input_names, *(layer._node.id for layer in layers if layer._node.id)])
     if repeated := [name for name, count in given.items() if count > 1]:
         raise ValueError(f"two layers or inputs are named {repeated[0]!r}")
     taken = set(given)
-    ids: dict[Call, str] = {}
+    ids: dict[LayerCall, str] = {}
     counts: Counter[str] = Counter()
     for call in calls:
         stem, own = default_id_stem(call.layer), call.layer._node.id

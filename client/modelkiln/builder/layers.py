@@ -6,20 +6,23 @@ import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast
+from typing import Any, Protocol, Self, cast
 
-from modelkiln.builder.values import Shape, Value, write_contract, write_value, write_values
+from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import spec_pb2
+from modelkiln.values import Shape, Value, write_contract, write_value, write_values
 
-if TYPE_CHECKING:
-    from modelkiln.builder.blocks import Block
-
-ALL_COPIES = "[:]"
 _call_numbers = itertools.count()
 
 
-class Definition(Protocol):
-    """An instance of a registered layer's definition."""
+class BlockType:
+    """What a Layer knows of the Block that is its type. Blocks are built from layers, so Block comes later."""
+
+    _header: spec_pb2.Block
+
+
+class RegisteredLayer(Protocol):
+    """An instance of a `modelkiln.plugins.LayerDefinition`, which cannot be imported without pydantic."""
 
     def to_component(self) -> tuple[str, Mapping[str, Value]]: ...
 
@@ -30,12 +33,10 @@ class Layer:
     `type` is a name that the server knows, a slot such as `"$norm"`, a Block, or a registered layer's definition.
     """
 
-    def __init__(self, type: str | Block | Definition, id: str | None = None, /, **params: Value) -> None:
-        from modelkiln.builder.blocks import Block  # Blocks are made of layers, and layers of blocks.
-
-        self._body = type if isinstance(type, Block) else None
-        if isinstance(type, str | Block):
-            name = type if isinstance(type, str) else type.name
+    def __init__(self, type: str | BlockType | RegisteredLayer, id: str | None = None, /, **params: Value) -> None:
+        self._body = type if isinstance(type, BlockType) else None
+        if isinstance(type, str | BlockType):
+            name = type if isinstance(type, str) else type._header.name
         elif hasattr(type, "to_component") and not hasattr(type, "__mro__"):
             name, stated = type.to_component()
             params = {**stated, **params}
@@ -52,7 +53,7 @@ class Layer:
                 raise TypeError(f"{self!r} takes an Input or a layer's result, and was given {type(tensor).__name__}")
         if self._node.expr and len(inputs) > 1:
             raise TypeError("a formula takes one tensor by position, as x: give the others by name")
-        return Tensor(Call(self, wires))
+        return Tensor(LayerCall(self, wires))
 
     def __repr__(self) -> str:
         what = f"formula({self._node.expr!r}" if self._node.expr else f"Layer({self._node.component.type!r}"
@@ -108,7 +109,9 @@ def formula(text: str, id: str | None = None) -> Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class LayerCall:
+    """One recorded call of a layer, which becomes a node."""
+
     layer: Layer
     wires: Sequence[tuple[str, Tensor]] = field(repr=False)
     """By port, which is empty for an input that is given by position."""
@@ -117,9 +120,9 @@ class Call:
 
 
 class Tensor:
-    """What a layer will give, or an Input. Arithmetic on it makes a formula node."""
+    """A symbolic tensor: a layer's result, or an Input. Arithmetic on it makes a formula node."""
 
-    def __init__(self, call: Call | None, selector: str = "") -> None:
+    def __init__(self, call: LayerCall | None, selector: str = "") -> None:
         self._call = call
         self._selector = selector
 

@@ -1,4 +1,4 @@
-"""Layers that are Python classes. Only the class's name is sent, and the server must have it and allow it."""
+"""`nn_module`: a Python class as a layer. Only its name is sent, so the server must have the class and allow it."""
 
 import inspect
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from modelkiln.builder.layers import Layer
-from modelkiln.builder.values import write_value
+from modelkiln.values import write_value
 
 Arguments = ParamSpec("Arguments")
 

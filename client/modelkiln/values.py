@@ -1,4 +1,4 @@
-"""Plain data, which is all that a spec can hold."""
+"""Spec values: plain Python data written as protobuf messages, and small readers of a spec's JSON."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,17 @@ from numbers import Integral, Real
 from types import EllipsisType
 from typing import Any, TypeAlias
 
+from modelkiln.syntax import DEFAULT_INPUT
 from modelkiln.v1 import spec_pb2
 
 Value: TypeAlias = "bool | int | float | str | Sequence[Value] | Mapping[str, Value] | None"
 Shape: TypeAlias = Sequence[int | str | EllipsisType] | str
 """Sizes, size names, `"_"` and `...`; or one `$` value that gives the whole list."""
+Data: TypeAlias = Mapping[str, Any]
+"""A model, block or node, in the JSON that Convert writes."""
 
 _MAX_NESTING = 32
-_NUMPY_BOOLS = {"numpy.bool", "numpy.bool_"}  # Unlike its numbers, they belong to no class of Python's.
+_NUMPY_BOOLS = {"numpy.bool", "numpy.bool_"}  # Unlike NumPy's numbers, they match none of Python's classes.
 _REASONS = {
     "torch.nn.modules.module.Module": "a live module, which a spec cannot hold: make it a layer of its own",
     "torch.Tensor": "a tensor, which a spec cannot hold: pass a list, or load it from a checkpoint",
@@ -88,6 +91,14 @@ def write_contract(shape: Shape | None, dtype: str | None) -> spec_pb2.Contract:
 def read_wires(inputs: Any) -> list[tuple[str, str]]:
     """The ports and refs in a node's `inputs`, as JSON spells them."""
     return [wire for each in listed(inputs) for wire in (each.items() if isinstance(each, dict) else [("", each)])]
+
+
+def input_names(graph: Data) -> tuple[str, ...]:
+    return tuple(graph.get("inputs") or [DEFAULT_INPUT])
+
+
+def output_refs(graph: Data) -> dict[str, str]:
+    return {name: each["value"] if isinstance(each, dict) else each for name, each in graph.get("outputs", {}).items()}
 
 
 def listed(value: Any) -> list[Any]:

@@ -1,0 +1,10 @@
+"""Tokens of the spec language. The builder edits specs with no server at hand, so the server imports these too."""
+
+DEFAULT_INPUT = "x"
+"""The input of a block that declares none, and a formula's name for a wire that has no port."""
+ALL_COPIES = "[:]"
+
+# Regular expressions for the tokens of a formula.
+STRING = "\"[^\"]*\"|'[^']*'"
+NUMBER = r"(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?"
+NAME = r"(?:\w|[^\x00-\x7f\s])++"
