@@ -11,6 +11,7 @@ from modelkiln_service.catalog.params import Count, Integer, NonNegative, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import DType, TensorType, checks
+from modelkiln_service.shapes.rules import layout
 
 
 class _Elementwise(Builtin):
@@ -203,11 +204,7 @@ class GLU(Builtin):
     dim: Integer = -1
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.of_dtype(context, checks.FLOATING)
-        tensor = checks.of_rank(context, "..., features")
-        shape, axis = list(tensor.shape), context.axis(self.dim, tensor.rank)
-        shape[axis] = checks.multiple_of(context, axis, 2, param="dim", hint="it halves that axis, so make it even")
-        return {"output": tensor.with_shape(shape)}
+        return {"output": layout.glu(context, self.dim)}
 
 
 class _Normalising(Builtin):

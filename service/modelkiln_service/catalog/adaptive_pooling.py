@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Call, InferContext
-from modelkiln_service.catalog.params import MAX_WINDOW, Sizes, integer, number, per_axis, spread
-from modelkiln_service.catalog.resampling import scaled
-from modelkiln_service.catalog.windows import Maximum
+from modelkiln_service.catalog.params import MAX_WINDOW, Sizes, integer, number, per_axis
+from modelkiln_service.catalog.windows import MaxPoolBase
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import DType, Shape, TensorType, checks, format_shape
+from modelkiln_service.shapes.rules import resizing, spread
 
 
 def _size_or_null(value: Any) -> int | None:
@@ -34,9 +34,10 @@ class _Adaptive(Builtin):
         """torch's module cannot be scripted then, so its function is called with the size at hand."""
         return None in self._wanted_sizes
 
-    def _sizes(self, context: InferContext) -> Shape:
-        present = checks.of_dtype(context, checks.FLOATING).shape[-self.axes :]
-        return tuple(wanted or size for wanted, size in zip(self._wanted_sizes, present, strict=True))
+    def _pooled(self, context: InferContext) -> TensorType:
+        tensor = checks.of_dtype(context, checks.FLOATING)
+        pairs = zip(self._wanted_sizes, tensor.shape[-self.axes :], strict=True)
+        return tensor.with_shape((*tensor.shape[: -self.axes], *(wanted or size for wanted, size in pairs)))
 
     def constructor(self, dtype: DType) -> Expr | None:
         return None if self._keeps_an_axis else super().constructor(dtype)
@@ -65,7 +66,7 @@ class _AdaptiveAvgPool(_Adaptive):
                 context.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "pool over fewer axes", port="input"))
         else:
             checks.spatial(context, self.axes)
-        return {"output": tensor.with_shape(tensor.shape[: -self.axes] + self._sizes(context))}
+        return {"output": self._pooled(context)}
 
     def call(self, call: Call) -> Expr:
         if call.types["input"].rank == self.axes:
@@ -74,18 +75,18 @@ class _AdaptiveAvgPool(_Adaptive):
         return self._call(call, f"adaptive_avg_pool{self.axes}d")
 
 
-class _AdaptiveMaxPool(Maximum, _Adaptive):
+class _AdaptiveMaxPool(MaxPoolBase, _Adaptive):
     """Maxima over windows that are sized to give `output_size`. A null entry keeps that axis as it is."""
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         checks.spatial(context, self.axes)
-        return self.results(context, self._sizes(context))
+        return self.results(context, self._pooled(context))
 
     def call(self, call: Call) -> Expr:
         return self._call(call, f"adaptive_max_pool{self.axes}d{'_with_indices' if self.return_indices else ''}")
 
 
-class _FractionalMaxPool(Maximum):
+class _FractionalMaxPool(MaxPoolBase):
     """Maxima over windows at random steps, in training and evaluation alike."""
 
     kernel_size: Sizes
@@ -99,11 +100,11 @@ class _FractionalMaxPool(Maximum):
             yield self.refuse("output_ratio", "and an output_size too", "keep one of them")
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.of_dtype(context, checks.FLOATING)
-        checks.spatial(context, self.axes)
+        tensor = checks.of_dtype(context, checks.FLOATING)
+        leading, _ = checks.spatial(context, self.axes)
         sizes: Shape
         if self.output_ratio is not None:
-            sizes = scaled(context, spread(self.output_ratio, self.axes), "output_ratio")
+            sizes = resizing.scaled(context, spread(self.output_ratio, self.axes), "output_ratio")
         else:
             sizes = spread(self.output_size or (), self.axes)
         # torch's kernel for three axes wants one place more than it uses.
@@ -111,7 +112,7 @@ class _FractionalMaxPool(Maximum):
         for axis, size, kernel in zip(range(-self.axes, 0), sizes, spread(self.kernel_size, self.axes), strict=True):
             hint = "use a smaller kernel or a smaller output"
             checks.long_enough(context, axis, size + kernel - 1 + spare, param="kernel_size", hint=hint)
-        return self.results(context, sizes)
+        return self.results(context, tensor.with_shape(leading + sizes))
 
     def format_obstacle(self, format_name: str, inputs: Mapping[str, TensorType]) -> str | None:
         return "has no counterpart in ONNX" if format_name == "onnx" else None

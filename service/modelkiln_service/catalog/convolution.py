@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from typing import Annotated, Any, Literal
 
 from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
-from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Margins, Sizes, Steps, integer, per_axis, spread
-from modelkiln_service.catalog.windows import output_size_keyword, requested_sizes, slide, unslide, windows
+from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Margins, Sizes, Steps, integer, per_axis
+from modelkiln_service.catalog.windows import output_size_keyword
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import Shape, TensorType, checks
+from modelkiln_service.shapes import TensorType, checks
+from modelkiln_service.shapes.rules import Conflict, convolution, spread
+from modelkiln_service.shapes.rules.windows import Windows, windows
 
 _Padding = Annotated[
     int | tuple[int, ...] | Literal["same", "valid"],
@@ -34,25 +37,17 @@ class _Convolution(Builtin):
         """In torch's order, which has the padding before the dilation."""
         return dict(sorted(super().keywords().items(), key=lambda item: item[0] in _AFTER_PADDING))
 
-    def conflicts(self) -> Iterator[Problem]:
-        if self.out_channels % self.groups:
-            yield self._ungrouped(self.out_channels, "output")
-        elif self.in_channels and self.in_channels % self.groups:
-            yield self._ungrouped(self.in_channels, "input")
+    def _group_conflicts(self) -> list[Conflict]:
+        of_output = convolution.group_conflicts(self.out_channels, self.groups, "output")
+        return of_output or convolution.group_conflicts(self.in_channels or 0, self.groups, "input")
 
-    def _ungrouped(self, channels: int, side: str) -> Problem:
-        hint = "groups must divide both in_channels and out_channels"
-        return self.refuse("groups", f"which does not divide its {channels} {side} channels", hint)
-
-    def _read(self, context: InferContext) -> tuple[Shape, int, Shape]:
-        """The output's sizes up to its channels, the input's channels, and the input's spatial sizes."""
-        checks.like_weights(context)
-        leading, sizes = checks.spatial(context, self.axes)
-        hint = self._if_batch_is_missing() if len(leading) == 1 else ""
-        channels = context.size_param("in_channels", self.in_channels, leading[-1], "input channels", if_unfixed=hint)
-        if channels % self.groups:
-            raise self._ungrouped(channels, "input")
-        return (*leading[:-1], self.out_channels), channels, sizes
+    def _in_channels(self, context: InferContext) -> int:
+        actual = convolution.input_channels(context, self.axes, (context.dtype,))
+        hint = self._if_batch_is_missing() if len(context.inputs["input"].shape) == self.axes + 1 else ""
+        channels = context.size_param("in_channels", self.in_channels, actual, "input channels", if_unfixed=hint)
+        for conflict in convolution.group_conflicts(channels, self.groups, "input"):
+            raise self.refuse(*conflict)
+        return channels
 
     def _if_batch_is_missing(self) -> str:
         smaller = self.type_name().replace(f"{self.axes}d", f"{self.axes - 1}d")
@@ -78,26 +73,16 @@ class _Conv(_Convolution):
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
 
     def conflicts(self) -> Iterator[Problem]:
-        yield from super().conflicts()
-        if self.padding == "same" and self.stride != 1:
-            yield self.refuse("padding", "which torch has only for a stride of 1", "give the padding as a number")
+        return starmap(self.refuse, self._group_conflicts() + convolution.padding_conflicts(self.padding, self.stride))
 
     def canonical(self) -> Component:
         return self.but(padding=0) if self.padding == "valid" else self
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        leading, channels, sizes = self._read(context)
+        width, same, mode = self._in_channels(context) // self.groups, self.padding == "same", self.padding_mode
         padding = 0 if isinstance(self.padding, str) else self.padding
         along = windows(self.axes, self.kernel_size, self.stride, padding, self.dilation)
-        if self.padding_mode in ("reflect", "circular"):
-            for window in along:
-                widest = window.span // 2 if self.padding == "same" else window.padding
-                hint = f"{self.padding_mode} padding copies from the input: use less of it, or another padding_mode"
-                least = widest + (self.padding_mode == "reflect")
-                checks.long_enough(context, window.axis, least, param="padding", hint=hint)
-        output = TensorType(leading + (sizes if self.padding == "same" else slide(context, along)), context.dtype)
-        context.count_macs(*output.shape, *self._filter(channels))
-        return {"output": output}
+        return {"output": convolution.convolve(context, along, width, self.out_channels, same=same, padding_mode=mode)}
 
     def weights(self) -> Iterator[Weight]:
         return self._weights(self.out_channels, self._filter(known(self.in_channels)))
@@ -112,23 +97,17 @@ class _ConvTranspose(_Convolution):
     output_padding: Margins = 0
     padding_mode: Literal["zeros"] = "zeros"
 
+    def _windows(self) -> Windows:
+        return windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
+
     def conflicts(self) -> Iterator[Problem]:
-        yield from super().conflicts()
-        along = windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
-        extras = spread(self.output_padding, self.axes)
-        if any(extra >= max(window.stride, window.dilation) for window, extra in zip(along, extras, strict=True)):
-            reason = "which must be smaller than the stride or the dilation"
-            yield self.refuse("output_padding", reason, "lower it, or use less padding")
+        of_padding = convolution.output_padding_conflicts(self._windows(), self.output_padding)
+        return starmap(self.refuse, self._group_conflicts() + of_padding)
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        leading, _, _ = self._read(context)
-        along = windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
-        if "output_size" in context.inputs:
-            sizes = requested_sizes(context, along, may_shrink=False)
-        else:
-            sizes = unslide(context, along, self.output_padding)
-        context.count_macs(*context.inputs["input"].shape, *self._filter(self.out_channels))
-        return {"output": TensorType(leading + sizes, context.dtype)}
+        self._in_channels(context)
+        along, extra = self._windows(), self.output_padding
+        return {"output": convolution.convolve_transposed(context, along, self.out_channels, self.groups, extra)}
 
     def weights(self) -> Iterator[Weight]:
         return self._weights(known(self.in_channels), self._filter(self.out_channels))

@@ -9,7 +9,8 @@ from modelkiln_service.catalog.builtin import Function, torch_function
 from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.params import Integer
 from modelkiln_service.code import Expr
-from modelkiln_service.shapes import DType, Size, TensorType, checks, promote
+from modelkiln_service.shapes import DType, TensorType, checks
+from modelkiln_service.shapes.rules import joining
 from modelkiln_service.shapes.tensors import result_dtype
 
 _LONGEST_CHAIN = 32
@@ -91,16 +92,7 @@ class Concat(_Merge):
     dim: Integer = -1
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        shape = checks.of_rank(context, "..., features", port="0").shape
-        axis = context.axis(self.dim, len(shape))
-        hint = f"it may differ from {context.producer('0')} only on axis {axis}; check dim"
-        total: Size = 0
-        for port, tensor in context.inputs.items():
-            size = (tensor.shape if tensor.rank == len(shape) else shape)[axis]
-            checks.of_shape(context, port, (*shape[:axis], size, *shape[axis + 1 :]), hint)
-            total += size
-        dtype = promote(*(tensor.dtype for tensor in context.inputs.values()))
-        return {"output": TensorType((*shape[:axis], total, *shape[axis + 1 :]), dtype)}
+        return {"output": joining.concatenate(context, self.dim)}
 
     def call(self, call: Call) -> Expr:
         return torch_function("torch.cat", list(call.inputs.values()), dim=self.dim)
@@ -112,11 +104,7 @@ class Stack(_Merge):
     dim: Integer = 0
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        shape = context.inputs["0"].shape
-        axis = context.axis(self.dim, len(shape) + 1)
-        hint = f"it must have the shape of {context.producer('0')}"
-        dtype = promote(*(checks.of_shape(context, port, shape, hint).dtype for port in context.inputs))
-        return {"output": TensorType((*shape[:axis], len(context.inputs), *shape[axis:]), dtype)}
+        return {"output": joining.stack(context, self.dim)}
 
     def call(self, call: Call) -> Expr:
         return torch_function("torch.stack", list(call.inputs.values()), dim=self.dim)

@@ -1,13 +1,14 @@
 """Padding of the last axes. As in torch, `padding` lists the last axis first, and a negative amount crops."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, InferContext
-from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis, spread
+from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis
 from modelkiln_service.shapes import TensorType, checks
-from modelkiln_service.shapes.rules.padding import EDGE_MODES, dtypes_for, least_size
+from modelkiln_service.shapes.rules import spread
+from modelkiln_service.shapes.rules.padding import pad
 
 
 class _Pad(Builtin):
@@ -26,19 +27,8 @@ class _Pad(Builtin):
                 return sibling.configure(params)
         return super().configure(params)
 
-    def _sides(self) -> Iterator[tuple[int, int, int]]:
-        """Each padded axis, with the amounts before and after it."""
-        amounts = spread(self.padding, 2 * self.axes)
-        return zip(range(-1, -self.axes - 1, -1), amounts[::2], amounts[1::2], strict=True)
-
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = checks.of_rank(context, f"..., {checks.spatial_form(self.axes)}")
-        shape = list(tensor.shape)
-        for axis, before, after in self._sides():
-            least = least_size(context.constraints, self.mode, before, after)
-            checks.long_enough(context, axis, least, param="padding", hint="pad or crop by less")
-            shape[axis] += before + after
-        return {"output": tensor.with_shape(shape)}
+        return {"output": pad(context, spread(self.padding, 2 * self.axes), self.mode)}
 
 
 class _ZeroPad(_Pad):
@@ -55,27 +45,19 @@ class _ConstantPad(_Pad):
         return super().infer(context)
 
 
-class _CopyingPad(_Pad):
-    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.of_dtype(context, dtypes_for(self.mode))
-        form = checks.spatial_form(self.axes)
-        checks.of_rank(context, f"N, C, {form}", f"C, {form}", may_be_empty=self.mode not in EDGE_MODES)
-        return super().infer(context)
-
-
-class _ReflectionPad(_CopyingPad):
+class _ReflectionPad(_Pad):
     """Pads with the input mirrored at its edge."""
 
     mode = "reflect"
 
 
-class _ReplicationPad(_CopyingPad):
+class _ReplicationPad(_Pad):
     """Pads with the value at the edge."""
 
     mode = "replicate"
 
 
-class _CircularPad(_CopyingPad):
+class _CircularPad(_Pad):
     """Pads with values from the opposite edge."""
 
     mode = "circular"

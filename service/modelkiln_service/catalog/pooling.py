@@ -1,23 +1,18 @@
 """Pooling over windows of a given size, and unpooling."""
 
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 
 from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Builtin, Function, call_in_float32
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
-from modelkiln_service.catalog.params import Flag, Integer, Margins, Real, Sizes, Steps, spread
-from modelkiln_service.catalog.windows import (
-    Maximum,
-    output_size_keyword,
-    requested_sizes,
-    slide,
-    unslide,
-    windows,
-)
+from modelkiln_service.catalog.params import Flag, Integer, Margins, Real, Sizes, Steps
+from modelkiln_service.catalog.windows import MaxPoolBase, output_size_keyword
 from modelkiln_service.code import Expr
-from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Shape, TensorType, checks, format_shape
-from modelkiln_service.shapes.rules.windows import Window
+from modelkiln_service.diagnostics import Problem
+from modelkiln_service.shapes import TensorType, checks
+from modelkiln_service.shapes.rules import pooling, spread
+from modelkiln_service.shapes.rules.windows import Windows, windows
 
 
 class _Pool(Builtin):
@@ -27,23 +22,11 @@ class _Pool(Builtin):
     def canonical(self) -> Component:
         return self.but(stride=None) if self.stride == self.kernel_size else self
 
-    def _windows(self, padding: Margins = 0, dilation: Steps = 1) -> list[Window]:
+    def _windows(self, padding: Margins = 0, dilation: Steps = 1) -> Windows:
         return windows(self.axes, self.kernel_size, self.stride or self.kernel_size, padding, dilation)
 
-    def _overpadding(self, padding: Margins) -> Iterator[Problem]:
-        if any(window.padding > window.kernel // 2 for window in self._windows(padding)):
-            yield self.refuse("padding", "which is more than half of its kernel_size", "use less padding")
 
-    def _averaged(self, context: InferContext, padding: Margins, *, ceil_mode: bool) -> Shape:
-        leading, _ = checks.spatial(context, self.axes)
-        along = self._windows(padding)
-        for window in along if self.axes == 3 else ():
-            hint = "in three dimensions, torch wants the kernel to fit without the padding"
-            checks.long_enough(context, window.axis, window.kernel, param="kernel_size", hint=hint)
-        return leading + slide(context, along, ceil_mode=ceil_mode)
-
-
-class _MaxPool(Maximum, _Pool):
+class _MaxPool(MaxPoolBase, _Pool):
     """The largest value of each window."""
 
     padding: Margins = 0
@@ -51,18 +34,12 @@ class _MaxPool(Maximum, _Pool):
     ceil_mode: Flag = False
 
     def conflicts(self) -> Iterator[Problem]:
-        return self._overpadding(self.padding)
+        return starmap(self.refuse, pooling.conflicts(self._windows(self.padding)))
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.of_dtype(context, checks.NUMERIC if self.axes > 1 or self.gives_indices(context) else checks.FLOATING)
-        checks.spatial(context, self.axes)
-        along = self._windows(self.padding, self.dilation)
-        sizes = slide(context, along, ceil_mode=self.ceil_mode)
-        for window in along:
-            if window.may_skip:
-                hint = "a window would hold only padding: use less dilation"
-                checks.long_enough(context, window.axis, window.dilation, param="dilation", hint=hint)
-        return self.results(context, sizes)
+        along, with_indices = self._windows(self.padding, self.dilation), self.gives_indices(context)
+        output = pooling.max_pool(context, along, ceil_mode=self.ceil_mode, with_indices=with_indices)
+        return self.results(context, output)
 
 
 class _AvgPool(_Pool):
@@ -73,11 +50,10 @@ class _AvgPool(_Pool):
     count_include_pad: Flag = True
 
     def conflicts(self) -> Iterator[Problem]:
-        return self._overpadding(self.padding)
+        return starmap(self.refuse, pooling.conflicts(self._windows(self.padding)))
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(context, checks.FLOATING | {DType.INT64})
-        return {"output": tensor.with_shape(self._averaged(context, self.padding, ceil_mode=self.ceil_mode))}
+        return {"output": pooling.average_pool(context, self._windows(self.padding), ceil_mode=self.ceil_mode)}
 
     def call(self, call: Call) -> Expr:
         return call_in_float32(call) if self.axes == 3 else super().call(call)
@@ -104,8 +80,8 @@ class _LPPool(_Pool):
             yield self.refuse("norm_type", "and there is no such norm", "1 gives the sum, and 2 the length")
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        dtype = checks.floating_result(context.inputs["input"].dtype)
-        return {"output": TensorType(self._averaged(context, 0, ceil_mode=self.ceil_mode), dtype)}
+        pooled = pooling.average_pool(context, self._windows(), ceil_mode=self.ceil_mode, dtypes=checks.ANY)
+        return {"output": pooled.with_dtype(checks.floating_result(pooled.dtype))}
 
     def call(self, call: Call) -> Expr:
         return call_in_float32(call) if self.axes == 3 else super().call(call)
@@ -119,23 +95,7 @@ class _MaxUnpool(Function, _Pool):
     padding: Margins = 0
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(context, checks.FLOATING)
-        leading, _ = checks.spatial(context, self.axes)
-        checks.of_dtype(context, (DType.INT64,), "indices")
-        origin = checks.of_shape(context, "indices", tensor.shape, "wire the indices port of the matching pool").indexes
-        along = self._windows(self.padding)
-        sizes = (
-            requested_sizes(context, along, may_shrink=True)
-            if "output_size" in context.inputs
-            else unslide(context, along)
-        )
-        # Indices count along the flattened input of the pool, so at any other size they are misplaced or out of range.
-        if origin and (len(origin) != len(sizes) or not all(map(context.constraints.equal, origin, sizes))):
-            expected, actual = format_shape(sizes), format_shape(origin)
-            message = f"unpools to {expected}, and {context.producer('indices')} gives places in {actual}"
-            hint = "wire the pool's input to output_size, and match the pool's kernel_size, stride and padding"
-            raise Problem(Code.SHAPE_MISMATCH, message, hint, port="indices", expected=expected, actual=actual)
-        return {"output": tensor.with_shape(leading + sizes)}
+        return {"output": pooling.unpool(context, self._windows(self.padding))}
 
     def call(self, call: Call) -> Expr:
         # torch's module cannot be scripted, nor can its function with a bare number for a list.

@@ -2,47 +2,25 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from typing import Annotated, Literal
 
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, InferContext
-from modelkiln_service.catalog.params import (
-    MAX_WINDOW,
-    Count,
-    Flag,
-    Sizes,
-    integer,
-    number,
-    one_or_listed,
-    per_axis,
-    spread,
-)
-from modelkiln_service.catalog.windows import slide, windows
+from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Sizes, integer, number, one_or_listed, per_axis
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Shape, Size, TensorType, checks, product
-from modelkiln_service.shapes.rules import resizing
-from modelkiln_service.shapes.rules.windows import Window
+from modelkiln_service.shapes import DType, Size, TensorType, checks, product
+from modelkiln_service.shapes.rules import resizing, spread
+from modelkiln_service.shapes.rules.windows import Windows, slide, windows
 
 _Size = Annotated[int | tuple[int, ...], one_or_listed(integer(1, MAX_WINDOW), most=3)]
 _Factor = Annotated[float | tuple[float, ...], one_or_listed(number(0, MAX_WINDOW), most=3)]
 _Padding = Annotated[int | tuple[int, ...], per_axis(integer(0, MAX_WINDOW))]
 
 
-def scaled(context: InferContext, factors: tuple[float, ...], param: str) -> Shape:
-    """The input's last sizes times these factors, rounded down as torch does it."""
-    sizes = context.inputs["input"].shape[-len(factors) :]
-    return tuple(resizing.scale(context, size, factor, param) for size, factor in zip(sizes, factors, strict=True))
-
-
 class _Resize(Builtin):
     size: _Size | None = None
     scale_factor: _Factor | None = None
-
-    def conflicts(self) -> Iterator[Problem]:
-        if self.size is None and self.scale_factor is None:
-            yield Problem(Code.MISSING_PARAM, "needs size or scale_factor", "add one of them to its params")
-        elif self.size is not None and self.scale_factor is not None:
-            yield self.refuse("scale_factor", "and a size too", "keep one of them")
 
 
 class Upsample(_Resize):
@@ -53,11 +31,11 @@ class Upsample(_Resize):
     recompute_scale_factor: Flag | None = None
 
     def conflicts(self) -> Iterator[Problem]:
-        yield from super().conflicts()
-        if self.align_corners is not None and not resizing.takes_corners(self.mode):
-            yield self.refuse("align_corners", f"which the mode {self.mode} does not take", "leave it out")
-        if self.recompute_scale_factor and self.size is not None:
-            yield self.refuse("recompute_scale_factor", "and no scale_factor", "leave it out")
+        size, factor = self.size, self.scale_factor
+        if size is None and factor is None:
+            yield Problem(Code.MISSING_PARAM, "needs size or scale_factor", "add one of them to its params")
+        found = resizing.conflicts(self.mode, size, factor, self.align_corners, self.recompute_scale_factor)
+        yield from starmap(self.refuse, found)
 
     def canonical(self) -> Component:
         return self.but(
@@ -65,19 +43,11 @@ class Upsample(_Resize):
         )
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.of_dtype(context, resizing.dtypes_for(self.mode))
-        tensor = checks.of_rank(context, *(f"N, C, {checks.spatial_form(n)}" for n in resizing.SPATIAL_AXES[self.mode]))
-        axes = tensor.rank - 2
-        param = "scale_factor" if self.size is None else "size"
-        if isinstance(value := getattr(self, param), tuple):
-            if len(value) != axes:
-                wants = f"{len(value)} spatial axes"
-                hint = f"give {param} one entry for each axis after the channels"
-                raise context.mismatch("input", wants, expected=len(value), actual=axes, hint=hint, param=param)
-            if len(set(value)) == 1:
+        output = resizing.interpolate(context, self.mode, self.size, self.scale_factor)
+        for param, value in (("size", self.size), ("scale_factor", self.scale_factor)):
+            if isinstance(value, tuple) and len(set(value)) == 1:
                 context.filled[param] = value[0]
-        sizes = scaled(context, spread(value, axes), param) if self.size is None else spread(self.size, axes)
-        return {"output": tensor.with_shape(tensor.shape[:2] + sizes)}
+        return {"output": output}
 
 
 class UpsamplingNearest2d(_Resize):
@@ -100,11 +70,7 @@ class PixelShuffle(Builtin):
     upscale_factor: Count
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor, factor = checks.of_rank(context, "..., C, H, W"), self.upscale_factor
-        checks.not_empty(context)
-        hint = "the channels must be a multiple of upscale_factor squared"
-        channels = checks.multiple_of(context, -3, factor**2, param="upscale_factor", hint=hint)
-        return {"output": tensor.with_shape((*tensor.shape[:-3], channels, *(n * factor for n in tensor.shape[-2:])))}
+        return {"output": resizing.pixel_shuffle(context, self.upscale_factor)}
 
 
 class PixelUnshuffle(Builtin):
@@ -113,11 +79,7 @@ class PixelUnshuffle(Builtin):
     downscale_factor: Count
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor, factor = checks.of_rank(context, "..., C, H, W"), self.downscale_factor
-        checks.not_empty(context)
-        hint = "pad the input, or change downscale_factor"
-        sizes = [checks.multiple_of(context, axis, factor, param="downscale_factor", hint=hint) for axis in (-2, -1)]
-        return {"output": tensor.with_shape((*tensor.shape[:-3], tensor.shape[-3] * factor**2, *sizes))}
+        return {"output": resizing.pixel_unshuffle(context, self.downscale_factor)}
 
 
 class ChannelShuffle(Builtin):
@@ -140,7 +102,7 @@ class _Patches(Builtin):
     padding: _Padding = 0
     stride: Sizes = 1
 
-    def _windows(self) -> list[Window]:
+    def _windows(self) -> Windows:
         return windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
 
     @property
@@ -164,9 +126,8 @@ class Fold(_Patches):
     output_size: Sizes
 
     def _counts(self) -> list[Size]:
-        return [
-            window.positions(size) for window, size in zip(self._windows(), spread(self.output_size, 2), strict=True)
-        ]
+        pairs = zip(self._windows(), spread(self.output_size, 2), strict=True)
+        return [(size + window.overhang()) // window.stride + 1 for window, size in pairs]
 
     def conflicts(self) -> Iterator[Problem]:
         if any(isinstance(count, int) and count < 1 for count in self._counts()):

@@ -6,17 +6,11 @@ from typing import Annotated, Any
 from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Function
 from modelkiln_service.catalog.component import Call, Component, InferContext, Layout
-from modelkiln_service.catalog.params import (
-    MAX_PARTS,
-    Axes,
-    Integer,
-    integer,
-    listed,
-    one_or_listed,
-)
+from modelkiln_service.catalog.params import MAX_PARTS, Axes, Integer, integer, listed, one_or_listed
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, Problems
-from modelkiln_service.shapes import Size, TensorType, checks, product
+from modelkiln_service.shapes import Size, TensorType, checks
+from modelkiln_service.shapes.rules import layout
 
 
 def _method(call: Call, name: str, *arguments: object, **keywords: object) -> Expr:
@@ -30,13 +24,7 @@ class Flatten(Function):
     end_dim: Integer = -1
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = context.inputs["input"]
-        start = context.axis(self.start_dim, tensor.rank, param="start_dim")
-        stop = context.axis(self.end_dim, tensor.rank, param="end_dim") + 1
-        if stop <= start:
-            raise self.refuse("start_dim", f"which comes after its end_dim {self.end_dim}", "swap them")
-        shape = tensor.shape
-        return {"output": tensor.with_shape((*shape[:start], product(shape[start:stop]), *shape[stop:]))}
+        return {"output": layout.flatten(context, self.start_dim, self.end_dim)}
 
     def call(self, call: Call) -> Expr:
         return _method(call, "flatten", self.start_dim, *([] if self.end_dim == -1 else [self.end_dim]))
@@ -101,14 +89,7 @@ class Permute(Function):
     dims: Axes
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = context.inputs["input"]
-        if len(self.dims) != tensor.rank:
-            wants, hint = f"{len(self.dims)} axes", "dims lists every axis, the batch included"
-            raise context.mismatch("input", wants, expected=len(self.dims), actual=tensor.rank, hint=hint, param="dims")
-        order = [context.axis(dim, tensor.rank, param="dims") for dim in self.dims]
-        if len(set(order)) < len(order):
-            raise self.refuse("dims", "which names an axis twice", "list each axis once")
-        return {"output": tensor.with_shape(tensor.shape[axis] for axis in order)}
+        return {"output": layout.permute(context, self.dims)}
 
     def call(self, call: Call) -> Expr:
         return _method(call, "permute", list(self.dims))
@@ -121,13 +102,7 @@ class Transpose(Function):
     dim1: Integer = 1
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = context.inputs["input"]
-        first, second = (
-            context.axis(self.dim0, tensor.rank, param="dim0"),
-            context.axis(self.dim1, tensor.rank, param="dim1"),
-        )
-        swap = {first: second, second: first}
-        return {"output": tensor.with_shape(tensor.shape[swap.get(axis, axis)] for axis in range(tensor.rank))}
+        return {"output": layout.transpose(context, self.dim0, self.dim1)}
 
     def call(self, call: Call) -> Expr:
         return _method(call, "transpose", self.dim0, self.dim1)
@@ -164,9 +139,7 @@ class Unsqueeze(Function):
     dim: Integer
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = context.inputs["input"]
-        axis = context.axis(self.dim, tensor.rank + 1)
-        return {"output": tensor.with_shape((*tensor.shape[:axis], 1, *tensor.shape[axis:]))}
+        return {"output": layout.unsqueeze(context, self.dim)}
 
     def call(self, call: Call) -> Expr:
         return _method(call, "unsqueeze", self.dim)

@@ -1,18 +1,70 @@
-"""The demands that many rules make of their arguments."""
+"""Checks of a formula function's arguments, and the `Checker` with which it calls a shared shape rule."""
 
 import ast
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.functions.declaration import Call
 from modelkiln_service.formulas.functions.kinds import NumberType
-from modelkiln_service.formulas.terms import Number, number_kind, source_of
+from modelkiln_service.formulas.terms import Number, number_kind, source_of, type_of
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
+from modelkiln_service.shapes.checker import Checker
+from modelkiln_service.shapes.dtypes import RANGES
+from modelkiln_service.shapes.rules import Conflict
 from modelkiln_service.shapes.tensors import result_dtype
 
 _NUMBER_DTYPES = {Number.BOOL: DType.BOOL, Number.INT: DType.INT64, Number.FLOAT: DType.FLOAT32}
-_LARGEST_FLOATS = {DType.FLOAT16: 65504.0, DType.BFLOAT16: 3.3895313892515355e38, DType.FLOAT32: 3.4028234663852886e38}
+_RANGES = RANGES | {DType.FLOAT32: (-3.4028234663852886e38, 3.4028234663852886e38)}
+
+
+@dataclass(kw_only=True)
+class _ArgumentChecker(Checker):
+    """Checks the arguments of one call. They have no producers, so its errors are worded without."""
+
+    rank_hint = "add axes with unsqueeze or unflatten, or remove them with flatten or squeeze"
+
+    formula: Checker
+
+    def count_macs(self, *factors: Size) -> None:
+        self.formula.count_macs(*factors)
+
+    def producer(self, port: str) -> str:
+        return "the first tensor" if port == "0" else port
+
+    def mismatch(
+        self,
+        port: str,
+        wants: str,
+        *,
+        expected: object,
+        actual: object,
+        hint: str,
+        param: str = "",
+        code: Code = Code.SHAPE_MISMATCH,
+    ) -> Problem:
+        if isinstance(actual, DType):
+            return wrong_dtype(wants, actual)
+        return Problem(code, f"wants {wants}, and has {actual}", hint, expected=str(expected), actual=str(actual))
+
+    @staticmethod
+    def refuse(param: str, value: object, reason: str, hint: str = "") -> Problem:
+        return invalid(f"has {param} {value!r}, {reason}", hint)
+
+
+def ports(call: Call, given: TensorType | list[TensorType]) -> Checker:
+    """The checker for a rule of `shapes.rules`, with these tensors on its ports."""
+    inputs = {str(n): tensor for n, tensor in enumerate(given)} if isinstance(given, list) else {"input": given}
+    outer = call.checker
+    return _ArgumentChecker(
+        constraints=outer.constraints, dtype=outer.dtype, inputs=inputs, warnings=outer.warnings, formula=outer
+    )
+
+
+def no_conflicts(call: Call, conflicts: Iterable[Conflict], code: Code = Code.INVALID_FORMULA) -> None:
+    for param, reason, hint in conflicts:
+        raise Problem(code, f"has {param} {type_of(call.values[param])!r}, {reason}", hint)
 
 
 def invalid(message: str, hint: str = "") -> Problem:
@@ -122,14 +174,10 @@ def probability(call: Call, argument: str) -> None:
 
 def fits(value: object, dtype: DType) -> None:
     """torch refuses to fill a tensor with a number that its dtype cannot hold."""
-    if not isinstance(value, int | float) or dtype is DType.BOOL:
+    if not isinstance(value, int | float) or dtype not in _RANGES or (dtype.is_floating and not math.isfinite(value)):
         return
-    if dtype.is_floating:
-        holds = not math.isfinite(value) or abs(value) <= _LARGEST_FLOATS.get(dtype, math.inf)
-    else:
-        span = 256**dtype.size_bytes
-        holds = 0 <= value <= span - 1 if dtype is DType.UINT8 else -span // 2 <= value <= span // 2 - 1
-    if not holds:
+    low, high = _RANGES[dtype]
+    if not low <= value <= high:
         hint = "use inf or -inf, or a smaller number" if dtype.is_floating else ""
         raise Problem(Code.DTYPE_MISMATCH, f"has the value {value}, which {dtype} cannot hold", hint)
 

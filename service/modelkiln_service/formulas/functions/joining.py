@@ -5,7 +5,8 @@ from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Int, Length, Sections, Tensor, Tensors
 from modelkiln_service.formulas.terms import Pieces
-from modelkiln_service.shapes import Size, TensorType, format_shape, promote
+from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes.rules import joining
 from modelkiln_service.shapes.sizes import divide_exactly
 
 FAMILY = Family("Joining and cutting")
@@ -13,29 +14,14 @@ FAMILY = Family("Joining and cutting")
 _MOST_PIECES = 4096
 
 
-def _require_alike(call: Call, tensors: list[TensorType], apart_from: int | None) -> None:
-    first = tensors[0]
-    for other in tensors[1:]:
-        sizes = (pair for axis, pair in enumerate(zip(first.shape, other.shape, strict=False)) if axis != apart_from)
-        if first.rank != other.rank or not all(call.constraints.equal(*pair) for pair in sizes):
-            hint = "the shapes must be equal" + ("" if apart_from is None else f" on every axis but {apart_from}")
-            raise checks.misshapen(f"cannot join {format_shape(first.shape)} and {format_shape(other.shape)}", hint)
-
-
 @FAMILY.declare(Home.TORCH, "cat", "concat")
 def cat(call: Call, tensors: Tensors, dim: Int = 0) -> TensorType:
-    axis = checks.axis_of(call, tensors[0], dim)
-    _require_alike(call, tensors, axis)
-    joined = checks.resized(tensors[0], axis, sum(tensor.shape[axis] for tensor in tensors))
-    return joined.with_dtype(promote(*(tensor.dtype for tensor in tensors)))
+    return joining.concatenate(checks.ports(call, tensors), dim)
 
 
 @FAMILY.declare(Home.TORCH)
 def stack(call: Call, tensors: Tensors, dim: Int = 0) -> TensorType:
-    shape = tensors[0].shape
-    axis = call.checker.axis(dim, len(shape) + 1)
-    _require_alike(call, tensors, None)
-    return TensorType((*shape[:axis], len(tensors), *shape[axis:]), promote(*(tensor.dtype for tensor in tensors)))
+    return joining.stack(checks.ports(call, tensors), dim)
 
 
 def _countable(count: Size | None, size: Size) -> int:

@@ -9,7 +9,8 @@ from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Detached, Dims, Int, Ints, Length, Lengths, Tensor
 from modelkiln_service.formulas.subscripts import require_position
 from modelkiln_service.formulas.terms import Term
-from modelkiln_service.shapes import Size, TensorType, format_shape, product
+from modelkiln_service.shapes import Size, TensorType, format_shape
+from modelkiln_service.shapes.rules import layout
 
 FAMILY = Family("Shapes")
 
@@ -60,10 +61,7 @@ def reshape_as(call: Call, input: Tensor, other: Detached) -> TensorType:
 
 @FAMILY.declare(Home.METHOD)
 def flatten(call: Call, input: Tensor, start_dim: Int = 0, end_dim: Int = -1) -> TensorType:
-    first, last = (call.checker.axis(dim, input.rank) for dim in (start_dim, end_dim))
-    if first > last:
-        raise checks.invalid(f"has start_dim {start_dim} after end_dim {end_dim}")
-    return input.with_shape((*input.shape[:first], product(input.shape[first : last + 1]), *input.shape[last + 1 :]))
+    return layout.flatten(checks.ports(call, input), start_dim, end_dim)
 
 
 @FAMILY.declare(Home.METHOD)
@@ -94,15 +92,13 @@ def squeeze(call: Call, input: Tensor, dim: Dims | None = None) -> TensorType:
 
 @FAMILY.declare(Home.METHOD)
 def unsqueeze(call: Call, input: Tensor, dim: Int) -> TensorType:
-    axis = call.checker.axis(dim, input.rank + 1)
     call.counts_to = input.counts_to
-    return input.with_shape((*input.shape[:axis], 1, *input.shape[axis:]))
+    return layout.unsqueeze(checks.ports(call, input), dim)
 
 
 @FAMILY.declare(Home.METHOD, "transpose", "swapaxes")
 def transpose(call: Call, input: Tensor, dim0: Int, dim1: Int) -> TensorType:
-    first, second = (call.checker.axis(dim, input.rank) for dim in (dim0, dim1))
-    return input.with_shape(input.shape[{first: second, second: first}.get(axis, axis)] for axis in range(input.rank))
+    return layout.transpose(checks.ports(call, input), dim0, dim1)
 
 
 @FAMILY.declare(Home.METHOD)
@@ -113,9 +109,7 @@ def t(call: Call, input: Tensor) -> TensorType:
 
 @FAMILY.declare(Home.METHOD)
 def permute(call: Call, input: Tensor, dims: Ints) -> TensorType:
-    if len(dims) != input.rank:
-        raise checks.misshapen(f"has {len(dims)} dims to permute {input}", hint="name every axis once")
-    return input.with_shape(input.shape[axis] for axis in checks.axes_of(call, input, dims))
+    return layout.permute(checks.ports(call, input), dims)
 
 
 @FAMILY.declare(Home.METHOD)

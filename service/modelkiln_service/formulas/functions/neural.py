@@ -17,7 +17,7 @@ from modelkiln_service.formulas.functions.kinds import (
 )
 from modelkiln_service.formulas.terms import code_of
 from modelkiln_service.shapes import DType, Size, TensorType
-from modelkiln_service.shapes.rules import padding, resizing
+from modelkiln_service.shapes.rules import padding, resizing, spread
 
 FAMILY = Family("Stateless layers")
 
@@ -101,7 +101,7 @@ def rms_norm(
 def pad(
     call: Call, input: Tensor, pad: Lengths, mode: Text = "constant", value: FixedFloat | None = None
 ) -> TensorType:
-    checks.one_of(mode, "mode", ["constant", "reflect", "replicate", "circular"])
+    checks.one_of(mode, "mode", padding.MODES)
     count, odd = divmod(len(pad), 2)
     if odd or count > input.rank:
         raise checks.invalid(f"has {len(pad)} amounts to pad {input}", "give two for each axis, from the last one back")
@@ -109,22 +109,7 @@ def pad(
         checks.fits(value, input.dtype)
     elif value or not 1 <= count <= 3:
         raise checks.invalid(f"has mode {mode!r}, which pads one to three axes and takes no value")
-    else:
-        checks.has_rank(input, f"a tensor, for mode {mode!r},", count + 1, count + 2)
-    if input.dtype not in padding.dtypes_for(mode):
-        raise checks.wrong_dtype("numbers", input.dtype)
-    if mode in padding.EDGE_MODES:
-        checks.not_empty(call, input, -count - 1)
-    shape = list(input.shape)
-    for axis, before, after in zip(range(-1, -count - 1, -1), pad[::2], pad[1::2], strict=True):
-        for amount in (before, after):
-            if mode != "constant" and not isinstance(amount, int):
-                checks.at_least(call, amount, 0, f"an amount of {mode} padding")
-        least = padding.least_size(call.constraints, mode, before, after)
-        if least != 0:
-            checks.at_least(call, shape[axis], least, f"the size of axis {axis}")
-        shape[axis] += before + after
-    return input.with_shape(shape)
+    return padding.pad(checks.ports(call, input), pad, mode)
 
 
 @FAMILY.declare(Home.FUNCTIONAL)
@@ -139,58 +124,30 @@ def interpolate(
     antialias: Flag = False,
 ) -> TensorType:
     checks.one_of(mode, "mode", resizing.SPATIAL_AXES)
-    if input.dtype not in resizing.dtypes_for(mode):
-        checks.floating(input)
-    axes = resizing.SPATIAL_AXES[mode]
-    checks.has_rank(input, f"a tensor, for mode {mode!r},", axes[0] + 2, axes[-1] + 2)
-    checks.not_empty(call, input, 1)
-    if align_corners is not None and not resizing.takes_corners(mode):
-        raise checks.invalid(f"has align_corners, which mode {mode!r} does not take")
+    if size is None and scale_factor is None:
+        raise checks.invalid("needs size or scale_factor", "add one of them to its arguments")
+    checks.no_conflicts(call, resizing.conflicts(mode, size, scale_factor, align_corners, recompute_scale_factor))
+    factors = tuple(scale_factor) if isinstance(scale_factor, list) else scale_factor
+    if factors is not None and not all(0 < factor < 2**31 for factor in spread(factors, 1)):
+        raise checks.invalid(f"has scale_factor {scale_factor}, which should be above 0 and below 2 ** 31")
+    sizes = None if size is None else size[0] if len(size) == 1 else tuple(size)
+    result = resizing.interpolate(checks.ports(call, input), mode, sizes, factors)
     if antialias and (mode not in ("bilinear", "bicubic") or input.dtype.size_bytes < 4):
         raise checks.invalid("has antialias, which needs mode 'bilinear' or 'bicubic', and float32 or float64")
-    spatial = input.shape[2:]
-    if size is not None and scale_factor is None and not recompute_scale_factor:
-        sizes = size * len(spatial) if len(size) == 1 else size
-        if len(size) == 1:
-            call.pass_on(size=code_of(call.values["size"][0]))
-    elif size is None and scale_factor is not None:
-        sizes = _scaled(
-            call, spatial, scale_factor if isinstance(scale_factor, list) else [scale_factor] * len(spatial)
-        )
-    else:
-        raise checks.invalid("wants either size or scale_factor", hint="recompute_scale_factor goes with scale_factor")
-    if len(sizes) != len(spatial):
-        raise checks.misshapen(f"has {len(sizes)} sizes for the {len(spatial)} spatial axes of {input}")
     for length in size or ():
         checks.at_least(call, length, 1, "each size")
-    return input.with_shape((*input.shape[:2], *sizes))
-
-
-def _scaled(call: Call, spatial: tuple[Size, ...], factors: list[float]) -> list[Size]:
-    if len(factors) != len(spatial) or not all(0 < factor < 2**31 for factor in factors):
-        raise checks.invalid(f"wants one positive scale_factor, or {len(spatial)} of them")
-    pairs = zip(spatial, factors, strict=True)
-    return [resizing.scale(call.checker, size, factor, "scale_factor") for size, factor in pairs]
+    if size and len(size) == 1:
+        call.pass_on(size=code_of(call.values["size"][0]))
+    return result
 
 
 @FAMILY.declare(Home.FUNCTIONAL)
 def pixel_shuffle(call: Call, input: Tensor, upscale_factor: Int) -> TensorType:
-    checks.has_rank(input, "a tensor", 3)
     checks.at_least(call, upscale_factor, 1, "upscale_factor")
-    checks.not_empty(call, input)
-    *batch, channels, height, width = input.shape
-    if not call.constraints.divisible(channels, upscale_factor**2):
-        raise checks.misshapen(f"wants a multiple of {upscale_factor**2} channels, and has {channels}")
-    return input.with_shape((*batch, channels // upscale_factor**2, height * upscale_factor, width * upscale_factor))
+    return resizing.pixel_shuffle(checks.ports(call, input), upscale_factor)
 
 
 @FAMILY.declare(Home.FUNCTIONAL)
 def pixel_unshuffle(call: Call, input: Tensor, downscale_factor: Int) -> TensorType:
-    checks.has_rank(input, "a tensor", 3)
     checks.at_least(call, downscale_factor, 1, "downscale_factor")
-    checks.not_empty(call, input)
-    *batch, channels, height, width = input.shape
-    if not all(call.constraints.divisible(size, downscale_factor) for size in (height, width)):
-        raise checks.misshapen(f"wants sides that are multiples of {downscale_factor}, and has {height} by {width}")
-    sides = (height // downscale_factor, width // downscale_factor)
-    return input.with_shape((*batch, channels * downscale_factor**2, *sides))
+    return resizing.pixel_unshuffle(checks.ports(call, input), downscale_factor)

@@ -7,6 +7,7 @@ from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Detached, Dtype, FixedFloat, Float, Int, Tensor, Text
 from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+from modelkiln_service.shapes.rules import layout
 
 MATHS = Family("Element-wise maths")
 ACTIVATIONS = Family("Activations")
@@ -103,10 +104,7 @@ def shrink(call: Call, input: Tensor, lambd: FixedFloat = 0.5) -> TensorType:
 
 @ACTIVATIONS.declare(Home.FUNCTIONAL)
 def glu(call: Call, input: Tensor, dim: Int = -1) -> TensorType:
-    axis = checks.axis_of(call, checks.floating(input), dim)
-    if not call.constraints.divisible(input.shape[axis], 2):
-        raise checks.misshapen(f"cannot halve axis {dim}, whose size is {input.shape[axis]}")
-    return checks.resized(input, axis, input.shape[axis] // 2)
+    return layout.glu(checks.ports(call, input), dim)
 
 
 @ACTIVATIONS.declare(Home.FUNCTIONAL)

@@ -1,35 +1,30 @@
 """Convolution with a weight that a formula computes or reads, and pooling."""
 
+from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Call, Family, Home
 from modelkiln_service.formulas.functions.kinds import Flag, Length, OptionalTensor, Padding, PerAxis, Tensor
-from modelkiln_service.shapes import DType, Size, TensorType
-from modelkiln_service.shapes.rules.windows import Window
+from modelkiln_service.shapes import TensorType
+from modelkiln_service.shapes.checks import FLOATING
+from modelkiln_service.shapes.rules import convolution, pooling
+from modelkiln_service.shapes.rules.windows import Windows, windows
 
 FAMILY = Family("Convolution and pooling")
 
 
-def _axes(call: Call, tensor: TensorType) -> int:
+def _axes(call: Call) -> int:
     """The number of spatial axes, which the function's name gives."""
-    axes = int(call.name[-2])
-    checks.has_rank(tensor, "an input", axes + 1, axes + 2)
-    checks.not_empty(call, tensor, -axes - 1)
-    return axes
+    return int(call.name[-2])
 
 
-def _per_axis(call: Call, name: str, given: list[int] | int, axes: int, least: int) -> list[int]:
-    values = [given] if isinstance(given, int) else given
+def _per_axis(call: Call, name: str, given: list[int] | int, least: int) -> tuple[int, ...]:
+    values, axes = [given] if isinstance(given, int) else given, _axes(call)
     if len(values) not in (1, axes) or min(values) < least:
         raise checks.invalid(f"has {name} {given}, which should be one integer or {axes}, none less than {least}")
     values = values * (axes // len(values))
     if name in call.values:
         call.pass_on(**{name: values})
-    return values
-
-
-def _positions(call: Call, size: Size, window: Window, *, ceil_mode: bool = False) -> Size:
-    checks.at_least(call, size, -window.overhang(ceil_mode=ceil_mode), f"the size of axis {window.axis}")
-    return window.positions(size, ceil_mode=ceil_mode)
+    return tuple(values)
 
 
 @FAMILY.declare(Home.FUNCTIONAL, "conv1d", "conv2d", "conv3d")
@@ -43,55 +38,35 @@ def convolve(
     dilation: PerAxis = 1,
     groups: Length = 1,
 ) -> TensorType:
-    axes = _axes(call, checks.floating(input))
+    checker, axes = checks.ports(call, input), _axes(call)
+    channels = convolution.input_channels(checker, axes, FLOATING)
     checks.has_rank(weight, "a weight", axes + 2, axes + 2)
     checks.has_dtype(weight, "the weight", input.dtype)
     filters, width, *kernel = weight.shape
     checks.at_least(call, groups, 1, "groups")
     checks.at_least(call, filters, 1, "the number of filters")
-    checks.same_size(
-        call, input.shape[-axes - 1], width * groups, "the channels of the input and of the weight's groups"
-    )
-    if not call.constraints.divisible(filters, groups):
-        raise checks.misshapen(f"cannot share {filters} filters among {groups} groups")
+    checks.same_size(call, channels, width * groups, "the channels of the input and of the weight's groups")
+    ungrouped = convolution.group_conflicts(filters, groups, "output", call.constraints)
+    checks.no_conflicts(call, ungrouped, Code.SHAPE_MISMATCH)
     if bias is not None:
         checks.has_dtype(bias, "the bias", input.dtype)
         checks.same_shape(call, bias.shape, (filters,), "a bias")
-    strides = _per_axis(call, "stride", stride, axes, 1)
-    paddings = [0] * axes if isinstance(padding, str) else _per_axis(call, "padding", padding, axes, 0)
-    dilations = _per_axis(call, "dilation", dilation, axes, 1)
-    if padding == "same" and max(strides) > 1:
-        raise checks.invalid("has padding 'same', which torch has only for a stride of 1", "give it as a number")
-    sides = []
-    for axis, length, step, amount, gap in zip(range(-axes, 0), kernel, strides, paddings, dilations, strict=True):
+    strides = _per_axis(call, "stride", stride, 1)
+    paddings = 0 if isinstance(padding, str) else _per_axis(call, "padding", padding, 0)
+    along = windows(axes, tuple(kernel), strides, paddings, _per_axis(call, "dilation", dilation, 1))
+    checks.no_conflicts(call, convolution.padding_conflicts(padding, strides))
+    for length in kernel:
         checks.at_least(call, length, 1, "the window")
-        size = input.shape[axis]
-        if padding == "same":
-            sides.append(size)
-        else:
-            # A kernel's length may vary, so the window is its first tap, and the rest comes off the size.
-            checks.at_least(call, size, gap * (length - 1) + 1 - 2 * amount, f"the size of axis {axis}")
-            sides.append(Window(axis, 1, step, amount, 1).positions(size - gap * (length - 1)))
-    result = input.with_shape((*input.shape[: -axes - 1], filters, *sides))
-    call.checker.count_macs(*result.shape, width, *kernel)
-    return result
+    return convolution.convolve(checker, along, width, filters, same=padding == "same")
 
 
-def _windows(
-    call: Call, axes: int, kernel_size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis = 1
-) -> list[Window]:
-    kernel = _per_axis(call, "kernel_size", kernel_size, axes, 1)
-    strides = kernel if stride is None else _per_axis(call, "stride", stride, axes, 1)
-    paddings = _per_axis(call, "padding", padding, axes, 0)
-    if any(2 * amount > span for amount, span in zip(paddings, kernel, strict=True)):
-        raise checks.invalid(f"has padding {paddings}, which is more than half of kernel_size {kernel}")
-    dilations = _per_axis(call, "dilation", dilation, axes, 1)
-    return [Window(*row) for row in zip(range(-axes, 0), kernel, strides, paddings, dilations, strict=True)]
-
-
-def _pooled(call: Call, tensor: TensorType, along: list[Window], ceil_mode: bool) -> TensorType:
-    sides = [_positions(call, tensor.shape[window.axis], window, ceil_mode=ceil_mode) for window in along]
-    return tensor.with_shape((*tensor.shape[: -len(along)], *sides))
+def _pool_windows(call: Call, kernel: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis) -> Windows:
+    kernels = _per_axis(call, "kernel_size", kernel, 1)
+    strides = kernels if stride is None else _per_axis(call, "stride", stride, 1)
+    paddings, dilations = _per_axis(call, "padding", padding, 0), _per_axis(call, "dilation", dilation, 1)
+    along = windows(_axes(call), kernels, strides, paddings, dilations)
+    checks.no_conflicts(call, pooling.conflicts(along))
+    return along
 
 
 @FAMILY.declare(Home.FUNCTIONAL, "avg_pool1d", "avg_pool2d")
@@ -104,9 +79,8 @@ def average_pool(
     ceil_mode: Flag = False,
     count_include_pad: Flag = True,
 ) -> TensorType:
-    if input.dtype is not DType.INT64:
-        checks.floating(input)
-    return _pooled(call, input, _windows(call, _axes(call, input), kernel_size, stride, padding), ceil_mode)
+    along = _pool_windows(call, kernel_size, stride, padding, 1)
+    return pooling.average_pool(checks.ports(call, input), along, ceil_mode=ceil_mode)
 
 
 @FAMILY.declare(Home.FUNCTIONAL, "max_pool1d", "max_pool2d")
@@ -119,10 +93,5 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: Flag = False,
 ) -> TensorType:
-    axes = _axes(call, input)
-    checks.numeric((input if axes > 1 else checks.floating(input)).dtype)
-    along = _windows(call, axes, kernel_size, stride, padding, dilation)
-    for window in along:
-        if window.may_skip:
-            checks.at_least(call, input.shape[window.axis], window.dilation, f"the size of axis {window.axis}")
-    return _pooled(call, input, along, ceil_mode)
+    along = _pool_windows(call, kernel_size, stride, padding, dilation)
+    return pooling.max_pool(checks.ports(call, input), along, ceil_mode=ceil_mode)
