@@ -4,7 +4,7 @@ A whole float is an integer, since some JSON writers have no other way to say on
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
@@ -15,8 +15,6 @@ MAX_FLOAT32 = 3.4028234663852886e38
 MAX_AXES = 64
 MAX_PARTS = 1024
 """Of the layers in a stack, the pieces of a split, or the clusters of a softmax."""
-
-T = TypeVar("T")
 
 
 def _whole(value: Any) -> Any:
@@ -113,11 +111,6 @@ def per_axis(
         return items[0] if len(set(items)) == 1 and items[0] is not None else items
 
     return BeforeValidator(validate)
-
-
-def spread(value: T | tuple[T, ...], axes: int) -> tuple[T, ...]:
-    """A `per_axis` value with an item for every axis."""
-    return value if isinstance(value, tuple) else (value,) * axes
 
 
 Sizes: TypeAlias = Annotated[int | tuple[int, ...], per_axis(integer(1, MAX_WINDOW))]
