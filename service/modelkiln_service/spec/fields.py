@@ -111,10 +111,12 @@ class Fields(Findings):
 
     def text(self, owner: Mapping, key: str, origin: Origin) -> str:
         value = owner.get(key)
+        if value is None:
+            return ""
         if isinstance(value, dict | list):
             self.wrong(value, origin.at(key), "text")
             return ""
-        return "" if value is None else str(value)
+        return str(value)
 
     def flag(self, owner: Mapping, key: str, origin: Origin, default: bool) -> bool:
         value = owner.get(key)

@@ -183,19 +183,13 @@ def _node(data: Any, origin: Origin, fields: Fields) -> Node:
         fields.wrong(data, origin, "a mapping", f"write {{type: {data[:60]}}}" if isinstance(data, str) else "")
         return fields.confine(Node(origin=origin), blocking)
     rare: Mapping = {}
-    if not data.keys() <= _COMMON_NODE_KEYS:
+    if not _COMMON_NODE_KEYS.issuperset(data):
         data = fields.known_keys(data, origin, "a node", NODE_KEYS, _PARAMS_HINT, _NODE_SYNONYMS)
         rare = _rare_node_fields(data, origin, fields)
     kind = fields.name(data, "type", origin)
-    node = Node(
-        id=fields.name(data, "id", origin),
-        type=kind and kind.strip(),
-        expr=fields.text(data, "expr", origin).strip() or None,
-        params=fields.values(data, "params", origin),
-        inputs=_wires(data.get("inputs"), origin, fields),
-        origin=origin,
-        **rare,
-    )
+    name, expr = fields.name(data, "id", origin), fields.text(data, "expr", origin).strip() or None
+    params, wires = fields.values(data, "params", origin), _wires(data.get("inputs"), origin, fields)
+    node = Node(name, kind and kind.strip(), expr, params, wires, origin=origin, **rare)
     check_operation(node, fields)
     if node.params and node.expr is not None and node.type is None:
         message, hint = "a formula takes no params", "it reads those of its block by name: declare them there"
@@ -258,6 +252,8 @@ def _node_init(data: Mapping, origin: Origin, fields: Fields) -> dict[str, Value
 def _wires(value: Any, node_origin: Origin, fields: Fields) -> tuple[Wire, ...] | None:
     if value is None:
         return None
+    if type(value) is str and value.strip():
+        return (Wire(value),)
     origin = node_origin.at("inputs")
     if not isinstance(value, list):
         return _wires_of(value, origin, fields)

@@ -89,7 +89,7 @@ def _flatten_one_level(graph: Graph, fields: Fields) -> Graph:
         if edge.target in blocks:
             (between if edge.source in blocks else entering[edge.target]).extend(copies(edge))
         elif edge.source in blocks:
-            leaving[edge.source].append(edge._replace(source=result_of(edge.source)))
+            leaving[edge.source].append(edge.between(result_of(edge.source), edge.target))
         else:
             edges.append(edge)
 
@@ -103,11 +103,11 @@ def _flatten_one_level(graph: Graph, fields: Fields) -> Graph:
             if path in blocks or (path in vertices and vertices[path].type != STAND_IN):
                 message = f"two nodes have the id {path} once blocks are written out"
                 raise fields.fatal(vertex.origin.at("id"), Code.DUPLICATE_ID, message, node=path)
-            vertices[path] = Vertex(path, *vertex[1:])
+            vertices[path] = Vertex(path, vertex.type, vertex.data, vertex.origin)
             if vertex.id in body.blocks:
                 nested[path] = body.blocks[vertex.id]
         inner = (edge for edge in body.edges if edge.source != body.input)
-        edges += [Edge(f"{name}/{edge.source}", f"{name}/{edge.target}", *edge[2:]) for edge in inner]
+        edges += [edge.between(f"{name}/{edge.source}", f"{name}/{edge.target}") for edge in inner]
         edges += entering[name] + leaving[name]
     return Graph(vertices, edges + between, result_of(graph.output), graph.origin, graph.input, nested)
 

@@ -7,7 +7,7 @@ and the rest is still analysed.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from modelkiln_service.diagnostics import Code, Origin, closest, suggest
 from modelkiln_service.spec.fields import UNREADABLE_NAME, Fields, Mapping
@@ -28,7 +28,8 @@ _NO_PORTS = dict.fromkeys(EDGE_KEYS)
 _BY_FOLDED_CASE = {name.casefold(): name for name in TYPES}
 
 
-class Vertex(NamedTuple):
+@dataclass(slots=True)
+class Vertex:
     id: str
     type: str
     data: Mapping
@@ -38,7 +39,8 @@ class Vertex(NamedTuple):
         return Vertex(self.id, STAND_IN, {}, self.origin)
 
 
-class Edge(NamedTuple):
+@dataclass(slots=True)
+class Edge:
     source: str
     target: str
     source_port: str | None
@@ -50,6 +52,9 @@ class Edge(NamedTuple):
     @property
     def origin(self) -> Origin:
         return self.graph_origin.at("edges", self.rank[0])
+
+    def between(self, source: str, target: str) -> Edge:
+        return Edge(source, target, self.source_port, self.target_port, self.rank, self.graph_origin)
 
 
 @dataclass(slots=True, eq=False)
@@ -111,7 +116,7 @@ class _GraphReader:
         self._knows_all_ids = bool(nodes)
         for index, node in enumerate(nodes):
             origin = Origin(source, (*path, index))
-            if type(node) is dict and node.keys() <= NODE_KEYS:
+            if type(node) is dict and NODE_KEYS.issuperset(node):
                 name, kind = node.get("id"), node.get("type")
                 if type(name) is str and type(kind) is str and kind in TYPES and name.strip() and name not in vertices:
                     vertices[name] = Vertex(name, kind, node, origin)

@@ -82,7 +82,8 @@ class _IntegerInputs:
 
     def __init__(self, blocks: Table[str, Block], lookups: frozenset[str], max_nesting: int) -> None:
         self._blocks = blocks
-        self._lookups = lookups
+        self._readers = {*lookups, *blocks, "NnModule"}
+        """The node types that may read integers."""
         self._levels_left = max_nesting
         self._found: dict[int, set[str]] = {}
 
@@ -97,7 +98,7 @@ class _IntegerInputs:
     def _trace(self, block: Block) -> set[str]:
         pending = [item.name for item in block.inputs if item.dtype in ("int64", "integer")]
         for position, node in enumerate(block.nodes):
-            if node.type in self._lookups or node.type in self._blocks or node.type == "NnModule":
+            if node.type in self._readers:
                 first_input = _input_names(block)[:1] if position == 0 and node.inputs is None else []
                 pending += self._read_as_integers(node, first_input)
         nodes = {node.id: node for node in block.nodes} if pending else {}

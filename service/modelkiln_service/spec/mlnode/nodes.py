@@ -44,12 +44,12 @@ class NodeReader:
 
     def read(self, vertex: Vertex, edges: list[Edge], definition: Block | None) -> None:
         """Appends the node, after the one for its `reduction` if it needs that."""
-        if vertex.type == STAND_IN:
-            self.nodes.append(Node(id=vertex.id, inputs=(), origin=vertex.origin))
+        kind, fields, nodes = vertex.type, self.fields, self.nodes
+        if kind == STAND_IN:
+            nodes.append(Node(id=vertex.id, inputs=(), origin=vertex.origin))
             return
-        blocking, count = self.fields.blocking, len(self.nodes)
-        kind, params = vertex.type, self._params(vertex)
-        is_plain = kind != "custom" and vertex.data.keys() <= _PLAIN_KEYS
+        blocking, count, params = fields.blocking, len(nodes), self._params(vertex)
+        is_plain = kind != "custom" and _PLAIN_KEYS.issuperset(vertex.data)
         if definition is not None:
             kind = definition.name
         elif kind in _KNOWN_PARAMS and params and not is_hugging_face(vertex):
@@ -63,12 +63,13 @@ class NodeReader:
                 if "formula" in note:
                     self.marks[vertex.id] = note["formula"]
         wires = self._wires(vertex, kind, edges, definition)
-        node = Node(id=vertex.id, type=kind, params=params, inputs=wires, origin=vertex.origin)
+        node = Node(vertex.id, kind, None, params, wires, origin=vertex.origin)  # Keywords would double its cost.
         if not is_plain:
             node = node._replace(outputs=self._port_names(vertex), share=self._share(vertex))
-        if self.fields.blocking > blocking:
-            del self.nodes[count:]
-        self.nodes.append(self.fields.confine(node, blocking))
+        if fields.blocking > blocking:
+            del nodes[count:]
+            node = fields.confine(node, blocking)
+        nodes.append(node)
 
     def read_block(self, vertex: Vertex, edge: Edge, body: Block) -> None:
         blocking = self.fields.blocking
@@ -136,7 +137,7 @@ class NodeReader:
             return (Wire(self._ref(edges[0]), edges[0].target_port if definition else None),)
         if not edges and (definition or kind in BUILDABLE):
             self._report(vertex, Code.WRONG_INPUTS, "has no edge into it", hint="add one, or remove the node")
-        operands = tuple(Wire(self._ref(edge)) for edge in edges)
+        operands = tuple([Wire(self._ref(edge)) for edge in edges])
         if kind in JOINS:
             if reduction is not None:
                 self._report(

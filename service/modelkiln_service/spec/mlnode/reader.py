@@ -18,7 +18,7 @@ from modelkiln_service.spec.mlnode.formulas import join_formulas
 from modelkiln_service.spec.mlnode.graph import STAND_IN, Graph, Vertex, read_graph, warn_of_slips
 from modelkiln_service.spec.mlnode.inputs import read_inputs
 from modelkiln_service.spec.mlnode.nodes import NodeReader, is_hugging_face
-from modelkiln_service.spec.mlnode.vocabulary import BUILDABLE, EXTENSION_KEY, PORTS, VERSION_KEY, VERSIONS
+from modelkiln_service.spec.mlnode.vocabulary import BUILDABLE, EXTENSION_KEY, PORTS, TYPES, VERSION_KEY, VERSIONS
 from modelkiln_service.spec.model import Block, Input, ModelSpec, Output, Param
 from modelkiln_service.spec.native import param_type
 
@@ -258,10 +258,10 @@ class MlnodeReader:
         if not _blocks_stand_alone(graph):
             graph = in_written_order(flatten(graph, self._fields))
         reader = NodeReader(graph, self._fields, in_layer)
-        for (node_id, edges), vertex in zip(graph.incoming().items(), graph.vertices.values(), strict=True):
-            if node_id in graph.blocks:
-                reader.read_block(vertex, edges[0], self._block(graph.blocks[node_id]))
-            elif vertex.type != "Input" and node_id != graph.input:
+        for vertex, edges in zip(graph.vertices.values(), graph.incoming().values(), strict=True):
+            if vertex.id in graph.blocks:
+                reader.read_block(vertex, edges[0], self._block(graph.blocks[vertex.id]))
+            elif vertex.type != "Input" and vertex.id != graph.input:
                 reader.read(vertex, edges, None if vertex.type in BUILDABLE else self._definition(vertex))
         nodes = reader.nodes
         return Block(
@@ -281,7 +281,7 @@ def _file_stem(file: Origin) -> str:
 
 def _misspelt_inputs(graph: Graph) -> list[Vertex]:
     """Nodes with no edge into them, whose type is a slip for Input."""
-    kinds = {vertex.type for vertex in graph.vertices.values()} - {"Input"}
+    kinds = {vertex.type for vertex in graph.vertices.values()} - TYPES
     if not (slipped := {kind for kind in kinds if closest(kind, ["Input"])}):
         return []
     fed = {graph.input, *(edge.target for edge in graph.edges)}
