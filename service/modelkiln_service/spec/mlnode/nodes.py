@@ -25,6 +25,8 @@ _PLAIN_KEYS = frozenset({"id", "type", "params"})
 _TAKE_ONE_INPUT = ONE_INPUT_TYPES | {"NnModule", "hf_model", "hf_config"}
 _KNOWN_PARAMS = {**OPS, "Identity": ()}
 """Of the types that pass over any others."""
+_PASSED_THROUGH = ONE_INPUT_TYPES - _KNOWN_PARAMS.keys()
+_NUMBERS = (int, float)
 _SUBSTITUTION = re.compile(r"\$(?:\$.*|\w+|\{(?P<formula>.*)\})", re.DOTALL)
 
 
@@ -45,6 +47,13 @@ class NodeReader:
     def read(self, vertex: Vertex, edges: list[Edge], definition: Block | None) -> None:
         """Appends the node, after the one for its `reduction` if it needs that."""
         kind, fields, nodes = vertex.type, self.fields, self.nodes
+        # The fast path, for most nodes: a torch layer with one edge and numeric params has nothing to convert.
+        if len(edges) == 1 and kind in _PASSED_THROUGH and _PLAIN_KEYS.issuperset(vertex.data):
+            params, source = vertex.data.get("params", {}), edges[0].source
+            has_ports = edges[0].source_port is not None or "outputs" in self.graph.vertices[source].data
+            if not has_ports and _is_numeric(params):
+                nodes.append(Node(vertex.id, kind, None, params, (Wire(source),), origin=vertex.origin))
+                return
         if kind == STAND_IN:
             nodes.append(Node(id=vertex.id, inputs=(), origin=vertex.origin))
             return
@@ -62,8 +71,7 @@ class NodeReader:
                 params = restore(params, note)
                 if "formula" in note:
                     self.marks[vertex.id] = note["formula"]
-        wires = self._wires(vertex, kind, edges, definition)
-        node = Node(vertex.id, kind, None, params, wires, origin=vertex.origin)  # Keywords would double its cost.
+        node = Node(vertex.id, kind, None, params, self._wires(vertex, kind, edges, definition), origin=vertex.origin)
         if not is_plain:
             node = node._replace(outputs=self._port_names(vertex), share=self._share(vertex))
         if fields.blocking > blocking:
@@ -81,13 +89,6 @@ class NodeReader:
         return tuple(name.replace(".", "_") for name in self.fields.names(vertex.data, "outputs", vertex.origin))
 
     def _params(self, vertex: Vertex) -> dict[str, Value]:
-        params = vertex.data.get("params", {})
-        if type(params) is dict:
-            for value in params.values():
-                if not isinstance(value, int) or abs(value) >= INT64_LIMIT:
-                    break
-            else:
-                return params  # Most nodes have only integers and flags, which need no further look.
         params = self.fields.values(vertex.data, "params", vertex.origin)
         # Substitution does not reach into a block, even one that has been written out in a layer.
         substitutes = self.in_layer and vertex.origin.path[:-2] == self.graph.origin.path
@@ -193,6 +194,16 @@ class NodeReader:
         origin = vertex.origin.at(*path)
         if code.severity is Severity.ERROR or self.fields.is_first(message, origin):
             self.fields.add(origin, code, f"node {vertex.id} ({vertex.type}) {message}", node=vertex.id, hint=hint)
+
+
+def _is_numeric(params: Any) -> bool:
+    """Whether the params are all flags and numbers that protobuf can carry, and none is a device or a dtype."""
+    if type(params) is not dict:
+        return False
+    for value in params.values():
+        if not isinstance(value, _NUMBERS) or abs(value) >= INT64_LIMIT:
+            return False
+    return "device" not in params and "dtype" not in params
 
 
 def _substitutions(value: Any) -> Any:

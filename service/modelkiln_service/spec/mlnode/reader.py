@@ -189,11 +189,12 @@ class MlnodeReader:
         flat = flatten(graph, self._fields)
         self._node_count += len(flat.vertices)
         self._fields.check_node_count(self._node_count, graph.origin.at("nodes"))
-        misspelt = _misspelt_inputs(flat)
+        kinds = {vertex.type for vertex in flat.vertices.values()}
+        misspelt = _misspelt_inputs(flat, kinds - TYPES)
         for vertex in misspelt:
             message, hint = f"node {vertex.id} has the unknown type {vertex.type}", "did you mean Input?"
             self._fields.add(vertex.origin.at("type"), Code.UNKNOWN_TYPE, message, node=vertex.id, hint=hint)
-        if not misspelt and not _input_vertices(flat) and any(each.type != STAND_IN for each in flat.vertices.values()):
+        if not misspelt and "Input" not in kinds and kinds - {STAND_IN}:
             hint = 'add {"id": "x", "type": "Input"}, and an edge from it'
             self._fields.add(graph.origin.at("nodes"), Code.MISSING_KEY, "no node has the type Input", hint=hint)
         if not graph.blocks:
@@ -279,10 +280,9 @@ def _file_stem(file: Origin) -> str:
     return PureWindowsPath(file.source.name).name.partition(".")[0]
 
 
-def _misspelt_inputs(graph: Graph) -> list[Vertex]:
+def _misspelt_inputs(graph: Graph, unknown_types: set[str]) -> list[Vertex]:
     """Nodes with no edge into them, whose type is a slip for Input."""
-    kinds = {vertex.type for vertex in graph.vertices.values()} - TYPES
-    if not (slipped := {kind for kind in kinds if closest(kind, ["Input"])}):
+    if not (slipped := {kind for kind in unknown_types if closest(kind, ["Input"])}):
         return []
     fed = {graph.input, *(edge.target for edge in graph.edges)}
     return [vertex for vertex in graph.vertices.values() if vertex.type in slipped and vertex.id not in fed]
