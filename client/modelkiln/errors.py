@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from modelkiln.report import Diagnostic
+    from modelkiln.diagnostics import Diagnostic
 
 
 class ModelkilnError(Exception):

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.diagnostics import Diagnostic
 from modelkiln.manifest import Manifest
-from modelkiln.report import Diagnostic
 from modelkiln.requests import CompileCall
 from modelkiln.settings import StrPath
 from modelkiln.transport.builds import Build, Builds

@@ -22,7 +22,7 @@ from modelkiln.errors import ModelkilnError
 from modelkiln.text import format_bytes, plural
 
 if TYPE_CHECKING:
-    from modelkiln.report import Diagnostic
+    from modelkiln.diagnostics import Diagnostic
     from modelkiln.result import CompileResult
 
 _CHECKPOINT = "Trained weights"

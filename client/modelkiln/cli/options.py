@@ -20,7 +20,7 @@ from modelkiln.settings import Settings
 if TYPE_CHECKING:
     from modelkiln import requests
     from modelkiln.client import Client
-    from modelkiln.report import Diagnostic
+    from modelkiln.diagnostics import Diagnostic
 
 Value = TypeVar("Value")
 

@@ -15,7 +15,7 @@ from modelkiln.errors import FileError, ModelkilnError
 from modelkiln.text import format_bytes, printable
 
 if TYPE_CHECKING:
-    from modelkiln.report import Diagnostic
+    from modelkiln.diagnostics import Diagnostic
     from modelkiln.transport.operation import Progress, ProgressCallback
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}

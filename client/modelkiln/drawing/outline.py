@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from modelkiln.report import Diagnostic, Edge, NodeInfo, Report, Size, TensorInfo
+from modelkiln.diagnostics import Diagnostic
+from modelkiln.report_data import Edge, NodeInfo, ReportData, Size, TensorInfo
 
 
 @dataclass(eq=False)
@@ -43,7 +44,7 @@ class Item:
 
 
 class Outline:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         self.report = report
         self._nodes = {node.path: node for node in report.nodes}
         self._within: dict[str, list[NodeInfo]] = defaultdict(list)

@@ -14,12 +14,13 @@ from collections import deque
 from string import Template
 from typing import Any
 
+from modelkiln.diagnostics import Diagnostic
 from modelkiln.drawing import wording
 from modelkiln.drawing.outline import Item, Outline, source_name
 from modelkiln.drawing.painting import asset, paint
 from modelkiln.drawing.panels import Panels
 from modelkiln.drawing.picture import GAP, worth_unfolding
-from modelkiln.report import Diagnostic, Report
+from modelkiln.report_data import ReportData
 from modelkiln.text import format_bytes
 
 _MAX_ITEMS = 25_000
@@ -27,7 +28,7 @@ _MAX_ITEMS = 25_000
 _MAX_VALUE_CELLS = 2000
 
 
-def to_html(report: Report) -> str:
+def to_html(report: ReportData) -> str:
     """A whole page, which needs no other file and no network."""
     script = asset("page.js")
     # With no "<" in it, nothing in the data can end its element.
@@ -42,7 +43,7 @@ def to_html(report: Report) -> str:
     )
 
 
-def to_frame(report: Report) -> str:
+def to_frame(report: ReportData) -> str:
     """The page in a sandboxed frame, for a notebook: it shares no style, name or script with what is around it."""
     return (
         f'<iframe title="{html.escape(wording.title(report))}" sandbox="allow-scripts" '
@@ -51,7 +52,7 @@ def to_frame(report: Report) -> str:
     )
 
 
-def _items(report: Report) -> list[dict[str, Any]]:
+def _items(report: ReportData) -> list[dict[str, Any]]:
     """The model, and then its items from the outside in. Each gives its parent, and a panel its boxes, by index."""
     outline = Outline(report)
     panels = Panels(outline)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 from modelkiln.drawing.outline import Item, Outline, source_name, summed
 from modelkiln.drawing.wording import TIMES, clipped, count_text, one_line, shape_text
-from modelkiln.report import Edge, TensorInfo
+from modelkiln.report_data import Edge, TensorInfo
 
 _MAX_BOXES = 48
 _SECTION_BOXES = 25

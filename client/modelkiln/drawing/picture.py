@@ -15,7 +15,7 @@ from modelkiln.drawing.layout import Point
 from modelkiln.drawing.outline import Item, Outline
 from modelkiln.drawing.painting import CELL_WIDTH, LINE_HEIGHT, Frame, asset, paint, rectangle, text
 from modelkiln.drawing.panels import Panels
-from modelkiln.report import Report
+from modelkiln.report_data import ReportData
 
 GAP = Point(40, 20)
 """Between columns, and between the panels of one."""
@@ -32,7 +32,7 @@ class _Anchor(NamedTuple):
     box: Frame
 
 
-def to_svg(report: Report) -> str:
+def to_svg(report: ReportData) -> str:
     """A picture that needs no other file, in light or dark colours as its viewer prefers."""
     outline = Outline(report)
     panels = Panels(outline)

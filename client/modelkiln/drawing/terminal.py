@@ -12,7 +12,7 @@ from rich.cells import cell_len
 
 from modelkiln.drawing.outline import Item, Outline
 from modelkiln.drawing.wording import TIMES, clipped, count_text, cut, one_line, shape_text, summary, title
-from modelkiln.report import Report
+from modelkiln.report_data import ReportData
 from modelkiln.text import format_bytes
 
 _HEADINGS = ["node", "type", "output", "params", "bytes", "MACs"]
@@ -24,7 +24,7 @@ _SQUEEZES = [(_MACS, 16), (_TYPE, 18), (_OUTPUT, 24), (_MACS, 8), (_TYPE, 9), (_
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
-def tree_lines(report: Report, *, width: int | None = None, depth: int | None = None) -> Iterator[str]:
+def tree_lines(report: ReportData, *, width: int | None = None, depth: int | None = None) -> Iterator[str]:
     """With the escape codes of colours, which `typer.echo` drops where they are unwanted."""
     items = list(_branches(Outline(report).items, None, depth))
     rows = [_HEADINGS, *(_cells(guide, item) for guide, item in items)]
@@ -84,7 +84,7 @@ def _line(row: list[str], widths: list[int]) -> str:
     return _GAP.join(cells).rstrip()
 
 
-def _signature(report: Report) -> Iterator[str]:
+def _signature(report: ReportData) -> Iterator[str]:
     rows = [
         *(("input", f"{tensor.name}: {tensor}") for tensor in report.inputs),
         *(("output", f"{tensor.name}: {tensor}") for tensor in report.outputs),

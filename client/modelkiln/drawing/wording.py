@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from modelkiln.report import Report, Size
+from modelkiln.report_data import ReportData, Size
 from modelkiln.text import format_bytes, plural, printable
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -38,11 +38,11 @@ def shape_text(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def title(report: Report) -> str:
+def title(report: ReportData) -> str:
     return one_line(report.name) or "model"
 
 
-def summary(report: Report) -> str:
+def summary(report: ReportData) -> str:
     """An invalid spec's totals would leave out whatever failed, so its errors are counted instead."""
     if not report.valid:
         return plural(len(report.errors), "error")

@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from modelkiln.diagnostics import Diagnostic
 from modelkiln.errors import ModelkilnError, ServerError
 from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors
 from modelkiln.manifest import FileInfo, Manifest
-from modelkiln.report import Diagnostic
 from modelkiln.transport.blobs import Blobs
 
 MANIFEST_NAME = "manifest.json"

@@ -1,0 +1,185 @@
+"""The data of a validation report, as immutable values: tensors, nodes, edges and totals."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from modelkiln.diagnostics import Diagnostic
+
+if TYPE_CHECKING:
+    from modelkiln.v1 import report_pb2, spec_pb2
+
+Size = int | str
+"""An integer, or a Python expression in the symbols of the model's inputs: "(H - 1) // 2 + 1"."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str
+    shape: list[Size]
+    dtype: str
+    optional: bool = False
+
+    @classmethod
+    def from_proto(cls, message: report_pb2.TensorInfo) -> Self:
+        return cls(message.name, [_size(size) for size in message.shape], message.dtype, message.optional)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Edge:
+    port: str
+    source: str
+    """The path of a node with the same parent; empty for an input of the parent, or of the model."""
+    source_port: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """One node after expansion. Its counts include everything within it."""
+
+    path: str
+    parent: str
+    kind: str
+    """One of "layer", "formula", "block", "repeat" and "unknown"."""
+    type: str
+    params: dict[str, Any]
+    inputs: list[Edge]
+    outputs: list[TensorInfo]
+    results: list[Edge]
+    """Where a block's or a repeat's outputs come from."""
+    parameter_count: int
+    weight_bytes: int
+    macs: Size
+    contracts: list[str]
+    same_as_previous: bool
+    line: int
+    doc: str
+
+    @classmethod
+    def from_proto(cls, message: report_pb2.NodeInfo) -> Self:
+        return cls(
+            path=message.path,
+            parent=message.parent,
+            kind=message.kind,
+            type=message.type,
+            params=_mapping(message.params),
+            inputs=_edges(message.inputs),
+            outputs=[TensorInfo.from_proto(output) for output in message.outputs],
+            results=_edges(message.results),
+            parameter_count=message.parameter_count,
+            weight_bytes=message.weight_bytes,
+            macs=_size(message.macs),
+            contracts=list(message.contracts),
+            same_as_previous=message.same_as_previous,
+            line=message.line,
+            doc=message.doc,
+        )
+
+
+@dataclass(frozen=True)
+class ReportData:
+    valid: bool
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    name: str = ""
+    inputs: list[TensorInfo] = field(default_factory=list)
+    outputs: list[TensorInfo] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    parameter_count: int = 0
+    weight_bytes: int = 0
+    macs: Size = 0
+    _get_graph: Callable[[], report_pb2.Report] | None = field(default=None, repr=False, compare=False)
+    frozen_parameter_count: int = 0
+    """The part of `parameter_count` that plugins make with `requires_grad=False`."""
+
+    @classmethod
+    def from_proto(cls, message: report_pb2.Report, with_nodes: Callable[[], report_pb2.Report] | None = None) -> Self:
+        """If the message was asked for without its nodes, `with_nodes` asks for it again with them."""
+        return cls(
+            valid=message.valid,
+            diagnostics=[Diagnostic.from_proto(diagnostic) for diagnostic in message.diagnostics],
+            name=message.name,
+            inputs=[TensorInfo.from_proto(tensor) for tensor in message.inputs],
+            outputs=[TensorInfo.from_proto(tensor) for tensor in message.outputs],
+            constraints=list(message.constraints),
+            parameter_count=message.parameter_count,
+            weight_bytes=message.weight_bytes,
+            macs=_size(message.macs),
+            frozen_parameter_count=message.frozen_parameter_count,
+            _get_graph=with_nodes or (lambda: message),
+        )
+
+    @property
+    def nodes(self) -> list[NodeInfo]:
+        """Every node in running order, each block before its contents. The first access may call the server."""
+        return self._graph[0]
+
+    @property
+    def results(self) -> list[Edge]:
+        """Where the model's outputs come from. They are fetched with the nodes."""
+        return self._graph[1]
+
+    @cached_property
+    def _graph(self) -> tuple[list[NodeInfo], list[Edge]]:
+        if self._get_graph is None:
+            return [], []
+        message = self._get_graph()
+        return [NodeInfo.from_proto(node) for node in message.nodes], _edges(message.results)
+
+    @property
+    def errors(self) -> list[Diagnostic]:
+        return [diagnostic for diagnostic in self.diagnostics if diagnostic.is_error]
+
+    @property
+    def warnings(self) -> list[Diagnostic]:
+        return [diagnostic for diagnostic in self.diagnostics if diagnostic.severity == "warning"]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON, nodes included."""
+        names = [each.name for each in dataclasses.fields(self) if not each.name.startswith("_")]
+        return {name: _plain(getattr(self, name)) for name in [*names, "nodes", "results"]}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy takes the nodes along, since it cannot take the connection that would fetch them.
+        return vars(self) | {"_graph": self._graph, "_get_graph": None}
+
+
+def _plain(value: Any) -> Any:
+    """As `dataclasses.asdict`, without the deep copies that make it slow for thousands of nodes."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Diagnostic | TensorInfo | Edge | NodeInfo):
+        return {name: _plain(getattr(value, name)) for name in value.__slots__}
+    return value
+
+
+def _size(message: report_pb2.Size) -> Size:
+    if not (expression := message.expression):
+        return message.value
+    return int(expression) if expression.isdecimal() else expression
+
+
+def _edges(messages: Iterable[report_pb2.Edge]) -> list[Edge]:
+    return [Edge(edge.port, edge.source, edge.source_port) for edge in messages]
+
+
+def _mapping(entries: Iterable[spec_pb2.NamedValue]) -> dict[str, Any]:
+    return {entry.name: _value(entry.value) for entry in entries}
+
+
+def _value(message: spec_pb2.Value) -> Any:
+    match message.WhichOneof("kind"):
+        case None:
+            return None
+        case "list_value":
+            return [_value(item) for item in message.list_value.items]
+        case "map_value":
+            return _mapping(message.map_value.entries)
+        case kind:
+            return getattr(message, kind)
