@@ -111,7 +111,7 @@ def test_load_torchscript_gives_the_model_on_the_device_asked_for(tmp_path):
 
 
 def test_load_torchscript_names_the_file_that_it_cannot_load(tmp_path):
-    with pytest.raises(FileError, match=r"cannot read .*absent.pt: No such file or directory"):
+    with pytest.raises(FileError, match=r"cannot read .*absent.pt: no such file or directory"):
         load_torchscript(tmp_path / "absent.pt")
     torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pt")
     with pytest.raises(LoadError, match=r"cannot load .*weights.pt as TorchScript: "):

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from modelkiln.result import CompileResult as CompileResult
     from modelkiln.result import Conversion as Conversion
     from modelkiln.torchscript import load_torchscript as load_torchscript
-    from modelkiln.transport.operation import Progress as Progress
+    from modelkiln.transport.call_context import Progress as Progress
 
 _NAMES = {
     "aio": ["AsyncClient"],
@@ -70,7 +70,7 @@ _NAMES = {
     "requests": ["Document"],
     "result": ["CompileResult", "Conversion"],
     "torchscript": ["load_torchscript"],
-    "transport.operation": ["Progress"],
+    "transport.call_context": ["Progress"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

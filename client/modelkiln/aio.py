@@ -1,7 +1,7 @@
-"""The client for asyncio, as in a sweep that keeps many requests in flight.
+"""AsyncClient: the client for asyncio, for programs such as sweeps that keep many requests in flight.
 
-It has no logic of its own. Each method runs `Client`'s in a thread, where hashing, writing files and making modules
-would have to go in any case. Cancelling the task cancels the call, so the server stops a build that nobody wants.
+Each method runs `Client`'s in a thread, which hashing, writing files and constructing modules would need in any
+case. Cancelling the task cancels the call, so the server stops a build that nobody wants.
 """
 
 from __future__ import annotations
@@ -18,20 +18,20 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from modelkiln.client import Client
 from modelkiln.result import CompileResult
 from modelkiln.settings import StrPath
-from modelkiln.transport.operation import CANCELLATION, Cancellation, ProgressCallback
+from modelkiln.transport.call_context import CANCELLATION, Cancellation, ProgressCallback
 
 Arguments = ParamSpec("Arguments")
 Outcome = TypeVar("Outcome")
 
 
-def _twin(
+def _async_method(
     method: Callable[Concatenate[Client, Arguments], Outcome],
 ) -> Callable[Concatenate[AsyncClient, Arguments], Coroutine[Any, Any, Outcome]]:
     @functools.wraps(method, assigned=("__name__", "__doc__"))
-    async def twin(self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
+    async def call(self: AsyncClient, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Outcome:
         return await self._in_thread(lambda: method(self._client, *args, **kwargs))
 
-    return twin
+    return call
 
 
 class AsyncClient:
@@ -41,16 +41,16 @@ class AsyncClient:
         self._threads = ThreadPoolExecutor(concurrency, thread_name_prefix="modelkiln")
         self._client = Client(server, **settings)
 
-    validate = _twin(Client.validate)
-    compile = _twin(Client.compile)
-    load = _twin(Client.load)
-    fill = _twin(Client.fill)
-    read_tensors = _twin(Client.read_tensors)
-    convert = _twin(Client.convert)
-    list_components = _twin(Client.list_components)
-    get_component = _twin(Client.get_component)
-    server_info = _twin(Client.server_info)
-    close = _twin(Client.close)
+    validate = _async_method(Client.validate)
+    compile = _async_method(Client.compile)
+    load = _async_method(Client.load)
+    fill = _async_method(Client.fill)
+    read_tensors = _async_method(Client.read_tensors)
+    convert = _async_method(Client.convert)
+    list_components = _async_method(Client.list_components)
+    get_component = _async_method(Client.get_component)
+    server_info = _async_method(Client.server_info)
+    close = _async_method(Client.close)
 
     async def save(
         self,

@@ -1,4 +1,4 @@
-"""The client: every call that a server offers, with deadlines, retries and checks built in."""
+"""Client: a method for each of the server's calls, with deadlines, retries and integrity checks."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from modelkiln.requests import (
     SourceOptions,
     Spec,
     as_text,
-    compile_order,
+    compile_call,
     is_digest,
     model_source,
-    pinned_order,
+    pinned_call,
     validate_request,
 )
 from modelkiln.result import CompileResult, Conversion
 from modelkiln.settings import Settings, StrPath
-from modelkiln.transport.builds import Builds
+from modelkiln.transport.builds import BuildFetcher
+from modelkiln.transport.call_context import CallContext, ProgressCallback
 from modelkiln.transport.connection import Connection
-from modelkiln.transport.operation import Operation, ProgressCallback
 from modelkiln.v1 import compiler_pb2, report_pb2
 
 if TYPE_CHECKING:
@@ -94,14 +94,14 @@ class Client:
         """Checks a model. An invalid spec is not an error: the report says what is wrong with it.
 
         With `sizes`, such as {"B": 8}, the constraints are checked and shapes come back in integers.
-        `nodes=True` fetches `report.nodes` in this call, and not when they are first looked at.
+        `nodes=True` fetches `report.nodes` in this call, and not when they are first accessed.
         """
         request = validate_request(model_source(spec, **options), sizes, dtype, nodes)
 
         def ask(include_nodes: bool) -> report_pb2.Report:
             request.include_nodes = include_nodes
-            with self._operation(timeout) as operation:
-                return operation.call(lambda stub: stub.Validate, request).report
+            with self._context(timeout) as context:
+                return context.call(lambda stub: stub.Validate, request).report
 
         return Report.from_proto(ask(nodes), None if nodes else lambda: ask(True))
 
@@ -121,11 +121,11 @@ class Client:
         is fetched, and `result.save()` gets the files. A manifest or its digest, as `spec`, means exactly that build.
         If only some formats can be built, `result.failures` says why.
         """
-        order = compile_order(spec, formats, options)
+        call = compile_call(spec, formats, options)
         with self._builds(timeout, progress) as builds:
-            build = builds.use(order, lambda build: build) if output is None else builds.save(order, Path(output))
+            build = builds.use(call, lambda build: build) if output is None else builds.save(call, Path(output))
         self._last_manifest = build.manifest
-        return CompileResult(build, order, self._builds)
+        return CompileResult(build, call, self._builds)
 
     def load(
         self,
@@ -196,8 +196,8 @@ class Client:
         return Conversion(reply.document.content.decode(), list(map(Diagnostic.from_proto, reply.diagnostics)))
 
     def _convert(self, request: compiler_pb2.ConvertRequest, timeout: float | None) -> compiler_pb2.ConvertResponse:
-        with self._operation(timeout) as operation:
-            reply: compiler_pb2.ConvertResponse = operation.call(lambda stub: stub.Convert, request)
+        with self._context(timeout) as context:
+            reply: compiler_pb2.ConvertResponse = context.call(lambda stub: stub.Convert, request)
         if not reply.HasField("document"):
             diagnostics = list(map(Diagnostic.from_proto, reply.diagnostics))
             raise InvalidSpecError(f"the spec cannot be written as {request.notation}", diagnostics)
@@ -206,19 +206,19 @@ class Client:
     def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
         """What a node's type may name, and the presets; or only what can fill a slot of one role."""
         request = compiler_pb2.ListComponentsRequest(role=as_text(role or ""))
-        with self._operation(timeout) as operation:
-            return Registry.from_proto(operation.call(lambda stub: stub.ListComponents, request))
+        with self._context(timeout) as context:
+            return Registry.from_proto(context.call(lambda stub: stub.ListComponents, request))
 
     def get_component(self, name: str, *, timeout: float | None = None) -> ComponentInfo:
         """By "name", "role/name" or "name@version", with the JSON Schema of its params."""
         request = compiler_pb2.GetComponentRequest(name=as_text(name))
-        with self._operation(timeout) as operation:
-            return ComponentInfo.from_proto(operation.call(lambda stub: stub.GetComponent, request).component)
+        with self._context(timeout) as context:
+            return ComponentInfo.from_proto(context.call(lambda stub: stub.GetComponent, request).component)
 
     def server_info(self, *, timeout: float | None = None) -> ServerInfo:
         request = compiler_pb2.GetServerInfoRequest()
-        with self._operation(timeout) as operation:
-            return ServerInfo.from_proto(operation.call(lambda stub: stub.GetServerInfo, request))
+        with self._context(timeout) as context:
+            return ServerInfo.from_proto(context.call(lambda stub: stub.GetServerInfo, request))
 
     def close(self) -> None:
         """Closes the channel, and stops a private server. Results stay usable, by connecting again."""
@@ -238,20 +238,20 @@ class Client:
         return partial(type(self), **asdict(self._connection.settings), **asdict(self._private)), ()
 
     @contextmanager
-    def _operation(self, timeout: float | None, progress: ProgressCallback | None = None) -> Iterator[Operation]:
+    def _context(self, timeout: float | None, progress: ProgressCallback | None = None) -> Iterator[CallContext]:
         with self._connection.in_use():
-            yield Operation(self._connection, timeout, progress)
+            yield CallContext(self._connection, timeout, progress)
 
     @contextmanager
-    def _builds(self, timeout: float | None, progress: ProgressCallback | None) -> Iterator[Builds]:
-        with self._operation(timeout, progress) as operation:
-            yield Builds(operation)
+    def _builds(self, timeout: float | None, progress: ProgressCallback | None) -> Iterator[BuildFetcher]:
+        with self._context(timeout, progress) as context:
+            yield BuildFetcher(context)
 
-    def _pinned(self, builds: Builds, manifest: Manifest | str) -> Manifest:
-        """A rank names one digest to `load` and then to `fill`, and what a digest names never changes."""
+    def _pinned(self, builds: BuildFetcher, manifest: Manifest | str) -> Manifest:
+        """Memoises the last manifest, since a rank passes one digest to `load` and then to `fill`."""
         if isinstance(manifest, Manifest):
             return manifest
         known = self._last_manifest
         if known is None or known.digest != manifest:
-            known = self._last_manifest = builds.compile(pinned_order(manifest)).manifest
+            known = self._last_manifest = builds.compile(pinned_call(manifest)).manifest
         return known

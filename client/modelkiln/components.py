@@ -1,4 +1,4 @@
-"""What a server says about itself, and about the layers that it knows."""
+"""Registry and server information: the replies of ListComponents, GetComponent and GetServerInfo."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class LibraryInfo:
     name: str
     fingerprint: str
     error: str
-    """Why it was set aside; empty if it works."""
+    """Why it was disabled; empty if it works."""
     component_count: int
 
 

@@ -17,8 +17,8 @@ def digest_of(content: bytes) -> str:
 class Hasher:
     """Hashes a stream on a thread of its own, since that costs as much as receiving and writing it together.
 
-    Only a few chunks wait for the thread, whatever the size of the stream. An executor would do, but that it takes no
-    work once the main thread has ended, which a download may outlast.
+    Only a few chunks wait for the thread, whatever the size of the stream. It uses no executor, which refuses
+    work after the main thread has ended, while a download may still be running.
     """
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Hasher:
         self._chunks.put(data)
 
     def digest(self) -> str:
-        """Of all the bytes so far. More may follow."""
+        """The digest of the bytes so far. More may follow."""
         self.close()
         return f"sha256:{self._hash.hexdigest()}"
 

@@ -1,4 +1,4 @@
-"""Everything that the client raises, by what the caller can do about it."""
+"""The client's exceptions, divided by what the caller can do about them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Local files: read with clear errors, and written so that they appear whole or not at all."""
+"""Local file access: reads with clear errors, and atomic writes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Inputs = Mapping[Path, str]
 """The files that a call reads, and what each is to it: "spec", "checkpoint"."""
 
 CHUNK_BYTES = 1 << 20
-_MAX_READ_BYTES = 256 << 20  # Far past any spec. A checkpoint given in place of one must not fill memory.
+_MAX_READ_BYTES = 256 << 20  # Far above any spec's size. A checkpoint given in place of one must not fill memory.
 
 
 @contextmanager
@@ -60,23 +60,23 @@ def check_not_an_input(output: Path, inputs: Inputs) -> None:
     for path, role in inputs.items():
         try:
             is_same = output.is_file() and output.samefile(path)
-        except OSError:  # Whoever reads or writes it says what is wrong.
+        except OSError:  # The later read or write reports the problem.
             continue
         if is_same:
             raise FileError(f"cannot write {output}: it is the {role} {path}\n  hint: choose another output")
 
 
 def digest_of_file(path: Path) -> str:
-    """For a file that is to be read again, as a pipe cannot be."""
+    """Refuses a pipe, since the caller will read the file again."""
     with file_errors("read", path):
         if not stat.S_ISREG(mode := path.stat().st_mode):
             raise OSError("it is a folder" if stat.S_ISDIR(mode) else "it is read twice, so it must be a regular file")
-    with file_errors("read", path), path.open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+        with path.open("rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
 class PartialFile:
-    """A file on its way to `path`, under a hidden name until it is published."""
+    """A file being written under a hidden name, which `publish` renames to `path`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -105,7 +105,7 @@ class PartialFile:
             self._file.truncate()
 
     def finish(self) -> None:
-        """Every failure to write has been raised by the time this returns."""
+        """Flushes and closes the file, so that any write error is raised here."""
         with file_errors("write", self.path):
             self._file.close()
 

@@ -1,4 +1,4 @@
-"""The record of one build, read from the very bytes that its digest names."""
+"""Manifest: the record of one build, parsed from the exact bytes that its digest covers."""
 
 from __future__ import annotations
 
@@ -135,6 +135,6 @@ def _nested_fields(data: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _record(kind: type[Record], data: Mapping[str, Any], **converted: Any) -> Record:
-    """Keys that a newer server has added are passed over."""
+    """Keys that a newer server has added are ignored."""
     known = {each.name: data[each.name] for each in dataclasses.fields(kind) if each.name in data}  # type: ignore[arg-type]
     return kind(**known | converted)

@@ -1,4 +1,4 @@
-"""For the authors of layers that need real code. It imports pydantic, and nothing of the service.
+"""The plugin API, for layers written in Python. It imports pydantic, and nothing of the service.
 
     @layer("scaled_relu", version="1", role="activation")
     class ScaledRelu(LayerDefinition):
@@ -66,7 +66,7 @@ OutputShape: TypeAlias = Literal["unchanged"] | Shape | Callable[..., Sequence[A
 
 @dataclass(frozen=True, slots=True)
 class BuildContext:
-    """Where a layer stands in a model. The mappings are by port, in order, and hold the wired ports only."""
+    """The inputs that a layer is built for. The mappings are by port, in order, and hold the wired ports only."""
 
     input_shapes: Mapping[str, tuple[int | None, ...]]
     """The batch axis is included. A size that varies from call to call is None."""
@@ -97,7 +97,7 @@ class LayerDefinition(BaseModel):
 
     @abstractmethod
     def build(self, context: BuildContext) -> torch.nn.Module:
-        """A new module, in float32. It is cast to the model's dtype afterwards, but for tensors that need their own."""
+        """A new module, in float32. It is then cast to the model's dtype, except tensors that need their own."""
 
     def to_component(self) -> tuple[str, dict[str, Any]]:
         """The type and the params of a node that is this layer."""
@@ -110,7 +110,7 @@ class LayerDefinition(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
-    """What `layer` was told. A server reads it; authors have no need to."""
+    """The arguments of `@layer`, for the server to read."""
 
     name: str
     version: str

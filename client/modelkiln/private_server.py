@@ -1,4 +1,4 @@
-"""A server for one process's own use.
+"""The private server: a child process that a client starts when no server is named.
 
 It lives as long as a pipe to its stdin stays open. The kernel closes that pipe however the owner ends, kill -9
 included, so the only care needed is that no forked child keeps a copy of it.
@@ -82,7 +82,7 @@ class PrivateServer:
         return self._process.address()
 
     def log_tail(self) -> str:
-        """Its last lines, indented to follow a message. Nobody else can read them."""
+        """The last lines of its log, which is private to this process, indented to follow a message."""
         return self._process.log_tail()
 
     def stop(self) -> None:

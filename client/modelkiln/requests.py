@@ -1,4 +1,4 @@
-"""A caller's arguments, as the protocol's messages."""
+"""Request building: a caller's arguments, checked and converted to protobuf messages."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class CompileCall:
 
 
 def source_files(spec: Spec, libraries: Iterable[Library]) -> dict[Path, str]:
-    """Those of a spec and its libraries that may name files, as `Inputs`."""
+    """The files that a spec and its libraries may name, each with its role."""
     named = [*((library, "library") for library in libraries), (spec, "spec")]
     return {Path(each).absolute(): role for each, role in named if isinstance(each, str | os.PathLike)}
 
@@ -108,20 +108,20 @@ def is_digest(spec: object) -> TypeGuard[str]:
     return isinstance(spec, str) and spec.startswith("sha256:")
 
 
-def pinned_order(manifest_digest: str, formats: Iterable[str] | None = None) -> CompileCall:
+def pinned_call(manifest_digest: str, formats: Iterable[str] | None = None) -> CompileCall:
     if not isinstance(manifest_digest, str) or not DIGEST.fullmatch(manifest_digest):
         raise InvalidRequestError(f"expected a manifest or its digest, not {manifest_digest!r}")
     return CompileCall(compiler_pb2.CompileRequest(manifest_digest=manifest_digest, formats=formats))
 
 
-def compile_order(spec: Spec | Manifest, formats: Iterable[str] | None, options: BuildOptions) -> CompileCall:
+def compile_call(spec: Spec | Manifest, formats: Iterable[str] | None, options: BuildOptions) -> CompileCall:
     if unknown := options.keys() - BuildOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     formats = [formats] if isinstance(formats, str) else formats
     if isinstance(spec, Manifest) or is_digest(spec):
         if given := [name for name, value in options.items() if value or name == "seed"]:
             raise InvalidRequestError(f"a manifest fixes the whole build, so {given[0]} cannot be given with it")
-        return pinned_order(spec.digest if isinstance(spec, Manifest) else spec, formats)
+        return pinned_call(spec.digest if isinstance(spec, Manifest) else spec, formats)
     libraries = _listed(options.get("libraries"))
     source, inputs = model_source(spec, options.get("overrides"), libraries), source_files(spec, libraries)
     request = compiler_pb2.CompileRequest(source=source, formats=formats)

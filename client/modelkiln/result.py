@@ -1,4 +1,4 @@
-"""What `compile` and `convert` return."""
+"""CompileResult and Conversion, the results of `compile` and `convert`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from modelkiln.diagnostics import Diagnostic
 from modelkiln.manifest import Manifest
 from modelkiln.requests import CompileCall
 from modelkiln.settings import StrPath
-from modelkiln.transport.builds import Build, Builds
-from modelkiln.transport.operation import ProgressCallback
+from modelkiln.transport.builds import BuildFetcher, BuildInfo
+from modelkiln.transport.call_context import ProgressCallback
 
 
 class CompileResult:
@@ -20,11 +20,11 @@ class CompileResult:
 
     def __init__(
         self,
-        build: Build,
+        build: BuildInfo,
         order: CompileCall,
-        begin: Callable[[float | None, ProgressCallback | None], AbstractContextManager[Builds]],
+        begin: Callable[[float | None, ProgressCallback | None], AbstractContextManager[BuildFetcher]],
     ) -> None:
-        self._build, self._order, self._begin = build, order, begin
+        self._build, self._call, self._begin = build, order, begin
 
     @property
     def manifest(self) -> Manifest:
@@ -43,7 +43,7 @@ class CompileResult:
     @property
     def warnings(self) -> list[Diagnostic]:
         """About the spec, and about the files."""
-        return list(dict.fromkeys([*self._build.remarks, *self.manifest.warnings]))
+        return list(dict.fromkeys([*self._build.diagnostics, *self.manifest.warnings]))
 
     @property
     def paths(self) -> list[Path]:
@@ -58,7 +58,7 @@ class CompileResult:
         If the server has lost a file since, it is built again, and `manifest` then describes the new build.
         """
         with self._begin(timeout, progress) as builds:
-            self._build = builds.save(self._order, Path(directory), self._build)
+            self._build = builds.save(self._call, Path(directory), self._build)
         return self.paths
 
     def __repr__(self) -> str:

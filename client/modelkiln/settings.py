@@ -1,4 +1,4 @@
-"""How to reach a server. Each setting that the caller leaves out comes from its MODELKILN_* variable."""
+"""Client settings: address, token, TLS, timeout and retries. Each defaults to its MODELKILN_* variable."""
 
 from __future__ import annotations
 

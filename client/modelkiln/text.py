@@ -1,4 +1,4 @@
-"""Small pieces of text for people to read."""
+"""Text formatting: control characters, byte counts and plurals."""
 
 
 def printable(text: str) -> str:

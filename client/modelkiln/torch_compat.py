@@ -68,14 +68,14 @@ PLACES = {
 COMPILED_MODULE = "_orig_mod"
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
 
-_LENDING = threading.RLock()
+_PATCH_LOCK = threading.RLock()
 
 
 @contextmanager
 def jit_script_exported() -> Iterator[None]:
-    """Puts `torch.jit.script` back while a plugin is imported: PyTorch Geometric calls it then, and so do others."""
+    """Restores `torch.jit.script` while a plugin is imported: PyTorch Geometric calls it then, and so do others."""
     public = vars(resolve_name("torch.jit:"))
-    with _LENDING:
+    with _PATCH_LOCK:
         was_exported = "script" in public
         public.setdefault("script", resolve_name(PLACES["script"]))
         try:
@@ -86,7 +86,7 @@ def jit_script_exported() -> Iterator[None]:
 
 
 def forget_input_guards(program: ExportedProgram) -> None:
-    """Takes out the checks of sizes that `program.module()` would make for each of torch.export's assumptions."""
+    """Removes the size guards that `program.module()` would make for each of torch.export's assumptions."""
     program._guards_code = []
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln import torch_compat
-from modelkiln.errors import FileError, LoadError
+from modelkiln.errors import LoadError
+from modelkiln.files import file_errors
 
 if TYPE_CHECKING:
     import torch
@@ -25,13 +26,11 @@ def load_torchscript(
         import torch
     except ModuleNotFoundError:
         raise LoadError("loading a TorchScript file needs PyTorch, which is not installed") from None
-    try:
+    with file_errors("read", Path(path)):
         Path(path).open("rb").close()
-    except OSError as error:
-        raise FileError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "`torch.jit.load`")
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            warnings.simplefilter("ignore", FutureWarning)
             module: torch.jit.ScriptModule = torch_compat.load(path, map_location)
     except RuntimeError as error:
         reason = str(error).strip().partition("\n")[0]

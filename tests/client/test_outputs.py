@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from modelkiln import AsyncClient, Client, FileError
 from modelkiln.files import write_file
-from modelkiln.transport.folder import FILE_NAMES
+from modelkiln.transport.output_folder import FILE_NAMES
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.server.config.settings import SettingsError, read_settings
 from tests.client.helpers import EXAMPLES, MISH, chain, closed_port, run

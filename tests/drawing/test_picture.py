@@ -7,8 +7,8 @@ import pytest
 from modelkiln import Document
 from modelkiln.drawing import layout, page, to_html, to_svg
 from modelkiln.drawing.outline import Outline
-from modelkiln.drawing.painting import paint
 from modelkiln.drawing.panels import Panels
+from modelkiln.drawing.svg import render_panel
 from modelkiln.errors import LoadError
 from tests.drawing.specs import BROKEN, MARKUP, linear, model, with_markup
 from tests.support import EXAMPLES, ROOT
@@ -48,7 +48,7 @@ def test_every_level_of_a_block_that_contains_itself_is_unfolded(kiln):
 def test_boxes_stay_apart_and_within_their_panel(kiln, spec):
     panels = Panels(Outline(kiln.validate(spec)))
     for item in [None, *(item for top in panels.top for item in top.walk() if item.children)]:
-        _, size, frames = paint(panels.of(item))
+        _, size, frames = render_panel(panels.of(item))
         assert all(0 < a.x < size.x - a.width and 0 < a.y < size.y - a.height for a in frames.values())
         for a, b in itertools.combinations(frames.values(), 2):
             assert a.x + a.width < b.x or b.x + b.width < a.x or a.y + a.height < b.y or b.y + b.height < a.y

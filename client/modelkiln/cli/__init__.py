@@ -1,6 +1,6 @@
 """The `modelkiln` command. Results go to stdout; progress, warnings and failures go to stderr.
 
-Every module here imports gRPC, protobuf and rich only within a command, once a private server is on its way.
+Every module here imports gRPC, protobuf and rich only within a command, after a private server has been started.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ def _print_version(wanted: bool) -> None:
 def _common_options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Has no work of its own."""
+    """Declares the options that come before a command."""
 
 
 def main() -> None:

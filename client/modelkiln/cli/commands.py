@@ -1,4 +1,4 @@
-"""typer's commands, without the Python types and validator jargon that it would show to the user."""
+"""Subclasses of typer's commands that keep Python types and validator jargon out of help and errors."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`modelkiln compile`."""
+"""`modelkiln compile`: builds a model and writes its files."""
 
 from dataclasses import asdict
 from enum import StrEnum
@@ -11,7 +11,7 @@ from modelkiln.cli.options import (
     DtypeOption,
     JsonOption,
     ServerOptions,
-    SourceOptions,
+    SpecOptions,
     folder_error,
     only_one,
     parse_pairs,
@@ -46,7 +46,7 @@ def compile_spec(
         str,
         typer.Argument(metavar="SPEC", help="A file, - for standard input, a preset's name, or a manifest's digest."),
     ],
-    source: SourceOptions,
+    source: SpecOptions,
     server: ServerOptions,
     formats: Annotated[
         list[Format] | None,

@@ -1,4 +1,4 @@
-"""`modelkiln convert`."""
+"""`modelkiln convert`: writes a spec in another notation."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.cli.options import ServerOptions, SourceOptions, SpecArgument, folder_error, only_one, read_spec
+from modelkiln.cli.options import ServerOptions, SpecArgument, SpecOptions, folder_error, only_one, read_spec
 from modelkiln.cli.output import print_diagnostics, write
 from modelkiln.errors import ModelkilnError
 
@@ -19,7 +19,7 @@ class Notation(StrEnum):
 
 def convert(
     spec: SpecArgument,
-    source: SourceOptions,
+    source: SpecOptions,
     server: ServerOptions,
     to: Annotated[
         Notation | None,

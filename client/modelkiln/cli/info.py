@@ -1,4 +1,4 @@
-"""`modelkiln info`: what a server can build, and with what."""
+"""`modelkiln info`: a server's versions, formats and limits."""
 
 from dataclasses import asdict
 

@@ -89,7 +89,7 @@ class ServerOptions:
 
 
 @dataclass(frozen=True)
-class SourceOptions:
+class SpecOptions:
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a param, or a node's: depth=4, head.out_features=10."),
@@ -135,7 +135,7 @@ def folder_error(argument: str, diagnostics: Iterable["Diagnostic"]) -> FileErro
 
 
 def only_one(option: str, values: list[Value] | None, hint: str) -> Value | None:
-    """For an option that holds data. typer would keep the last of several, and drop the others without a word."""
+    """For an option that holds data. typer would keep the last of several, and silently drop the others."""
     if not values:
         return None
     first, *others = dict.fromkeys(values)
@@ -145,7 +145,7 @@ def only_one(option: str, values: list[Value] | None, hint: str) -> Value | None
 
 
 def parse_pairs(option: str, form: str, texts: Iterable[str] | None, *, may_be_blank: bool = False) -> dict[str, str]:
-    """The last of those with the same key counts, in its own place: overrides are applied in order.
+    """The last of those with the same key counts, and keeps its position: overrides are applied in order.
 
     `may_be_blank` allows an empty key.
     """

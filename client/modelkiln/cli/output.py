@@ -1,4 +1,4 @@
-"""Printing for people. Text from a spec or a server is shown as text: it cannot move the cursor or change colours."""
+"""Terminal output. Control characters from a spec or a server are escaped, so they cannot steer the terminal."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from modelkiln.text import format_bytes, printable
 
 if TYPE_CHECKING:
     from modelkiln.diagnostics import Diagnostic
-    from modelkiln.transport.operation import Progress, ProgressCallback
+    from modelkiln.transport.call_context import Progress, ProgressCallback
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _READER_LEFT = 141

@@ -1,4 +1,4 @@
-"""Commands that belong to the service. This process becomes the service's, which defines their flags and help."""
+"""`modelkiln serve` and `modelkiln library`. Each execs the service's own command, which parses the flags."""
 
 import os
 from typing import Any
@@ -15,13 +15,13 @@ PASS_THROUGH: dict[str, Any] = {
 
 def serve(context: typer.Context) -> None:
     """Run a server."""
-    _become(service_command("server", *context.args))
+    _exec(service_command("server", *context.args))
 
 
 def library(context: typer.Context) -> None:
     """Add, remove or list the plugin libraries of servers on this machine."""
-    _become(service_command("registry", *context.args))
+    _exec(service_command("registry", *context.args))
 
 
-def _become(command: list[str]) -> None:
+def _exec(command: list[str]) -> None:
     os.execv(command[0], command)

@@ -1,4 +1,4 @@
-"""`modelkiln show`."""
+"""`modelkiln show`: prints a model's tree, or draws its graph."""
 
 import shutil
 import sys
@@ -11,8 +11,8 @@ from modelkiln.cli.options import (
     DtypeOption,
     ServerOptions,
     SizeOption,
-    SourceOptions,
     SpecArgument,
+    SpecOptions,
     only_one,
     parse_sizes,
     read_spec,
@@ -26,7 +26,7 @@ _SUFFIXES = (".html", ".htm", ".svg")
 
 def show(
     spec: SpecArgument,
-    source: SourceOptions,
+    source: SpecOptions,
     server: ServerOptions,
     outputs: Annotated[
         list[Path] | None,

@@ -1,4 +1,4 @@
-"""`modelkiln validate`."""
+"""`modelkiln validate`: checks specs and prints their diagnostics."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from modelkiln.cli.options import (
     JsonOption,
     ServerOptions,
     SizeOption,
-    SourceOptions,
+    SpecOptions,
     folder_error,
     parse_sizes,
     read_spec,
@@ -23,7 +23,7 @@ from modelkiln.text import format_bytes, plural
 
 def validate(
     specs: Annotated[list[str], typer.Argument(metavar="SPEC", help=SPEC_HELP, show_default=False)],
-    source: SourceOptions,
+    source: SpecOptions,
     server: ServerOptions,
     size: SizeOption = None,
     dtype: DtypeOption = None,

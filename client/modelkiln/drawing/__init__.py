@@ -3,7 +3,7 @@
 Each block is a panel of its own, which unfolds beside the box that stands for it. So a panel is laid out once, and
 the picture and the page show the very same panels:
 
-    outline -> panels -> layout -> painting -> picture, page
+    outline -> panels -> layout -> svg -> picture, page
 """
 
 from modelkiln.drawing.page import to_frame, to_html

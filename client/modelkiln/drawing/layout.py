@@ -1,4 +1,4 @@
-"""Places boxes and routes wires with Graphviz's `dot`, which pygraphviz's wheels carry as a library.
+"""Graph layout: places boxes and routes wires with Graphviz's `dot`, which pygraphviz's wheels include.
 
 Graphviz is told sizes and numbers only. So it needs no fonts, never meets a user's text, and equal shapes of graph
 are laid out once.
@@ -33,7 +33,7 @@ class Point(NamedTuple):
     y: float
 
 
-class Link(NamedTuple):
+class LayoutEdge(NamedTuple):
     source: int
     target: int
     label_width: int
@@ -46,7 +46,7 @@ class Route(NamedTuple):
     """The label's centre."""
 
 
-class Layout(NamedTuple):
+class GraphLayout(NamedTuple):
     size: Point
     centres: dict[int, Point]
     routes: dict[tuple[int, int], Route]
@@ -54,9 +54,9 @@ class Layout(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def lay_out(sizes: tuple[Point, ...], links: tuple[Link, ...]) -> Layout:
+def lay_out(sizes: tuple[Point, ...], links: tuple[LayoutEdge, ...]) -> GraphLayout:
     """In pixels from the top left. Links come in their targets' running order, and no two join the same boxes."""
-    passed = _untangled(links)
+    passed = _edges_to_draw(links)
     settings = _SETTINGS + _ROUGH_SETTINGS * (sum(passed.values()) > _MAX_SMOOTH_RANKS)
     nodes = (
         f"{index} [width={size.x / _POINTS_PER_INCH:.4f}, height={size.y / _POINTS_PER_INCH:.4f}];"
@@ -70,10 +70,10 @@ def lay_out(sizes: tuple[Point, ...], links: tuple[Link, ...]) -> Layout:
     return _read_plain(_run_dot("\n".join(["digraph {", settings, *nodes, *edges, "}"])))
 
 
-def _untangled(links: tuple[Link, ...]) -> dict[Link, int]:
+def _edges_to_draw(links: tuple[LayoutEdge, ...]) -> dict[LayoutEdge, int]:
     """The links to draw, among them the first from each box, and how many ranks each passes by."""
     ranks: dict[int, int] = defaultdict(int)
-    first_links: dict[int, Link] = {}
+    first_links: dict[int, LayoutEdge] = {}
     for link in links:
         ranks[link.target] = max(ranks[link.target], ranks[link.source] + 1)
         first_links.setdefault(link.source, link)
@@ -100,7 +100,7 @@ def _run_dot(source: str) -> str:
     return str(pygraphviz.AGraph(string=source).draw(format="plain", prog="dot").decode())
 
 
-def _read_plain(text: str) -> Layout:
+def _read_plain(text: str) -> GraphLayout:
     """Reads https://graphviz.org/docs/outputs/plain/, whose unit is the inch and whose origin is at the bottom."""
     head, *rows = (line.split() for line in text.splitlines())
     size = Point(float(head[2]) * _POINTS_PER_INCH, float(head[3]) * _POINTS_PER_INCH)
@@ -108,7 +108,7 @@ def _read_plain(text: str) -> Layout:
     def point(x: str, y: str) -> Point:
         return Point(float(x) * _POINTS_PER_INCH, size.y - float(y) * _POINTS_PER_INCH)
 
-    layout = Layout(size, {}, {})
+    layout = GraphLayout(size, {}, {})
     for row in rows:
         match row:
             case ["node", index, x, y, *_]:

@@ -1,4 +1,4 @@
-"""A report's flat list of nodes as a tree, with equal copies folded and each diagnostic at its node."""
+"""The node tree: a report's flat list, nested, with equal copies folded and each diagnostic at its node."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Item:
     name: str
     node: NodeInfo
     paths: list[str]
-    """The siblings that it stands for."""
+    """The paths of the nodes that it shows."""
     scope: str
     """The parent of its children."""
     children: list[Item] = field(default_factory=list)

@@ -1,6 +1,6 @@
-"""The model as one HTML file, in which blocks fold and unfold.
+"""The interactive HTML page, one file in which blocks fold and unfold.
 
-Every panel is painted here and travels as text, and the script only shows those that are unfolded, so a page of ten
+Every panel is rendered here and travels as text, and the script only shows those that are unfolded, so a page of ten
 thousand nodes opens as fast as a small one. Its content security policy forbids every request and any other script.
 """
 
@@ -15,11 +15,11 @@ from string import Template
 from typing import Any
 
 from modelkiln.diagnostics import Diagnostic
-from modelkiln.drawing import wording
+from modelkiln.drawing import labels
 from modelkiln.drawing.outline import Item, Outline, source_name
-from modelkiln.drawing.painting import asset, paint
 from modelkiln.drawing.panels import Panels
-from modelkiln.drawing.picture import GAP, worth_unfolding
+from modelkiln.drawing.picture import GAP, initially_unfolded
+from modelkiln.drawing.svg import asset, render_panel
 from modelkiln.report_data import ReportData
 from modelkiln.text import format_bytes
 
@@ -34,8 +34,8 @@ def to_html(report: ReportData) -> str:
     # With no "<" in it, nothing in the data can end its element.
     data = json.dumps({"gap": GAP._asdict(), "items": _items(report)}, separators=(",", ":")).replace("<", "\\u003c")
     return Template(asset("page.html")).substitute(
-        title=html.escape(wording.title(report)),
-        summary=wording.summary(report),
+        title=html.escape(labels.title(report)),
+        summary=labels.summary(report),
         style=asset("graph.css") + asset("page.css"),
         data=data,
         script=script,
@@ -46,7 +46,7 @@ def to_html(report: ReportData) -> str:
 def to_frame(report: ReportData) -> str:
     """The page in a sandboxed frame, for a notebook: it shares no style, name or script with what is around it."""
     return (
-        f'<iframe title="{html.escape(wording.title(report))}" sandbox="allow-scripts" '
+        f'<iframe title="{html.escape(labels.title(report))}" sandbox="allow-scripts" '
         f'style="width: 100%; height: 640px; border: 0; resize: vertical" srcdoc="{html.escape(to_html(report))}">'
         "</iframe>"
     )
@@ -56,7 +56,7 @@ def _items(report: ReportData) -> list[dict[str, Any]]:
     """The model, and then its items from the outside in. Each gives its parent, and a panel its boxes, by index."""
     outline = Outline(report)
     panels = Panels(outline)
-    unfolded = worth_unfolding(panels)
+    unfolded = initially_unfolded(panels)
     records = [_model_record(outline)]
     waiting: deque[tuple[int, Item | None]] = deque([(0, None)] if outline.items else [])
     while waiting:
@@ -64,11 +64,11 @@ def _items(report: ReportData) -> list[dict[str, Any]]:
         if item and len(records) > _MAX_ITEMS and not item.holds_error:
             records[index]["doc"] = f"Its contents are left out: a page holds {_MAX_ITEMS:,} nodes."
             continue
-        painted = paint(panels.of(item))
-        boxes = list(range(len(records), len(records) + len(painted.frames)))
-        records[index]["panel"] = {"markup": painted.markup, "size": painted.size._asdict(), "boxes": boxes}
+        rendered = render_panel(panels.of(item))
+        boxes = list(range(len(records), len(records) + len(rendered.frames)))
+        records[index]["panel"] = {"markup": rendered.markup, "size": rendered.size._asdict(), "boxes": boxes}
         records[index]["unfolded"] = item is None or item in unfolded
-        for child, frame in painted.frames.items():
+        for child, frame in rendered.frames.items():
             if child.children:
                 waiting.append((len(records), child))
             records.append(_record(child, outline) | {"parent": index, "frame": frame})
@@ -83,7 +83,7 @@ def _model_record(outline: Outline) -> dict[str, Any]:
         "Constraints": [(constraint,) for constraint in report.constraints],
         "Size": _figures(report.parameter_count, report.weight_bytes, report.macs) if report.valid else [],
     }
-    return {"name": wording.title(report), "tables": _tables(tables), "diagnostics": _diagnostics(outline.unplaced)}
+    return {"name": labels.title(report), "tables": _tables(tables), "diagnostics": _diagnostics(outline.unplaced)}
 
 
 def _record(item: Item, outline: Outline) -> dict[str, Any]:
@@ -101,8 +101,8 @@ def _record(item: Item, outline: Outline) -> dict[str, Any]:
     }
     about = [node.type, f"{item.copies} copies" * (item.copies > 1), f"line {node.line}" * bool(node.line)]
     record = {
-        "name": wording.one_line(".".join(filter(None, [node.parent, item.name]))),
-        "about": wording.one_line(", ".join(filter(None, about))),
+        "name": labels.one_line(".".join(filter(None, [node.parent, item.name]))),
+        "about": labels.one_line(", ".join(filter(None, about))),
         "doc": node.doc,
         "tables": _tables(tables),
         "diagnostics": _diagnostics(item.diagnostics),
@@ -121,11 +121,11 @@ def _figures(parameter_count: int, weight_bytes: int, macs: int | str) -> list[t
 
 def _tables(tables: dict[str, Any]) -> dict[str, list[list[str]]]:
     return {
-        heading: [[wording.clipped(str(cell), _MAX_VALUE_CELLS) for cell in row] for row in rows]
+        heading: [[labels.clipped(str(cell), _MAX_VALUE_CELLS) for cell in row] for row in rows]
         for heading, rows in tables.items()
         if rows
     }
 
 
 def _diagnostics(diagnostics: list[Diagnostic]) -> list[dict[str, str]]:
-    return [{"severity": each.severity, "text": "\n".join(map(wording.one_line, each.lines()))} for each in diagnostics]
+    return [{"severity": each.severity, "text": "\n".join(map(labels.one_line, each.lines()))} for each in diagnostics]

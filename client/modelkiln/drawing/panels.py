@@ -1,7 +1,7 @@
-"""One block's contents as boxes and wires, before anything has a place.
+"""Panels: one block's contents as boxes and wires, before layout.
 
-No panel is large. A long list of nodes is cut into sections, which unfold as blocks do, and a crowd of inputs or
-outputs shares one box. That bounds the time that a layout takes, and what a reader meets at once.
+No panel is large. A long list of nodes is cut into sections, which unfold as blocks do, and surplus inputs or
+outputs share one box. That bounds the time of a layout, and how much a reader sees at once.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from modelkiln.drawing.labels import TIMES, clipped, count_text, one_line, shape_text
 from modelkiln.drawing.outline import Item, Outline, source_name, summed
-from modelkiln.drawing.wording import TIMES, clipped, count_text, one_line, shape_text
 from modelkiln.report_data import Edge, TensorInfo
 
 _MAX_BOXES = 48
@@ -37,7 +37,7 @@ class Box:
 
 
 @dataclass(frozen=True)
-class Wire:
+class Arrow:
     source: int
     target: int
     label: str
@@ -47,7 +47,7 @@ class Wire:
 class Panel:
     title: str
     boxes: list[Box] = field(default_factory=list)
-    wires: list[Wire] = field(default_factory=list)
+    wires: list[Arrow] = field(default_factory=list)
 
 
 class Panels:
@@ -88,7 +88,7 @@ class Panels:
             if label and (others := len({(edge.source, edge.source_port) for edge in edges}) - 1):
                 label += f" and {others} more"
             # A value that goes to several places says its shape once.
-            panel.wires.append(Wire(source, target, "" if (source, label) in labelled else label))
+            panel.wires.append(Arrow(source, target, "" if (source, label) in labelled else label))
             labelled.add((source, label))
         return panel
 
@@ -146,7 +146,7 @@ def _box(item: Item) -> Box:
     if item.copies > 1:
         type_lines[-1] += f" {TIMES}{item.copies}"
     lines = [("type", line) for line in type_lines]
-    # An id that was made up from the type says nothing more.
+    # An id such as Linear_0 only repeats the type.
     if item.diagnostics or not re.fullmatch(rf"(expr|{re.escape(node.type)})_\d+", item.name):
         lines.insert(0, ("name", clipped(item.name, _LINE_CELLS)))
     for diagnostic in item.diagnostics[:2]:

@@ -1,4 +1,4 @@
-"""The model as one still picture: its panel at the left, and each kind of block unfolded once, a column further on."""
+"""The static SVG picture: the model's panel at the left, and each kind of block unfolded once to its right."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from modelkiln.drawing import wording
+from modelkiln.drawing import labels
 from modelkiln.drawing.layout import Point
 from modelkiln.drawing.outline import Item, Outline
-from modelkiln.drawing.painting import CELL_WIDTH, LINE_HEIGHT, Frame, asset, paint, rectangle, text
 from modelkiln.drawing.panels import Panels
+from modelkiln.drawing.svg import CELL_WIDTH, LINE_HEIGHT, Frame, asset, rectangle, render_panel, text
 from modelkiln.report_data import ReportData
 
 GAP = Point(40, 20)
 """Between columns, and between the panels of one."""
 
 _MAX_PANELS = 16
-_MAX_REMARKS = 8
+_MAX_DIAGNOSTICS = 8
 _MARGIN = 20
 
 
@@ -36,9 +36,9 @@ def to_svg(report: ReportData) -> str:
     """A picture that needs no other file, in light or dark colours as its viewer prefers."""
     outline = Outline(report)
     panels = Panels(outline)
-    heading = [("heading", wording.clipped(wording.title(report), 60)), ("type", wording.summary(report))]
-    for diagnostic in sorted(outline.unplaced, key=lambda each: not each.is_error)[:_MAX_REMARKS]:
-        lines = textwrap.wrap(wording.one_line(diagnostic.lines()[0]), 110, max_lines=3, subsequent_indent="  ")
+    heading = [("heading", labels.clipped(labels.title(report), 60)), ("type", labels.summary(report))]
+    for diagnostic in sorted(outline.unplaced, key=lambda each: not each.is_error)[:_MAX_DIAGNOSTICS]:
+        lines = textwrap.wrap(labels.one_line(diagnostic.lines()[0]), 110, max_lines=3, subsequent_indent="  ")
         heading += [("problem" if diagnostic.is_error else "type", line) for line in lines]
     step = LINE_HEIGHT + 4
     parts = [text(line, style, _MARGIN, _MARGIN + 12 + row * step) for row, (style, line) in enumerate(heading)]
@@ -53,7 +53,7 @@ def to_svg(report: ReportData) -> str:
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" class="modelkiln" role="img" width="{width}" height="{height}" '
             f'viewBox="0 0 {width} {height}">',
-            f"<title>{html.escape(wording.title(report))}</title>",
+            f"<title>{html.escape(labels.title(report))}</title>",
             f"<style>\n{asset('graph.css')}</style>",
             rectangle(Frame(0, 0, width, height), "paper", 12),
             *parts,
@@ -62,8 +62,8 @@ def to_svg(report: ReportData) -> str:
     )
 
 
-def worth_unfolding(panels: Panels) -> frozenset[Item]:
-    """The way to each error or, without errors, the first block of each kind; the outermost first."""
+def initially_unfolded(panels: Panels) -> frozenset[Item]:
+    """The blocks around each error or, without errors, the first block of each kind; the outermost first."""
     chosen: dict[Hashable, Item] = {}
     waiting = deque((item, "") for item in panels.top)
     has_errors = any(item.holds_error for item in panels.top)
@@ -92,18 +92,18 @@ def _kind(item: Item) -> Hashable:
 
 def _columns(panels: Panels, origin: Point) -> tuple[list[str], Point]:
     """The markup of the unfolded panels, and their bottom right corner. page.js arranges them by the same rule."""
-    unfolded = worth_unfolding(panels)
+    unfolded = initially_unfolded(panels)
     cards, beams = [], []
     anchors, left, bottom = [_Anchor(None, Frame(*origin, 0, 0))], origin.x, origin.y
     while anchors:
         following, free, width = [], origin.y, 0.0
         for item, box in sorted(anchors, key=lambda anchor: anchor.box.y):
-            painted = paint(panels.of(item), unfolded)
-            card = Frame(left, round(max(free, box.y + (box.height - painted.size.y) / 2)), *painted.size)
-            cards.append(f'<g transform="translate({card.x:.0f} {card.y:.0f})">\n{painted.markup}\n</g>')
+            rendered = render_panel(panels.of(item), unfolded)
+            card = Frame(left, round(max(free, box.y + (box.height - rendered.size.y) / 2)), *rendered.size)
+            cards.append(f'<g transform="translate({card.x:.0f} {card.y:.0f})">\n{rendered.markup}\n</g>')
             if item:
                 beams.append(_beam(box, card))
-            for child, frame in painted.frames.items():
+            for child, frame in rendered.frames.items():
                 if child in unfolded:
                     following.append(_Anchor(child, frame._replace(x=card.x + frame.x, y=card.y + frame.y)))
             free, width = card.y + card.height + GAP.y, max(width, card.width)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import typer
 from rich.cells import cell_len
 
+from modelkiln.drawing.labels import TIMES, clipped, count_text, cut, one_line, shape_text, summary, title
 from modelkiln.drawing.outline import Item, Outline
-from modelkiln.drawing.wording import TIMES, clipped, count_text, cut, one_line, shape_text, summary, title
 from modelkiln.report_data import ReportData
 from modelkiln.text import format_bytes
 
@@ -19,8 +19,8 @@ _HEADINGS = ["node", "type", "output", "params", "bytes", "MACs"]
 _NAME, _TYPE, _OUTPUT, _PARAMS, _BYTES, _MACS = range(len(_HEADINGS))
 _GAP = "  "
 _MAX_CELLS = {_NAME: 120, _TYPE: 36, _OUTPUT: 80, _MACS: 48}
-_SQUEEZES = [(_MACS, 16), (_TYPE, 18), (_OUTPUT, 24), (_MACS, 8), (_TYPE, 9), (_OUTPUT, 16), (_NAME, 16)]
-"""How far each column gives way, in turn, in a narrow terminal."""
+_MIN_WIDTHS = [(_MACS, 16), (_TYPE, 18), (_OUTPUT, 24), (_MACS, 8), (_TYPE, 9), (_OUTPUT, 16), (_NAME, 16)]
+"""In a narrow terminal, columns shrink to these widths, in this order."""
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
@@ -69,7 +69,7 @@ def _widths(rows: list[list[str]], available: int | None) -> list[int]:
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for column, most in _MAX_CELLS.items():
         widths[column] = min(widths[column], most)
-    for column, least in _SQUEEZES if available else ():
+    for column, least in _MIN_WIDTHS if available else ():
         excess = sum(widths) + len(_GAP) * (len(widths) - 1) - (available or 0)
         widths[column] -= max(0, min(excess, widths[column] - least))
     return widths

@@ -1,4 +1,4 @@
-"""From a build to a live module. This is the only part of the client that needs torch."""
+"""Loading a build as a live `nn.Module`, and filling a module's weights. This package needs torch."""
 
 from importlib.util import find_spec
 

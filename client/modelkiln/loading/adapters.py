@@ -1,4 +1,4 @@
-"""How peft lays out a model that it has wrapped. peft is recognised by its classes, and never imported."""
+"""peft support: the module layout of a model that peft has wrapped. peft itself is never imported."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ WRAPPED = ("base_model", "model", "base_layer", "original_module", "token_adapte
 COPIES = ("modules_to_save", "ln_tuning_layers")
 """Children that hold, for each adapter, a trainable copy of what is wrapped."""
 
-# These take a part out of each base weight, and put it in the adapter.
+# These initialisers move a part of each base weight into the adapter.
 _SPLITTING_INITS = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
 
@@ -20,8 +20,8 @@ def is_peft(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
 
 
-def entanglements(module: nn.Module) -> Iterator[str]:
-    """Why this module's base weights are no longer meant to be the build's, continuing from its name."""
+def base_weight_changes(module: nn.Module) -> Iterator[str]:
+    """How an adapter has changed this module's base weights. Each reason follows the module's name in a message."""
     if merged := vars(module).get("merged_adapters"):
         yield f"has the adapter {merged[0]} merged into its weights: unmerge it first"
     for name, config in vars(module).get("peft_config", {}).items():

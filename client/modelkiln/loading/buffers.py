@@ -1,4 +1,4 @@
-"""Non-persistent buffers, which no build stores. `load` keeps their first values, since `to_empty` wipes them."""
+"""Non-persistent buffers, which no build stores. `load` saves their initial values, since `to_empty` wipes them."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ def keep_unstored_buffers(model: nn.Module) -> None:
             vars(module)[_KEPT] = unstored
 
 
-def first_values(module: nn.Module, name: str) -> torch.Tensor | None:
+def initial_values(module: nn.Module, name: str) -> torch.Tensor | None:
     kept: dict[str, torch.Tensor] = vars(module).get(_KEPT, {})
     return kept.get(name)
 
 
 def restore(module: nn.Module, name: str) -> None:
-    """A buffer of another shape is one that the module has since made for itself, as a cache that grew is."""
-    buffer, first = getattr(module, name), first_values(module, name)
+    """Skips a buffer whose shape has changed: the module replaced it on purpose, as when a cache grows."""
+    buffer, first = getattr(module, name), initial_values(module, name)
     if first is not None and buffer is not first and buffer.shape == first.shape:
         setattr(module, name, first.to(first.device if buffer.is_meta else buffer.device, buffer.dtype, copy=True))

@@ -1,4 +1,4 @@
-"""`Client.load`: the source first, then a module on meta, then the weights into their final place."""
+"""`Client.load`: fetches model.py, constructs the module on the meta device, and fills its weights."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from modelkiln.errors import BuildError, LoadError
 from modelkiln.loading.modules import Device, construct
 from modelkiln.loading.weights import fill
 from modelkiln.manifest import Manifest
-from modelkiln.requests import BuildOptions, Document, Spec, compile_order
-from modelkiln.transport.builds import Build, Builds
+from modelkiln.requests import BuildOptions, Document, Spec, compile_call
+from modelkiln.transport.builds import BuildFetcher, BuildInfo
 
 log = logging.getLogger("modelkiln")
 
 
-def load(builds: Builds, spec: Spec | Manifest, device: Device, options: BuildOptions) -> nn.Module:
+def load(builds: BuildFetcher, spec: Spec | Manifest, device: Device, options: BuildOptions) -> nn.Module:
     on_meta = torch.device(device).type == "meta"
-    order = compile_order(spec, ["python"] if on_meta else ["python", "safetensors"], options)
+    call = compile_call(spec, ["python"] if on_meta else ["python", "safetensors"], options)
 
     def make(manifest: Manifest) -> nn.Module:
         model = construct(_source(builds, manifest), manifest, on_meta=on_meta)
@@ -31,20 +31,20 @@ def load(builds: Builds, spec: Spec | Manifest, device: Device, options: BuildOp
                     log.warning("%s", warning)
         return model.train(manifest.mode != "eval")
 
-    def make_if_whole(build: Build) -> nn.Module:
+    def make_if_built(build: BuildInfo) -> nn.Module:
         if build.failures:
             raise BuildError("the model could not be built", build.failures)
         return make(build.manifest)
 
-    return make(spec) if isinstance(spec, Manifest) else builds.use(order, make_if_whole)
+    return make(spec) if isinstance(spec, Manifest) else builds.use(call, make_if_built)
 
 
-def _source(builds: Builds, manifest: Manifest) -> bytes:
+def _source(builds: BuildFetcher, manifest: Manifest) -> bytes:
     if (file := manifest.file("python")) is not None:
         return builds.blobs.read_whole(file)
 
     # A pinned build that was compiled without its source. The source follows from the spec, which the manifest holds.
-    def read(build: Build) -> bytes:
+    def read(build: BuildInfo) -> bytes:
         if build.manifest.plan_digest != manifest.plan_digest:
             raise LoadError(
                 f"the build {manifest.digest} has no model.py, and this server makes another model of its spec\n"
@@ -53,4 +53,4 @@ def _source(builds: Builds, manifest: Manifest) -> bytes:
         return _source(builds, build.manifest)
 
     options = BuildOptions(dtype=manifest.dtype, check_inputs=manifest.check_inputs)
-    return builds.use(compile_order(Document(manifest.spec_json, "manifest.json"), ["python"], options), read)
+    return builds.use(compile_call(Document(manifest.spec_json, "manifest.json"), ["python"], options), read)

@@ -1,10 +1,10 @@
-"""Making a module without making its weights, and later giving it memory for them, with its ties kept."""
+"""Module construction on the meta device, and materialisation that keeps tied weights tied."""
 
 from __future__ import annotations
 
 import importlib
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from modelkiln.errors import LoadError
 from modelkiln.loading.buffers import keep_unstored_buffers
-from modelkiln.loading.places import mark
+from modelkiln.loading.key_mapping import record_keys
 from modelkiln.loading.source import import_source
 from modelkiln.manifest import Manifest
 from modelkiln.torch_compat import jit_script_exported
@@ -34,10 +34,10 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
     kind: Callable[[], nn.Module] = import_source(source).Model
     if not manifest.plugins:
         with torch.device("meta"):
-            return mark(_in_stored_dtypes(kind(), manifest), manifest)
+            return record_keys(_in_stored_dtypes(kind(), manifest), manifest)
     # A plugin may compute buffers that are not stored, which only a real constructor gives values to.
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = mark(_in_stored_dtypes(kind(), manifest), manifest)
+        model = record_keys(_in_stored_dtypes(kind(), manifest), manifest)
     keep_unstored_buffers(model)
     if not on_meta:
         return model
@@ -47,7 +47,7 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
 
 
 def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int]) -> None:
-    """Moves a module to `device`. What was on meta gets memory that holds nothing yet, unless its id is to stay."""
+    """Moves a module to `device`. Meta tensors get uninitialised memory, except those whose ids are listed."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
@@ -57,8 +57,15 @@ def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int
     _convert(model, moved)
 
 
+def tensor_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """Every parameter and buffer, once for each attribute that holds it."""
+    for module in model.modules():
+        for members in (module.named_parameters, module.named_buffers):
+            yield from [(module, *member) for member in members(recurse=False, remove_duplicate=False)]
+
+
 def _in_stored_dtypes(model: nn.Module, manifest: Manifest) -> nn.Module:
-    """Constructors follow `torch.set_default_dtype`, and filling would then round the weights without a word."""
+    """Constructors follow `torch.set_default_dtype`, and filling would then silently round the weights."""
     if torch.get_default_dtype() is not torch.float32:
         state = model.state_dict(keep_vars=True)
         dtypes = {id(state[each.name]): getattr(torch, each.dtype) for each in manifest.tensors if each.name in state}
@@ -67,21 +74,19 @@ def _in_stored_dtypes(model: nn.Module, manifest: Manifest) -> nn.Module:
 
 
 def _convert(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """`Module.to_empty` would do, but that it unties shared tensors and wipes those that have values."""
-    places = defaultdict(list)
-    for module in model.modules():
-        members = module.named_parameters, module.named_buffers
-        for name, tensor in [each for named in members for each in named(recurse=False, remove_duplicate=False)]:
-            places[id(tensor)].append((module, name))
+    """Unlike `Module.to_empty`, this keeps tied tensors tied and existing values intact."""
+    owners = defaultdict(list)
+    for module, name, tensor in tensor_attributes(model):
+        owners[id(tensor)].append((module, name))
     # Through `_apply`, since recurrent layers and FSDP2 override it to refresh what they hold.
     model._apply(lambda tensor: _in_place_of(tensor, convert(tensor)))
-    for (owner, owned), *others in places.values():
+    for (owner, owned), *others in owners.values():
         for module, name in others:
             setattr(module, name, getattr(owner, owned))
 
 
 def _in_place_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """torch makes another object of a tensor that enters or leaves meta, and a plugin may still hold the first."""
+    """Keeps a tensor's identity as it enters or leaves meta, since a plugin may hold a reference to it."""
     if old.is_meta != new.is_meta and type(old) in (torch.Tensor, nn.Parameter):
         with suppress(RuntimeError):  # One that has views or weak references cannot be swapped, and is replaced.
             torch.utils.swap_tensors(old, nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new)

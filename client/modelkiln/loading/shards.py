@@ -1,4 +1,4 @@
-"""Which boxes of a whole tensor this rank holds, and where they lie in its local tensor."""
+"""DTensor sharding: which slices of a whole tensor this rank holds, and where they are in its local tensor."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 _IDEMPOTENT = ("avg", "max", "min")
 
 
-class UnknownLayout(Exception):
-    """Its text says why a tensor's boxes cannot be told, continuing from the tensor's name."""
+class UnknownSharding(Exception):
+    """A tensor's shards cannot be worked out. The text follows the tensor's name in a message."""
 
 
-class Box(NamedTuple):
+class ShardSlice(NamedTuple):
     """A slice for each axis of the whole tensor, and the slices of the local tensor that hold those elements."""
 
     whole: tuple[slice, ...]
@@ -36,8 +36,8 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.to_local() if is_distributed(tensor) else tensor).detach()
 
 
-def boxes_of(tensor: torch.Tensor) -> list[Box]:
-    """They tile the local tensor. A rank with an empty shard, or outside the mesh, has none."""
+def shard_slices(tensor: torch.Tensor) -> list[ShardSlice]:
+    """The slices that tile the local tensor. A rank with an empty shard, or outside the mesh, has none."""
     axes = [[range(size)] for size in tensor.shape]
     if is_distributed(tensor):
         mesh, local = tensor.device_mesh, local_tensor(tensor)
@@ -53,9 +53,9 @@ def boxes_of(tensor: torch.Tensor) -> list[Box]:
                 axes[axis] = [run for piece in pieces for run in _chunk(piece, rank, ranks)]
         shape = [sum(map(len, runs)) for runs in axes]
         if list(local.shape) != shape and (local.numel() or all(shape)):
-            raise UnknownLayout(f"has a shard of shape {list(local.shape)}, where its placements give {shape}")
+            raise UnknownSharding(f"has a shard of shape {list(local.shape)}, where its placements give {shape}")
     parts = [list(_placed(runs)) for runs in axes]
-    return [Box(tuple(whole for whole, _ in box), tuple(local for _, local in box)) for box in product(*parts)]
+    return [ShardSlice(tuple(whole for whole, _ in box), tuple(local for _, local in box)) for box in product(*parts)]
 
 
 def check_fsdp_order(tensor: torch.Tensor) -> None:
@@ -63,11 +63,11 @@ def check_fsdp_order(tensor: torch.Tensor) -> None:
     shardings = [each for each in map(_sharding, tensor.placements) if each] if is_distributed(tensor) else []
     for axis, groups in dict(shardings).items():
         if groups > 1 and sum(other == axis for other, _ in shardings) > 1:
-            raise UnknownLayout(f"is a strided shard that FSDP2 cut on the same axis, {axis}: let FSDP2 cut another")
+            raise UnknownSharding(f"is a strided shard that FSDP2 cut on the same axis, {axis}: let FSDP2 cut another")
 
 
 def _sharding(placement: object) -> tuple[int, int] | None:
-    """The axis that a placement cuts, and the number of groups along it that are each dealt out to the ranks."""
+    """The axis that a placement cuts, and the number of groups along it that are each split among the ranks."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     if type(placement) is torch_compat.StridedShard:
@@ -76,7 +76,7 @@ def _sharding(placement: object) -> tuple[int, int] | None:
         return placement.dim, 1
     if type(placement) is Replicate or (type(placement) is Partial and placement.reduce_op in _IDEMPOTENT):
         return None
-    raise UnknownLayout(f"has the placement {placement!r}, which does not say what values a rank holds")
+    raise UnknownSharding(f"has the placement {placement!r}, which does not say what values a rank holds")
 
 
 def _chunk(runs: list[range], index: int, count: int) -> list[range]:

@@ -10,11 +10,11 @@ from torch import nn
 
 from modelkiln.errors import InvalidRequestError, LoadError, NotFoundError
 from modelkiln.loading import buffers
+from modelkiln.loading.fill_plan import FillPlan, FillTarget, plan_fill, raise_if_any
 from modelkiln.loading.modules import Device, materialize
-from modelkiln.loading.scatter import Part, dtype_of, scatter
-from modelkiln.loading.shards import boxes_of, is_distributed, local_tensor
-from modelkiln.loading.targets import Survey, Target, refuse, survey
-from modelkiln.loading.ties import broken_ties, mend, tie_misfits
+from modelkiln.loading.shards import is_distributed, local_tensor, shard_slices
+from modelkiln.loading.tensor_reader import TensorSlice, dtype_of, read_slices
+from modelkiln.loading.tied_weights import broken_ties, retie, tie_mismatches
 from modelkiln.manifest import FileInfo, Manifest, StoredTensor
 from modelkiln.transport.blobs import Blobs
 
@@ -26,25 +26,25 @@ def fill(model: nn.Module, manifest: Manifest, blobs: Blobs, device: Device | No
     if device is not None and torch.device(device).type == "meta":
         raise InvalidRequestError("the device meta cannot hold weights; give fill a real device, or none")
     file = _weights_file(manifest)
-    found = survey(model, _by_key(manifest))
-    refuse([*tie_misfits(found.targets), *_valueless_buffers(found)])
-    for warning in _caveats(found):
+    plan = plan_fill(model, _by_key(manifest))
+    raise_if_any([*tie_mismatches(plan.targets), *_uninitialised_buffers(plan)])
+    for warning in _warnings(plan):
         log.warning("%s", warning)
 
-    tensors = [target.tensor for target in found.targets]
-    mend(model, [tie for tie in broken_ties(found.targets) if tie.is_mendable])
-    may_be_wiped = _may_have_been_emptied(found)
-    for module, name in found.unstored.values():
+    tensors = [target.tensor for target in plan.targets]
+    retie(model, [tie for tie in broken_ties(plan.targets) if tie.can_be_retied])
+    may_be_wiped = _may_have_been_emptied(plan)
+    for module, name in plan.unstored.values():
         if may_be_wiped or getattr(module, name).is_meta:
             buffers.restore(module, name)
     if device is not None or any(tensor.is_meta for tensor in tensors):
-        adapters = set(map(id, found.adapters.values()))
+        adapters = set(map(id, plan.adapters.values()))
         materialize(model, _default_device(tensors) if device is None else device, staying_on_meta=adapters)
 
     state = model.state_dict(keep_vars=True)
-    distinct = {id(state[each.name]): each._replace(tensor=state[each.name]) for each in found.targets}
+    distinct = {id(state[each.name]): each._replace(tensor=state[each.name]) for each in plan.targets}
     with torch.no_grad():
-        scatter([part for target in distinct.values() for part in _parts(target)], manifest, file, blobs)
+        read_slices([part for target in distinct.values() for part in _parts(target)], manifest, file, blobs)
 
 
 def read_rows(manifest: Manifest, wanted: Mapping[str, slice | None], blobs: Blobs) -> dict[str, torch.Tensor]:
@@ -59,37 +59,37 @@ def read_rows(manifest: Manifest, wanted: Mapping[str, slice | None], blobs: Blo
                 raise InvalidRequestError(f"{rows} is not a run of rows of {key}, whose shape is {stored.shape}")
             runs[0] = runs[0][rows]
         destination = torch.empty(list(map(len, runs)), dtype=dtype_of(stored), device="cpu")
-        parts[key] = Part(stored, tuple(slice(run.start, run.stop) for run in runs), destination)
-    scatter(parts.values(), manifest, _weights_file(manifest), blobs)
+        parts[key] = TensorSlice(stored, tuple(slice(run.start, run.stop) for run in runs), destination)
+    read_slices(parts.values(), manifest, _weights_file(manifest), blobs)
     return {key: part.destination for key, part in parts.items()}
 
 
-def _parts(target: Target) -> list[Part]:
+def _parts(target: FillTarget) -> list[TensorSlice]:
     local = local_tensor(target.tensor)
-    return [Part(target.stored, box.whole, local[box.local]) for box in boxes_of(target.tensor)]
+    return [TensorSlice(target.stored, box.whole, local[box.local]) for box in shard_slices(target.tensor)]
 
 
-def _valueless_buffers(found: Survey) -> Iterator[str]:
-    for name, (module, attribute) in found.unstored.items():
-        if getattr(module, attribute).is_meta and buffers.first_values(module, attribute) is None:
+def _uninitialised_buffers(plan: FillPlan) -> Iterator[str]:
+    for name, (module, attribute) in plan.unstored.items():
+        if getattr(module, attribute).is_meta and buffers.initial_values(module, attribute) is None:
             yield f'{name} is on meta, and no build stores it: give it values first, as load(device="meta") does'
 
 
-def _may_have_been_emptied(found: Survey) -> bool:
-    return not (found.targets and all(target.tensor.is_meta for target in found.targets))
+def _may_have_been_emptied(plan: FillPlan) -> bool:
+    return not (plan.targets and all(target.tensor.is_meta for target in plan.targets))
 
 
-def _caveats(found: Survey) -> Iterator[str]:
-    """What a filled module may still lack."""
-    if on_meta := [name for name, tensor in found.adapters.items() if tensor.is_meta]:
+def _warnings(plan: FillPlan) -> Iterator[str]:
+    """Warnings about what a filled module may still lack."""
+    if on_meta := [name for name, tensor in plan.adapters.items() if tensor.is_meta]:
         yield f"fill leaves adapters alone, and these are still on meta: {_some(on_meta)}; initialise or load them"
-    if found.trained_copies:
-        yield f"fill leaves peft's copies alone where they differ from their base: {_some(found.trained_copies)}"
-    unknown = [name for name, place in found.unstored.items() if buffers.first_values(*place) is None]
-    if unknown and _may_have_been_emptied(found):
+    if plan.trained_copies:
+        yield f"fill leaves peft's copies alone where they differ from their base: {_some(plan.trained_copies)}"
+    unknown = [name for name, location in plan.unstored.items() if buffers.initial_values(*location) is None]
+    if unknown and _may_have_been_emptied(plan):
         yield f"no build stores {_some(unknown)}; if to_empty wiped them, give them their values again"
-    for tie in broken_ties(found.targets):
-        if not tie.is_mendable:
+    for tie in broken_ties(plan.targets):
+        if not tie.can_be_retied:
             yield (
                 f"{tie.alias.name} is {tie.owner.name} in the build; here they differ in placement, device, dtype or "
                 "requires_grad, so they get the same values and stay apart"

@@ -1,1 +1,1 @@
-"""Getting messages and bytes from a server: the channel, deadlines and retries, checked downloads."""
+"""The transport layer: the gRPC channel, deadlines and retries, and verified downloads."""

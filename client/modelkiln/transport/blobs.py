@@ -1,7 +1,7 @@
-"""Files by digest: uploaded, downloaded, or read in part.
+"""Blob transfer by digest: uploads, resumable downloads and ranged reads.
 
-A transfer that is cut carries on from the byte where it stopped. Bytes that fail their check are fetched once more,
-from the server, before anyone hears of it.
+An interrupted download resumes at the byte where it stopped. Bytes that fail their check are fetched from the server
+once more before an error is raised.
 """
 
 from __future__ import annotations
@@ -18,21 +18,21 @@ from modelkiln.digests import Hasher
 from modelkiln.errors import IntegrityError
 from modelkiln.files import CHUNK_BYTES, PartialFile, file_errors, read_chunks
 from modelkiln.manifest import FileInfo
+from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.transport.local_cache import LocalCache
-from modelkiln.transport.operation import Operation, Progress
 from modelkiln.v1.compiler_pb2 import ByteRange, ReadArtifactRequest, WriteArtifactRequest
 
-Block = tuple[int, bytes]
+Chunk = tuple[int, bytes]
 """Bytes of a file, and their offset in it."""
 
 _RANGES_PER_CALL = 1024
 
 
 class Blobs:
-    def __init__(self, operation: Operation) -> None:
-        self._operation = operation
-        folder = operation.settings.local_cache
-        self.cache = None if folder is None else LocalCache(folder, operation)
+    def __init__(self, context: CallContext) -> None:
+        self._context = context
+        folder = context.settings.local_cache
+        self.cache = None if folder is None else LocalCache(folder, context)
 
     def upload(self, path: Path, digest: str) -> None:
         with file_errors("read", path):
@@ -46,12 +46,12 @@ class Blobs:
                 for chunk in read_chunks(path):
                     yield WriteArtifactRequest(data=chunk)
                     sent += len(chunk)
-                    self._operation.report_progress(Progress("uploading", path.name, sent, total))
-            except Exception as error:  # The file's or the callback's, in a thread of gRPC's, which would only log it.
+                    self._context.report_progress(Progress("uploading", path.name, sent, total))
+            except Exception as error:  # From the file or the callback. This is gRPC's thread, which would only log it.
                 failures.append(error)
 
         try:
-            self._operation.send(lambda stub: stub.WriteArtifact, requests)
+            self._context.send(lambda stub: stub.WriteArtifact, requests)
         finally:
             if failures:
                 raise failures[0]
@@ -61,23 +61,23 @@ class Blobs:
         self._fill_cache(file)
         self._complete(file, partial)
 
-    def read(self, file: FileInfo, spans: Iterable[range], consume: Callable[[Iterator[Block]], None]) -> None:
-        """Gives `consume` checked blocks that cover the spans, in order. After damage, it is called again afresh."""
+    def read(self, file: FileInfo, spans: Iterable[range], consume: Callable[[Iterator[Chunk]], None]) -> None:
+        """Gives `consume` verified chunks that cover the spans, in order. After corruption, it is called again."""
         ranges = _whole_chunks(file, spans)
         if sum(map(len, ranges)) == file.size_bytes:
             self._fill_cache(file)
 
         def read_once() -> None:
-            with closing(self._blocks(file, ranges)) as blocks, closing(_checked(file, ranges, blocks)) as checked:
+            with closing(self._chunks(file, ranges)) as chunks, closing(_checked(file, ranges, chunks)) as checked:
                 consume(checked)
 
-        self._with_second_chance(file, read_once)
+        self._retry_once(file, read_once)
 
     def read_whole(self, file: FileInfo) -> bytes:
         content = bytearray()
 
-        def collect(blocks: Iterator[Block]) -> None:
-            content[:] = b"".join(data for _, data in blocks)
+        def collect(chunks: Iterator[Chunk]) -> None:
+            content[:] = b"".join(data for _, data in chunks)
 
         self.read(file, [range(file.size_bytes)], collect)
         return bytes(content)
@@ -88,16 +88,16 @@ class Blobs:
 
     def _complete(self, file: FileInfo, partial: PartialFile) -> None:
         def append_the_rest() -> None:
-            with closing(self._blocks(file, [range(partial.size, file.size_bytes)])) as blocks:
-                for _, data in blocks:
+            with closing(self._chunks(file, [range(partial.size, file.size_bytes)])) as chunks:
+                for _, data in chunks:
                     partial.append(data)
             if partial.digest() != file.digest:
                 partial.restart()
                 raise _wrong_digest(file)
 
-        self._with_second_chance(file, append_the_rest)
+        self._retry_once(file, append_the_rest)
 
-    def _with_second_chance(self, file: FileInfo, read: Callable[[], None]) -> None:
+    def _retry_once(self, file: FileInfo, read: Callable[[], None]) -> None:
         try:
             read()
         except IntegrityError:
@@ -105,26 +105,24 @@ class Blobs:
                 self.cache.discard(file)
             read()
 
-    def _blocks(self, file: FileInfo, ranges: list[range]) -> Generator[Block]:
+    def _chunks(self, file: FileInfo, ranges: list[range]) -> Generator[Chunk]:
         cached = self.cache and self.cache.open(file)
         total, done = sum(map(len, ranges)), 0
-        with closing(_read_local(cached, ranges) if cached else self._read_remote(file, ranges)) as blocks:
-            for offset, data in blocks:
+        with closing(_read_local(cached, ranges) if cached else self._read_remote(file, ranges)) as chunks:
+            for offset, data in chunks:
                 yield offset, data
                 done += len(data)
-                self._operation.report_progress(
-                    Progress("reading" if cached else "downloading", file.name, done, total)
-                )
+                self._context.report_progress(Progress("reading" if cached else "downloading", file.name, done, total))
 
-    def _read_remote(self, file: FileInfo, ranges: list[range]) -> Generator[Block]:
-        operation, left = self._operation, deque(filter(None, ranges))
+    def _read_remote(self, file: FileInfo, ranges: list[range]) -> Generator[Chunk]:
+        context, left = self._context, deque(filter(None, ranges))
         while left:
             asked = [
                 ByteRange(offset_bytes=each.start, size_bytes=len(each)) for each in islice(left, _RANGES_PER_CALL)
             ]
             request = ReadArtifactRequest(digest=file.digest, ranges=asked)
             expected_left = len(left) - len(asked)
-            with operation.attempt(), operation.receive(lambda stub: stub.ReadArtifact, request) as replies:
+            with context.attempt(), context.receive(lambda stub: stub.ReadArtifact, request) as replies:
                 for reply in replies:
                     offset, data = reply.offset_bytes, reply.data
                     if not left or offset != left[0].start or len(data) > len(left[0]):
@@ -132,13 +130,13 @@ class Blobs:
                     left[0] = left[0][len(data) :]
                     if not left[0]:
                         left.popleft()
-                    operation.advanced()
+                    context.advanced()
                     yield offset, data
                 if len(left) != expected_left:
                     raise IntegrityError(f"the server sent less of {file.name} than was asked for")
 
 
-def _read_local(file: BinaryIO, ranges: list[range]) -> Generator[Block]:
+def _read_local(file: BinaryIO, ranges: list[range]) -> Generator[Chunk]:
     with file:
         for each in ranges:
             file.seek(each.start)
@@ -161,18 +159,18 @@ def _whole_chunks(file: FileInfo, spans: Iterable[range]) -> list[range]:
     return merged
 
 
-def _checked(file: FileInfo, ranges: list[range], blocks: Iterator[Block]) -> Generator[Block]:
-    """A whole file is held to its digest, at its end; a part, to the checksum of each chunk as that ends."""
+def _checked(file: FileInfo, ranges: list[range], chunks: Iterator[Chunk]) -> Generator[Chunk]:
+    """Verifies a whole file against its digest at the end, and a part against each chunk's checksum."""
     if sum(map(len, ranges)) == file.size_bytes:
         with closing(Hasher()) as hasher:
-            for block in blocks:
-                hasher.update(block[1])
-                yield block
+            for piece in chunks:
+                hasher.update(piece[1])
+                yield piece
             if hasher.digest() != file.digest:
                 raise _wrong_digest(file)
         return
     chunk, checksum = file.checksum_chunk_bytes, 0
-    for offset, data in blocks:
+    for offset, data in chunks:
         position, view = offset, memoryview(data)
         while view:
             index, within = divmod(position, chunk)

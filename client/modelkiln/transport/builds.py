@@ -1,6 +1,6 @@
-"""The Compile call, and getting a build's bytes whatever goes wrong on the way.
+"""The Compile call, with recovery from interrupted streams and lost blobs.
 
-A stream that is cut is not replayed: the call is made again for the manifest alone, and the files are completed by
+An interrupted stream is not replayed: the call is made again for the manifest alone, and the files are completed by
 ranged reads. A blob that the server has lost is built again, unless the caller pinned a manifest.
 """
 
@@ -18,8 +18,8 @@ from modelkiln.errors import BuildError, IntegrityError, InvalidSpecError, NotFo
 from modelkiln.manifest import Manifest
 from modelkiln.requests import CompileCall
 from modelkiln.transport.blobs import Blobs
-from modelkiln.transport.folder import STALE_FILE, OutputFolder
-from modelkiln.transport.operation import Operation, Progress
+from modelkiln.transport.call_context import CallContext, Progress
+from modelkiln.transport.output_folder import STALE_FILE, OutputFolder
 from modelkiln.v1 import compiler_pb2
 
 Outcome = TypeVar("Outcome")
@@ -28,76 +28,78 @@ _REBUILDS = 2
 
 
 @dataclass(frozen=True, slots=True)
-class Build:
+class BuildInfo:
     manifest: Manifest
     cache_hit: bool
     failures: list[Diagnostic]
-    remarks: list[Diagnostic]
-    """What validation had to say of a spec that passed it, and warnings about the folder that it was saved to."""
+    diagnostics: list[Diagnostic]
+    """Warnings and notes about the spec, and about the folder that the build was saved to."""
     paths: list[Path] = field(default_factory=list)
 
 
-class Builds:
-    def __init__(self, operation: Operation) -> None:
-        self._operation = operation
-        self.blobs = Blobs(operation)
+class BuildFetcher:
+    def __init__(self, context: CallContext) -> None:
+        self._context = context
+        self.blobs = Blobs(context)
 
     def use(
         self,
-        order: CompileCall,
-        action: Callable[[Build], Outcome],
-        known: Build | None = None,
+        call: CompileCall,
+        action: Callable[[BuildInfo], Outcome],
+        known: BuildInfo | None = None,
         folder: OutputFolder | None = None,
     ) -> Outcome:
         """Runs `action` on the build, which is `known` already or is compiled now, into `folder` if there is one."""
-        rebuilds = 0 if order.request.manifest_digest else _REBUILDS
+        rebuilds = 0 if call.request.manifest_digest else _REBUILDS
         while True:
             try:
-                return action(known or self.compile(order, folder))
+                return action(known or self.compile(call, folder))
             except (NotFoundError, IntegrityError):
                 if not rebuilds:
                     raise
                 known, rebuilds = None, rebuilds - 1
 
-    def save(self, order: CompileCall, directory: Path, known: Build | None = None) -> Build:
-        formats = order.request.formats if order.request.manifest_digest else ()
+    def save(self, call: CompileCall, directory: Path, known: BuildInfo | None = None) -> BuildInfo:
+        formats = call.request.formats if call.request.manifest_digest else ()
 
-        def publish(build: Build) -> Build:
+        def publish(build: BuildInfo) -> BuildInfo:
             wanted = [file for file in build.manifest.files if not formats or file.format in formats]
             leftovers = folder.leftovers(build.manifest, wanted)
             paths = folder.publish(build.manifest, wanted, self.blobs)
-            return replace(build, paths=paths, remarks=[*filter(_is_about_the_spec, build.remarks), *leftovers])
+            # Stale-file warnings from an earlier save are about another folder.
+            kept = [each for each in build.diagnostics if each.code != STALE_FILE]
+            return replace(build, paths=paths, diagnostics=[*kept, *leftovers])
 
-        with closing(OutputFolder(directory, {**self._operation.server_inputs, **order.inputs})) as folder:
-            if not order.request.manifest_digest:  # Only the server knows which formats a pinned build has.
-                folder.check_formats(order.request.formats or ["safetensors"])
+        with closing(OutputFolder(directory, {**self._context.server_inputs, **call.inputs})) as folder:
+            if not call.request.manifest_digest:  # Only the server knows which formats a pinned build has.
+                folder.check_formats(call.request.formats or ["safetensors"])
             # With a local cache, the manifest comes first: the files may be here already.
-            return self.use(order, publish, known, folder if self.blobs.cache is None else None)
+            return self.use(call, publish, known, folder if self.blobs.cache is None else None)
 
-    def compile(self, order: CompileCall, folder: OutputFolder | None = None) -> Build:
+    def compile(self, call: CompileCall, folder: OutputFolder | None = None) -> BuildInfo:
         try:
-            return self._compile(order.request, folder)
+            return self._compile(call.request, folder)
         except NotFoundError:
-            if order.weights is None:
+            if call.weights is None:
                 raise
-        self.blobs.upload(order.weights, order.request.checkpoint.digest)
-        return self._compile(order.request, folder)
+        self.blobs.upload(call.weights, call.request.checkpoint.digest)
+        return self._compile(call.request, folder)
 
-    def _compile(self, request: compiler_pb2.CompileRequest, folder: OutputFolder | None) -> Build:
-        operation = self._operation
+    def _compile(self, request: compiler_pb2.CompileRequest, folder: OutputFolder | None) -> BuildInfo:
+        context = self._context
         while True:
             this_try = compiler_pb2.CompileRequest(omit_chunks=folder is None or folder.has_bytes)
             this_try.MergeFrom(request)
-            with operation.attempt(), operation.receive(lambda stub: stub.Compile, this_try) as events:
+            with context.attempt(), context.receive(lambda stub: stub.Compile, this_try) as events:
                 build = self._follow(events, folder)
                 if request.manifest_digest not in ("", build.manifest.digest):
                     raise IntegrityError(f"the server sent another manifest than {request.manifest_digest}")
                 return build
 
-    def _follow(self, events: Iterator[compiler_pb2.CompileResponse], folder: OutputFolder | None) -> Build:
+    def _follow(self, events: Iterator[compiler_pb2.CompileResponse], folder: OutputFolder | None) -> BuildInfo:
         result, total_bytes = None, 0
-        remarks: list[Diagnostic] = []
-        tell = self._operation.report_progress
+        diagnostics: list[Diagnostic] = []
+        tell = self._context.report_progress
         for event in events:
             match event.WhichOneof("event"):
                 case "chunk" if folder is not None:
@@ -111,25 +113,20 @@ class Builds:
                     progress = event.progress
                     tell(Progress(progress.stage, progress.format, progress.done_bytes, progress.total_bytes))
                 case "report":
-                    remarks = [Diagnostic.from_proto(diagnostic) for diagnostic in event.report.diagnostics]
+                    diagnostics = [Diagnostic.from_proto(diagnostic) for diagnostic in event.report.diagnostics]
                     if not event.report.valid:
-                        raise InvalidSpecError("the spec is not valid", remarks)
+                        raise InvalidSpecError("the spec is not valid", diagnostics)
                 case "result":
-                    result = _read_result(event.result, remarks)
+                    result = _read_result(event.result, diagnostics)
         if result is None:
             raise ServerError("the server ended the build without a result")
         return result
 
 
-def _is_about_the_spec(remark: Diagnostic) -> bool:
-    """And not about a folder that the same build was saved to before."""
-    return remark.code != STALE_FILE
-
-
-def _read_result(result: compiler_pb2.CompileResult, remarks: list[Diagnostic]) -> Build:
+def _read_result(result: compiler_pb2.CompileResult, diagnostics: list[Diagnostic]) -> BuildInfo:
     failures = [Diagnostic.from_proto(failure) for failure in result.failures]
     if not result.manifest.files:
         raise BuildError("nothing could be built", failures)
     if digest_of(result.manifest_json) != result.manifest_digest:
         raise IntegrityError(f"the manifest does not have the digest {result.manifest_digest}")
-    return Build(Manifest.parse(result.manifest_json), result.cache_hit, failures, remarks)
+    return BuildInfo(Manifest.parse(result.manifest_json), result.cache_hit, failures, diagnostics)

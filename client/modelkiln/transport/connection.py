@@ -1,4 +1,4 @@
-"""A gRPC channel that is opened when needed, by each process that uses it.
+"""The gRPC channel, opened lazily by each process that uses it.
 
 That is what makes a client safe across fork: a child leaves its parent's channel alone, and opens its own. The parent's
 must stay open meanwhile. Closing the last channel starts gRPC's shutdown on another thread, and a child that is forked
@@ -32,11 +32,11 @@ _OPTIONS = {
     "grpc.keepalive_time_ms": 20_000,
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.http2.max_pings_without_data": 0,
-    # Retries are ours, since they resume streams. They would fail unheard while the channel waits to reconnect.
+    # Retries are ours, since they resume streams. A short backoff keeps them from failing while the channel waits.
     "grpc.enable_retries": 0,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    # Despite its name, how long a host that says nothing is given to answer.
+    # Despite its name, the connect timeout.
     "grpc.min_reconnect_backoff_ms": 10_000,
     "grpc.use_local_subchannel_pool": 1,
 }
@@ -70,7 +70,7 @@ class Connection:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Holds the connection open. A closed one serves too, and is let go again afterwards."""
+        """Holds the connection open. A closed one is reopened, and closed again afterwards."""
         with self._lock:
             self._users += 1
         try:

@@ -1,4 +1,4 @@
-"""Whole files by digest, in a folder that the ranks of one host share, so that one downloads and the rest wait.
+"""The local cache: whole files by digest, shared by the ranks of a host so that only one downloads each.
 
 Nothing in it is trusted: whoever reads a file checks it, and discards it if it is damaged. So any file may be deleted
 at any time.
@@ -13,15 +13,15 @@ from typing import BinaryIO
 
 from modelkiln.files import PartialFile, file_errors
 from modelkiln.manifest import FileInfo
-from modelkiln.transport.operation import Operation
+from modelkiln.transport.call_context import CallContext
 
 _LOCK_POLL_SECONDS = 0.05
 
 
 class LocalCache:
-    def __init__(self, folder: Path, operation: Operation) -> None:
+    def __init__(self, folder: Path, context: CallContext) -> None:
         self._folder = folder / "v1" / "sha256"
-        self._operation = operation
+        self._context = context
 
     def open(self, file: FileInfo) -> BinaryIO | None:
         path = self._path(file)
@@ -64,7 +64,7 @@ class LocalCache:
                     break
                 except Timeout:
                     pass
-            self._operation.sleep(_LOCK_POLL_SECONDS)
+            self._context.sleep(_LOCK_POLL_SECONDS)
         try:
             yield
         finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from modelkiln.marks import MARK, layout_of
+from modelkiln.module_keys import KEY_ATTRIBUTE, keys_digest
 from modelkiln_service import code
 from modelkiln_service.plan.model import Layer, Plan, Repeat, Step
 
@@ -25,7 +25,9 @@ def mark_layers(plan: Plan) -> list[ast.stmt]:
     keys = [key for tensor in plan.tensors for key in (tensor.name, *tensor.aliases)]
     if not (keys and any(map(_holds_a_list, plan.root.steps))):
         return []
-    return code.statements("mark(self, attribute, layout)", mark=_MARK_LAYERS, attribute=MARK, layout=layout_of(keys))
+    return code.statements(
+        "mark(self, attribute, layout)", mark=_MARK_LAYERS, attribute=KEY_ATTRIBUTE, layout=keys_digest(keys)
+    )
 
 
 def _holds_a_list(step: Step) -> bool:

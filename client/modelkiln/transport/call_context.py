@@ -1,7 +1,6 @@
-"""One thing that a user asked for, across all the calls that it takes.
+"""Deadline, retries, cancellation and progress for one call of a Client method, which may take several RPCs.
 
-An operation has one deadline and one allowance of retries, and can be cancelled from another thread. This is the only
-place where gRPC's statuses are read; everything above sees the client's own errors.
+This is the only place where gRPC's statuses are read; everything above sees the client's own errors.
 """
 
 from __future__ import annotations
@@ -60,7 +59,7 @@ ProgressCallback = Callable[[Progress], object]
 
 
 class Cancellation:
-    """Lets one thread stop the operation that another is running."""
+    """Lets one thread cancel the call that another is running."""
 
     def __init__(self) -> None:
         self.requested = threading.Event()
@@ -85,12 +84,12 @@ def _keep_buffers_mapped() -> None:
     """glibc returns each message's megabyte to the kernel, and faulting in the next doubles the cost of receiving it.
 
     It stops once the process has freed a larger block, so here is one. Unlike `mallopt`, this overrides no setting of
-    the program that we are a guest in, and the block's pages are never touched.
+    the host program, and the block's pages are never touched.
     """
     bytes(16 << 20)
 
 
-class Operation:
+class CallContext:
     def __init__(self, connection: Connection, timeout: float | None, progress: ProgressCallback | None) -> None:
         self.report_progress = progress or (lambda event: None)
         self.settings = connection.settings
@@ -108,9 +107,7 @@ class Operation:
         request: Request,
     ) -> Response:
         """One request and its reply, with retries."""
-        while True:
-            with self.attempt():
-                return cast(Response, self._reply(method, request))
+        return cast(Response, self._reply(method, lambda: request))
 
     def send(
         self,
@@ -118,9 +115,7 @@ class Operation:
         requests: Callable[[], Iterator[Request]],
     ) -> Response:
         """A stream of requests and its reply. A retry sends them all again."""
-        while True:
-            with self.attempt():
-                return cast(Response, self._reply(method, requests()))
+        return cast(Response, self._reply(method, requests))
 
     @contextmanager
     def receive(
@@ -143,19 +138,21 @@ class Operation:
             self.sleep(self._delay_before_retry(failure))
 
     def advanced(self) -> None:
-        """New bytes have come, so a long download has its whole allowance of retries for each interruption."""
+        """Resets the retry count when new bytes arrive, so each interruption of a download gets every retry."""
         self._failures = 0
 
     def sleep(self, seconds: float) -> None:
         self._cancellation.requested.wait(min(seconds, self._seconds_left() or seconds))
         self._check_cancelled()
 
-    def _reply(self, method: Callable[[ModelCompilerStub], Any], request: object) -> object:
-        rpc = method(self._connection.stub())
-        if CANCELLATION.get() is None:  # A future costs gRPC a thread, which doubles the time of a small call.
-            return self._start(rpc, request)
-        with self._watching(self._start(rpc.future, request)) as call:
-            return call.result()
+    def _reply(self, method: Callable[[ModelCompilerStub], Any], request: Callable[[], object]) -> object:
+        while True:
+            with self.attempt():
+                rpc = method(self._connection.stub())
+                if CANCELLATION.get() is None:  # A future costs gRPC a thread, which doubles the time of a small call.
+                    return self._start(rpc, request())
+                with self._watching(self._start(rpc.future, request())) as call:
+                    return call.result()
 
     def _start(self, rpc: Callable[..., Any], request: object) -> Any:
         return rpc(request, timeout=self._seconds_left(), metadata=self._connection.metadata)
@@ -166,7 +163,7 @@ class Operation:
         try:
             yield call
         finally:
-            call.cancel()  # If it was left early, by Ctrl-C for one, the server can stop building.
+            call.cancel()  # If it was left early, as by Ctrl-C, the server can stop building.
 
     def _delay_before_retry(self, failure: grpc.RpcError) -> float:
         """Raises the client's own error if there is to be no retry."""

@@ -1,7 +1,7 @@
-"""Reading boxes of stored tensors straight into the memory where they will live.
+"""Ranged reads of stored tensors, straight into the tensors that will hold them.
 
 A tensor is stored row after row, so any run of rows is one range of the file. All the ranges go in one request, and
-each block that arrives is copied to its place. The weights are therefore in memory once.
+each chunk that arrives is copied to its place. The weights are therefore in memory once.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 
 from modelkiln.manifest import FileInfo, Manifest, StoredTensor
-from modelkiln.transport.blobs import Blobs, Block
+from modelkiln.transport.blobs import Blobs, Chunk
 
 
-class Part(NamedTuple):
-    """A box of a stored tensor, and the tensor of that shape which is to hold it."""
+class TensorSlice(NamedTuple):
+    """A slice of a stored tensor, and the tensor of that shape which is to hold it."""
 
     stored: StoredTensor
     box: tuple[slice, ...]
@@ -34,9 +34,9 @@ class Part(NamedTuple):
 
 
 class _Receiver:
-    """Takes one run of rows as it comes. It passes through a buffer only if it must be cut, cast or moved."""
+    """Receives one range of rows. It uses a staging buffer only if they must be sliced, cast or moved."""
 
-    def __init__(self, span: range, parts: list[Part]) -> None:
+    def __init__(self, span: range, parts: list[TensorSlice]) -> None:
         self._span, self._parts = span, parts
         stored, _, first = parts[0]
         shape, dtype = (*first.shape[:1], *stored.shape[1:]), dtype_of(stored)
@@ -48,7 +48,7 @@ class _Receiver:
         self._memory = memoryview((ctypes.c_char * self._rows.nbytes).from_address(self._rows.data_ptr())).cast("B")
 
     def take(self, offset: int, data: bytes) -> bool:
-        """Copies what it needs of a block. Returns whether it needs more."""
+        """Copies what it needs of a chunk. Returns whether it needs more."""
         span = self._span
         start, stop = max(offset, span.start), min(offset + len(data), span.stop)
         self._memory[start - span.start : stop - span.start] = memoryview(data)[start - offset : stop - offset]
@@ -60,16 +60,16 @@ class _Receiver:
         return False
 
 
-def scatter(parts: Iterable[Part], manifest: Manifest, file: FileInfo, blobs: Blobs) -> None:
+def read_slices(parts: Iterable[TensorSlice], manifest: Manifest, file: FileInfo, blobs: Blobs) -> None:
     by_span = defaultdict(list)
     for part in parts:
         if part.destination.numel():
             by_span[part.span].append(part)
     spans = sorted(by_span, key=lambda span: span.start)
 
-    def receive(blocks: Iterator[Block]) -> None:
+    def receive(chunks: Iterator[Chunk]) -> None:
         waiting, receivers = spans[::-1], []
-        for offset, data in blocks:
+        for offset, data in chunks:
             while waiting and waiting[-1].start < offset + len(data):
                 receivers.append(_Receiver(span := waiting.pop(), by_span[span]))
             receivers = [receiver for receiver in receivers if receiver.take(offset, data)]

@@ -1,4 +1,4 @@
-"""A build's files on their way into a folder. None appears until all have been checked, and the manifest comes last."""
+"""A build's output folder. No file appears in it until all are verified, and the manifest comes last."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ FILE_NAMES = {
     "pt2": ("model.pt2",),
     "onnx": ("model.onnx", "model.onnx.data"),
 }
-"""What each format may write, as far as can be known before the server says."""
+"""The files of each format, so that an output that would replace an input is refused before the build."""
 
 
 class OutputFolder:
@@ -54,7 +54,7 @@ class OutputFolder:
         return self._files[name]
 
     def publish(self, manifest: Manifest, wanted: list[FileInfo], blobs: Blobs) -> list[Path]:
-        """Fetches whatever has not come yet. Returns the paths of the files."""
+        """Downloads whatever is missing, and renames the files into place. Returns the paths of the files."""
         plugin_sources = dict.fromkeys(_plugin_sources(manifest), "plugin")
         for file in wanted:
             check_not_an_input(self._path / file.name, plugin_sources)
@@ -69,7 +69,7 @@ class OutputFolder:
         return [partial.path for partial in files]
 
     def leftovers(self, manifest: Manifest, wanted: list[FileInfo]) -> list[Diagnostic]:
-        """Warns of files of the build that was here before, which stay and could be taken for this one's."""
+        """Warnings about files of an earlier build that remain in the folder, and could be mistaken for this one's."""
         try:
             earlier = Manifest.read(self._path / MANIFEST_NAME) if (self._path / MANIFEST_NAME).is_file() else None
         except ModelkilnError:

@@ -1,4 +1,4 @@
-"""A panel as SVG. All text is monospaced, so that its width is known without the reader's fonts.
+"""SVG rendering of one panel. All text is monospaced, so its width is known without the reader's fonts.
 
 `text` is the only way that a user's words enter the markup.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from modelkiln.drawing.layout import Link, Point, Route, lay_out
+from modelkiln.drawing.layout import LayoutEdge, Point, Route, lay_out
 from modelkiln.drawing.outline import Item
 from modelkiln.drawing.panels import Box, Panel
 from modelkiln.text import plural
@@ -37,7 +37,7 @@ class Frame(NamedTuple):
     height: float
 
 
-class Painted(NamedTuple):
+class RenderedPanel(NamedTuple):
     markup: str
     """Its groups of the class "node" come in the order of `frames`."""
     size: Point
@@ -57,9 +57,9 @@ def rectangle(frame: Frame, style: str, radius: float) -> str:
     return f'<rect class="{style}" x="{x}" y="{y}" width="{width}" height="{height}" rx="{radius:.0f}"/>'
 
 
-def paint(panel: Panel, unfolded: frozenset[Item] = frozenset()) -> Painted:
+def render_panel(panel: Panel, unfolded: frozenset[Item] = frozenset()) -> RenderedPanel:
     sizes = tuple(map(_size, panel.boxes))
-    links = tuple(Link(wire.source, wire.target, _label_width(wire.label)) for wire in panel.wires)
+    links = tuple(LayoutEdge(wire.source, wire.target, _label_width(wire.label)) for wire in panel.wires)
     layout = lay_out(sizes, links)
     wires = [wire for wire in panel.wires if (wire.source, wire.target) in layout.routes]
     left_out = len(panel.wires) - len(wires)
@@ -79,7 +79,7 @@ def paint(panel: Panel, unfolded: frozenset[Item] = frozenset()) -> Painted:
         parts.append(_box(box, frame, box.item in unfolded))
         if box.item:
             frames[box.item] = frame
-    return Painted("\n".join(parts), size, frames)
+    return RenderedPanel("\n".join(parts), size, frames)
 
 
 def _size(box: Box) -> Point:

@@ -1,4 +1,4 @@
-"""Figures and users' text, cut down to what a person can take in at a glance."""
+"""Label text: counts, shapes and users' names, sanitised and truncated for display."""
 
 from __future__ import annotations
 
