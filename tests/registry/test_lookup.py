@@ -39,12 +39,12 @@ def test_a_name_that_two_roles_have_must_be_qualified():
     assert caught.value.hint == "write activation/identity or norm/identity"
 
 
-def test_every_entry_is_found_by_its_identity_and_has_a_schema():
-    entries = REGISTRY.records()
-    assert {entry.role for entry in entries} == {None, *ROLES}
-    for entry in entries:
-        assert REGISTRY.find(entry.identity) is entry
-        assert json.loads(json.dumps(entry.schema()))["type"] == "object"
+def test_every_record_is_found_by_its_identity_and_has_a_schema():
+    records = REGISTRY.records()
+    assert {record.role for record in records} == {None, *ROLES}
+    for record in records:
+        assert REGISTRY.find(record.identity) is record
+        assert json.loads(json.dumps(record.schema()))["type"] == "object"
 
 
 def test_plain_layers_need_no_library_file_no_entry_point_and_no_torch():

@@ -207,6 +207,12 @@ def test_a_port_that_the_model_needs_is_named(worker, params, port):
     assert error.hint == f"wire it by name: inputs: {{input_ids: ..., {port}: ...}}"
 
 
+def test_an_unwired_port_is_not_blamed_for_an_input_of_the_wrong_rank(worker):
+    params = {"config": "GitConfig", "vision_config": {"num_hidden_layers": 1}, **SIZES}
+    assert planned(one_node("hf_config", params, [1, 4], "int64"), registry=worker).outputs
+    assert error_of(one_node("hf_config", params, [1, 1, 1, 4], "int64"), worker).code is Code.SHAPE_MISMATCH
+
+
 def test_embeddings_can_stand_for_token_ids(worker):
     params = {"config": "BertConfig", "max_position_embeddings": 20, **SIZES}
     plan = planned(one_node("hf_config", params, [1, "T", 16], inputs={"inputs_embeds": "x"}), registry=worker)

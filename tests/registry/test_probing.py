@@ -137,6 +137,10 @@ def test_a_large_module_is_not_allocated_to_be_validated(worker):
     assert (plan.parameter_count, shapes_of(plan)) == (10**12, {"output": "float32[B, 1000000]"})
 
 
+def test_a_large_module_is_not_allocated_to_find_that_its_constructor_fails(worker):
+    assert "negative dimension" in error_of(direct("specimens:Mismade", 10**7), worker).message
+
+
 def test_weights_come_from_the_constructor_under_the_seed(worker, tmp_path):
     plan = planned(direct("specimens:Stateful", dtype="bfloat16"), registry=worker, dtype="bfloat16")
     assert {tensor.name: (tensor.dtype, tensor.aliases) for tensor in plan.tensors} == {

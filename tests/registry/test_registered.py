@@ -84,7 +84,7 @@ def test_params_are_judged_by_the_definition(worker, params, shape, message):
     assert message in error_of(one_node("widen", params, shape), worker).message
 
 
-def test_entries_describe_themselves(worker):
+def test_records_describe_themselves(worker):
     widen, masked = worker.find("widen"), worker.find("masked")
     assert widen.schema()["properties"]["width"] == {"exclusiveMinimum": 0, "title": "Width", "type": "integer"}
     assert masked.schema()["properties"] == {"d_model": {"type": "integer"}, "n_heads": {"type": "integer"}}

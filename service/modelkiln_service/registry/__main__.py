@@ -1,4 +1,4 @@
-"""`modelkiln library`: edits the list of library folders that this user's servers read."""
+"""The `modelkiln library` command, which edits the list of library folders that this user's servers read."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What every server has. Each shelf is read when a name is first looked for on it, to keep start-up short."""
+"""The built-in layers, role layers and presets. Each YAML file is read on first use, to keep start-up short."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _FOLDER = Path(__file__).parent.parent / "catalog" / "library"
 
 
 def named(name: str, role: str | None) -> list[ComponentRecord]:
-    """The entries with this name, looking no further than the shelf of `role` if that has one."""
-    if role in _roles() and (entry := _role_layers(role).get(name)):
-        return [entry]
-    if entry := layer(name):
-        return [entry]
+    """The records with this name. If `role` has one, the other roles' files are not read."""
+    if role in _stems("roles") and (record := _role_layers(role).get(name)):
+        return [record]
+    if record := layer(name):
+        return [record]
     if name.startswith(NEXUML_PREFIX):
-        return [entry] if (entry := _nexuml_layers().get(name)) else []
-    return [entry for each in _roles() if (entry := _role_layers(each).get(name))]
+        return [record] if (record := _nexuml_layers().get(name)) else []
+    return [record for each in _stems("roles") if (record := _role_layers(each).get(name))]
 
 
 def layer(name: str) -> ComponentRecord | None:
@@ -34,8 +34,8 @@ def layer(name: str) -> ComponentRecord | None:
 
 def layers() -> list[ComponentRecord]:
     """Everything but the presets."""
-    shelves = [*map(_role_layers, _roles()), _nexuml_layers()]
-    return [*map(_layer, catalog.LAYERS), *(entry for shelf in shelves for entry in shelf.values())]
+    groups = [*map(_role_layers, _stems("roles")), _nexuml_layers()]
+    return [*map(_layer, catalog.LAYERS), *(record for group in groups for record in group.values())]
 
 
 def preset_names() -> tuple[str, ...]:
@@ -45,10 +45,6 @@ def preset_names() -> tuple[str, ...]:
 @cache
 def preset(name: str) -> ComponentRecord:
     return ComponentRecord(name, read_model(_document(f"presets/{name}.yaml"), Limits()).spec)
-
-
-def _roles() -> tuple[str, ...]:
-    return _stems("roles")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The packages of this Python, which pip may add to while the server runs."""
+"""Installed Python packages: their versions and entry points, which pip may change while the server runs."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from modelkiln.version import VERSION
 
 ENTRY_POINT_GROUP = "modelkiln.libraries"
 
-# An installer makes a package's folders, which shows, and then fills them, which does not.
-_SETTLING_NANOSECONDS = 5 * 10**9
+# An installer creates a package's folders and then fills them. Only the first changes the mtime of site-packages.
+_INSTALL_NANOSECONDS = 5 * 10**9
 
 Stamp = tuple[str, int, int, int]
+"""A path with its size, mtime and ctime."""
 
 # An editable install's metadata keeps the version that it was installed at, whatever code has been pulled since.
 _versions = {"modelkiln": VERSION}
@@ -33,16 +34,16 @@ def stamps(paths: Iterable[str]) -> Iterator[Stamp]:
 
 
 def environment() -> tuple[Stamp, ...]:
-    """Changes when a package is installed or removed."""
+    """A value that changes when a package is installed or removed."""
     return tuple(stamps(filter(None, sys.path)))
 
 
-def moment() -> object:
-    """Equal for as long as what was found out about the installed packages can be trusted."""
+def install_state() -> object:
+    """A memo key for facts about installed packages. Unlike `environment`, it also follows an install in progress."""
     stamped, now = environment(), time.time_ns()
-    settling = [Path(folder) for folder, *_, changed in stamped if 0 <= now - changed < _SETTLING_NANOSECONDS]
-    records = (str(record / "entry_points.txt") for folder in settling for record in folder.glob("*.dist-info"))
-    return stamped, bool(settling), tuple(stamps(records))
+    recent = [Path(folder) for folder, *_, changed in stamped if 0 <= now - changed < _INSTALL_NANOSECONDS]
+    records = (str(record / "entry_points.txt") for folder in recent for record in folder.glob("*.dist-info"))
+    return stamped, bool(recent), tuple(stamps(records))
 
 
 def library_modules() -> dict[str, list[str]]:
@@ -56,10 +57,10 @@ def library_modules() -> dict[str, list[str]]:
     return modules
 
 
-def catch_up() -> None:
+def refresh_import_paths() -> None:
     """Lets imports find what was installed since this process started.
 
-    Python remembers the listings of folders, and reads the .pth file of an editable install only when it starts.
+    Python caches the listings of folders, and reads the .pth file of an editable install only when it starts.
     """
     for path, *_ in (unread := _path_files() - _read_path_files):
         site.addpackage(str(Path(path).parent), Path(path).name, None)
@@ -68,14 +69,14 @@ def catch_up() -> None:
 
 
 def installed_version(distribution: str) -> str | None:
-    """The first that this process saw, since that is the one that it may have imported."""
-    if distribution not in _versions and (version := _version(distribution, moment())):
+    """The first version that this process saw, since that is the one that it may have imported."""
+    if distribution not in _versions and (version := _version(distribution, install_state())):
         _versions[distribution] = version
     return _versions.get(distribution)
 
 
 @lru_cache(maxsize=32)
-def _version(distribution: str, _moment: object) -> str | None:
+def _version(distribution: str, _install_state: object) -> str | None:
     from importlib import metadata
 
     try:

@@ -1,7 +1,7 @@
-"""What a name means.
+"""The Registry, which looks components up by name.
 
-A name is `name`, `role/name` or either with `@version`. Built-ins are looked at first, so that a spec which uses
-nothing else never waits for a library, and no library can change what it means.
+A name is `name` or `role/name`, either with an optional `@version`. Built-ins are searched first, so a spec that uses
+nothing else never waits for a library, and no library can change its meaning.
 """
 
 from __future__ import annotations
@@ -14,73 +14,47 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import built_in
-from modelkiln_service.registry.libraries.index import Library, LibraryStatus, spec_entries
-from modelkiln_service.registry.plugin_manager import Host
+from modelkiln_service.registry.libraries.index import Library, LibraryStatus, spec_records
+from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.records import ComponentRecord
-from modelkiln_service.registry.settings import RegistrySettings
 from modelkiln_service.spec.model import ModelSpec
 
 if TYPE_CHECKING:
     from modelkiln_service.registry.python.adapters import Adapters
 
 
-class Registry:
-    """Unless `may_import`, whatever needs a library that has no index yet raises `NeedsTorch`: see `index`."""
-
-    def __init__(self, settings: RegistrySettings | None = None, *, may_import: bool = False) -> None:
-        self._host = Host(settings or RegistrySettings(), may_import=may_import, fill=self._fill)
-
-    @property
-    def generation(self) -> int:
-        """Grows when a name may have changed its meaning, so that what was worked out before should be dropped."""
-        return self._host.generation
-
-    @property
-    def stale(self) -> bool:
-        """Whether this process has imported a plugin that has since changed. If so, it must build nothing more."""
-        return self._host.stale
-
-    def refresh(self) -> None:
-        """Notices changes on disk. It imports nothing, and looks only at what has been asked about."""
-        self._host.refresh()
-
-    def is_indexed(self) -> bool:
-        """Starts watching the libraries. If all have an index, `libraries` and the listings need no worker."""
-        return self._host.is_indexed()
-
-    def index(self) -> None:
-        """Has each library that lacks an index imported, in a process of its own. It waits, so call it in a thread."""
-        self._host.index()
+class Registry(PluginManager):
+    """Unless `may_import`, a call that needs an unindexed library raises `NeedsTorch`: see `is_indexed`."""
 
     def find(self, name: str, role: str | None = None) -> ComponentRecord | None:
-        """With a role, that role's entry is preferred; without one of that role, any other is still returned."""
-        if role is None and (entry := built_in.layer(name)):
-            return entry
+        """A record of `role` is preferred. If there is none, one of another role is returned."""
+        if role is None and (record := built_in.layer(name)):
+            return record
         path, versioned, version = name.partition("@")
         written_role, qualified, bare = path.rpartition("/")
         role = written_role if qualified else role
 
-        def fitting(entries: list[ComponentRecord]) -> list[ComponentRecord]:
-            entries = [entry for entry in entries if not versioned or entry.version == version]
-            return [entry for entry in entries if entry.role == role] or ([] if qualified else entries)
+        def fitting(records: list[ComponentRecord]) -> list[ComponentRecord]:
+            records = [record for record in records if not versioned or record.version == version]
+            return [record for record in records if record.role == role] or ([] if qualified else records)
 
         found = fitting(built_in.named(bare, role) or self._adapters.named(bare, role))
         if not found or role not in (None, found[0].role):
             found = fitting(found + self._installed(bare))
         # A preset is never a node's type, so a layer may have its name, and then comes first.
-        if layers := [entry for entry in found if entry.kind != "preset"]:
+        if layers := [record for record in found if record.kind != "preset"]:
             return _choose(name, layers)
         if bare in built_in.preset_names():
             found = fitting([built_in.preset(bare)])
         if found:
             return _choose(name, found)
-        self._explain_absence(bare, version if versioned else None)
+        self._raise_if_unavailable(bare, version if versioned else None)
         return None
 
     def names(self, role: str | None = None) -> list[str]:
-        """What a node's type may be, or a slot of this role."""
-        entries = [entry for entry in self._layers() if entry.kind != "preset" and role in (None, entry.role)]
-        return list(dict.fromkeys(entry.name for entry in entries))
+        """The names that can be a node's type, or that can fill a slot of this role."""
+        records = [record for record in self._layers() if record.kind != "preset" and role in (None, record.role)]
+        return list(dict.fromkeys(record.name for record in records))
 
     def records(self) -> list[ComponentRecord]:
         return [*self._layers(), *map(built_in.preset, built_in.preset_names())]
@@ -88,81 +62,81 @@ class Registry:
     def preset(self, name: str) -> ModelSpec:
         is_built_in = name in built_in.preset_names()
         presets = [built_in.preset(name)] if is_built_in else [e for e in self._installed() if e.kind == "preset"]
-        if found := [entry for entry in presets if entry.name == name]:
+        if found := [record for record in presets if record.name == name]:
             try:
                 spec = _choose(name, found).definition
             except Problem as problem:
                 raise DiagnosticError(Diagnostic(problem.code, f"the request {problem}", hint=problem.hint)) from None
             assert isinstance(spec, ModelSpec)
             return spec
-        hint = suggest(name, [*built_in.preset_names(), *(entry.name for entry in presets)])
+        hint = suggest(name, [*built_in.preset_names(), *(record.name for record in presets)])
         raise DiagnosticError(Diagnostic(Code.UNKNOWN_TYPE, f"there is no preset named {name:.200}", hint=hint))
 
     def libraries(self) -> list[LibraryStatus]:
-        return [library.status for library in self._host.libraries()]
+        return [library.status for library in self.indexed_libraries()]
 
     @cached_property
     def _adapters(self) -> Adapters:
         from modelkiln_service.registry.python.adapters import Adapters
 
-        return Adapters(self._host)
+        return Adapters(self)
 
     def _layers(self) -> list[ComponentRecord]:
         return [*built_in.layers(), *self._adapters.records(), *self._installed()]
 
     def _installed(self, name: str | None = None) -> list[ComponentRecord]:
-        working = [library for library in self._host.libraries() if not library.error]
-        return [entry for library in working for entry in library.entries if name in (None, entry.name)]
+        working = [library for library in self.indexed_libraries() if not library.error]
+        return [record for library in working for record in library.records if name in (None, record.name)]
 
-    def _explain_absence(self, name: str, version: str | None) -> None:
+    def _raise_if_unavailable(self, name: str, version: str | None) -> None:
         known = built_in.named(name, None) + self._adapters.named(name, None) + self._installed(name)
-        versions = sorted({entry.version for entry in known}, key=_version_order)
+        versions = sorted({record.version for record in known}, key=_version_order)
         if version is not None and versions and version not in versions:
             message = f"asks for version {version:.80} of {name}, which is not installed"
             raise Problem(Code.UNKNOWN_TYPE, message, f"this server has {', '.join(versions)}")
-        for library in self._host.libraries():
+        for library in self.indexed_libraries():
             if library.error and library.mentions(name):
                 raise library.problem()
 
-    def _fill(self, library: Library, index: Mapping[str, Any]) -> None:
-        from modelkiln_service.registry.python.registered_layer import Registered
+    def _load(self, library: Library, index: Mapping[str, Any]) -> None:
+        from modelkiln_service.registry.python.registered_layer import RegisteredLayer
 
         try:
             if "error" in index:
                 raise ValueError(index["error"])
-            library.entries = [Registered.entry(self._host, library, record) for record in index["layers"]]
-            library.entries += spec_entries(library.location)
+            library.records = [RegisteredLayer.record(self, library, info) for info in index["layers"]]
+            library.records += spec_records(library.location)
             library.factories = frozenset(index["factories"])
-            self._check_claims(library.entries)
+            self._check_name_conflicts(library.records)
         except ValueError as error:
             library.error = str(error)
 
-    def _check_claims(self, entries: list[ComponentRecord]) -> None:
-        for (identity, _), claims in Counter((entry.identity, entry.kind == "preset") for entry in entries).items():
-            if claims > 1:
+    def _check_name_conflicts(self, records: list[ComponentRecord]) -> None:
+        for (identity, _), count in Counter((record.identity, record.kind == "preset") for record in records).items():
+            if count > 1:
                 raise ValueError(f"it defines {identity} more than once")
-        for entry in entries:
-            if entry.kind == "preset":
-                is_taken = entry.name in built_in.preset_names()
+        for record in records:
+            if record.kind == "preset":
+                is_taken = record.name in built_in.preset_names()
             else:
-                namesakes = built_in.named(entry.name, entry.role) + self._adapters.named(entry.name, entry.role)
-                is_taken = any(entry.role in (None, other.role) for other in namesakes)
+                same_name = built_in.named(record.name, record.role) + self._adapters.named(record.name, record.role)
+                is_taken = any(record.role in (None, other.role) for other in same_name)
             if is_taken:
-                raise ValueError(f"it defines {entry.name}, which is the name of a built-in")
+                raise ValueError(f"it defines {record.name}, which is the name of a built-in")
 
 
-def _choose(name: str, entries: list[ComponentRecord]) -> ComponentRecord:
-    """The newest version, if they are all one layer."""
-    if len(entries) == 1:
-        return entries[0]
-    if len(roles := dict.fromkeys(entry.role for entry in entries)) > 1:
+def _choose(name: str, records: list[ComponentRecord]) -> ComponentRecord:
+    """The newest version. Raises if the name is ambiguous between roles or between libraries."""
+    if len(records) == 1:
+        return records[0]
+    if len(roles := dict.fromkeys(record.role for record in records)) > 1:
         if None not in roles:
             hint = f"write {' or '.join(f'{role}/{name}' for role in roles)}"
             raise Problem(Code.UNKNOWN_TYPE, f"names {name}, which more than one role has", hint)
-        entries = [entry for entry in entries if entry.role is None]
-    newest = max(entries, key=lambda entry: _version_order(entry.version))
-    if len(claimants := [entry.origin for entry in entries if entry.version == newest.version]) > 1:
-        message = f"names {newest.identity}, which is defined by both {' and '.join(claimants)}"
+        records = [record for record in records if record.role is None]
+    newest = max(records, key=lambda record: _version_order(record.version))
+    if len(origins := [record.origin for record in records if record.version == newest.version]) > 1:
+        message = f"names {newest.identity}, which is defined by both {' and '.join(origins)}"
         raise Problem(Code.PLUGIN_FAILED, message, "the operator must remove one of these libraries")
     return newest
 

@@ -1,14 +1,16 @@
-"""The Python that this server may run, and whether this process may run it.
+"""One process's view of the plugins: the indexed libraries, the probe cache, and the files that are polled for changes.
 
-The front process may not. It works from `Answers`, and raises `NeedsTorch` where they fall short; a worker then finds
-the answer, and leaves it on disk for everyone.
+Only a build worker may import a plugin. Any other process works from the probe cache, and raises `NeedsTorch` on a
+miss. A worker then computes the value, and stores it on disk for every process.
 """
 
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -21,114 +23,117 @@ from modelkiln_service.registry.libraries.index import Library, build_index, cac
 from modelkiln_service.registry.probe_cache import ProbeCache
 from modelkiln_service.registry.settings import RegistrySettings
 
-# A quick look for changes is made on every request. After a longer one, the server rests for this many times as long.
-_QUICK_SECONDS = 0.001
-_REST_FACTOR = 50
-_LONGEST_REST_SECONDS = 1.0
-_INDEXERS_AT_ONCE = 4
+# A quick poll for changes runs on every request. After a slower one, polling pauses for this many times as long.
+_QUICK_POLL_SECONDS = 0.001
+_PAUSE_FACTOR = 50
+_MAX_PAUSE_SECONDS = 1.0
+_MAX_INDEXERS = 4
 
 
-class Host:
-    def __init__(
-        self, settings: RegistrySettings, *, may_import: bool, fill: Callable[[Library, Mapping[str, Any]], None]
-    ) -> None:
-        """`fill` gives a library its entries, from its index."""
-        self.settings = settings
+class PluginManager(ABC):
+    def __init__(self, settings: RegistrySettings | None = None, *, may_import: bool = False) -> None:
+        self.settings = settings or RegistrySettings()
         self.may_import = may_import
-        self.answers = ProbeCache(settings.cache_dir)
         self.generation = 0
+        """Increases when a name may have changed its meaning, which invalidates cached analyses."""
         self.stale = False
-        self._fill = fill
+        """Whether this process has imported a plugin that has since changed. If so, it must build nothing more."""
+        self._cache = ProbeCache(self.settings.cache_dir)
         self._libraries: list[Library] | None = None
-        self._filled: set[Library] = set()
+        self._loaded: set[Library] = set()
         self._watched: dict[object, tuple[Callable[[], object], object]] = {}
         self._in_use: dict[Location, str] = {}
-        self._next_look = self._look_seconds = 0.0
+        self._next_poll = self._poll_seconds = 0.0
         self._indexing = Lock()
 
-    def ask(self, question: object, find: Callable[[], object]) -> Any:
-        question = question, installed_version("modelkiln")
-        answer = self.answers.get(question)
-        if answer is None:
+    def memoise(self, key: object, compute: Callable[[], object]) -> Any:
+        """The cached value. On a miss, a worker computes it, and any other process raises `NeedsTorch`."""
+        key = key, installed_version("modelkiln")
+        if (value := self._cache.get(key)) is None:
             if not self.may_import:
                 raise NeedsTorch
-            answer = self.answers.put(question, find())
-        return answer
+            value = self._cache.put(key, compute())
+        return value
 
-    def watch(self, key: object, look: Callable[[], Any]) -> Any:
-        """What `look` gives. From now on `refresh` looks too, and starts a new generation when it sees a change."""
+    def watch(self, key: object, read: Callable[[], Any]) -> Any:
+        """The value of `read`. From now on `refresh` polls it, and starts a new generation when it changes."""
         if key not in self._watched:
-            self._watched[key] = look, look()
+            self._watched[key] = read, read()
         return self._watched[key][1]
 
     def use(self, location: Location, module: str, fingerprint: str) -> Plugin:
-        """Says that generated source imports this module."""
+        """Records that generated source imports this module, and in a worker makes it importable."""
         if self.may_import and location not in self._in_use:
             self._in_use[location] = fingerprint
             make_importable(location)
         return Plugin(location.name, module, fingerprint)
 
-    def libraries(self) -> list[Library]:
+    def indexed_libraries(self) -> list[Library]:
         if not self.is_indexed():
             raise NeedsTorch
         return self._located()
 
     def is_indexed(self) -> bool:
+        """Whether every library has an index, so that listing them needs no worker. It also starts watching them."""
         if self.may_import:
             self.index()
         for library in self._located():
-            if library not in self._filled and not library.error:
+            if library not in self._loaded and not library.error:
                 if (index := self._index_of(library)) is None:
                     return False
-                self._fill(library, index)
-                self._filled.add(library)
+                self._load(library, index)
+                self._loaded.add(library)
         return True
 
     def index(self) -> None:
-        def build(library: Library) -> None:
-            build_index(self.answers, library, self.settings.import_timeout_seconds)
-
+        """Runs an indexer process for each library that has no index. It blocks, so call it in a thread."""
+        build = partial(build_index, self._cache, timeout_seconds=self.settings.import_timeout_seconds)
         with self._indexing:
-            waiting = [each for each in self._located() if each not in self._filled and not each.error]
+            waiting = [each for each in self._located() if each not in self._loaded and not each.error]
             if unknown := [library for library in waiting if self._index_of(library) is None]:
-                with ThreadPoolExecutor(_INDEXERS_AT_ONCE) as pool:
+                with ThreadPoolExecutor(_MAX_INDEXERS) as pool:
                     list(pool.map(build, unknown))
 
     def refresh(self) -> None:
-        if time.monotonic() < self._next_look and not self.may_import:
+        """Polls the disk for changes. It imports nothing, and polls only what has been used."""
+        if time.monotonic() < self._next_poll and not self.may_import:
             return
         started = time.thread_time()
-        changed = [key for key, (look, seen) in list(self._watched.items()) if look() != seen]
-        if changed or any(self._index_of(each) is None for each in self._filled if each.error):
-            self._watched, self._libraries, self._filled = {}, None, set()
+        changed = [key for key, (read, seen) in list(self._watched.items()) if read() != seen]
+        if changed or any(self._index_of(each) is None for each in self._loaded if each.error):
+            self._watched, self._libraries, self._loaded = {}, None, set()
             self.generation += 1
         self.stale |= any(self._is_superseded(location, used) for location, used in self._in_use.items())
-        # A look that finds a change is slow just once, and is no reason to overlook the next.
-        before, self._look_seconds = self._look_seconds, time.thread_time() - started
-        rest = (min(before, self._look_seconds) - _QUICK_SECONDS) * _REST_FACTOR
-        self._next_look = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)
+        # A poll that finds a change is slow just once, so only two slow polls in a row cause a pause.
+        before, self._poll_seconds = self._poll_seconds, time.thread_time() - started
+        pause = (min(before, self._poll_seconds) - _QUICK_POLL_SECONDS) * _PAUSE_FACTOR
+        self._next_poll = time.monotonic() + min(pause, _MAX_PAUSE_SECONDS)
+
+    @abstractmethod
+    def _load(self, library: Library, index: Mapping[str, Any]) -> None:
+        """Gives a library its records, or its error, from its index."""
 
     def _index_of(self, library: Library) -> Mapping[str, Any] | None:
-        return cached_index(self.answers, library, self.settings.import_timeout_seconds)
+        return cached_index(self._cache, library, self.settings.import_timeout_seconds)
 
     def _is_superseded(self, location: Location, used_fingerprint: str) -> bool:
-        """A removed folder's modules stay imported, and would stand in for those of the folder that replaces it."""
+        """A removed folder's modules stay imported, and would shadow those of the folder that replaces it."""
         is_removed = location.is_folder and all(each.location.name != location.name for each in self._located())
         return is_removed or discovery.fingerprint(location) != used_fingerprint
 
     def _located(self) -> list[Library]:
-        def look() -> list[tuple[Location, str]]:
+        def read() -> list[tuple[Location, str]]:
             return [(location, discovery.fingerprint(location)) for location in discovery.locate(self.settings)]
 
         if (libraries := self._libraries) is None:
-            found = self.watch("libraries", look)
+            found = self.watch("libraries", read)
             libraries = [Library(location, fingerprint, location.error) for location, fingerprint in found]
-            _set_aside_namesakes(libraries)
+            _disable_name_clashes(libraries)
             self._libraries = libraries
         return libraries
 
 
-def _set_aside_namesakes(libraries: list[Library]) -> None:
+def _disable_name_clashes(libraries: list[Library]) -> None:
     """One process cannot hold two modules of one name."""
     owners: dict[str, Location] = {}
     for library in libraries:

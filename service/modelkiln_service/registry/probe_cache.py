@@ -1,7 +1,7 @@
-"""What importing a plugin has taught us, kept so that no process need import it to ask again.
+"""A cache of what importing and probing plugins found: an LRU in memory, over JSON files that all processes share.
 
-A question is plain data that includes the fingerprint of the code it is about, so an answer never goes stale; it only
-stops being asked for. Losing one costs time and nothing else, so a damaged file or a read-only disk is not an error.
+A key is plain data that includes the fingerprint of the code that it is about, so a value never goes stale. Losing one
+costs only time, so a damaged file or a read-only disk is not an error.
 """
 
 from __future__ import annotations
@@ -12,51 +12,52 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
-FOLDER_NAME = "registry-v4"
-"""Its number rises whenever an answer changes in form or meaning, so that older ones are never read."""
+from cachetools import LRUCache
 
-_KEPT_IN_MEMORY = 4096
-_KEPT_IN_EACH_SHARD = 128
+FOLDER_NAME = "registry-v4"
+"""Raise the number whenever a value changes in form or meaning, so that older files are never read."""
+
+_MAX_IN_MEMORY = 4096
+_MAX_IN_EACH_SHARD = 128
 
 
 class ProbeCache:
     def __init__(self, cache_dir: Path | None) -> None:
         self._folder = cache_dir / FOLDER_NAME if cache_dir else None
-        self._remembered: dict[str, Any] = {}
+        self._memory: LRUCache[str, Any] = LRUCache(_MAX_IN_MEMORY)
+        self._lock = Lock()  # Libraries are indexed on several threads.
 
-    def get(self, question: object) -> Any:
-        """The answer, or None."""
-        key = digest(question)
-        answer = self._remembered.get(key)
-        if answer is None and self._folder:
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                record = json.loads((self._folder / key[:2] / f"{key}.json").read_bytes())
-                if record["checksum"] == digest(record["answer"]):
-                    answer = self._remember(key, record["answer"])
-        return answer
+    def get(self, key: object) -> Any:
+        """The value, or None."""
+        name = digest(key)
+        with self._lock:
+            if name not in self._memory and self._folder:
+                with suppress(OSError, ValueError, KeyError, TypeError):
+                    stored = json.loads((self._folder / name[:2] / f"{name}.json").read_bytes())
+                    if stored["checksum"] == digest(stored["value"]):
+                        self._memory[name] = stored["value"]
+            return self._memory.get(name)
 
-    def put(self, question: object, answer: object) -> Any:
-        """Returns the answer as `get` will: with lists for tuples."""
-        key, answer = digest(question), json.loads(json.dumps(answer))
+    def put(self, key: object, value: object) -> Any:
+        """Returns the value as `get` will: with lists for tuples."""
+        name, value = digest(key), json.loads(json.dumps(value))
         if self._folder:
             with suppress(OSError):
-                shard = self._folder / key[:2]
-                replace_file(shard / f"{key}.json", json.dumps({"checksum": digest(answer), "answer": answer}))
-                for old in sorted(shard.iterdir(), key=os.path.getmtime)[:-_KEPT_IN_EACH_SHARD]:
+                shard = self._folder / name[:2]
+                replace_file(shard / f"{name}.json", json.dumps({"checksum": digest(value), "value": value}))
+                for old in sorted(shard.iterdir(), key=os.path.getmtime)[:-_MAX_IN_EACH_SHARD]:
                     old.unlink()
-        return self._remember(key, answer)
+        with self._lock:
+            self._memory[name] = value
+        return value
 
-    def forget(self, question: object) -> None:
-        """Makes the next `get` look on disk, where another process may have put a newer answer."""
-        self._remembered.pop(digest(question), None)
-
-    def _remember(self, key: str, answer: Any) -> Any:
-        if len(self._remembered) >= _KEPT_IN_MEMORY:
-            self._remembered = {}
-        self._remembered[key] = answer
-        return answer
+    def forget(self, key: object) -> None:
+        """Makes the next `get` read the disk, where another process may have put a newer value."""
+        with self._lock:
+            self._memory.pop(digest(key), None)
 
 
 def digest(data: object) -> str:
@@ -64,7 +65,7 @@ def digest(data: object) -> str:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whole."""
+    """Writes atomically: a reader sees the whole old file or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         (Path(scratch) / path.name).write_text(text, encoding="utf-8")

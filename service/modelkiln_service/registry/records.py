@@ -1,4 +1,4 @@
-"""One thing that a spec can name, as a listing describes it."""
+"""ComponentRecord: a layer, block or preset that a spec can name, with what a listing shows of it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ComponentRecord:
     version: str = "1"
     origin: str = BUILT_IN
     library: Block | None = None
-    """The file that a block sits in, whose other blocks and params it sees."""
+    """The file that defines a block. Its other blocks and params are in the block's scope."""
 
     @property
     def kind(self) -> Literal["layer", "block", "preset"]:

@@ -1,4 +1,4 @@
-"""The contracts that make layers interchangeable: whatever has a role can fill a slot of that role."""
+"""Roles: the interfaces that make layers interchangeable. Any layer with a role can fill a slot of that role."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

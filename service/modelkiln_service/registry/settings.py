@@ -1,4 +1,4 @@
-"""What the operator trusts. Nothing in a request adds to it."""
+"""Registry settings: the libraries, classes and models that the operator trusts. A request cannot add to them."""
 
 import os
 from dataclasses import dataclass

@@ -71,6 +71,12 @@ class Projection(nn.Module):
         return self.linear(features)
 
 
+class Mismade(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(width, width), nn.Linear(width, -1))
+
+
 class Doubled(nn.Module):
     def forward(self, x):
         return 2 * x

@@ -1,6 +1,6 @@
-"""The process that imports one library and writes down what it defines, as plain data.
+"""The indexer's entry point: imports one library, and writes its layers and nn.Module classes to a JSON file.
 
-Whatever the library does on import happens here, where it can hang or crash without harming the server.
+A library's import-time code runs here first, where it can hang or crash without harming the server.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def index(location: Location) -> dict[str, Any]:
                 factories.append(f"{module.__name__}:{name}")
             layers.append(member)
     return {
-        "layers": [record for member in dict.fromkeys(layers) for record in describe_layers(member)],
+        "layers": [description for member in dict.fromkeys(layers) for description in describe_layers(member)],
         "factories": sorted(set(factories)),
     }
 
@@ -57,18 +57,18 @@ def _is_module_class(member: type) -> bool:
     return torch is not None and issubclass(member, torch.nn.Module)
 
 
-def main(order: dict[str, Any]) -> None:
+def main(task: dict[str, Any]) -> None:
     # The server ends this process when its time is up. This is in case the server is gone by then.
-    faulthandler.dump_traceback_later(order["timeout_seconds"] + _GRACE_SECONDS, exit=True)
-    sys.path[:] = order["path"]
-    location = Location("", tuple(order["modules"]), tuple(map(Path, order["roots"])), order["is_folder"])
+    faulthandler.dump_traceback_later(task["timeout_seconds"] + _GRACE_SECONDS, exit=True)
+    sys.path[:] = task["path"]
+    location = Location("", tuple(task["modules"]), tuple(map(Path, task["roots"])), task["is_folder"])
     try:
         text = json.dumps(index(location), allow_nan=False)
     except RegistrationError as error:
         text = json.dumps({"error": str(error)})
     except BaseException as error:
         text = json.dumps({"error": summary(error, location.packages)})
-    replace_file(Path(order["result"]), text)
+    replace_file(Path(task["result"]), text)
     # A thread that the library started would hold up an ordinary exit.
     os._exit(0)
 

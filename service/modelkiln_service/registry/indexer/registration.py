@@ -1,4 +1,4 @@
-"""Checks a class that `@layer` decorates, and describes it for the index. It runs in the indexer."""
+"""Validation of a class that `@layer` decorates, and its description for the index."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from modelkiln_service.registry.python import signatures
 from modelkiln_service.registry.python.contracts import DTYPES
 from modelkiln_service.registry.roles import ROLES, Role
 
-# A class may do without these, and then is not told them.
+# A class may omit these from its constructor, and is then not passed them.
 _OPTIONAL_ROLE_PARAMS = ("max_seq_len", "n_kv_heads", "dropout")
 _PATH_FORMATS = ("path", "file-path", "directory-path")
 
 
 class RegistrationError(Exception):
-    """A library's mistake, in words that need no traceback."""
+    """A mistake in a library, whose message is shown without a traceback."""
 
 
 def describe_layers(target: type) -> Iterator[dict[str, Any]]:
@@ -65,8 +65,8 @@ def _describe(target: type, declaration: Declaration) -> dict[str, Any]:
         "doc": inspect.cleandoc(vars(target).get("__doc__") or ""),
         "schema": schema,
         "signature": signature,
-        "inputs": _written(inputs),
-        "outputs": _written(outputs),
+        "inputs": _as_data(inputs),
+        "outputs": _as_data(outputs),
         "names_outputs": declaration.outputs is not None,
         "output_shape": "function" if callable(shape) else shape,
     }
@@ -101,8 +101,8 @@ def _inputs(declaration: Declaration, role: Role | None, forward: tuple[Port, ..
     if role is None:
         ports = (Port("x"),) if forward in (None, signatures.ANY_INPUTS) else forward or ()
         return declared or {port.name: Contract(optional=port.optional) for port in ports}
-    if strangers := set(declared) - {port.name for port in role.inputs}:
-        raise RegistrationError(f"declares the input {min(strangers)}, which the role {role.name} does not have")
+    if unknown := set(declared) - {port.name for port in role.inputs}:
+        raise RegistrationError(f"declares the input {min(unknown)}, which the role {role.name} does not have")
     contracts = {port: declared.get(port.name, Contract()) for port in role.inputs}
     return {port.name: Contract(each.shape, each.dtype, port.optional) for port, each in contracts.items()}
 
@@ -116,5 +116,5 @@ def _check_contracts(contracts: list[Contract], schema: Mapping[str, Any]) -> No
                 raise RegistrationError(f"declares the size {size}, and has no such param")
 
 
-def _written(contracts: Mapping[str, Contract]) -> dict[str, dict[str, Any]]:
+def _as_data(contracts: Mapping[str, Contract]) -> dict[str, dict[str, Any]]:
     return {port: {"shape": c.shape, "dtype": c.dtype, "optional": c.optional} for port, c in contracts.items()}

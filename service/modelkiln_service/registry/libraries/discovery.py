@@ -1,7 +1,7 @@
-"""Where the libraries are, and whether they have changed, found without importing any of them.
+"""Library discovery and fingerprints: where the libraries are and whether they have changed, without importing them.
 
-A fingerprint is a digest of content, so replicas that run the same code agree on it. Files are read only when their
-sizes or times have moved.
+A fingerprint is a digest of content, so replicas that run the same code agree on it. A file is read again only when its
+size or times change.
 """
 
 from __future__ import annotations
@@ -39,11 +39,11 @@ _NOT_LIBRARY_CODE = ("__*", "setup", "conftest", "noxfile", "test", "tests", "te
 class Location:
     name: str
     modules: tuple[str, ...] = ()
-    """Each is imported with all that is under it."""
+    """Each is imported with all its submodules."""
     roots: tuple[Path, ...] = ()
     """The files and folders that are the library."""
     is_folder: bool = False
-    """Rather than installed, so that its modules' names may clash with others."""
+    """A folder is not installed, so its modules' names may clash with others."""
     error: str = ""
 
     @property
@@ -52,7 +52,7 @@ class Location:
 
 
 def locate(settings: RegistrySettings) -> list[Location]:
-    found = list(_installed(installed.moment()))
+    found = list(_installed(installed.install_state()))
     listed: list[Path] = []
     if settings.library_list:
         try:
@@ -95,12 +95,12 @@ def is_library_module(name: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _installed(_moment: object) -> tuple[Location, ...]:
+def _installed(_install_state: object) -> tuple[Location, ...]:
     return tuple(locate_modules(name, modules) for name, modules in sorted(installed.library_modules().items()))
 
 
 def locate_modules(name: str, modules: Iterable[str]) -> Location:
-    installed.catch_up()
+    installed.refresh_import_paths()
     modules, roots = tuple(modules), []
     for package in dict.fromkeys(module.partition(".")[0] for module in modules):
         # For a name without a dot, find_spec runs none of the package's code.
@@ -133,7 +133,7 @@ def is_preset(path: Path) -> bool:
 
 
 def is_block_library(path: Path, content: bytes) -> bool:
-    """Told without parsing, so that a broken file which is no part of the library cannot set it aside."""
+    """Decided without parsing, so that a broken YAML file that is no part of the library cannot disable it."""
     keys = set(_TOP_LEVEL_KEY.findall(content)) if path.suffix in SPEC_SUFFIXES else set()
     return b"blocks" in keys and b"nodes" not in keys and (b"modelkiln" in keys or keys <= {b"blocks", b"params"})
 

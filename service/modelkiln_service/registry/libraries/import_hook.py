@@ -1,4 +1,4 @@
-"""Makes a library's modules importable in a process that may run them, without changing `sys.path`."""
+"""An import hook that lets a build worker or the indexer import a library folder, without changing `sys.path`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from types import CodeType, ModuleType
 from modelkiln_service.registry.libraries.discovery import SPEC_SUFFIXES, Location
 
 _folders: dict[str, str] = {}
-"""Where each top-level module of a library in use is."""
+"""The folder of each top-level module of the libraries in use."""
 
 
-class _CarefulLoader(SourceFileLoader):
-    """Python's bytecode cache goes by size and whole seconds, so it can miss a quick edit.
+class _FreshSourceLoader(SourceFileLoader):
+    """Uses cached bytecode only if it is newer than the source, to the nanosecond.
 
-    The old code would then be built under the new fingerprint.
+    Python compares sizes and whole seconds, so it can miss a quick edit, and build old code under a new fingerprint.
     """
 
     def get_code(self, fullname: str) -> CodeType | None:
@@ -39,7 +39,7 @@ class _Finder:
         if path is None and not (spec and spec.origin):
             spec = PathFinder.find_spec(name, [folder], target)
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
-            spec.loader = _CarefulLoader(name, spec.origin)
+            spec.loader = _FreshSourceLoader(name, spec.origin)
         return spec
 
 

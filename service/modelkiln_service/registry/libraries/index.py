@@ -1,7 +1,7 @@
-"""The operator's libraries, as last seen on disk.
+"""Library indexes: starting the indexer, caching what it found, and reading a library's YAML blocks and presets.
 
-A library's Python is imported once for each fingerprint, by a process of its own that writes down what it found. A
-library that raises, hangs or crashes there is set aside, and this process never imports it.
+A library's Python is imported once for each fingerprint, by the indexer process. A library that raises, hangs or
+crashes there is disabled ("set aside", in messages), and no other process imports it.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
+from modelkiln_service.diagnostics import Code, DiagnosticError, Problem
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import installed
 from modelkiln_service.registry.libraries import discovery
@@ -31,7 +31,7 @@ from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.model import ModelSpec
 from modelkiln_service.spec.reading import read_library, read_model
 
-# A hang or a crash may have been the machine's fault, so it is not held against a library for ever.
+# A hang or a crash may have been the machine's fault, so the library is tried again after this long.
 _RETRY_SECONDS = 600
 
 
@@ -39,7 +39,7 @@ class LibraryStatus(NamedTuple):
     name: str
     fingerprint: str
     error: str
-    """Why it is set aside; empty if it works."""
+    """Why it is disabled; empty if it works."""
     component_count: int
 
 
@@ -48,17 +48,17 @@ class Library:
     location: Location
     fingerprint: str
     error: str = ""
-    entries: list[ComponentRecord] = field(default_factory=list)
+    records: list[ComponentRecord] = field(default_factory=list)
     factories: frozenset[str] = frozenset()
     """Its nn.Module classes, as `module:name`."""
 
     @property
     def status(self) -> LibraryStatus:
-        return LibraryStatus(self.location.name, self.fingerprint, self.error, 0 if self.error else len(self.entries))
+        return LibraryStatus(self.location.name, self.fingerprint, self.error, 0 if self.error else len(self.records))
 
     def mentions(self, name: str) -> bool:
-        """Whether it would probably define this name, which cannot be known for sure of a library that is set aside."""
-        if any(entry.name == name for entry in self.entries):
+        """Whether a disabled library probably defines this name, judged by its source text."""
+        if any(record.name == name for record in self.records):
             return True
         return bool(name) and any(quoted in self._text for quoted in (f'"{name}"', f"'{name}'", f"\n  {name}:"))
 
@@ -76,32 +76,31 @@ class Library:
         return "\n".join(texts)
 
 
-def cached_index(answers: ProbeCache, library: Library, timeout_seconds: float) -> Mapping[str, Any] | None:
-    """What the indexer found. A failure counts only until packages change, since one of them may have been missing."""
+def cached_index(cache: ProbeCache, library: Library, timeout_seconds: float) -> Mapping[str, Any] | None:
+    """What the indexer found. A failure expires when packages change, since one of them may have been missing."""
     if not library.location.modules:
         return {"layers": [], "factories": []}
-    index: Mapping[str, Any] | None = answers.get(_question(library))
-    if index and "error" in index and _has_lapsed(index, timeout_seconds):
-        answers.forget(_question(library))
+    index: Mapping[str, Any] | None = cache.get(_cache_key(library))
+    if index and "error" in index and _is_expired(index, timeout_seconds):
+        cache.forget(_cache_key(library))
         return None
     return index
 
 
-def build_index(answers: ProbeCache, library: Library, timeout_seconds: float) -> None:
+def build_index(cache: ProbeCache, library: Library, timeout_seconds: float) -> None:
     location = library.location
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+b") as log:
         result = Path(scratch) / "index.json"
-        order = {
-            "path": [entry for entry in sys.path if entry],
+        task = {
+            "path": [folder for folder in sys.path if folder],
             "modules": location.modules,
             "roots": [str(root) for root in location.roots],
             "is_folder": location.is_folder,
             "result": str(result),
             "timeout_seconds": timeout_seconds,
         }
-        command = [sys.executable, "-P", "-m", "modelkiln_service.registry.indexer", json.dumps(order)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        failure = _wait(process, timeout_seconds)
+        command = [sys.executable, "-P", "-m", "modelkiln_service.registry.indexer", json.dumps(task)]
+        failure = _run_indexer(command, log, timeout_seconds)
         if result.exists():
             index = json.loads(result.read_bytes())
         else:
@@ -109,11 +108,11 @@ def build_index(answers: ProbeCache, library: Library, timeout_seconds: float) -
             output_tail = log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
             index = {"error": f"{failure}: {output_tail}" if output_tail else failure}
             index |= {"retry_at": time.time() + _RETRY_SECONDS, "timeout_seconds": timeout_seconds}
-    answers.put(_question(library), index | {"environment": digest(installed.environment())})
+    cache.put(_cache_key(library), index | {"environment": digest(installed.environment())})
 
 
-def spec_entries(location: Location) -> Iterator[ComponentRecord]:
-    """The blocks of its library files, and its presets. Other YAML files are none of our business."""
+def spec_records(location: Location) -> Iterator[ComponentRecord]:
+    """A library's blocks and presets. Its other YAML files are ignored."""
     for path in map(Path, discovery.files(location)):
         if path.suffix not in discovery.SPEC_SUFFIXES:
             continue
@@ -126,7 +125,8 @@ def spec_entries(location: Location) -> Iterator[ComponentRecord]:
         except OSError as error:
             raise ValueError(f"{path.name} cannot be read: {error.strerror}") from None
         except DiagnosticError as error:
-            raise ValueError(_first(error.diagnostics)) from None
+            first = error.diagnostics[0]
+            raise ValueError(f"{first.file}:{first.line}: {first.message}") from None
 
 
 def _read_preset(document: Document) -> ModelSpec:
@@ -145,28 +145,21 @@ def _blocks_in(document: Document, origin: str) -> Iterator[ComponentRecord]:
             yield ComponentRecord(block.name, block, block.role, origin=origin, library=library)
 
 
-def _first(diagnostics: tuple[Diagnostic, ...]) -> str:
-    return f"{diagnostics[0].file}:{diagnostics[0].line}: {diagnostics[0].message}"
-
-
-def _wait(process: subprocess.Popen[bytes], timeout_seconds: float) -> str:
-    """Ends the process, and says what went wrong should it have left no index."""
+def _run_indexer(command: list[str], log: IO[bytes], timeout_seconds: float) -> str:
+    """Returns the error to report if it wrote no index."""
     try:
-        status = process.wait(timeout_seconds)
+        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=timeout_seconds)
     except subprocess.TimeoutExpired:
         return f"importing it took more than {timeout_seconds:g} seconds"
-    finally:
-        process.kill()
-        process.wait()
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"importing it ended the process ({how})"
 
 
-def _has_lapsed(failure: Mapping[str, Any], timeout_seconds: float) -> bool:
+def _is_expired(failure: Mapping[str, Any], timeout_seconds: float) -> bool:
     expired: bool = time.time() > failure.get("retry_at", float("inf"))
     has_more_time: bool = timeout_seconds > failure.get("timeout_seconds", float("inf"))
     return expired or has_more_time or failure["environment"] != digest(installed.environment())
 
 
-def _question(library: Library) -> object:
+def _cache_key(library: Library) -> object:
     return "index", library.location.name, library.fingerprint, installed.installed_version("modelkiln")

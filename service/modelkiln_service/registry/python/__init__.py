@@ -1,1 +1,1 @@
-"""Components that are somebody's Python class. What they give and hold is found by running them, and remembered."""
+"""Components that are Python classes. Their shapes and weights are found by probing, and cached."""

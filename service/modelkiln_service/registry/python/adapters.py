@@ -1,8 +1,8 @@
-"""The built-in components that stand for Python code, tied to one registry's idea of what may be run."""
+"""The table of built-in components that wrap Python classes: NnModule, Hugging Face and PyTorch Geometric."""
 
 from __future__ import annotations
 
-from modelkiln_service.registry.plugin_manager import Host
+from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.python.integrations import geometric, huggingface, torch_modules
 from modelkiln_service.registry.python.layer import PythonLayer
 from modelkiln_service.registry.records import ComponentRecord
@@ -29,20 +29,20 @@ _ADAPTERS: dict[str, tuple[type[PythonLayer], str | None, dict[str, object]]] = 
 
 
 class Adapters:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._entries: dict[tuple[str, str | None], ComponentRecord] = {}
+    def __init__(self, manager: PluginManager) -> None:
+        self._manager = manager
+        self._records: dict[tuple[str, str | None], ComponentRecord] = {}
 
     def named(self, name: str, role: str | None) -> list[ComponentRecord]:
         if name not in _ADAPTERS:
             return []
         kind, own_role, attributes = _ADAPTERS[name]
         role = role if name in _OF_ANY_ROLE and role in ROLES else own_role
-        if (name, role) not in self._entries:
+        if (name, role) not in self._records:
             written = f"{role}/{name}" if role != own_role else name
-            definition = kind.bound(self._host, written, ROLES.get(role or ""), **attributes)
-            self._entries[name, role] = ComponentRecord(name, definition, role)
-        return [self._entries[name, role]]
+            definition = kind.bound(self._manager, written, ROLES.get(role or ""), **attributes)
+            self._records[name, role] = ComponentRecord(name, definition, role)
+        return [self._records[name, role]]
 
     def records(self) -> list[ComponentRecord]:
-        return [entry for name in _ADAPTERS for entry in self.named(name, None)]
+        return [record for name in _ADAPTERS for record in self.named(name, None)]

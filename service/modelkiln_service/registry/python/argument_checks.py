@@ -1,7 +1,7 @@
-"""What a request may pass to Python code that was not written with requests in mind.
+"""Checks on the constructor arguments that a request passes to a Python class.
 
-An allowed class is trusted with numbers and names. It is not trusted with a request's choice of a file, an address, a
-device, or more code, whether that shows in an argument's name or in its value.
+An allowed class is trusted with numbers and names. A request may not choose a file, an address, a device or more code
+for it, whether that shows in an argument's name or in its value.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem, Problems
 
-_PLACE, _DEVICE, _CODE = "a file or an address", "a device", "code or weights to fetch"
+_PATH, _DEVICE, _CODE = "a file or an address", "a device", "code or weights to fetch"
 
 _REFUSED_NAMES = {
     r"(\w+_)?device(s|_map)?|map_location": _DEVICE,
@@ -23,17 +23,17 @@ _REFUSED_NAMES = {
 }
 # `drop_path` is a probability, and `weights` is often a list of numbers.
 _REFUSED_NAMES_OF_TEXT = {
-    r"(\w+_)?(path|file|filename|filepath|dir|directory|folder|root|url|uri|repo|repo_id)s?": _PLACE,
+    r"(\w+_)?(path|file|filename|filepath|dir|directory|folder|root|url|uri|repo|repo_id)s?": _PATH,
     r"(\w+_)?(weights|checkpoint|ckpt)|backbone|pretrained\w*": _CODE,
 }
 _REFUSED_TEXT = {
-    r".*[/\\\x00].*|~.*|\.\.?|.+\.(pt|pth|bin|pkl|pickle|ckpt|safetensors|np[yz]|h5|json|ya?ml|txt|csv|py|so)": _PLACE,
+    r".*[/\\\x00].*|~.*|\.\.?|.+\.(pt|pth|bin|pkl|pickle|ckpt|safetensors|np[yz]|h5|json|ya?ml|txt|csv|py|so)": _PATH,
     r"(cpu|cuda|mps|xpu|xla|hpu|meta)(:\d+)?": _DEVICE,
 }
 
 
 def check_arguments(arguments: Mapping[str, object]) -> None:
-    """Keyword arguments, or positional ones under their names."""
+    """Positional arguments must be given under their names too."""
     check_plain(arguments)
     hint = "the operator can register a layer that sets it"
     problems = [
@@ -49,7 +49,7 @@ def check_arguments(arguments: Mapping[str, object]) -> None:
 
 
 def check_plain(arguments: Mapping[str, object]) -> None:
-    """That they can be written as code."""
+    """Checks that the arguments can be written as Python keywords and literals."""
     for param, argument in arguments.items():
         if not code.is_identifier(param):
             raise Problem(Code.INVALID_PARAM, f"has the param {param!r:.80}, which Python cannot pass", param=param)
@@ -61,7 +61,7 @@ def check_plain(arguments: Mapping[str, object]) -> None:
 
 
 def _parts(name: str, value: object) -> Iterator[tuple[str, object]]:
-    """A value and all within it, each under the nearest name."""
+    """A value and everything nested in it, each with the nearest enclosing name."""
     yield name, value
     if isinstance(value, dict):
         for key, item in value.items():

@@ -1,4 +1,4 @@
-"""Holds a registered layer's tensors to the contracts that its author declared."""
+"""Checks of a registered layer's tensors against the shapes and dtypes that its author declared."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ DTYPES: Mapping[str, DType | Category] = DTYPE_NAMES | {"floating": Category.FLO
 
 
 @dataclass
-class Binder:
-    """The size names of one node."""
+class ContractChecker:
+    """Checks one node's contracts, which share their size names."""
 
     constraints: Constraints
     params: Mapping[str, Any]

@@ -1,7 +1,7 @@
-"""What all components that are Python classes have in common.
+"""PythonLayer, the base of every component that is a Python class.
 
-A subclass says how its params become a constructor call. The rest follows from a probe of that call, which is kept
-under the code's fingerprint, so the same node on the same input shapes is probed once for all processes.
+A subclass says how its params become a constructor call. Shapes and weights come from a probe of that call, which is
+cached under the code's fingerprint, so the same node on the same input shapes is probed once for all processes.
 """
 
 from __future__ import annotations
@@ -25,21 +25,15 @@ from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.installed import installed_version
-from modelkiln_service.registry.plugin_manager import Host
+from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.probe_cache import digest
-from modelkiln_service.registry.python.probe_result import (
-    ProbeResult,
-    Types,
-    read_probe,
-    rename_sizes,
-    with_sizes,
-    write_probe,
-)
+from modelkiln_service.registry.python import probe_result
+from modelkiln_service.registry.python.probe_result import ProbeResult, Types, rename_sizes, with_sizes
 from modelkiln_service.registry.python.signatures import Signature
 from modelkiln_service.registry.roles import Role
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, costs, substitute
 
-_PICKERS = {
+_OUTPUT_GETTERS = {
     "key": code.helper(
         "_entries",
         """
@@ -62,37 +56,32 @@ class Params(BaseModel):
 
 
 Checked = TypeVar("Checked", bound=Params)
-FirstWeights = tuple[Mapping[str, Any], list[Problem]]
+InitialWeights = tuple[Mapping[str, Any], list[Problem]]
 """A state dict, and warnings about it."""
 
 
 class PythonLayer(Component):
-    """Its fields are its state, not its params, and `configure` never takes them from a request."""
+    """Its pydantic fields are internal state, which `configure` never takes from a request."""
 
-    host: ClassVar[Host]
+    manager: ClassVar[PluginManager]
     registered_name: ClassVar[str]
     role: ClassVar[Role | None] = None
     params_model: ClassVar[type[Params]]
     is_worth_tracing: ClassVar[bool] = True
 
     given: dict[str, Any]
-    """The params, in one spelling."""
+    """The params, normalised."""
     source: Plugin
     probed: ProbeResult | None = None
     input_types: Types = Field(default_factory=dict)
 
     @classmethod
-    def bound(cls, host: Host, name: str, role: Role | None = None, **attributes: object) -> type[Self]:
-        """The subclass that one registry lists under this name."""
-        namespace: dict[str, object] = {
-            "__doc__": cls.__doc__,
-            "__module__": cls.__module__,
-            "host": host,
-            "registered_name": name,
-        }
-        if role:
-            namespace |= {"role": role, "input_ports": role.inputs}
-        return type(cls.__name__, (cls,), namespace | attributes)
+    def bound(cls, manager: PluginManager, name: str, role: Role | None = None, **attributes: object) -> type[Self]:
+        """A subclass tied to one registry's plugin manager, under this name."""
+        inherited = {"__doc__": cls.__doc__, "__module__": cls.__module__}
+        of_role = {"role": role, "input_ports": role.inputs} if role else {}
+        own = {"manager": manager, "registered_name": name, **of_role, **attributes}
+        return type(cls.__name__, (cls,), inherited | own)
 
     @classmethod
     def type_name(cls) -> str:
@@ -113,15 +102,15 @@ class PythonLayer(Component):
         return self.source
 
     @abstractmethod
-    def creation(self) -> Expr:
+    def construction_code(self) -> Expr:
         """The code that makes the module. `input_types` is known by now."""
 
-    def invocation(self, call: Call) -> Expr:
-        """The code that runs it, and gives what `forward` returns."""
+    def forward_code(self, call: Call) -> Expr:
+        """The code that calls the module, and gives what `forward` returns."""
         return super().call(call)
 
     def declared_shape(self) -> Shape | None:
-        """That of the first output, in terms of `input_types`, if it is known without a probe. It may import."""
+        """The first output's shape in terms of `input_types`, if it is known without a probe. It may import."""
         return None
 
     def declared_outputs(self) -> tuple[str, ...]:
@@ -132,8 +121,8 @@ class PythonLayer(Component):
         """The tensors that its library does not cast to `dtype`, or None to find them by trial. It may import."""
         return None
 
-    def sealed(self) -> AbstractContextManager[object]:
-        """Entered whenever the module is made."""
+    def construction_context(self) -> AbstractContextManager[object]:
+        """A context that is entered whenever the module is made."""
         return nullcontext()
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
@@ -145,9 +134,8 @@ class PythonLayer(Component):
                 raise Problem(Code.SHAPE_MISMATCH, f"needs {needed}, which cannot hold", port=next(iter(inputs)))
         # NumPy makes float64 without being asked, and to round that to float32 is usual.
         if probed.rounded and context.dtype.size_bytes < DType.FLOAT32.size_bytes:
-            message = (
-                f"has {probed.rounded[0]} rounded to {context.dtype}, since its results would otherwise change dtype"
-            )
+            name = probed.rounded[0]
+            message = f"has {name} rounded to {context.dtype}, since its results would otherwise change dtype"
             hint = "to keep its precision, cast what `forward` computes from it to the input's dtype"
             context.warnings.append(Problem(Code.ROUNDED_TENSOR, message, hint))
         if probed.backward_failure:
@@ -159,69 +147,66 @@ class PythonLayer(Component):
         return self.probed.weights if self.probed else ()
 
     def constructor(self, dtype: DType) -> Expr:
-        """A model in another dtype is cast as a whole. A module may hold float64 too, as a tensor from NumPy is."""
-        made = cast(self.creation(), dtype, self.uncast_tensors()) if dtype is DType.FLOAT32 else self.creation()
+        """Casts to float32, as the module may hold float64 from NumPy. A model in another dtype is cast as a whole."""
+        made = self.construction_code()
+        if dtype is DType.FLOAT32:
+            made = cast(made, dtype, self.uncast_tensors())
         return unfused(made, subclasses=True) if self.probed and self.probed.attends else made
 
     def uncast_tensors(self) -> Sequence[str]:
         return self.probed.kept if self.probed else ()
 
     def call(self, call: Call) -> Expr:
-        if self.probed and (picker := _PICKERS.get(self.probed.access)):
-            return code.call(picker, [self.invocation(call), list(self.probed.layout)])
-        return self.invocation(call)
+        if self.probed and (getter := _OUTPUT_GETTERS.get(self.probed.access)):
+            return code.call(getter, [self.forward_code(call), list(self.probed.layout)])
+        return self.forward_code(call)
 
     def layout(self, outputs: Iterable[str]) -> Layout:
         return self.probed.layout if self.probed else super().layout(outputs)
 
-    def constructed_tensors(self, seed: int, dtype: DType, needed: Collection[str] = ()) -> FirstWeights:
+    def constructed_tensors(self, seed: int, dtype: DType, needed: Collection[str] = ()) -> InitialWeights:
         from modelkiln_service.registry.python.probe import runner
 
         try:
             with runner.seeded(seed):
-                return self.first_weights(dtype, needed)
+                return self.initial_weights(dtype, needed)
         except (Problem, MemoryError):
             raise
         except (Exception, SystemExit) as error:
             message = f"could not be made by the library {self.source.library}: {summary(error, self._packages())}"
             raise Problem(Code.PLUGIN_FAILED, message) from error
 
-    def first_weights(self, dtype: DType, needed: Collection[str]) -> FirstWeights:
+    def initial_weights(self, dtype: DType, needed: Collection[str]) -> InitialWeights:
         """The state dict of a new module. The global generators are seeded by now."""
         from modelkiln_service.registry.python.probe import runner
 
-        with self.sealed():
-            return runner.make(self.creation(), dtype, self.uncast_tensors()).state_dict(), []
+        with self.construction_context():
+            return runner.make(self.construction_code(), dtype, self.uncast_tensors()).state_dict(), []
 
     def _packages(self) -> tuple[str]:
         return (self.source.module.partition(".")[0],)
 
     def _probe(self, context: InferContext, sizes: Mapping[str, Size]) -> ProbeResult:
         variables = {port: code.name(f"input_{index}") for index, port in enumerate(self.input_types)}
-        constructor = self.creation()
-        call = self.invocation(Call(code.name("module"), variables, self.input_types, frozenset()))
+        constructor = self.construction_code()
+        call = self.forward_code(Call(code.name("module"), variables, self.input_types, frozenset()))
 
-        def find() -> object:
+        def compute() -> object:
             from modelkiln_service.registry.python.probe.prober import Prober
             from modelkiln_service.registry.python.probe.runner import ProbedModule
 
-            module = ProbedModule(constructor, call, self.input_types, context.dtype, self.declared_outputs())
-            prober = Prober(module, sizes, context.constraints, self.declared_shape, self._packages())
+            names = self.declared_outputs()
+            module = ProbedModule(constructor, call, self.input_types, context.dtype, names, self._packages())
+            prober = Prober(module, sizes, context.constraints, self.declared_shape)
             uncast = partial(self.library_uncast_tensors, context.dtype)
-            with self.sealed(), calling_plugin(PluginCall(digest(question), self.source.library)):
-                return write_probe(prober.probe(self.is_worth_tracing, uncast))
+            with self.construction_context(), calling_plugin(PluginCall(digest(key), self.source.library)):
+                return probe_result.write_probe(prober.probe(self.is_worth_tracing, uncast))
 
-        subject = [
-            self.source,
-            self.type_name(),
-            ast.unparse(constructor),
-            ast.unparse(call),
-            installed_version("torch"),
-        ]
+        source = [self.source, self.type_name(), *map(ast.unparse, (constructor, call)), installed_version("torch")]
         # The constraints decide at which sizes the module is tried.
         setting = [[str(tensor) for tensor in self.input_types.values()], context.dtype, context.constraints.describe()]
-        question = "probe", subject, setting
-        return read_probe(self.host.ask(question, find))
+        key = "probe", source, setting
+        return probe_result.read_probe(self.manager.memoise(key, compute))
 
 
 def checked(model: type[Checked], params: Mapping[str, Any]) -> Checked:
@@ -238,8 +223,8 @@ def extra_version(distribution: str, extra: str) -> str:
     return version
 
 
-def class_invocation(call: Call, ports: Sequence[Port], signature: Signature) -> Expr:
-    """A class need not call its inputs what its ports are called, so one goes by name only where `forward` has it."""
+def call_forward(call: Call, ports: Sequence[Port], signature: Signature) -> Expr:
+    """The arguments of `forward` may be named unlike the ports, so an input goes by keyword only where names match."""
     ours, theirs = [port.name for port in ports], [name for name, *_ in signature["ports"]]
     is_reordered = set(ours) <= set(theirs) and ours != theirs[: len(ours)]
     named = {port.name for port in ports if port.name in theirs and (port.optional or is_reordered)}

@@ -1,4 +1,4 @@
-"""A layer that a library registers with `@layer`, made from its record in the index."""
+"""The component for a layer that a library registers with `@layer`, made from its description in the index."""
 
 from __future__ import annotations
 
@@ -12,47 +12,48 @@ from modelkiln_service.catalog.component import Call, Component, InferContext, P
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.libraries.index import Library
-from modelkiln_service.registry.plugin_manager import Host
+from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.python.argument_checks import check_arguments, check_plain
-from modelkiln_service.registry.python.contracts import Binder
-from modelkiln_service.registry.python.layer import PythonLayer, class_invocation
-from modelkiln_service.registry.python.signatures import as_wanted, check_names, check_switches
+from modelkiln_service.registry.python.contracts import ContractChecker
+from modelkiln_service.registry.python.layer import PythonLayer, call_forward
+from modelkiln_service.registry.python.probe_result import Types
+from modelkiln_service.registry.python.signatures import check_booleans, check_names, tuple_if_declared
 from modelkiln_service.registry.records import ComponentRecord
 from modelkiln_service.registry.roles import ROLES
-from modelkiln_service.shapes import Shape, Symbolic, TensorType, format_shape
+from modelkiln_service.shapes import Shape, Symbolic, format_shape
 
 
-class Registered(PythonLayer):
+class RegisteredLayer(PythonLayer):
     library: ClassVar[Library]
-    record: ClassVar[Mapping[str, Any]]
-    """As `registration` writes it. `signature` is that of a plain class, and None for a definition."""
+    info: ClassVar[Mapping[str, Any]]
+    """As `indexer.registration` writes it. Its `signature` is None for a LayerDefinition."""
 
     @classmethod
-    def entry(cls, host: Host, library: Library, record: Mapping[str, Any]) -> ComponentRecord:
-        name, version, role = record["name"], record["version"], record["role"]
+    def record(cls, manager: PluginManager, library: Library, info: Mapping[str, Any]) -> ComponentRecord:
+        name, version, role = info["name"], info["version"], info["role"]
         definition = cls.bound(
-            host,
+            manager,
             f"{role}/{name}@{version}" if role else f"{name}@{version}",
             ROLES.get(role),
-            __doc__=record["doc"],
+            __doc__=info["doc"],
             library=library,
-            record=record,
-            input_ports=tuple(Port(port, contract["optional"]) for port, contract in record["inputs"].items()),
-            output_ports=tuple(record["outputs"]),
+            info=info,
+            input_ports=tuple(Port(port, contract["optional"]) for port, contract in info["inputs"].items()),
+            output_ports=tuple(info["outputs"]),
         )
         return ComponentRecord(name, definition, role, version, library.location.name)
 
     @classmethod
     def param_names(cls) -> Iterable[str]:
-        return tuple(cls.record["schema"]["properties"])
+        return tuple(cls.info["schema"]["properties"])
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return dict(cls.record["schema"])
+        return dict(cls.info["schema"])
 
     @classmethod
     def configure(cls, params: Mapping[str, Any]) -> Component:
-        schema, is_definition = cls.record["schema"], cls.record["signature"] is None
+        schema, is_definition = cls.info["schema"], cls.info["signature"] is None
         unwanted = cls.role.params if cls.role and not schema.get("additionalProperties") else ()
         given = {name: params[name] for name in sorted(params) if name in schema["properties"] or name not in unwanted}
         check_names(schema, given)
@@ -61,39 +62,40 @@ class Registered(PythonLayer):
             check_plain(given)
         else:
             check_arguments(given)
-            check_switches(schema, given)
-        source = cls.host.use(cls.library.location, cls.record["module"], cls.library.fingerprint)
+            check_booleans(schema, given)
+        source = cls.manager.use(cls.library.location, cls.info["module"], cls.library.fingerprint)
         return cls.model_construct(given=given, source=source)
 
-    def creation(self) -> Expr:
-        target = code.imported(self.record["module"], self.record["member"])
-        if signature := self.record["signature"]:
-            return code.call(target, (), {name: as_wanted(signature, name, each) for name, each in self.given.items()})
+    def construction_code(self) -> Expr:
+        target = code.imported(self.info["module"], self.info["member"])
+        if signature := self.info["signature"]:
+            arguments = {name: tuple_if_declared(signature, name, each) for name, each in self.given.items()}
+            return code.call(target, (), arguments)
         made = code.call(target, (), self.given)
         shapes = {
             port: tuple(s if isinstance(s, int) else None for s in t.shape) for port, t in self.input_types.items()
         }
         context = {"input_shapes": shapes, "input_dtypes": {port: t.dtype for port, t in self.input_types.items()}}
-        named = {"output_ports": self.output_ports} if self.record["names_outputs"] else {}
+        named = {"output_ports": self.output_ports} if self.info["names_outputs"] else {}
         built = code.call(code.imported("modelkiln.plugins", "BuildContext"), (), context | named)
         return code.expr("definition.build(context)", definition=made, context=built)
 
-    def invocation(self, call: Call) -> Expr:
-        signature = self.record["signature"]
-        return class_invocation(call, self.ports(), signature) if signature else super().invocation(call)
+    def forward_code(self, call: Call) -> Expr:
+        signature = self.info["signature"]
+        return call_forward(call, self.ports(), signature) if signature else super().forward_code(call)
 
     def declared_outputs(self) -> tuple[str, ...]:
-        return self.output_ports if self.record["names_outputs"] else ()
+        return self.output_ports if self.info["names_outputs"] else ()
 
     def declared_shape(self) -> Shape | None:
-        if self.record["output_shape"] != "function":
+        if self.info["output_shape"] != "function":
             return None
         from modelkiln.plugins import declarations
 
-        target = getattr(importlib.import_module(self.record["module"]), self.record["member"])
-        identity = self.record["name"], self.record["version"], self.record["role"]
+        target = getattr(importlib.import_module(self.info["module"]), self.info["member"])
+        identity = self.info["name"], self.info["version"], self.info["role"]
         function: Any = next(d.output_shape for d in declarations(target) if (d.name, d.version, d.role) == identity)
-        params = target(**self.given) if self.record["signature"] is None else SimpleNamespace(**self._all_params())
+        params = target(**self.given) if self.info["signature"] is None else SimpleNamespace(**self._all_params())
         try:
             shape = tuple(function(params, *(tensor.shape for tensor in self.input_types.values())))
         except Exception as error:
@@ -103,36 +105,36 @@ class Registered(PythonLayer):
             raise Problem(Code.PLUGIN_FAILED, f"has an output_shape that gave {format_shape(shape)}, not sizes")
         return shape
 
-    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        binder = Binder(context.constraints, self._all_params())
+    def infer(self, context: InferContext) -> Types:
+        checker = ContractChecker(context.constraints, self._all_params())
         for port, tensor in context.inputs.items():
-            if not binder.fits(contract := self.record["inputs"][port], tensor):
-                wanted = binder.describe(contract)
+            if not checker.fits(contract := self.info["inputs"][port], tensor):
+                wanted = checker.describe(contract)
                 message = f"wants {wanted} for {port}, and {context.producers.get(port, port)} gives {tensor}"
                 raise Problem(Code.CONTRACT_BROKEN, message, port=port, expected=wanted, actual=str(tensor))
         outputs = super().infer(context)
-        self._check_declarations(context, outputs, binder)
+        self._check_declarations(context, outputs, checker)
         return outputs
 
-    def _check_declarations(self, context: InferContext, outputs: Mapping[str, TensorType], binder: Binder) -> None:
-        if self.record["names_outputs"] and set(outputs) != set(self.output_ports):
+    def _check_declarations(self, context: InferContext, outputs: Types, checker: ContractChecker) -> None:
+        if self.info["names_outputs"] and set(outputs) != set(self.output_ports):
             message = f"declares the outputs {', '.join(self.output_ports)}, and its module gives {len(outputs)}"
             raise Problem(Code.PLUGIN_FAILED, f"{message}: {', '.join(outputs)}")
-        first, shape = next(iter(outputs)), self.record["output_shape"]
-        promises = [(port, contract) for port, contract in self.record["outputs"].items() if port in outputs]
+        first, shape = next(iter(outputs)), self.info["output_shape"]
+        declarations = [(port, contract) for port, contract in self.info["outputs"].items() if port in outputs]
         if shape == "unchanged":
             unchanged = next(iter(context.inputs.values())).shape
-            binder.sizes.update({f"axis {axis}": size for axis, size in enumerate(unchanged)})
+            checker.sizes.update({f"axis {axis}": size for axis, size in enumerate(unchanged)})
             shape = [f"axis {axis}" for axis in range(len(unchanged))]
         if isinstance(shape, list):
-            promises.append((first, {"shape": shape}))
-        for port, contract in promises:
-            if not binder.fits(contract, outputs[port]):
-                declared = binder.describe(contract)
+            declarations.append((first, {"shape": shape}))
+        for port, contract in declarations:
+            if not checker.fits(contract, outputs[port]):
+                declared = checker.describe(contract)
                 message = f"declares {declared} for {port}, and its module gives {outputs[port]}"
                 hint = f"this is a mistake in the library {self.source.library}"
                 raise Problem(Code.PLUGIN_FAILED, message, hint, expected=declared, actual=str(outputs[port]))
 
     def _all_params(self) -> dict[str, Any]:
-        properties = self.record["schema"]["properties"]
+        properties = self.info["schema"]["properties"]
         return {name: each["default"] for name, each in properties.items() if "default" in each} | self.given

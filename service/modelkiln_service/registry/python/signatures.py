@@ -1,4 +1,4 @@
-"""A class's constructor and `forward`, as plain data that a process can use without importing the class."""
+"""The signatures of a class's constructor and `forward`, as JSON that a process can use without importing it."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ class Signature(TypedDict):
 
 
 def describe(factory: Callable[..., object]) -> Signature:
+    """Imports torch, so only a build worker or the indexer calls it."""
     from torch import nn
 
     is_class = isinstance(factory, type) and issubclass(factory, nn.Module)
@@ -60,7 +61,7 @@ def describe(factory: Callable[..., object]) -> Signature:
 
 
 def check_names(schema: Mapping[str, Any], given: Mapping[str, object]) -> None:
-    """The mistakes that show without running anything."""
+    """Reports unknown and missing params."""
     known = schema.get("properties", {})
     problems = [
         Problem(Code.UNKNOWN_PARAM, f"has no param {name:.80}", suggest(name, known), name)
@@ -76,7 +77,7 @@ def check_names(schema: Mapping[str, Any], given: Mapping[str, object]) -> None:
         raise Problems(problems)
 
 
-def check_switches(schema: Mapping[str, Any], given: Mapping[str, object]) -> None:
+def check_booleans(schema: Mapping[str, Any], given: Mapping[str, object]) -> None:
     """YAML's `no` and `off` are text, which a constructor would take for true. Other wrong types fail by themselves."""
     problems = [
         Problem(Code.INVALID_PARAM, f"has {name} {value!r:.80}, which is text", f"make {name} true or false", name)
@@ -87,7 +88,7 @@ def check_switches(schema: Mapping[str, Any], given: Mapping[str, object]) -> No
         raise Problems(problems)
 
 
-def as_wanted(signature: Signature, name: str | None, value: object) -> object:
+def tuple_if_declared(signature: Signature, name: str | None, value: object) -> object:
     """A class that tests `isinstance(size, tuple)` would take a list for one number."""
     return tuple(value) if isinstance(value, list) and name in signature["tuples"] else value
 
@@ -109,7 +110,7 @@ def _ports(parameters: list[inspect.Parameter]) -> tuple[Port, ...]:
 
 
 def _schema(parameter: inspect.Parameter, hints: Mapping[str, Any]) -> dict[str, Any]:
-    """As much as its annotation and its default can say in JSON."""
+    """The parameter's JSON Schema, as far as its annotation and its default can be expressed."""
     schema: dict[str, Any] = {}
     with suppress(Exception):
         whole = TypeAdapter(hints[parameter.name]).json_schema()

@@ -68,7 +68,7 @@ class _GatV2(_Gat):
     share_weights: bool = False
 
 
-class _Transformer(_Attentive):
+class _TransformerConv(_Attentive):
     beta: bool = False
     root_weight: bool = True
 
@@ -119,7 +119,7 @@ class Convolution(Geometric):
 
     params_model: ClassVar[type[Params]] = _AnyConvolution
 
-    def creation(self) -> Expr:
+    def construction_code(self) -> Expr:
         options = dict(self.given)
         name, in_dim, out_dim = self.class_name or options.pop("layer"), options.pop("in_dim"), options.pop("out_dim")
         if name not in CONVOLUTIONS:
@@ -142,7 +142,7 @@ class Network(Geometric):
 
     params_model: ClassVar[type[Params]] = _Network
 
-    def creation(self) -> Expr:
+    def construction_code(self) -> Expr:
         options = dict(self.given)
         name, in_dim, out_dim = options.pop("model"), options.pop("in_dim"), options.pop("out_dim")
         sizes = [in_dim, options.pop("hidden_dim", out_dim), options.pop("num_layers", 2), out_dim]
@@ -163,5 +163,5 @@ NAMED_CONVOLUTIONS: Mapping[str, tuple[str, type[Params]]] = {
     "pyg_gat": ("GATConv", _Gat),
     "pyg_gatv2": ("GATv2Conv", _GatV2),
     "pyg_gin": ("GINConv", _Gin),
-    "pyg_transformer": ("TransformerConv", _Transformer),
+    "pyg_transformer": ("TransformerConv", _TransformerConv),
 }

@@ -1,4 +1,4 @@
-"""Which Hugging Face models a request may name, and their files. Only configs and safetensors are ever fetched."""
+"""Hugging Face Hub access: the allowlist of models, and their downloads. Only configs and safetensors are fetched."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 from modelkiln_service.diagnostics import Code, Problem, closest
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.installed import stamps
-from modelkiln_service.registry.plugin_manager import Host
+from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.probe_cache import digest
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _WHOLE, _SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _GENERATION_CONFIG = "generation_config.json"
-# How long a branch is taken to stay at the commit where it was last seen.
+# How long a branch's commit is cached.
 _BRANCH_SECONDS = 3600
 
 
 class Snapshot(NamedTuple):
-    """A model as it is now."""
+    """A model at one revision."""
 
     name: str
     """Its id, or its folder's path."""
@@ -38,18 +38,18 @@ class Snapshot(NamedTuple):
     generation_config: dict[str, Any] | None
 
 
-def resolve(host: Host, name: str, param: str) -> Snapshot:
-    for allowed in host.settings.allowed_models:
+def resolve(manager: PluginManager, name: str, param: str) -> Snapshot:
+    for allowed in manager.settings.allowed_models:
         folder = Path(allowed).expanduser().absolute()
         if folder.is_dir():
             if name in (allowed, str(folder)):
-                return _folder_snapshot(host, folder)
+                return _folder_snapshot(manager, folder)
             continue
         pattern, _, revision = allowed.partition("@")
         is_owners = pattern.endswith("/*") and name.startswith(pattern[:-1])
         if _HUB_ID.fullmatch(name) and (name == pattern or is_owners):
-            return _hub_snapshot(host, name, revision or "main")
-    likely = closest(name, (allowed.partition("@")[0] for allowed in host.settings.allowed_models))
+            return _hub_snapshot(manager, name, revision or "main")
+    likely = closest(name, (allowed.partition("@")[0] for allowed in manager.settings.allowed_models))
     guess = f"did you mean {likely}? If not, " if likely and _HUB_ID.fullmatch(likely) else ""
     hint = f"{guess}an operator who trusts it can start the server with --allow-model {name:.200}"
     raise Problem(Code.FACTORY_NOT_ALLOWED, f"names {name:.200}, a model that this server does not allow", hint, param)
@@ -82,8 +82,8 @@ def offline() -> Iterator[None]:
         constants.HF_HUB_OFFLINE = before
 
 
-def _folder_snapshot(host: Host, folder: Path) -> Snapshot:
-    def look() -> Snapshot | None:
+def _folder_snapshot(manager: PluginManager, folder: Path) -> Snapshot:
+    def read() -> Snapshot | None:
         try:
             config = json.loads((folder / "config.json").read_bytes())
             generation = folder / _GENERATION_CONFIG
@@ -94,14 +94,14 @@ def _folder_snapshot(host: Host, folder: Path) -> Snapshot:
         weights = [stamp[1:3] for stamp in stamps(map(str, sorted(folder.glob("model*.safetensors*"))))]
         return Snapshot(str(folder), digest([config, weights])[:16], True, config, bool(weights), generation_config)
 
-    snapshot: Snapshot | None = host.watch(folder, look)
+    snapshot: Snapshot | None = manager.watch(folder, read)
     if snapshot is None:
         raise Problem(Code.PLUGIN_FAILED, f"names a folder whose config.json or {_GENERATION_CONFIG} cannot be read")
     return snapshot
 
 
-def _hub_snapshot(host: Host, name: str, revision: str) -> Snapshot:
-    def find() -> Snapshot:
+def _hub_snapshot(manager: PluginManager, name: str, revision: str) -> Snapshot:
+    def compute() -> Snapshot:
         with _fetching(name):
             config = _download(name, "config.json", revision)
             commit = config.parent.name
@@ -111,8 +111,8 @@ def _hub_snapshot(host: Host, name: str, revision: str) -> Snapshot:
                 generation_config = json.loads(_download(name, _GENERATION_CONFIG, commit).read_bytes())
             return Snapshot(name, commit, False, json.loads(config.read_bytes()), has_safetensors, generation_config)
 
-    period = 0 if _COMMIT.fullmatch(revision) else host.watch("period", lambda: time.time() // _BRANCH_SECONDS)
-    return Snapshot(*host.ask(("snapshot", name, revision, period), find))
+    period = 0 if _COMMIT.fullmatch(revision) else manager.watch("period", lambda: time.time() // _BRANCH_SECONDS)
+    return Snapshot(*manager.memoise(("snapshot", name, revision, period), compute))
 
 
 def _download(name: str, file: str, revision: str) -> Path:

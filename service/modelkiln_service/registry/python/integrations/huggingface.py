@@ -1,4 +1,4 @@
-"""Models of Hugging Face transformers as nodes, whose ports are their inputs and the fields of their output.
+"""Hugging Face transformers models as layers, whose ports are their inputs and the fields of their output.
 
 Generated source makes the model from its config, written out in full, so loading it downloads nothing. Pretrained
 weights are fetched by the server, and only when weights are built.
@@ -6,9 +6,13 @@ weights are fetched by the server, and only when weights are built.
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
+from dis import opname
+from traceback import walk_tb
+from types import FrameType
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
@@ -20,16 +24,15 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.python.argument_checks import check_arguments
 from modelkiln_service.registry.python.integrations import hf_hub
-from modelkiln_service.registry.python.layer import FirstWeights, Params, PythonLayer, checked, extra_version
+from modelkiln_service.registry.python.layer import InitialWeights, Params, PythonLayer, checked, extra_version
 from modelkiln_service.shapes import DType, TensorType
 
 _CONFIG_CLASS = re.compile(r"\w+Config")
 _MODEL = "A hub id or a folder that the server allows. Its weights are used."
 _CONFIG = "A config class such as GPT2Config, or a hub id or a folder that the server allows. Weights are random."
-# What a model with a second half needs besides its main input.
-_SECOND_INPUTS = ("decoder_input_ids", "input_ids", "pixel_values", "input_features", "input_values")
+# The inputs that carry a model's data. One with a decoder or a second modality needs two of them.
+_DATA_INPUTS = ("decoder_input_ids", "input_ids", "pixel_values", "input_features", "input_values")
 _TOKEN_AXES = {"input_ids": -1, "inputs_embeds": -2}
-_OF_AN_ABSENT_INPUT = re.compile(r"\b(None|NoneType|specify|specified|provide|provided)\b")
 
 _CONFIGURED = code.helper(
     "_configured",
@@ -86,7 +89,7 @@ class HuggingFace(PythonLayer):
         overrides = dict(sorted((written.pop("overrides") | written).items()))
         check_arguments(overrides)
         is_class = param == "config" and _CONFIG_CLASS.fullmatch(name)
-        snapshot = None if is_class else hf_hub.resolve(cls.host, name, param)
+        snapshot = None if is_class else hf_hub.resolve(cls.manager, name, param)
         pretrained = snapshot if param == "model" else None
         if pretrained and not pretrained.has_safetensors:
             hint = "other formats can hold code; convert the weights, and have the operator allow their folder"
@@ -104,7 +107,7 @@ class HuggingFace(PythonLayer):
     ) -> Any:
         generation, pretrained = weights.generation_config if weights else None, weights is not None
 
-        def find() -> object:
+        def compute() -> object:
             from modelkiln_service.registry.python.integrations.worker import hf_architectures
             from modelkiln_service.registry.python.probe import runner
 
@@ -118,25 +121,25 @@ class HuggingFace(PythonLayer):
             except Exception as error:
                 raise Problem(Code.INVALID_PARAM, f"has a config that fails: {summary(error)}") from None
 
-        return cls.host.ask(("architecture", version, base, generation, overrides, cls.causal_lm, pretrained), find)
+        return cls.manager.memoise(
+            ("architecture", version, base, generation, overrides, cls.causal_lm, pretrained), compute
+        )
 
     def ports(self) -> tuple[Port, ...]:
         return tuple(Port(*port) for port in self.architecture["ports"])
 
-    def creation(self) -> Expr:
+    def construction_code(self) -> Expr:
         return code.call(self._class(), [self._config()])
 
     def constructor(self, dtype: DType) -> Expr:
         generation = self.architecture["generation"]
-        return code.call(
-            _CONFIGURED, [super().constructor(dtype), dtype, *([] if generation is None else [generation])]
-        )
+        optional = [] if generation is None else [generation]
+        return code.call(_CONFIGURED, [super().constructor(dtype), dtype, *optional])
 
-    def invocation(self, call: Call) -> Expr:
+    def forward_code(self, call: Call) -> Expr:
         # A cache of keys and values is for `generate`, and here would only hold on to memory.
-        return code.call(
-            call.module, (), {**call.inputs, **({"use_cache": False} if self.architecture["caches"] else {})}
-        )
+        options = {"use_cache": False} if self.architecture["caches"] else {}
+        return code.call(call.module, (), {**call.inputs, **options})
 
     def library_uncast_tensors(self, dtype: DType) -> list[str]:
         from modelkiln_service.registry.python.integrations.worker import hf_architectures
@@ -144,7 +147,7 @@ class HuggingFace(PythonLayer):
 
         return hf_architectures.uncast_tensors(*runner.evaluated(code.literal([self._class(), self._config(), dtype])))
 
-    def sealed(self) -> AbstractContextManager[object]:
+    def construction_context(self) -> AbstractContextManager[object]:
         return hf_hub.offline()
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
@@ -156,17 +159,22 @@ class HuggingFace(PythonLayer):
             tensor = context.inputs.get(port)
             length = tensor.shape[axis] if tensor and tensor.rank >= -axis else 0
             if positions and not context.constraints.at_least(positions, length):
-                raise Problem(
-                    Code.SHAPE_MISMATCH, f"has {positions} positions, and is given {length} tokens", port=port
-                )
+                message = f"has {positions} positions, and is given {length} tokens"
+                raise Problem(Code.SHAPE_MISMATCH, message, port=port)
         try:
             return super().infer(context)
         except Problem as problem:
-            raise self._unwired_port(problem, context) or problem from None
+            unwired = [port.name for port in self.ports() if port.name not in context.inputs]
+            if (missing := _missing_input(problem.__cause__, unwired)) is None:
+                raise
+            wires = ", ".join(f"{port}: ..." for port in (*context.inputs, missing))
+            message = f"needs the input {missing}, and without it {problem.message}"
+            hint = f"wire it by name: inputs: {{{wires}}}"
+            raise Problem(Code.WRONG_INPUTS, message, hint, expected=missing) from None
 
-    def first_weights(self, dtype: DType, needed: Collection[str]) -> FirstWeights:
+    def initial_weights(self, dtype: DType, needed: Collection[str]) -> InitialWeights:
         if self.pretrained is None:
-            return super().first_weights(dtype, needed)
+            return super().initial_weights(dtype, needed)
         from modelkiln_service.registry.python.integrations.worker import hf_checkpoints
         from modelkiln_service.registry.python.probe import runner
 
@@ -175,20 +183,6 @@ class HuggingFace(PythonLayer):
             model_class, config, torch_dtype = runner.evaluated(code.literal([self._class(), self._config(), dtype]))
             weights = [weight for weight in self.weights() if weight.name in needed]
             return hf_checkpoints.read(model_class, config, folder, torch_dtype, weights)
-
-    def _unwired_port(self, failure: Problem, context: InferContext) -> Problem | None:
-        """Every input of `forward` has a default, so only the model's failure shows that one is needed."""
-        if failure.code not in (Code.SHAPE_MISMATCH, Code.PLUGIN_FAILED) or not _OF_AN_ABSENT_INPUT.search(
-            failure.message
-        ):
-            return None
-        unwired = [port.name for port in self.ports() if port.name not in context.inputs]
-        named = [port for port in unwired if port in re.findall(r"\w+", failure.message) and "embeds" not in port]
-        if not (ports := named or [port for port in _SECOND_INPUTS if port in unwired]):
-            return None
-        wires = ", ".join(f"{port}: ..." for port in (*context.inputs, ports[0]))
-        message = f"needs the input {ports[0]}, and without it {failure.message}"
-        return Problem(Code.WRONG_INPUTS, message, f"wire it by name: inputs: {{{wires}}}", expected=ports[0])
 
     def _class(self) -> Expr:
         return code.imported("transformers", self.architecture["model_class"])
@@ -216,3 +210,27 @@ class CausalLanguageModel(HuggingFace):
     params_model: ClassVar[type[Params]] = _Either
     output_ports: ClassVar[tuple[str, ...]] = ("logits",)
     causal_lm: ClassVar[bool] = True
+
+
+def _missing_input(error: BaseException | None, unwired: Collection[str]) -> str | None:
+    """The unwired port that explains a failed run. Every input of `forward` has a default, so only a run can tell.
+
+    One is missing if the innermost `forward` that takes data was given none, if an attribute of None was read, or if
+    the model's own `forward` rejected the call with a `raise`.
+    """
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)] if error else []
+    forwards = [frame for frame in frames if frame.f_code.co_name == "forward" and _data_arguments(frame)]
+    if not forwards or not isinstance(error, ValueError | TypeError | AttributeError):
+        return None
+    last, arguments = frames[-1], _data_arguments(forwards[-1])
+    absent = [name for name, value in arguments.items() if value is None]
+    read_none = isinstance(error, AttributeError) and error.name and error.obj is None
+    rejected = forwards == [last] and opname[last.f_code.co_code[last.f_lasti]] == "RAISE_VARARGS"
+    is_missing = len(absent) == len(arguments) or read_none or rejected
+    ports = [port for port in (*absent, *_DATA_INPUTS) if port in unwired and port in _DATA_INPUTS]
+    return ports[0] if is_missing and ports else None
+
+
+def _data_arguments(frame: FrameType) -> dict[str, object]:
+    names = inspect.getargvalues(frame).args
+    return {name: frame.f_locals.get(name) for name in names if name in (*_DATA_INPUTS, "inputs_embeds")}

@@ -1,8 +1,9 @@
-"""A module named by its class, with the arguments of its constructor. A torch layer becomes the catalog's own."""
+"""NnModule and torch_module: a node that names a class and its arguments. A torch layer becomes the built-in one."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
@@ -14,7 +15,7 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.python import allowed_factories, signatures
 from modelkiln_service.registry.python.argument_checks import check_arguments
-from modelkiln_service.registry.python.layer import Params, PythonLayer, checked, class_invocation
+from modelkiln_service.registry.python.layer import Params, PythonLayer, call_forward, checked
 
 
 class _FactoryParams(Params):
@@ -54,20 +55,20 @@ class NnModule(PythonLayer):
             # `device=None` and its like ask for nothing, and the catalog has no such params.
             unused = {name for name in positional if arguments.get(name) is None} - set(layer.param_names())
             return layer.configure({name: value for name, value in arguments.items() if name not in unused})
-        source = allowed_factories.allowed_source(cls.host, factory, cls.factory_param)
+        source = allowed_factories.allowed_source(cls.manager, factory, cls.factory_param)
         signature = cls._signature(factory, source)
         kwargs |= {name: value for name, value in sizes.items() if name in signature["schema"]["properties"]}
         more = [f"args_{index}" for index in range(len(args))] if signature["takes_more_positional"] else []
         arguments = _by_name(args, signature["positional"] + more, kwargs)
         check_arguments(arguments)
         signatures.check_names(signature["schema"], {name: arguments[name] for name in arguments.keys() - more})
-        signatures.check_switches(signature["schema"], arguments)
+        signatures.check_booleans(signature["schema"], arguments)
         given = {cls.factory_param: factory, "args": args, "kwargs": dict(sorted(kwargs.items()))}
         return cls.model_construct(given=given, source=source, signature=signature)
 
     @classmethod
     def _signature(cls, factory: str, source: Plugin) -> signatures.Signature:
-        def find() -> object:
+        def compute() -> object:
             from modelkiln_service.registry.python.probe.runner import evaluated
 
             try:
@@ -76,21 +77,22 @@ class NnModule(PythonLayer):
                 message = f"names {factory}, which could not be imported: {summary(error)}"
                 raise Problem(Code.PLUGIN_FAILED, message, param=cls.factory_param) from None
 
-        signature: signatures.Signature = cls.host.ask(("signature", factory, source), find)
+        signature: signatures.Signature = cls.manager.memoise(("signature", factory, source), compute)
         return signature
 
     def ports(self) -> tuple[Port, ...]:
         return self.role.inputs if self.role else tuple(Port(*port) for port in self.signature["ports"])
 
-    def creation(self) -> Expr:
+    def construction_code(self) -> Expr:
         factory = code.imported(*self.given[self.factory_param].split(":"))
         names = dict(enumerate(self.signature["positional"]))
-        args = [signatures.as_wanted(self.signature, names.get(at), each) for at, each in enumerate(self.given["args"])]
-        kwargs = {name: signatures.as_wanted(self.signature, name, each) for name, each in self.given["kwargs"].items()}
+        convert = partial(signatures.tuple_if_declared, self.signature)
+        args = [convert(names.get(at), each) for at, each in enumerate(self.given["args"])]
+        kwargs = {name: convert(name, each) for name, each in self.given["kwargs"].items()}
         return code.call(factory, args, kwargs)
 
-    def invocation(self, call: Call) -> Expr:
-        return class_invocation(call, self.ports(), self.signature)
+    def forward_code(self, call: Call) -> Expr:
+        return call_forward(call, self.ports(), self.signature)
 
 
 class TorchModule(NnModule):

@@ -10,21 +10,16 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.registry.python.probe import sympy_sizes
 from modelkiln_service.registry.python.probe.outputs import OutputInfo
+from modelkiln_service.registry.python.probe.real_runs import FIX_SIZES
 from modelkiln_service.registry.python.probe.runner import FakeTrace, ProbedModule, Sample, Values
 from modelkiln_service.registry.python.probe_result import SizeConstraint
 from modelkiln_service.shapes import symbol
 
 _COMMON_SIZES = (*range(1, 33), *(1 << power for power in range(6, 21)))
 _LARGEST_SIZE = 1 << 24
-
-
-class UnexplainedFailure(Exception):
-    """The module fails at these sizes, and no guard says why."""
-
-    def __init__(self, values: Values) -> None:
-        self.values = values
 
 
 class GuardTester:
@@ -67,7 +62,9 @@ class GuardTester:
         candidates = []
         for point in self._failures():
             if not (broken := [each for each in known if not each.holds_at(point)]):
-                raise UnexplainedFailure(point)
+                works, fails = map(self._module.describe_inputs, (values, point))
+                message = f"does not run alike on {works} and on {fails}, and no constraint says why"
+                raise Problem(Code.PLUGIN_FAILED, message, FIX_SIZES)
             candidates += [each for each in broken if all(map(each.holds_at, successes))] or broken
         return list(dict.fromkeys(candidates))
 

@@ -7,7 +7,7 @@ output size must fit a simple rule, or the shape that its author declared.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import combinations
@@ -20,11 +20,11 @@ from modelkiln.torch_compat import DataDependentOutputException
 from modelkiln_service.catalog.component import param_problems
 from modelkiln_service.diagnostics import Code, Problem, Problems
 from modelkiln_service.registry.error_summary import summary
-from modelkiln_service.registry.python.probe import sympy_sizes
-from modelkiln_service.registry.python.probe.guards import GuardTester, UnexplainedFailure
+from modelkiln_service.registry.python.probe import real_runs, sympy_sizes
+from modelkiln_service.registry.python.probe.guards import GuardTester
 from modelkiln_service.registry.python.probe.outputs import OutputInfo
 from modelkiln_service.registry.python.probe.precision import largest_keepable
-from modelkiln_service.registry.python.probe.real_runs import FIX_SIZES, RealRunner
+from modelkiln_service.registry.python.probe.real_runs import FIX_SIZES
 from modelkiln_service.registry.python.probe.runner import FakeTrace, ProbedModule, Sample, Values, quietly, seeded
 from modelkiln_service.registry.python.probe_result import ProbeResult, SizeConstraint, Types, with_sizes
 from modelkiln_service.shapes import Constraints, Shape, Size, TensorType, evaluate, format_shape, minimum, symbol
@@ -41,22 +41,13 @@ _MAX_REAL_WEIGHT_BYTES = 512 << 20
 
 class Prober:
     def __init__(
-        self,
-        module: ProbedModule,
-        sizes: Mapping[str, Size],
-        constraints: Constraints,
-        declare: Callable[[], Shape | None],
-        packages: Container[str],
+        self, module: ProbedModule, sizes: Mapping[str, Size], known: Constraints, declare: Callable[[], Shape | None]
     ) -> None:
-        """`sizes` says what the module's symbols stand for in the model, whose `constraints` they must meet.
-
-        An error message cites the last line of its traceback that is within `packages`.
-        """
+        """`sizes` says what the module's symbols stand for in the model, whose `known` constraints they must meet."""
         self._module = module
         self._sizes = sizes
-        self._constraints = constraints
+        self._constraints = known
         self._declare = declare
-        self._packages = packages
 
     def probe(self, trace: bool, library_uncast_tensors: Callable[[], Sequence[str] | None]) -> ProbeResult:
         """`library_uncast_tensors` names the tensors not to cast, or gives None if they must be found by trial."""
@@ -78,7 +69,7 @@ class Prober:
             raise problem from None
 
         def structures(kept: list[str]) -> list[object]:
-            return RealRunner(replace(self._module, kept=exceptions.complex + kept), self._packages).structures(values)
+            return real_runs.structures(replace(self._module, kept=exceptions.complex + kept), values)
 
         when_cast = structures([]) if exceptions.rounded else []
         kept = largest_keepable(exceptions.rounded, lambda names: structures(names) == when_cast) if when_cast else []
@@ -101,11 +92,11 @@ class Prober:
         }
         backward_failure = ""
         if self._module.can_run_for_real(values):
-            recipe = next(self._real.runs(values))[0]
-            self._real.check_consistency(runs[0], recipe)
-            backward_failure = self._real.backward_failure(values, recipe)
+            recipe = next(real_runs.runs(self._module, values))[0]
+            real_runs.check_consistency(self._module, runs[0], recipe)
+            backward_failure = real_runs.backward_failure(self._module, values, recipe)
             if trace and not traced:
-                self._real.check_other_data(runs[0], list(outputs)[declared is not None :])
+                real_runs.check_other_data(self._module, runs[0], list(outputs)[declared is not None :])
                 constraints = list(self._least_sizes(outputs))
         probe = ProbeResult(
             outputs,
@@ -121,10 +112,6 @@ class Prober:
         )
         return probe, values
 
-    @property
-    def _real(self) -> RealRunner:
-        return RealRunner(self._module, self._packages)
-
     @contextmanager
     def _constructing(self) -> Iterator[None]:
         try:
@@ -132,7 +119,7 @@ class Prober:
         except Problem:
             raise
         except (Exception, SystemExit) as error:
-            raise _construction_problem(error, summary(error, self._packages)) from None
+            raise _construction_problem(error, summary(error, self._module.packages)) from None
 
     def _least_sizes(self, outputs: Types) -> Iterator[SizeConstraint]:
         """A module that cannot be traced leaves no guards, so each symbol's minimum is searched for from 1 up."""
@@ -143,7 +130,7 @@ class Prober:
                 values = self._example([*usual[:index], size, *usual[index + 1 :]])
                 with suppress(Problem):
                     shapes = {port: tensor.shape for port, tensor in with_sizes(outputs, values).items()}
-                    if next(self._real.runs(values))[1].shapes == shapes:
+                    if next(real_runs.runs(self._module, values))[1].shapes == shapes:
                         yield from [SizeConstraint(">=", symbol(name), values[name])] if has_failed else []
                         break
                 has_failed = True
@@ -166,13 +153,8 @@ class Prober:
         return None
 
     def _test_guards(self, trace: FakeTrace) -> tuple[list[Sample], list[SizeConstraint]]:
-        values = trace.values
-        first = Sample(values, self._checked_for_real(values) or _concrete_result(trace))
-        try:
-            runs, constraints = GuardTester(self._module, trace).run()
-        except UnexplainedFailure as failure:
-            message = f"does not run alike on {self._real.inputs(values)} and on {self._real.inputs(failure.values)}"
-            raise Problem(Code.PLUGIN_FAILED, f"{message}, and no constraint says why", FIX_SIZES) from None
+        first = Sample(trace.values, self._checked_for_real(trace.values) or _concrete_result(trace))
+        runs, constraints = GuardTester(self._module, trace).run()
         return [first, *runs], constraints
 
     def _sample(self, declared: Shape | None) -> list[Sample]:
@@ -188,13 +170,14 @@ class Prober:
                 port = next(iter(self._module.output_names), "output")
                 runs.append(Sample(values, OutputInfo(port, "position", {port: shape}, {port: self._module.dtype})))
             if runs[-1].result.structure != runs[0].result.structure:
-                message = f"gives results of another kind on {self._real.inputs(values)}"
-                raise Problem(Code.PLUGIN_FAILED, f"{message} than on {self._real.inputs(runs[0].values)}", FIX_SIZES)
+                these, first = map(self._module.describe_inputs, (values, runs[0].values))
+                message = f"gives results of another kind on {these} than on {first}"
+                raise Problem(Code.PLUGIN_FAILED, message, FIX_SIZES)
         return runs
 
     def _checked_for_real(self, values: Values) -> OutputInfo | None:
         """Fake tensors let some mistakes through, such as an integer input to a Linear."""
-        return next(self._real.runs(values))[1] if self._module.can_run_for_real(values) else None
+        return next(real_runs.runs(self._module, values))[1] if self._module.can_run_for_real(values) else None
 
     def _run_large(self, values: Values) -> OutputInfo:
         """Runs on fake tensors. If that fails, perhaps for lack of data, runs for real under a higher memory limit."""
@@ -203,18 +186,18 @@ class Prober:
         except Problem:
             raise
         except (Exception, SystemExit) as error:
-            failure = self._real.failure(values, error)
+            cause = error
         self._module = replace(self._module, real_weight_bytes=_MAX_REAL_WEIGHT_BYTES)
         if result := self._checked_for_real(values):
             return result
-        raise failure
+        raise real_runs.failure(self._module, values, cause) from cause
 
     def _shape(self, port: str, runs: list[Sample], traced: FakeTrace | None, declared: Shape | None) -> Shape:
         if declared is not None:
             for values, result in runs:
-                if (promised := tuple(evaluate(size, values) for size in declared)) != result.shapes[port]:
-                    message = f"gives {format_shape(result.shapes[port])} on {self._real.inputs(values)}"
-                    raise Problem(Code.PLUGIN_FAILED, f"{message}, and declares {format_shape(promised)}")
+                if (expected := tuple(evaluate(size, values) for size in declared)) != result.shapes[port]:
+                    message = f"gives {format_shape(result.shapes[port])} on {self._module.describe_inputs(values)}"
+                    raise Problem(Code.PLUGIN_FAILED, f"{message}, and declares {format_shape(expected)}")
             return declared
         return tuple(self._size(port, axis, runs, traced) for axis in range(len(runs[0].result.shapes[port])))
 

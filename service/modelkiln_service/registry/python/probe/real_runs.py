@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -12,7 +12,6 @@ from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.python.probe.examples import Recipe, recipes
 from modelkiln_service.registry.python.probe.outputs import OutputInfo
 from modelkiln_service.registry.python.probe.runner import ProbedModule, Sample, Values, seeded
-from modelkiln_service.registry.python.probe_result import with_sizes
 from modelkiln_service.shapes import evaluate
 
 FIX_SIZES = "give its inputs fixed sizes"
@@ -21,82 +20,80 @@ _BACKWARD_INPUT_ELEMENTS = 1 << 18
 _PLUGIN_BUGS = (AttributeError, NameError, ImportError, OSError, SystemExit)
 
 
-class RealRunner:
-    def __init__(self, module: ProbedModule, packages: Container[str]) -> None:
-        """An error message cites the last line of its traceback that is within `packages`."""
-        self._module = module
-        self._packages = packages
-
-    def runs(self, values: Values) -> Iterator[tuple[Recipe, OutputInfo]]:
-        """A run for each recipe of example inputs that the module accepts. Raises if it accepts none."""
-        tried, failures = recipes(self._module.inputs), []
-        for recipe in tried:
-            try:
-                result = self._module.run_for_real(values, recipe)
-            except Problem:
-                raise
-            except (Exception, SystemExit) as error:
-                failures.append(self.failure(values, error))
-            else:
-                yield recipe, result
-        if len(failures) == len(tried):
-            # The second recipe suits the most modules, so its failure is the least likely to be the example's fault.
-            raise failures[:2][-1]
-
-    def failure(self, values: Values, error: BaseException) -> Problem:
-        message = f"fails on {self.inputs(values)}: {summary(error, self._packages)}"
-        if isinstance(error, _PLUGIN_BUGS):
-            return Problem(Code.PLUGIN_FAILED, message)
-        hint = f"if it needs particular sizes, {FIX_SIZES}" if values else ""
-        return Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(self._module.inputs), ""))
-
-    def inputs(self, values: Values) -> str:
-        return " and ".join(map(str, with_sizes(self._module.inputs, values).values())) or "no input"
-
-    def check_consistency(self, run: Sample, recipe: Recipe) -> None:
-        """Checks training against evaluation, and one copy against another. A check that cannot run is skipped."""
-        problems = []
-        with suppress(Exception, SystemExit):
-            in_training = self._module.run_in_training(run.values, recipe)[0]
-            # More keys in training, such as a loss, do no harm: ports are picked by name.
-            if run.result.access == "position" and in_training != run.result.layout:
-                message = "returns other results in training than in evaluation, so a model could not unpack them"
-                problems.append(Problem(Code.PLUGIN_FAILED, message, "return the same tensors in both modes"))
-        with suppress(Exception, SystemExit):
-            if not self._module.is_restored_by_state_dict(run.values, recipe):
-                message = "keeps random values outside its state dict, so no two copies of the model would agree"
-                hint = "keep them in a persistent buffer (register_buffer), and make any view of a weight in forward"
-                problems.append(Problem(Code.PLUGIN_FAILED, message, hint))
-        if problems:
-            raise Problems(problems)
-
-    def check_other_data(self, run: Sample, ports: Sequence[str]) -> None:
-        """Random bits nearly always hold a 1, so `x[:, :lengths.max()]` would otherwise seem to have a fixed size."""
-        for _, result in self.runs(run.values):
-            if changed := [port for port in ports if result.shapes.get(port) != run.result.shapes[port]]:
-                hint = "take the size from an input's shape or from a param, as pad_packed_sequence's total_length does"
-                raise Problem(Code.PLUGIN_FAILED, f"gives {changed[0]} a size that depends on the data", hint)
-
-    def backward_failure(self, values: Values, recipe: Recipe) -> str:
-        """Why the backward pass fails, or nothing. Gradients cost memory, so it is tried only on small inputs."""
-        elements = sum(evaluate(tensor.numel, values) for tensor in self._module.inputs.values())
-        results: list[torch.Tensor] = []
-        if elements <= _BACKWARD_INPUT_ELEMENTS:
-            with suppress(Exception, SystemExit):
-                results = self._module.run_in_training(values, recipe, gradients=True)[1]
+def runs(module: ProbedModule, values: Values) -> Iterator[tuple[Recipe, OutputInfo]]:
+    """A run for each recipe of example inputs that the module accepts. Raises if it accepts none."""
+    errors: list[BaseException] = []
+    has_run = False
+    for recipe in recipes(module.inputs):
         try:
-            torch.autograd.backward([tensor.sum() for tensor in results if tensor.requires_grad])
+            result = module.run_for_real(values, recipe)
+        except Problem:
+            raise
         except (Exception, SystemExit) as error:
-            return f"backward fails with {summary(error, self._packages)}"
-        return ""
+            # The second recipe suits the most modules, so its error is the least likely to be the example's fault.
+            errors = [*errors, error][:2]
+        else:
+            has_run = True
+            yield recipe, result
+    if not has_run:
+        raise failure(module, values, errors[-1]) from errors[-1]
 
-    def structures(self, values: Values) -> list[object]:
-        """The outputs' structure in evaluation and their dtypes in training, as far as the module runs."""
-        structures: list[object] = []
-        with suppress(Exception, SystemExit), seeded(0):
-            if not self._module.can_run_for_real(values):
-                return [self._module.trace(values, symbolic=False).result.structure]
-            recipe, result = next(self.runs(values))
-            structures.append(result.structure)
-            structures.append([tensor.dtype for tensor in self._module.run_in_training(values, recipe)[1]])
-        return structures
+
+def failure(module: ProbedModule, values: Values, error: BaseException) -> Problem:
+    message = f"fails on {module.describe_inputs(values)}: {summary(error, module.packages)}"
+    if isinstance(error, _PLUGIN_BUGS):
+        return Problem(Code.PLUGIN_FAILED, message)
+    hint = f"if it needs particular sizes, {FIX_SIZES}" if values else ""
+    return Problem(Code.SHAPE_MISMATCH, message, hint, port=next(iter(module.inputs), ""))
+
+
+def check_consistency(module: ProbedModule, run: Sample, recipe: Recipe) -> None:
+    """Checks training against evaluation, and one copy against another. A check that cannot run is skipped."""
+    problems = []
+    with suppress(Exception, SystemExit):
+        in_training = module.run_in_training(run.values, recipe)[0]
+        # More keys in training, such as a loss, do no harm: ports are picked by name.
+        if run.result.access == "position" and in_training != run.result.layout:
+            message = "returns other results in training than in evaluation, so a model could not unpack them"
+            problems.append(Problem(Code.PLUGIN_FAILED, message, "return the same tensors in both modes"))
+    with suppress(Exception, SystemExit):
+        if not module.is_restored_by_state_dict(run.values, recipe):
+            message = "keeps random values outside its state dict, so no two copies of the model would agree"
+            hint = "keep them in a persistent buffer (register_buffer), and make any view of a weight in forward"
+            problems.append(Problem(Code.PLUGIN_FAILED, message, hint))
+    if problems:
+        raise Problems(problems)
+
+
+def check_other_data(module: ProbedModule, run: Sample, ports: Sequence[str]) -> None:
+    """Random bits nearly always hold a 1, so `x[:, :lengths.max()]` would otherwise seem to have a fixed size."""
+    for _, result in runs(module, run.values):
+        if changed := [port for port in ports if result.shapes.get(port) != run.result.shapes[port]]:
+            hint = "take the size from an input's shape or from a param, as pad_packed_sequence's total_length does"
+            raise Problem(Code.PLUGIN_FAILED, f"gives {changed[0]} a size that depends on the data", hint)
+
+
+def backward_failure(module: ProbedModule, values: Values, recipe: Recipe) -> str:
+    """Why the backward pass fails, or nothing. Gradients cost memory, so it is tried only on small inputs."""
+    elements = sum(evaluate(tensor.numel, values) for tensor in module.inputs.values())
+    results: list[torch.Tensor] = []
+    if elements <= _BACKWARD_INPUT_ELEMENTS:
+        with suppress(Exception, SystemExit):
+            results = module.run_in_training(values, recipe, gradients=True)[1]
+    try:
+        torch.autograd.backward([tensor.sum() for tensor in results if tensor.requires_grad])
+    except (Exception, SystemExit) as error:
+        return f"backward fails with {summary(error, module.packages)}"
+    return ""
+
+
+def structures(module: ProbedModule, values: Values) -> list[object]:
+    """The outputs' structure in evaluation and their dtypes in training, as far as the module runs."""
+    structures: list[object] = []
+    with suppress(Exception, SystemExit), seeded(0):
+        if not module.can_run_for_real(values):
+            return [module.trace(values, symbolic=False).result.structure]
+        recipe, result = next(runs(module, values))
+        structures.append(result.structure)
+        structures.append([tensor.dtype for tensor in module.run_in_training(values, recipe)[1]])
+    return structures

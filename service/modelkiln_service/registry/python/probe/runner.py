@@ -11,7 +11,7 @@ import logging
 import math
 import random
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,7 +35,7 @@ from modelkiln_service.registry.python.probe.outputs import OutputInfo, describe
 from modelkiln_service.registry.python.probe.precision import CastExceptions, find_cast_exceptions
 from modelkiln_service.registry.python.probe.strict_fake_tensors import StrictChecks
 from modelkiln_service.registry.python.probe.sympy_sizes import Symbols
-from modelkiln_service.registry.python.probe_result import Types
+from modelkiln_service.registry.python.probe_result import Types, with_sizes
 from modelkiln_service.shapes import DType, evaluate, symbol
 
 Values = Mapping[str, int]
@@ -68,10 +68,15 @@ class ProbedModule:
     dtype: DType
     output_names: tuple[str, ...]
     """Names for the outputs, in order, if the module does not name them."""
+    packages: Container[str]
+    """The plugin's packages. An error message cites the last line of its traceback that is within them."""
     kept: Sequence[str] = ()
     """The parameters and buffers that are not cast to `dtype`."""
     real_weight_bytes: int = 64 << 20
     """A module with more is run only on fake tensors."""
+
+    def describe_inputs(self, values: Values) -> str:
+        return " and ".join(map(str, with_sizes(self.inputs, values).values())) or "no input"
 
     def cast_exceptions(self) -> CastExceptions:
         with torch.device(self._device):

@@ -1,4 +1,4 @@
-"""From a config and its overrides to the transformers classes that build it. Only a worker imports this.
+"""Resolution of a Hugging Face config and its overrides to the transformers classes that build the model.
 
 Classes come from transformers' own tables, by exact name, so neither a request nor a config can bring in other code.
 """
@@ -68,7 +68,7 @@ def describe(
         "fields": fields,
         "generation": _generation_fields(generation, dict(base), renamed) if generates else None,
         "ports": _ports(model_class),
-        "positions": _most_tokens(model_class, config),
+        "positions": _max_tokens(model_class, config),
         "caches": _caches(model_class, config),
     }
 
@@ -116,12 +116,10 @@ def _config_class(base: str | Mapping[str, Any]) -> Any:
             message = f"has config {base:.80}, which is not a config class of transformers"
             raise Problem(Code.INVALID_PARAM, message, suggest(base, usable.values()), "config")
         return getattr(transformers, base)
-    if base.get("model_type") not in usable:
-        message = (
-            f"names a model of the type {base.get('model_type')!r:.80}, which needs code from outside transformers"
-        )
+    if (kind := base.get("model_type")) not in usable:
+        message = f"names a model of the type {kind!r:.80}, which needs code from outside transformers"
         raise Problem(Code.FACTORY_NOT_ALLOWED, message, "remote code is never run: register it as a layer instead")
-    return getattr(transformers, usable[base["model_type"]])
+    return getattr(transformers, usable[kind])
 
 
 def _architecture_of(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -195,7 +193,7 @@ def _check_weights_kept(model_class: Any, original: Any, config: Any) -> None:
         raise Problem(Code.INVALID_PARAM, message, "use hf_config, which has random weights")
 
 
-def _most_tokens(model_class: Any, config: Any) -> int | None:
+def _max_tokens(model_class: Any, config: Any) -> int | None:
     """None unless positions index a table. Running past its end depends on the data, so no probe would see it."""
     if (most := getattr(config, "max_position_embeddings", None)) is None:
         return None
@@ -203,7 +201,7 @@ def _most_tokens(model_class: Any, config: Any) -> int | None:
         model = model_class(config)
     for name, table in model.named_modules():
         if isinstance(table, torch.nn.Embedding) and _POSITION_TABLE.fullmatch(name):
-            # RoBERTa and its kin count positions from just past the padding's row.
+            # RoBERTa and similar models count positions from just past the padding's row.
             return int(most if table.padding_idx is None else min(most, table.num_embeddings - table.padding_idx - 1))
     return None
 

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face checkpoint, and accounts for every tensor that it lacks. Only a worker imports this."""
+"""Loading of a Hugging Face checkpoint, with an error or a warning for each tensor that is missing or misshapen."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def read(
 
 
 def _new_head(model: Any, missing: Iterable[str]) -> list[str]:
-    """Those that a sound checkpoint may lack. A head is new unless the checkpoint was saved from this very class."""
+    """The tensors that a valid checkpoint may lack. A head is new unless the checkpoint was saved from this class."""
     may_lack_head = model.base_model is not model and type(model).__name__ not in (model.config.architectures or ())
     base = f"{model.base_model_prefix}."
     return [name for name in missing if _OPTIONAL.fullmatch(name) or (may_lack_head and not name.startswith(base))]
