@@ -136,7 +136,7 @@ def test_named_pieces_of_an_axis_that_varies_are_a_constraint_on_it():
     torch.testing.assert_close(model(x), x)
 
 
-def test_a_norm_demands_nothing_of_sizes_that_are_sure_to_give_it_several_values():
+def test_a_norm_adds_no_constraint_on_sizes_that_are_sure_to_give_it_several_values():
     nodes = [
         {"id": "conv", "type": "Conv1d", "params": {"out_channels": 4, "kernel_size": 3, "stride": 2}},
         {"id": "again", "type": "Conv1d", "params": {"out_channels": 4, "kernel_size": 3, "stride": 2}},

@@ -17,7 +17,7 @@ nodes:
 """
 
 
-def test_unpooling_demands_the_sizes_that_its_indices_point_into():
+def test_unpooling_requires_the_sizes_that_its_indices_point_into():
     assert planned(UNPOOLING % "").constraints.describe() == ["H % 2 == 0", "W % 2 == 0"]
     (found,) = analysed((UNPOOLING % "").replace("H, W", "5, 5")).diagnostics
     assert found.message.endswith("unpools to [4, 4], and pool.indices gives places in [5, 5]")

@@ -72,7 +72,7 @@ def test_a_formula_may_be_plainly_none(block):
         ("x @ x", ["T == 8"]),
     ],
 )
-def test_demands_become_constraints(block, text, constraints):
+def test_requirements_become_constraints(block, text, constraints):
     block.bind(text)
     assert block.checker.constraints.describe() == constraints
 

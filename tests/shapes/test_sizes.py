@@ -55,11 +55,11 @@ def test_a_size_and_its_text_have_the_value_of_plain_arithmetic(function, height
 
 @seeded
 @given(st.lists(st.tuples(st.sampled_from(["at_least", "divisible", "equal"]), arithmetic(["H"]), st.integers(2, 6))))
-def test_the_constraints_allow_just_the_values_that_meet_every_demand(demands):
+def test_the_constraints_allow_just_the_values_that_meet_every_one(wanted):
     tests = {"at_least": operator.ge, "divisible": lambda size, n: size % n == 0, "equal": operator.eq}
     constraints, allowed = Constraints(), set(range(1, 200))
     constraints.declare("H")
-    for method, function, number in demands[:4]:
+    for method, function, number in wanted[:4]:
         meeting = {value for value in allowed if tests[method](function({"H": value}), number)}
         if getattr(constraints, method)(function({"H": H}), number):
             allowed = meeting
@@ -73,7 +73,7 @@ def test_the_constraints_allow_just_the_values_that_meet_every_demand(demands):
 
 @seeded
 @given(st.lists(st.tuples(arithmetic(["H", "W"]), arithmetic(["H", "W"])), min_size=1, max_size=2))
-def test_demands_on_two_symbols_are_kept_exactly(pairs):
+def test_constraints_on_two_symbols_are_kept_exactly(pairs):
     constraints, allowed = Constraints(), set(itertools.product(range(1, 14), repeat=2))
     symbols = {name: constraints.declare(name) for name in "HW"}
     for left, right in pairs:
@@ -132,13 +132,13 @@ def test_equal_products_are_kept_exactly(factors):
             assert holds(constraints, {"H": height, "W": width}) == (left == right)
 
 
-def test_cutting_an_image_into_patches_is_a_demand_on_each_side():
+def test_cutting_an_image_into_patches_is_a_constraint_on_each_side():
     constraints = declared("B", "H", "W")
     assert constraints.equal_products([symbol("B"), 3, H, W], [symbol("B"), H // 4 * (W // 2), 24])
     assert constraints.describe() == ["H % 4 == 0", "W % 2 == 0"]
 
 
-def test_padding_up_to_a_multiple_demands_nothing():
+def test_padding_up_to_a_multiple_adds_no_constraint():
     constraints = declared("H", "W")
     assert constraints.equal_products([H + -H % 4, W + -W % 4], [(H + 3) // 4, 4, (W + 3) // 4, 4])
     assert constraints.describe() == []
@@ -157,7 +157,7 @@ def test_what_min_and_max_make_sure_of_is_known():
 
 @seeded
 @given(*[arithmetic(["H", "W"])] * 3, st.booleans(), st.sampled_from(["equal", "at_least"]))
-def test_demands_on_a_min_or_max_are_kept_exactly(first, second, other, is_min, method):
+def test_constraints_on_a_min_or_max_are_kept_exactly(first, second, other, is_min, method):
     constraints, symbols = declared("H", "W"), {"H": H, "W": W}
     if getattr(constraints, method)(other(symbols), (minimum if is_min else maximum)(first(symbols), second(symbols))):
         for height, width in itertools.product(range(1, 10), repeat=2):

@@ -14,7 +14,7 @@ from modelkiln_service.analysis.layers import check_sizes
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, check_names
-from modelkiln_service.formulas.binding import BUILT_IN_NAMES
+from modelkiln_service.formulas.names import BUILT_IN_NAMES
 from modelkiln_service.plan.model import ANCHOR, Copies, Expression, Operand, Totals, join
 from modelkiln_service.shapes import Symbolic
 from modelkiln_service.shapes.checker import Checker

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 from modelkiln_service import code
-from modelkiln_service.catalog.builtin import Builtin
+from modelkiln_service.catalog.builtin import Builtin, variants
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Sizes, integer, number, per_axis
 from modelkiln_service.catalog.windows import MaxPoolBase
@@ -118,33 +118,6 @@ class _FractionalMaxPool(MaxPoolBase):
         return "has no counterpart in ONNX" if format_name == "onnx" else None
 
 
-class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    axes = 1
-
-
-class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    axes = 2
-
-
-class AdaptiveAvgPool3d(_AdaptiveAvgPool):
-    axes = 3
-
-
-class AdaptiveMaxPool1d(_AdaptiveMaxPool):
-    axes = 1
-
-
-class AdaptiveMaxPool2d(_AdaptiveMaxPool):
-    axes = 2
-
-
-class AdaptiveMaxPool3d(_AdaptiveMaxPool):
-    axes = 3
-
-
-class FractionalMaxPool2d(_FractionalMaxPool):
-    axes = 2
-
-
-class FractionalMaxPool3d(_FractionalMaxPool):
-    axes = 3
+AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d = variants(_AdaptiveAvgPool)
+AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d = variants(_AdaptiveMaxPool)
+FractionalMaxPool2d, FractionalMaxPool3d = variants(_FractionalMaxPool, [2, 3])

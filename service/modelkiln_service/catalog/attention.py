@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from modelkiln_service import code
-from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention_code import WITH_WEIGHTS, unfused
+from modelkiln_service.catalog.attention_rule import AttentionUse, check_heads, xavier
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, torch_layer
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import ZEROS, Normal, Weight
@@ -59,8 +59,8 @@ class MultiheadAttention(Builtin):
         for problem in check_heads(self, "num_heads", width):
             raise problem
         key = self._sources("key", context.inputs)[0]
-        attending = Attending("query", key, "attn_mask", "key_padding_mask", "is_causal")
-        batch, queries, keys = attending.check(context, self.num_heads, batch_first=self.batch_first)
+        attention = AttentionUse("query", key, "attn_mask", "key_padding_mask", "is_causal")
+        batch, queries, keys = attention.check(context, self.num_heads, batch_first=self.batch_first)
         if self.is_causal:
             context.check_causal(queries, keys)
         projected = self._width(context, "key", "kdim", width) + self._width(context, "value", "vdim", width)
@@ -117,8 +117,8 @@ class MultiheadAttention(Builtin):
     def call(self, call: Call) -> Expr:
         key, value = (self._first_present(call, role) for role in ("key", "value"))
         resolved = replace(call, inputs={**call.inputs, "key": key})
-        attending = Attending("query", "key", "attn_mask", "key_padding_mask", "is_causal")
-        keywords = attending.keywords(self, resolved, batch_first=self.batch_first)
+        attention = AttentionUse("query", "key", "attn_mask", "key_padding_mask", "is_causal")
+        keywords = attention.keywords(self, resolved, batch_first=self.batch_first)
         if self.add_bias_kv or self.add_zero_attn:
             # Given the hint, torch would drop the mask, and hide these extra keys as if they were in the future.
             keywords.pop("is_causal", None)

@@ -1,4 +1,4 @@
-"""What generated source needs, beside torch's attention layers, for them to be causal, unfused and scriptable."""
+"""Helpers in generated source that make torch's attention layers causal, unfused and scriptable."""
 
 from modelkiln_service import code
 from modelkiln_service.code import Expr

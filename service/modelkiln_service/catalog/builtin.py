@@ -106,6 +106,16 @@ def lazy(target: type[Builtin], inferred: str, **defaults: object) -> type[Compo
     return alias
 
 
+def variants(base: type[Builtin], axes: Iterable[int] = (1, 2, 3), name: str = "") -> list[type[Builtin]]:
+    """A layer for each number of spatial axes: `_Conv` gives Conv1d, Conv2d and Conv3d."""
+    layers = []
+    for count in axes:
+        full_name = f"{name or base.__name__.lstrip('_')}{count}d"
+        layers.append(create_model(full_name, __base__=base, __module__=base.__module__))
+        layers[-1].axes = count
+    return layers
+
+
 def torch_layer(name: str, /, *arguments: object, **keywords: object) -> Expr:
     return code.call(code.attribute(code.name("nn"), name), arguments, keywords)
 

@@ -6,7 +6,7 @@ from itertools import starmap
 from typing import Annotated, Any, Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy
+from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy, variants
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Margins, Sizes, Steps, integer, per_axis
@@ -116,30 +116,8 @@ class _ConvTranspose(_Convolution):
         return code.call(call.module, [call.inputs["input"]], output_size_keyword(call, self.axes))
 
 
-class Conv1d(_Conv):
-    axes = 1
-
-
-class Conv2d(_Conv):
-    axes = 2
-
-
-class Conv3d(_Conv):
-    axes = 3
-
-
-class ConvTranspose1d(_ConvTranspose):
-    axes = 1
-
-
-class ConvTranspose2d(_ConvTranspose):
-    axes = 2
-
-
-class ConvTranspose3d(_ConvTranspose):
-    axes = 3
-
-
+Conv1d, Conv2d, Conv3d = variants(_Conv)
+ConvTranspose1d, ConvTranspose2d, ConvTranspose3d = variants(_ConvTranspose)
 LazyConv1d = lazy(Conv1d, "in_channels")
 LazyConv2d = lazy(Conv2d, "in_channels")
 LazyConv3d = lazy(Conv3d, "in_channels")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from modelkiln_service.catalog.builtin import InPlace
+from modelkiln_service.catalog.builtin import InPlace, variants
 from modelkiln_service.catalog.component import InferContext
 from modelkiln_service.catalog.params import Probability
 from modelkiln_service.diagnostics import Code, Problem
@@ -36,16 +36,7 @@ class Dropout(_Dropout):
     """Zeroes values at random, and scales the rest up."""
 
 
-class Dropout1d(_ChannelDropout):
-    axes = 1
-
-
-class Dropout2d(_ChannelDropout):
-    axes = 2
-
-
-class Dropout3d(_ChannelDropout):
-    axes = 3
+Dropout1d, Dropout2d, Dropout3d = variants(_ChannelDropout, name="Dropout")
 
 
 class AlphaDropout(_Dropout):

@@ -1,4 +1,4 @@
-"""What the losses share. Each is written as a call of torch's function, since none has anything to save."""
+"""The base class of the losses. Each is written as a call of torch's function, since none has state to save."""
 
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, LiteralString, TypeAlias

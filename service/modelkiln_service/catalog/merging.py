@@ -38,18 +38,19 @@ class _Merge(Function):
 class _Arithmetic(_Merge):
     step: ClassVar[LiteralString]
     dtypes: ClassVar[frozenset[DType]] = checks.ANY
-
-    def _result_dtype(self, left: TensorType, right: TensorType) -> DType:
-        return result_dtype([left, right])
+    gives_floats: ClassVar[bool] = False
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         result, *others = context.inputs.values()
         for port in context.inputs if others else ():
             checks.of_dtype(context, self.dtypes, port)
         for operand in others:
+            dtype = result.dtype if operand.dtype is result.dtype else result_dtype([result, operand])
+            dtype = checks.floating_result(dtype) if self.gives_floats else dtype
             # Of the shape so far, promotion looks only at whether it has axes.
-            result = TensorType(result.shape or operand.shape, self._result_dtype(result, operand))
-        return {"output": result.with_shape(checks.broadcast(context, *context.inputs))}
+            result = TensorType(result.shape or operand.shape, dtype)
+        are_alike = all(tensor.shape == result.shape for tensor in context.inputs.values())
+        return {"output": result.with_shape(result.shape if are_alike else checks.broadcast(context, *context.inputs))}
 
     def call(self, call: Call) -> Expr:
         operands = list(call.inputs.values())
@@ -81,9 +82,7 @@ class Divide(_Arithmetic):
     """The first input divided by the others, broadcast together."""
 
     step = "a / b"
-
-    def _result_dtype(self, left: TensorType, right: TensorType) -> DType:
-        return checks.floating_result(result_dtype([left, right]))
+    gives_floats = True
 
 
 class Concat(_Merge):

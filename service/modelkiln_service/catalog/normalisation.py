@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from modelkiln_service import code
-from modelkiln_service.catalog.builtin import Builtin, call_in_float32, known, lazy
+from modelkiln_service.catalog.builtin import Builtin, call_in_float32, known, lazy, variants
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import ONES, ZEROS, Weight
 from modelkiln_service.catalog.params import Count, FixedShape, Flag, NonNegative, Positive, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import Constraints, DType, Size, TensorType, checks, format_shape, product
+
+_BATCH_FORMS = (["N, C, ..."], ["N, C", "N, C, L"], ["N, C, H, W"], ["N, C, D, H, W"])
+"""By the number of spatial axes. SyncBatchNorm takes any, and counts as 0."""
 
 _SYNC_BATCH_NORM = code.helper(
     "_SyncBatchNorm",
@@ -91,19 +94,19 @@ class _BatchNorm(_RunningNorm):
     """Normalises each channel over the batch and the spatial axes."""
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        forms = {0: ["N, C, ..."], 1: ["N, C", "N, C, L"]}.get(self.axes) or [f"N, C, {checks.spatial_form(self.axes)}"]
-        batch, channels, *sizes = checks.of_rank(context, *forms).shape
+        batch, channels, *sizes = checks.of_rank(context, *_BATCH_FORMS[self.axes]).shape
         self._check_channels(context, channels)
         tensor = _normalised(context, has_weights=self.affine or self.track_running_stats)
-        count = product((batch, *sizes))
+        counts = (batch, *sizes)
+        is_several = any(isinstance(count, int) and count > 1 for count in counts)
         # Running statistics serve a batch of one in evaluation, so a free batch size is left free.
-        if not self.track_running_stats or context.constraints.bounds(count)[1] < 2:
-            _needs_several(context, (batch, *sizes), "in each channel")
+        if not is_several and (not self.track_running_stats or context.constraints.bounds(product(counts))[1] < 2):
+            _needs_several(context, counts, "in each channel")
         return {"output": tensor}
 
     def training_obstacle(self, inputs: Mapping[str, TensorType], sizes: Constraints) -> str | None:
         shape = [sizes.simplify(size) for size in inputs["input"].shape]
-        if product((shape[0], *shape[2:])) != 1:
+        if any(size != 1 for size in (shape[0], *shape[2:])):
             return None
         return f"cannot train on {format_shape(shape)}, which has one value in each channel"
 
@@ -234,30 +237,8 @@ class LocalResponseNorm(Builtin):
         return call_in_float32(call) if call.types["input"].rank > 3 else super().call(call)
 
 
-class BatchNorm1d(_BatchNorm):
-    axes = 1
-
-
-class BatchNorm2d(_BatchNorm):
-    axes = 2
-
-
-class BatchNorm3d(_BatchNorm):
-    axes = 3
-
-
-class InstanceNorm1d(_InstanceNorm):
-    axes = 1
-
-
-class InstanceNorm2d(_InstanceNorm):
-    axes = 2
-
-
-class InstanceNorm3d(_InstanceNorm):
-    axes = 3
-
-
+BatchNorm1d, BatchNorm2d, BatchNorm3d = variants(_BatchNorm)
+InstanceNorm1d, InstanceNorm2d, InstanceNorm3d = variants(_InstanceNorm)
 LazyBatchNorm1d = lazy(BatchNorm1d, "num_features")
 LazyBatchNorm2d = lazy(BatchNorm2d, "num_features")
 LazyBatchNorm3d = lazy(BatchNorm3d, "num_features")

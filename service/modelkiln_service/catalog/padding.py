@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from modelkiln_service.catalog.builtin import Builtin
+from modelkiln_service.catalog.builtin import Builtin, variants
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Real, integer, per_axis
 from modelkiln_service.shapes import TensorType, checks
@@ -63,61 +63,8 @@ class _CircularPad(_Pad):
     mode = "circular"
 
 
-class ZeroPad1d(_ZeroPad):
-    axes = 1
-
-
-class ZeroPad2d(_ZeroPad):
-    axes = 2
-
-
-class ZeroPad3d(_ZeroPad):
-    axes = 3
-
-
-class ConstantPad1d(_ConstantPad):
-    axes = 1
-
-
-class ConstantPad2d(_ConstantPad):
-    axes = 2
-
-
-class ConstantPad3d(_ConstantPad):
-    axes = 3
-
-
-class ReflectionPad1d(_ReflectionPad):
-    axes = 1
-
-
-class ReflectionPad2d(_ReflectionPad):
-    axes = 2
-
-
-class ReflectionPad3d(_ReflectionPad):
-    axes = 3
-
-
-class ReplicationPad1d(_ReplicationPad):
-    axes = 1
-
-
-class ReplicationPad2d(_ReplicationPad):
-    axes = 2
-
-
-class ReplicationPad3d(_ReplicationPad):
-    axes = 3
-
-
-class CircularPad1d(_CircularPad):
-    axes = 1
-
-
-class CircularPad2d(_CircularPad):
-    axes = 2
-
-
-class CircularPad3d(_CircularPad):
-    axes = 3
+ZeroPad1d, ZeroPad2d, ZeroPad3d = variants(_ZeroPad)
+ConstantPad1d, ConstantPad2d, ConstantPad3d = variants(_ConstantPad)
+ReflectionPad1d, ReflectionPad2d, ReflectionPad3d = variants(_ReflectionPad)
+ReplicationPad1d, ReplicationPad2d, ReplicationPad3d = variants(_ReplicationPad)
+CircularPad1d, CircularPad2d, CircularPad3d = variants(_CircularPad)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import starmap
 
 from modelkiln_service import code
-from modelkiln_service.catalog.builtin import Builtin, Function, call_in_float32
+from modelkiln_service.catalog.builtin import Builtin, Function, call_in_float32, variants
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.params import Flag, Integer, Margins, Real, Sizes, Steps
 from modelkiln_service.catalog.windows import MaxPoolBase, output_size_keyword
@@ -106,49 +106,8 @@ class _MaxUnpool(Function, _Pool):
         return code.call(function, tensors, keywords | output_size_keyword(call, self.axes))
 
 
-class MaxPool1d(_MaxPool):
-    axes = 1
-
-
-class MaxPool2d(_MaxPool):
-    axes = 2
-
-
-class MaxPool3d(_MaxPool):
-    axes = 3
-
-
-class AvgPool1d(_AvgPool):
-    axes = 1
-
-
-class AvgPool2d(_DividedAvgPool):
-    axes = 2
-
-
-class AvgPool3d(_DividedAvgPool):
-    axes = 3
-
-
-class LPPool1d(_LPPool):
-    axes = 1
-
-
-class LPPool2d(_LPPool):
-    axes = 2
-
-
-class LPPool3d(_LPPool):
-    axes = 3
-
-
-class MaxUnpool1d(_MaxUnpool):
-    axes = 1
-
-
-class MaxUnpool2d(_MaxUnpool):
-    axes = 2
-
-
-class MaxUnpool3d(_MaxUnpool):
-    axes = 3
+MaxPool1d, MaxPool2d, MaxPool3d = variants(_MaxPool)
+(AvgPool1d,) = variants(_AvgPool, [1])
+AvgPool2d, AvgPool3d = variants(_DividedAvgPool, [2, 3], name="AvgPool")
+LPPool1d, LPPool2d, LPPool3d = variants(_LPPool)
+MaxUnpool1d, MaxUnpool2d, MaxUnpool3d = variants(_MaxUnpool)

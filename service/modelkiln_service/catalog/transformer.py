@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from modelkiln_service import code
-from modelkiln_service.catalog.attending import Attending, check_heads, xavier
 from modelkiln_service.catalog.attention import MultiheadAttention
 from modelkiln_service.catalog.attention_code import SCRIPTABLE_WITHOUT_BIASES, unfused
+from modelkiln_service.catalog.attention_rule import AttentionUse, check_heads, xavier
 from modelkiln_service.catalog.builtin import Builtin, dense_weights, known, torch_layer
 from modelkiln_service.catalog.component import Call, Component, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
@@ -17,15 +17,15 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import DType, TensorType, checks
 
-_TARGET = Attending("tgt", "tgt", "tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")
-_MEMORY = Attending("tgt", "memory", "memory_mask", "memory_key_padding_mask", "memory_is_causal")
-_SOURCE = Attending("src", "src", "src_mask", "src_key_padding_mask", "is_causal")
+_TARGET = AttentionUse("tgt", "tgt", "tgt_mask", "tgt_key_padding_mask", "tgt_is_causal")
+_MEMORY = AttentionUse("tgt", "memory", "memory_mask", "memory_key_padding_mask", "memory_is_causal")
+_SOURCE = AttentionUse("src", "src", "src_mask", "src_key_padding_mask", "is_causal")
 
 _ENCODING = ("self_attn",)
 _DECODING = ("self_attn", "multihead_attn")
 
 
-def _ports(tensors: Iterable[str], uses: tuple[Attending, ...]) -> tuple[Port, ...]:
+def _ports(tensors: Iterable[str], uses: tuple[AttentionUse, ...]) -> tuple[Port, ...]:
     masks = [use.mask for use in uses] + [use.padding_mask for use in uses]
     return (*map(Port, tensors), *(Port(name, optional=True) for name in masks))
 
@@ -35,7 +35,7 @@ def _under(prefix: str, weights: Iterable[Weight]) -> Iterator[Weight]:
 
 
 class _Transformer(Builtin):
-    uses: ClassVar[tuple[Attending, ...]]
+    uses: ClassVar[tuple[AttentionUse, ...]]
     """Its uses of attention. The last one's query becomes the output."""
 
     d_model: Count | None = None
@@ -51,7 +51,7 @@ class _Transformer(Builtin):
     def conflicts(self) -> Iterator[Problem]:
         return check_heads(self, "nhead", self.d_model)
 
-    def _depth(self, use: Attending) -> int:
+    def _depth(self, use: AttentionUse) -> int:
         """In how many layers this use of attention is made."""
         return 1
 
@@ -140,7 +140,7 @@ class _Stack(_Transformer):
     def canonical(self) -> Component:
         return self.but(norm=bool(self.norm))
 
-    def _depth(self, use: Attending) -> int:
+    def _depth(self, use: AttentionUse) -> int:
         return self.num_layers
 
     def _stack_weights(self, attentions: tuple[str, ...]) -> Iterator[Weight]:
@@ -199,7 +199,7 @@ class Transformer(_Transformer):
     tgt_is_causal: Flag = False
     memory_is_causal: Flag = False
 
-    def _depth(self, use: Attending) -> int:
+    def _depth(self, use: AttentionUse) -> int:
         return self.num_encoder_layers if use.query == "src" else self.num_decoder_layers
 
     def weights(self) -> Iterator[Weight]:

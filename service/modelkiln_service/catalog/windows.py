@@ -1,4 +1,4 @@
-"""What the convolution and pooling layers share: the `output_size` argument, and the `indices` port."""
+"""The `output_size` argument and the `indices` port, which several convolution and pooling layers have."""
 
 from collections.abc import Mapping
 

@@ -1,10 +1,9 @@
-"""Binds a formula to a block: folds what is known, infers the rest, and writes the code that computes it."""
+"""Binding of a formula in its block: constant folding, type inference and code generation, in one pass."""
 
 from __future__ import annotations
 
 import ast
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -13,40 +12,21 @@ from typing import Any
 
 from modelkiln_service import code
 from modelkiln_service.code import Expr
-from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import conditions, numbers, subscripts, sums, terms
-from modelkiln_service.formulas.constants import NUMBER_FUNCTIONS, Evaluator, blaming, unknown_function
-from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS, OPERATOR_FUNCTIONS, apply
+from modelkiln_service.formulas.evaluator import NUMBER_FUNCTIONS, Evaluator, blaming
+from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS, apply
 from modelkiln_service.formulas.grammar import ParsedFormula, listed_name, quote, too_long
+from modelkiln_service.formulas.names import BUILT_IN_NAMES, MODEL_DTYPE_MARKER, function_named, unknown_name
+from modelkiln_service.formulas.operands import Operands
 from modelkiln_service.formulas.scope import UNDEFINED, Scope, Variable
-from modelkiln_service.formulas.terms import (
-    Flow,
-    Number,
-    Pieces,
-    Term,
-    describe,
-    is_known,
-    is_tensor,
-    number_kind,
-    type_of,
-)
+from modelkiln_service.formulas.terms import Flow, Pieces, Term, describe, is_known, is_tensor, number_kind, type_of
 from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, costs
 from modelkiln_service.shapes.checker import Checker
-from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 from modelkiln_service.shapes.sizes import is_batch, symbols_in
 
-_MODEL_DTYPE = object()
 _CHARS_PER_COPY = len("_10[100000], ")
-
-BUILT_IN_NAMES: dict[str, object] = {
-    "training": Term(Number.BOOL, code.expr("self.training"), code.name("training")),
-    "inf": math.inf,
-    "pi": math.pi,
-    "nan": math.nan,
-    "model_dtype": _MODEL_DTYPE,
-    **DTYPE_NAMES,
-}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,46 +64,12 @@ def bind_formula(parsed: ParsedFormula, scope: Scope, checker: Checker) -> Formu
     return binder.finish(result, [flow if tensor.dtype.is_floating else frozenset() for flow, tensor in pairs])
 
 
-def check_names(parsed: ParsedFormula, is_defined: Callable[[str], bool], scope: Scope) -> None:
-    """For a formula that reads a failed node, and so cannot be bound: raises for a name that is sure to be wrong."""
-    pending: list[ast.AST] = [parsed.tree]
-    while pending:
-        match node := pending.pop():
-            case ast.IfExp(test=first) | ast.BoolOp(values=[first, *_]):
-                pending.append(first)
-            case ast.Call(ast.Name(name), arguments, keywords):
-                with blaming(node):
-                    _function_named(name)
-                pending += [*arguments, *keywords]
-            case ast.Name(name):
-                if name not in BUILT_IN_NAMES and not is_defined(name):
-                    raise _unknown_name(name, scope)
-            case _:
-                pending += ast.iter_child_nodes(node)
-
-
-def _function_named(name: str) -> str:
-    name = ALIASES.get(name, name)
-    if name not in FUNCTIONS and name not in NUMBER_FUNCTIONS:
-        raise unknown_function(name, {**FUNCTIONS, **NUMBER_FUNCTIONS})
-    return name
-
-
-def _unknown_name(name: str, scope: Scope) -> Problem:
-    hint = f"call it: {name}(...)" if name in FUNCTIONS else suggest(name, scope.names())
-    return Problem(
-        Code.UNKNOWN_NAME, f"uses {name}, which is not a node, an input, a param or a size", hint, actual=name
-    )
-
-
 class _Binder(Evaluator):
     def __init__(self, scope: Scope, checker: Checker, limits: Limits) -> None:
         super().__init__(self._lookup, limits)
         self.scope = scope
         self.checker = checker
-        self.variables: dict[str, Variable] = {}
-        """By the name that stands for each until `finish`, which drops those that were folded away."""
-        self.stand_ins: dict[Hashable, str] = {}
+        self.operands = Operands(scope, checker.dtype)
         self.present: frozenset[str] = frozenset()
         """The optional operands that are not None in the branch being bound."""
         self.most_chars = limits.max_formula_chars
@@ -134,46 +80,23 @@ class _Binder(Evaluator):
         most_nodes = 4 * self.most_chars
         if next(islice(ast.walk(result.source), most_nodes, None), None):
             raise too_long(self.limits)
-        used = [name for name in dict.fromkeys(_names(result.source)) if name in self.variables]
-        written, holes = self._place(result.code, used)
+        used = self.operands.used_in(result.source)
+        written, holes = self.operands.place(result.code, used)
         numbered = {name: code.name(f"_{position}") for position, name in enumerate(used)}
         text = ast.unparse(code.fill(result.source, numbered))
         if len(text) > self.most_chars:
             raise too_long(self.limits)
         assert isinstance(result.type, TensorType | Pieces)
-        operands = tuple(self.variables[name].key for name in used)
+        operands = tuple(self.operands.variables[name].key for name in used)
         return Formula(result.type, operands, code.fill(written, numbered), text, holes, tuple(flows))
-
-    def _place(self, written: Expr, used: list[str]) -> tuple[Expr, frozenset[str]]:
-        """Says where new tensors get their device and dtype, and which holes are left. It may add an operand."""
-        names, model_dtype = set(_names(written)), self.checker.dtype
-        if names.isdisjoint((terms.DEVICE, terms.WEIGHTS_DTYPE)):
-            return written, frozenset()
-        holes: dict[str, Expr] = {terms.WEIGHTS_DTYPE: code.name(terms.MODEL_DTYPE)}
-        types = {name: self.variables[name].type for name in used}
-        follows = {
-            name: t.follows(model_dtype) for name, t in types.items() if isinstance(t, TensorType) and not t.optional
-        }
-        if terms.DEVICE in names and not any(follows.values()) and (anchor := self.scope.anchor()):
-            assert isinstance(anchor.type, TensorType)
-            if not follows or (anchor.type.follows(model_dtype) and terms.MODEL_DTYPE in names):
-                used.append(name := self._stand_in(anchor))
-                follows[name] = anchor.type.follows(model_dtype)
-        if follows:
-            like = max(follows, key=follows.__getitem__)
-            holes[terms.DEVICE] = code.attribute(code.name(like), "device")
-            if follows[like]:
-                holes[terms.MODEL_DTYPE] = code.attribute(code.name(like), "dtype")
-        placed: Expr = code.fill(written, holes)
-        return placed, frozenset(_names(placed)) & {terms.DEVICE, terms.MODEL_DTYPE}
 
     def _lookup(self, name: str, port: str | None = None) -> Any:
         found = self.scope.lookup(name, port)
         if found is UNDEFINED and port is None:
             found = BUILT_IN_NAMES.get(name, UNDEFINED)
         if found is UNDEFINED:
-            raise _unknown_name(name, self.scope)
-        if found is _MODEL_DTYPE:
+            raise unknown_name(name, self.scope)
+        if found is MODEL_DTYPE_MARKER:
             # It keeps its name in the text, so that an expanded spec can still be compiled in another dtype.
             return Term(self.checker.dtype, code.name(terms.WEIGHTS_DTYPE), code.name(name))
         return self._adopt(found)
@@ -182,7 +105,7 @@ class _Binder(Evaluator):
         if isinstance(found, Variable):
             if found.type == ():
                 return []
-            stand_in = self._stand_in(found)
+            stand_in = self.operands.stand_in(found)
             seen = found.type if isinstance(found.type, TensorType | Symbolic) else Pieces(found.type)
             if isinstance(seen, TensorType) and stand_in in self.present:
                 seen = seen._replace(optional=False)
@@ -199,7 +122,7 @@ class _Binder(Evaluator):
         size = resolve(size)
         if not isinstance(size, Symbolic):
             return size
-        seen = (self._adopt(variable) for variable in list(self.variables.values()))
+        seen = (self._adopt(variable) for variable in list(self.operands.variables.values()))
         present = (term for term in seen if is_tensor(term) and not term.type.optional)
         tensor = next((term for term in present if size in map(resolve, term.type.shape)), None)
         if tensor := tensor or self._adopt(self.scope.carrier(size)):
@@ -207,11 +130,6 @@ class _Binder(Evaluator):
         message = f"needs the size {size}, and no tensor that is sure to be there has it"
         hint = "name it in the shape of a required input, or use it where `is None` shows its input to be there"
         raise Problem(Code.INVALID_FORMULA, message, hint)
-
-    def _stand_in(self, variable: Variable) -> str:
-        stand_in = self.stand_ins.setdefault(variable.key, f"_operand{len(self.stand_ins)}")
-        self.variables[stand_in] = variable
-        return stand_in
 
     @contextmanager
     def _knowing(self, present: frozenset[str]) -> Iterator[None]:
@@ -261,7 +179,7 @@ class _Binder(Evaluator):
     def _lost(self, condition: Term) -> frozenset[str]:
         """For a test of one optional input, the symbols that count as 0 where it is None."""
         tested = condition.present_if_true | condition.present_if_false
-        types = [self.variables[name].type for name in tested if isinstance(condition.code, ast.Compare)]
+        types = [self.operands.variables[name].type for name in tested if isinstance(condition.code, ast.Compare)]
         sizes = (size for each in types if isinstance(each, TensorType) for size in each.shape)
         return symbols_in(sizes) & self.checker.constraints.optional
 
@@ -316,7 +234,7 @@ class _Binder(Evaluator):
         return listed if isinstance(listed, list) else [self.index(listed, [n]) for n in range(len(type_of(listed)))]
 
     def call(self, name: str, arguments: list[Any], keywords: dict[str, Any]) -> Any:
-        name = _function_named(name)
+        name = function_named(name)
         if name == "len" and len(arguments) == 1 and isinstance(items := type_of(arguments[0]), list):
             return len(items)
         if name == "pow" and len(arguments) == 2 and not keywords and all(map(number_kind, arguments)):
@@ -373,10 +291,3 @@ def _are_running(items: Any) -> bool:
 
 def _are_tensors(types: Any) -> bool:
     return isinstance(types, list) and bool(types) and all(isinstance(each, TensorType) for each in types)
-
-
-def _names(tree: ast.AST) -> Iterator[str]:
-    if isinstance(tree, ast.Name):
-        yield tree.id
-    for child in ast.iter_child_nodes(tree):
-        yield from _names(child)

@@ -1,4 +1,4 @@
-"""Choices that are made at run time: on `training`, on a size, or on whether an optional input was passed.
+"""Conditional expressions that are decided at run time: on `training`, a size, or an optional input being None.
 
 A condition remembers which optional operands it shows to be present, by the rules that TorchScript itself refines by.
 """

@@ -1,4 +1,4 @@
-"""Text to a tree that holds only what the language allows.
+"""The formula parser: from text to a Python AST that holds only what the language allows.
 
 Python's parser does the work. A spec's names are freer than Python's (`lambda`, `µ`, the port in `split.0`), so each is
 swapped for a stand-in before parsing, and put back after.
@@ -12,16 +12,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from modelkiln.syntax import NAME, NUMBER, STRING
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.limits import Limits
 
-_TOKEN = re.compile(
-    r"""(?P<string>"[^"]*"|'[^']*')
-      | (?P<number>(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?)
-      | (?P<name>(?:\w|[^\x00-\x7f\s])+)(?:\.(?P<port>(?:[0-9]+\.)?\w+))?
-      | \s+""",
-    re.VERBOSE,
-)
+_TOKEN = re.compile(rf"(?P<string>{STRING})|(?P<number>{NUMBER})|(?P<name>{NAME})(?:\.(?P<port>(?:[0-9]+\.)?\w+))?|\s+")
 _KEYWORDS = {word: word for word in ("and", "or", "not", "if", "else", "is", "in", "for", "True", "False", "None")}
 _KEYWORDS |= {"true": "True", "false": "False", "null": "None"}
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.formulas.constants import OPERATORS
+from modelkiln_service.formulas.evaluator import OPERATORS
 from modelkiln_service.formulas.terms import Number, Term, compose, describe, in_pairs, number_kind, type_of
 from modelkiln_service.shapes import Constraints, Symbolic
 
@@ -104,7 +104,7 @@ def as_float(value: Any) -> Any:
 
 
 def as_arithmetic(value: Any) -> Any:
-    """Nor does it count with bools."""
+    """TorchScript does no arithmetic on bools."""
     if number_kind(value) is not Number.BOOL:
         return value
     return compose(Number.INT, ast.IfExp, value, 1, 0) if isinstance(value, Term) else int(value)

@@ -1,4 +1,4 @@
-"""What a formula can see of the block that it stands in."""
+"""The interface through which a formula looks up the names of its block."""
 
 from __future__ import annotations
 

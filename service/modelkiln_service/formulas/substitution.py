@@ -1,4 +1,4 @@
-"""`$name` and `$(...)`, wherever they stand for a value."""
+"""Substitution of `$name` and `$(...)` in the values of a spec."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.formulas.constants import Evaluator
+from modelkiln_service.formulas.evaluator import Evaluator
 from modelkiln_service.formulas.grammar import parse_formula, quote
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.respelling import as_substitution

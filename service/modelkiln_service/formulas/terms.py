@@ -1,7 +1,7 @@
-"""What part of a formula stands for, while it is being bound.
+"""Terms: the values of a formula's subexpressions during binding.
 
-It is plain data if it is known now, and otherwise a `Term`: a type, with the code that will compute it. A list is
-always a Python list, and may hold both.
+A value is plain data if it is a constant, and otherwise a `Term`: a type, with the code that will compute it. A list
+is always a Python list, and may hold both.
 """
 
 from __future__ import annotations

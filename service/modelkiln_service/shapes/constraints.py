@@ -1,8 +1,8 @@
-"""What a model demands of its symbols.
+"""The constraint solver for a model's symbolic sizes.
 
-A demand that always holds leaves no trace, one that can hold is remembered, and one that cannot is refused. What is
-remembered takes the first form that fits: a narrower domain for one symbol, a definition of one symbol by the others
-(`Seq_2 == Seq`), or a relation that is only checked for having a solution.
+A constraint that always holds is dropped, one that can hold is stored, and one that cannot is refused. It is stored in
+the first form that fits: a narrower domain for one symbol, a definition of one symbol by the others (`Seq_2 == Seq`),
+or a relation that is only checked for being satisfiable.
 """
 
 from __future__ import annotations
@@ -10,47 +10,24 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain, islice
 from operator import and_
 
 from modelkiln_service.shapes import sizes
 from modelkiln_service.shapes.domains import Domain, bounds, narrow, next_multiples, slope
+from modelkiln_service.shapes.facts import Relation, SizeFacts, extrema_of
 from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, grouped, substitute, symbol, terms_of
 
 _GUESSES_PER_SYMBOL = 40
 _GUESSES_IN_ALL = 400
-_CASES_DEEP = 3
-"""How many `min` and `max` of one size are taken case by case: each doubles the work."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Relation:
-    size: Symbolic
-    exactly: bool
-    """Whether the size is zero, rather than at least zero."""
-    text: str = field(default="", compare=False)
-
-    def __str__(self) -> str:
-        left = from_terms({monomial: c for monomial, c in self.size.terms.items() if c > 0})
-        if isinstance(left, int):
-            return self.text or f"{left - self.size} {'==' if self.exactly else '<='} {left}"
-        return self.text or f"{left} {'==' if self.exactly else '>='} {left - self.size}"
-
-
-class Constraints:
-    """Each demand returns whether it can hold together with those before it. A refused one changes nothing."""
+class Constraints(SizeFacts):
+    """`equal`, `at_least` and the like add a constraint and return True, or change nothing if it cannot hold."""
 
     def __init__(self) -> None:
-        self.domains: dict[str, Domain] = {}
-        """Every symbol, in the order declared."""
-        self.definitions: dict[str, Size] = {}
-        """Symbols whose value follows from the others."""
-        self.optional: frozenset[str] = frozenset()
-        """Symbols that only optional inputs have. Where such an input is not passed, they count as 0."""
-        self._relations: tuple[_Relation, ...] = ()
+        super().__init__()
         self._fresh: dict[object, Symbolic] = {}
 
     def declare(self, name: str) -> Symbolic:
@@ -69,7 +46,7 @@ class Constraints:
             return True
         left, right = self.resolve(left), self.resolve(right)
         trial = self.copy()
-        if not trial._demand(left - right, exactly=True):
+        if not trial._require(left - right, exactly=True):
             return False
         # `H == (H + 1) // 2` holds where both sides are 1, which is a forgotten downsampling and not a constraint.
         if isinstance(left, Symbolic) and isinstance(right, Symbolic) and trial.bounds(left)[1] <= 1:
@@ -77,7 +54,7 @@ class Constraints:
         return self._adopt(trial)
 
     def equal_products(self, left: Iterable[Size], right: Iterable[Size]) -> bool:
-        """Like `equal`. Where it can, it makes one demand of each symbol, which is decided exactly and reads plainly.
+        """Like `equal`. Where it can, it adds one constraint a symbol, which is decided exactly and reads plainly.
 
         `H * W == 2 * (H // 2) * 2 * (W // 2)` needs both to be even, as neither factor can make up for the other.
         """
@@ -99,7 +76,7 @@ class Constraints:
         if self.always_at_least(size, floor):
             return True
         trial = self.copy()
-        return trial._demand(size - floor, exactly=False) and self._adopt(trial)
+        return trial._require(size - floor, exactly=False) and self._adopt(trial)
 
     def not_empty(self, size: Size) -> bool:
         """Like `at_least` with a floor of 1, for the size of an axis. It adds no relation that always holds."""
@@ -116,113 +93,7 @@ class Constraints:
             size, divisor = size // common, divisor // common
         trial = self.copy()
         text = f"{grouped(size)} % {grouped(divisor)} == 0"
-        return trial._demand(size % divisor, exactly=True, text=text) and self._adopt(trial)
-
-    def always_at_least(self, size: Size, floor: Size) -> bool:
-        """Whether it is known to hold already. This demands nothing."""
-        gap = self.resolve(size - floor)
-        return self._is_never_negative(gap, _CASES_DEEP) and not self._rests_on_optional(gap)
-
-    def may_be_empty(self, size: Size) -> bool:
-        """Whether an axis of this size is seen to be empty for some sizes, as after `x[:, 1:]`. This demands nothing.
-
-        Bounds on a size of several symbols are loose, so such a size is tried with each symbol least, or large.
-        """
-        size = self.resolve(size)
-        if isinstance(size, int) or len(size.symbols) == 1:
-            return not self.always_at_least(size, 1)
-        least = {name: self.domains[name].low for name in size.symbols}
-        trials = [least, *(least | {name: self.domains[name].high} for name in least)]
-        with suppress(ZeroDivisionError):
-            return any(sizes.evaluate(size, values) < 1 for values in trials)
-        return True
-
-    def _rests_on_optional(self, gap: Size) -> bool:
-        """`P + T >= 2` holds where both are sizes, but not where P counts as 0 because its input is not passed."""
-        if not self.optional or isinstance(gap, int) or self.optional.isdisjoint(gap.symbols):
-            return False
-        try:
-            bare = substitute(gap, dict.fromkeys(self.optional, 0))
-        except ZeroDivisionError:
-            return False
-        # What cannot hold without the input is asked only where the input is known to be there.
-        can_hold = isinstance(bare, Symbolic) and bounds(bare, self.domains)[1] >= 0
-        return can_hold and not self._is_never_negative(bare, _CASES_DEEP)
-
-    def _is_never_negative(self, gap: Size, depth: int) -> bool:
-        if isinstance(gap, int):
-            return gap >= 0
-        if bounds(gap, self.domains)[0] >= 0 or _Relation(gap, exactly=False) in self._relations:
-            return True
-        if depth and (extrema := list(_extrema(gap))):
-            # Where every case must hold goes first, as each may then choose its own case of the others.
-            atom, coefficient = max(extrema, key=lambda term: (term[0].kind == "min") == (term[1] > 0))
-            rest = gap - from_terms({(atom,): coefficient})
-            cases = (self._is_never_negative(rest + coefficient * operand, depth - 1) for operand in atom.operands)
-            return all(cases) if (atom.kind == "min") == (coefficient > 0) else any(cases)
-        if len(gap.symbols) > 1:
-            return False
-        domain = self.domains[min(gap.symbols)]
-        return narrow(domain, gap, exactly=False) == domain
-
-    def minimum(self, left: Size, right: Size) -> Size:
-        if self.always_at_least(right, left):
-            return left
-        return right if self.always_at_least(left, right) else sizes.minimum(left, right)
-
-    def maximum(self, left: Size, right: Size) -> Size:
-        if self.always_at_least(left, right):
-            return left
-        return right if self.always_at_least(right, left) else sizes.maximum(left, right)
-
-    def bounds(self, size: Size) -> tuple[int, int]:
-        return (size, size) if isinstance(size, int) else bounds(self.resolve(size), self.domains)
-
-    def resolve(self, size: Size) -> Size:
-        """The size without the symbols that have definitions."""
-        return substitute(size, self.definitions) if self.definitions else size
-
-    def simplify(self, size: Size) -> Size:
-        """The plainest equal size: where `H % 16 == 0`, `16 * (H // 16)` is `H`."""
-        size = self.resolve(size)
-        if isinstance(size, int) or all(atom.kind == "symbol" for monomial in size.terms for atom in monomial):
-            return size
-        total: Size = 0
-        for monomial, coefficient in size.terms.items():
-            factors: list[Size] = []
-            for atom in monomial:
-                factor, divisor = self._simplify_atom(atom)
-                common = math.gcd(coefficient, divisor)
-                coefficient //= common
-                factors.append(factor // (divisor // common))
-            total = total + coefficient * sizes.product(factors)
-        return total
-
-    def _simplify_atom(self, atom: Atom) -> tuple[Size, int]:
-        """The atom as a numerator, and a divisor that goes into it evenly."""
-        whole = from_terms({(atom,): 1})
-        if atom.kind == "symbol":
-            return whole, 1
-        left, right = atom.operands
-        if atom.kind != "floor":
-            return (self.minimum if atom.kind == "min" else self.maximum)(left, right), 1
-        assert isinstance(whole, Symbolic)
-        low, high = bounds(whole, self.domains)
-        if low == high:
-            return low, 1
-        if isinstance(left, Symbolic) and isinstance(right, int):
-            domains = {name: self.domains[name] for name in left.symbols}
-            known = all(d.modulus % right == 0 and len(d.residues) == 1 for d in domains.values())
-            if known and all(a.kind == "symbol" for monomial in left.terms for a in monomial):
-                return left - sizes.evaluate(left, {name: d.low for name, d in domains.items()}) % right, right
-        return whole, 1
-
-    def describe(self) -> list[str]:
-        """Python expressions, all of which must hold."""
-        lines: list[str] = []
-        for name, domain in self.domains.items():
-            lines += [f"{name} == {self.definitions[name]}"] if name in self.definitions else domain.describe(name)
-        return lines + [str(relation) for relation in self._relations]
+        return trial._require(size % divisor, exactly=True, text=text) and self._adopt(trial)
 
     def example(self, near: Mapping[str, int] | None = None) -> dict[str, int]:
         """Values that meet every constraint: if possible distinct, and no smaller than `near`, or than 2."""
@@ -251,7 +122,7 @@ class Constraints:
     def _search(
         self, names: list[str], floors: Mapping[str, int], budget: Iterator[int], *, distinct: bool = True
     ) -> Constraints | None:
-        """Guesses one symbol at a time; each guess narrows the others, and the last of a relation is solved exactly."""
+        """Backtracking search, a symbol at a time. Each guess narrows the others; a relation's last one is solved."""
         name = next((name for name in names if name not in self.definitions), None)
         if name is None:
             return self
@@ -266,7 +137,7 @@ class Constraints:
                 return solved
         return None
 
-    def _demand(self, size: Size, *, exactly: bool, text: str = "") -> bool:
+    def _require(self, size: Size, *, exactly: bool, text: str = "") -> bool:
         try:
             resolved = self.resolve(size)
         except ZeroDivisionError:
@@ -278,10 +149,10 @@ class Constraints:
             return False
         if isinstance(size, int) or (low >= 0 and not exactly and not self._rests_on_optional(size)):
             return True
-        if exactly and any(_extrema(size)) and all(self._is_never_negative(s, _CASES_DEEP) for s in (size, -size)):
+        if exactly and any(extrema_of(size)) and all(self._is_never_negative(s) for s in (size, -size)):
             return True
         if exactly and (winner := self._winner(size)):
-            return self._demand(winner[0], exactly=True) and self._demand(winner[1], exactly=False)
+            return self._require(winner[0], exactly=True) and self._require(winner[1], exactly=False)
         if len(size.symbols) == 1:
             (name,) = size.symbols
             if (domain := narrow(self.domains[name], size, exactly=exactly)) is not None:
@@ -296,8 +167,8 @@ class Constraints:
                     if isinstance(value, int) or name not in value.symbols:
                         return self._define(name, value)
         if not exactly and (only := self._only_case(size)) is not None:
-            return self._demand(only, exactly=False)
-        if (relation := _Relation(size, exactly, text)) not in self._relations:
+            return self._require(only, exactly=False)
+        if (relation := Relation(size, exactly, text)) not in self._relations:
             self._relations += (relation,)
         return True
 
@@ -306,7 +177,7 @@ class Constraints:
 
         `T - min(T, 128)` is zero just where `128 - T` is at least zero.
         """
-        for atom, coefficient in _extrema(difference):
+        for atom, coefficient in extrema_of(difference):
             if abs(coefficient) == 1:
                 value = from_terms({(atom,): 1}) - difference * coefficient
                 for winner, loser in (atom.operands, atom.operands[::-1]):
@@ -317,7 +188,7 @@ class Constraints:
 
     def _only_case(self, gap: Symbolic) -> Size | None:
         """`max(T - 2, 0) - 1` is at least zero just where `T - 3` is, since the other operand never does."""
-        for atom, coefficient in _extrema(gap):
+        for atom, coefficient in extrema_of(gap):
             if (atom.kind == "max") == (coefficient > 0):
                 rest = gap - from_terms({(atom,): coefficient})
                 cases = [rest + coefficient * operand for operand in atom.operands]
@@ -335,22 +206,17 @@ class Constraints:
         return from_terms({tuple((Counter(m) - nonzero).elements()): c // scale for m, c in size.terms.items()})
 
     def _define(self, name: str, value: Size) -> bool:
-        """Replaces a symbol everywhere, and hands what was demanded of it to its value."""
+        """Replaces a symbol everywhere, and moves its constraints to its value."""
         domain, relations = self.domains[name], self._relations
         if isinstance(value, int) and value not in domain:
             return False
         self.definitions = {other: substitute(size, {name: value}) for other, size in self.definitions.items()}
         self.definitions[name] = value
         self._relations = ()
-        demands: list[tuple[Size, bool, str]] = [(r.size, r.exactly, r.text) for r in relations]
+        required: list[tuple[Size, bool, str]] = [(r.size, r.exactly, r.text) for r in relations]
         if isinstance(value, Symbolic):
-            demands += [(size, exactly, "") for size, exactly in domain.demands(value)]
-        return all(self._demand(size, exactly=exactly, text=text) for size, exactly, text in demands)
-
-
-def _extrema(size: Symbolic) -> Iterator[tuple[Atom, int]]:
-    """The terms that are a multiple of one `min` or `max`."""
-    return ((m[0], c) for m, c in size.terms.items() if len(m) == 1 and m[0].kind in ("min", "max"))
+            required += [(size, exactly, "") for size, exactly in domain.conditions(value)]
+        return all(self._require(size, exactly=exactly, text=text) for size, exactly, text in required)
 
 
 def _paired_by_symbol(left: Iterable[Size], right: Iterable[Size]) -> list[tuple[Size, Size]]:

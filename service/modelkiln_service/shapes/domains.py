@@ -1,7 +1,7 @@
-"""The values that one symbol may take, and how a demand on that symbol alone narrows them.
+"""The domain of one symbol, as an interval with a congruence, and how a constraint on that symbol narrows it.
 
 Convolution, pooling and reshaping give sizes that are linear apart from floor divisions. Such a size grows by the same
-step in every period, so looking at one period decides a demand exactly: `2 * (H // 2) == H` becomes `H % 2 == 0`.
+step in every period, so looking at one period decides a constraint: `2 * (H // 2) == H` becomes `H % 2 == 0`.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Domain:
             if value in self:
                 yield value
 
-    def demands(self, size: Size) -> Iterator[tuple[Size, bool]]:
+    def conditions(self, size: Size) -> Iterator[tuple[Size, bool]]:
         """What it takes for `size` to be a member: sizes that must be zero (True) or at least zero (False)."""
         yield size - self.low, False
         if self.high <= LARGEST - self.modulus:
@@ -89,23 +89,23 @@ def narrow(domain: Domain, size: Symbolic, *, exactly: bool) -> Domain | None:
         values = range(domain.low, domain.high + 1)
         start = bisect_left(values, 0, key=lambda value: evaluate(size, {name: value}))
         stop = bisect_left(values, 1, key=lambda value: evaluate(size, {name: value})) if exactly else len(values)
-        return _tidy(domain.low + start, domain.low + stop - 1, domain.modulus, domain.residues)
-    rhythm = _rhythm(size)
-    if rhythm is None or (period := math.lcm(rhythm[0], domain.modulus)) > _MAX_PERIOD:
+        return _normalised(domain.low + start, domain.low + stop - 1, domain.modulus, domain.residues)
+    pattern = _period_and_slope(size)
+    if pattern is None or (period := math.lcm(pattern[0], domain.modulus)) > _MAX_PERIOD:
         return None
-    step = int(rhythm[1] * period)
+    step = int(pattern[1] * period)
     spans: list[tuple[int, int]] = []
     for first in range(domain.low, domain.low + period):
         if first in domain:
-            turns = _turns(evaluate(size, {name: first}), step, (domain.high - first) // period, exactly)
-            if turns:
-                spans.append((first + turns[0] * period, first + turns[-1] * period))
+            periods = _periods_meeting(evaluate(size, {name: first}), step, (domain.high - first) // period, exactly)
+            if periods:
+                spans.append((first + periods[0] * period, first + periods[-1] * period))
     if not spans:
         return EMPTY
     low, high = min(span[0] for span in spans), max(span[1] for span in spans)
     if any(first - period >= low or last + period <= high for first, last in spans):
         return None
-    return _tidy(low, high, period, frozenset(first % period for first, _ in spans))
+    return _normalised(low, high, period, frozenset(first % period for first, _ in spans))
 
 
 def next_multiples(size: Symbolic, name: str, domains: Mapping[str, Domain]) -> Iterator[int]:
@@ -126,8 +126,8 @@ def next_multiples(size: Symbolic, name: str, domains: Mapping[str, Domain]) -> 
                         yield from values[index : index + 1]
 
 
-def _turns(start: int, step: int, most: int, exactly: bool) -> range:
-    """The k from 0 to `most` for which `start + step * k` meets the demand."""
+def _periods_meeting(start: int, step: int, most: int, exactly: bool) -> range:
+    """The k from 0 to `most` for which `start + step * k` is zero (or, if not `exactly`, at least zero)."""
     if step == 0:
         return range(most + 1 if start == 0 or (start > 0 and not exactly) else 0)
     if exactly:
@@ -139,7 +139,7 @@ def _turns(start: int, step: int, most: int, exactly: bool) -> range:
     return range(max(first, 0), min(last, most) + 1)
 
 
-def _tidy(low: int, high: int, modulus: int, residues: frozenset[int]) -> Domain:
+def _normalised(low: int, high: int, modulus: int, residues: frozenset[int]) -> Domain:
     """The same set, with its ends on members and its smallest modulus."""
     while low <= high and low % modulus not in residues:
         low += 1
@@ -152,7 +152,7 @@ def _tidy(low: int, high: int, modulus: int, residues: frozenset[int]) -> Domain
         if modulus % divisor == 0:
             reduced = frozenset(value % divisor for value, member in sample.items() if member)
             if all((value % divisor in reduced) == member for value, member in sample.items()):
-                return _tidy(low, LARGEST if high > LARGEST - modulus else high, divisor, reduced)
+                return _normalised(low, LARGEST if high > LARGEST - modulus else high, divisor, reduced)
     return Domain(low, high, modulus, residues)
 
 
@@ -173,11 +173,11 @@ def _is_growing_floor(atom: Atom) -> bool:
 
 def slope(size: Size) -> Fraction | None:
     """How fast a size in one symbol grows in the long run, if it grows steadily."""
-    rhythm = _rhythm(size)
-    return rhythm[1] if rhythm and rhythm[1] > 0 else None
+    pattern = _period_and_slope(size)
+    return pattern[1] if pattern and pattern[1] > 0 else None
 
 
-def _rhythm(size: Size) -> tuple[int, Fraction] | None:
+def _period_and_slope(size: Size) -> tuple[int, Fraction] | None:
     """A period after which the size repeats its pattern, and its mean slope."""
     period, slope = 1, Fraction(0)
     for monomial, coefficient in () if isinstance(size, int) else size.terms.items():
@@ -186,7 +186,7 @@ def _rhythm(size: Size) -> tuple[int, Fraction] | None:
                 pass
             case (Atom(kind="symbol"),):
                 slope += coefficient
-            case (Atom(kind="floor", operands=(numerator, int(denominator))),) if inner := _rhythm(numerator):
+            case (Atom(kind="floor", operands=(numerator, int(denominator))),) if inner := _period_and_slope(numerator):
                 period = math.lcm(period, inner[0] * (inner[0] * inner[1] / denominator).denominator)
                 slope += coefficient * inner[1] / denominator
             case _:

@@ -2,7 +2,7 @@
 
 Every expression is kept in one normal form, so that `(H // 2) // 2` and `H // 4` are the same value. A size with no
 symbol left in it is a plain `int`, and the usual operators work on both, so a shape rule is ordinary arithmetic.
-`==` compares forms, and `<` does not exist: to demand something of a size, ask `Constraints`.
+`==` compares forms, and `<` does not exist: to compare or constrain sizes, use `Constraints`.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import either, suggest
-from modelkiln_service.formulas.constants import NUMBER_FUNCTIONS
+from modelkiln_service.formulas.evaluator import NUMBER_FUNCTIONS
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
 from modelkiln_service.spelling import same_names
 

@@ -17,7 +17,7 @@ from modelkiln_service.formulas.functions import (
     selection,
     windows,
 )
-from modelkiln_service.formulas.functions.declaration import Function, resolve
+from modelkiln_service.formulas.functions.declaration import Overload, resolve
 from modelkiln_service.shapes.checker import Checker
 
 FAMILIES = (
@@ -26,7 +26,7 @@ FAMILIES = (
     *(windows.FAMILY, selection.GRAPHS),
 )
 
-FUNCTIONS: dict[str, list[Function]] = {}
+FUNCTIONS: dict[str, list[Overload]] = {}
 for _family in FAMILIES:
     for _function in _family.functions:
         FUNCTIONS.setdefault(_function.name, []).append(_function)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Operand, Real, Tensor, Text
 from modelkiln_service.formulas.numbers import as_arithmetic, write_operation
 from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE, Gap, Number, code_of, number_kind
 from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes.checks import floating_result
 
 FAMILY = Family("Arithmetic, comparisons and logic")
 
@@ -46,7 +47,7 @@ BINARY: Mapping[str, Operator] = {
     "add": Operator(ast.Add, _unchanged),
     "sub": Operator(ast.Sub, _unchanged),
     "mul": Operator(ast.Mult, _unchanged),
-    "true_divide": Operator(ast.Div, checks.floated),
+    "true_divide": Operator(ast.Div, floating_result),
     "floor_divide": Operator(ast.FloorDiv, checks.numeric, reflects=False, gap=_NO_FLOOR_DERIVATIVE),
     "remainder": Operator(ast.Mod, checks.numeric, reflects=False),
     "pow": Operator(ast.Pow, checks.numeric),
@@ -64,26 +65,26 @@ BINARY: Mapping[str, Operator] = {
 OF_TWO_TENSORS: Mapping[str, Callable[[DType], DType]] = {
     "maximum": _unchanged,
     "minimum": _unchanged,
-    "atan2": checks.floated,
-    "xlogy": checks.floated,
+    "atan2": floating_result,
+    "xlogy": floating_result,
     "logical_and": _truth,
     "logical_or": _truth,
     "logical_xor": _truth,
 }
 
 
-def _as_tensor(call: Call, number: Any, dtype: DType) -> ast.expr:
+def _as_tensor(call: CallSite, number: Any, dtype: DType) -> ast.expr:
     written = code.name(MODEL_DTYPE) if call.follows_model else dtype
     return code.expr("torch.full([], n, dtype=t, device=d)", n=code_of(number), t=written, d=code.name(DEVICE))
 
 
-@FAMILY.declare(Home.TORCH, *(name for name in BINARY if name != "pow"))
-def binary(call: Call, input: Operand, other: Operand) -> TensorType:
+@FAMILY.declare(Api.TORCH, *(name for name in BINARY if name != "pow"))
+def binary(call: CallSite, input: Operand, other: Operand) -> TensorType:
     return _operate(call, BINARY[call.name], input, other)
 
 
-@FAMILY.declare(Home.TORCH, "pow")
-def power(call: Call, input: Operand, exponent: Operand) -> TensorType:
+@FAMILY.declare(Api.TORCH, "pow")
+def power(call: CallSite, input: Operand, exponent: Operand) -> TensorType:
     result = _operate(call, BINARY["pow"], input, exponent)
     if result.dtype.is_integer and isinstance(exponent, int) and exponent < 0:
         raise checks.wrong_dtype("a floating-point tensor for a negative power", result.dtype)
@@ -91,7 +92,7 @@ def power(call: Call, input: Operand, exponent: Operand) -> TensorType:
     return result
 
 
-def _operate(call: Call, operator: Operator, left: Operand, right: Operand) -> TensorType:
+def _operate(call: CallSite, operator: Operator, left: Operand, right: Operand) -> TensorType:
     if not isinstance(left, TensorType) and not isinstance(right, TensorType):
         raise checks.invalid(f"wants a tensor among the arguments of {call.name}", hint="use operators on numbers")
     common = checks.promoted(left, right)
@@ -116,8 +117,8 @@ def _operate(call: Call, operator: Operator, left: Operand, right: Operand) -> T
     return TensorType(checks.broadcast(call, left, right), dtype)
 
 
-@FAMILY.declare(Home.TORCH, "add", "sub")
-def scaled(call: Call, input: Tensor, other: Tensor, *, alpha: Real = 1) -> TensorType:
+@FAMILY.declare(Api.TORCH, "add", "sub")
+def scaled(call: CallSite, input: Tensor, other: Tensor, *, alpha: Real = 1) -> TensorType:
     dtype = checks.promoted(input, other)
     for side in (input, other):
         checks.numeric(side.dtype)
@@ -127,8 +128,8 @@ def scaled(call: Call, input: Tensor, other: Tensor, *, alpha: Real = 1) -> Tens
     return TensorType(checks.broadcast(call, input, other), dtype)
 
 
-@FAMILY.declare(Home.TORCH)
-def div(call: Call, input: Operand, other: Operand, *, rounding_mode: Text | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def div(call: CallSite, input: Operand, other: Operand, *, rounding_mode: Text | None = None) -> TensorType:
     if rounding_mode is None:
         return _operate(call, BINARY["true_divide"], input, other)
     checks.one_of(rounding_mode, "rounding_mode", ["floor", "trunc"])
@@ -141,25 +142,25 @@ def div(call: Call, input: Operand, other: Operand, *, rounding_mode: Text | Non
     return result
 
 
-@FAMILY.declare(Home.TORCH, *OF_TWO_TENSORS)
-def of_two_tensors(call: Call, input: Tensor, other: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH, *OF_TWO_TENSORS)
+def of_two_tensors(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
     return TensorType(checks.broadcast(call, input, other), OF_TWO_TENSORS[call.name](checks.promoted(input, other)))
 
 
-@FAMILY.declare(Home.TORCH)
-def neg(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def neg(call: CallSite, input: Tensor) -> TensorType:
     call.write("-input")
     return input.with_dtype(checks.numeric(input.dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def bitwise_not(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def bitwise_not(call: CallSite, input: Tensor) -> TensorType:
     call.write("~input")
     return input.with_dtype(_bits(input.dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def where(call: Call, condition: Tensor, input: Operand, other: Operand) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def where(call: CallSite, condition: Tensor, input: Operand, other: Operand) -> TensorType:
     checks.has_dtype(condition, "the condition", DType.BOOL)
     dtype = checks.promoted(input, other)
     for name, side in (("input", input), ("other", other)):
@@ -170,8 +171,8 @@ def where(call: Call, condition: Tensor, input: Operand, other: Operand) -> Tens
     return TensorType(checks.broadcast(call, condition, input, other), dtype)
 
 
-@FAMILY.declare(Home.TORCH, "clamp", "clip")
-def clamp(call: Call, input: Tensor, min: Real | None = None, max: Real | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "clamp", "clip")
+def clamp(call: CallSite, input: Tensor, min: Real | None = None, max: Real | None = None) -> TensorType:
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise checks.invalid(f"wants min or max for {call.name}")
@@ -181,31 +182,31 @@ def clamp(call: Call, input: Tensor, min: Real | None = None, max: Real | None =
     return input.with_dtype(checks.numeric(dtype))
 
 
-@FAMILY.declare(Home.TORCH, "clamp", "clip")
-def clamp_to_tensors(call: Call, input: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "clamp", "clip")
+def clamp_to_tensors(call: CallSite, input: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> TensorType:
     dtype = checks.promoted(input, *(bound for bound in (min, max) if bound is not None))
     return TensorType(checks.broadcast(call, input, min, max), checks.numeric(dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def clamp_min(call: Call, input: Tensor, min: Real) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def clamp_min(call: CallSite, input: Tensor, min: Real) -> TensorType:
     return clamp(call, input, min=min)
 
 
-@FAMILY.declare(Home.TORCH)
-def clamp_max(call: Call, input: Tensor, max: Real) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def clamp_max(call: CallSite, input: Tensor, max: Real) -> TensorType:
     return clamp(call, input, max=max)
 
 
-@FAMILY.declare(Home.TORCH)
-def fmod(call: Call, input: Tensor, other: Operand) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def fmod(call: CallSite, input: Tensor, other: Operand) -> TensorType:
     result = _operate(call, BINARY["remainder"], input, other)
     call.write("torch.fmod(input, other)", other=code_of(as_arithmetic(call.values["other"])))
     return result
 
 
-@FAMILY.declare(Home.TORCH)
-def lerp(call: Call, input: Tensor, end: Tensor, weight: Operand) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def lerp(call: CallSite, input: Tensor, end: Tensor, weight: Operand) -> TensorType:
     checks.has_dtype(end, "end", checks.floating(input).dtype)
     if isinstance(weight, TensorType):
         checks.has_dtype(weight, "weight", input.dtype)
@@ -213,7 +214,7 @@ def lerp(call: Call, input: Tensor, end: Tensor, weight: Operand) -> TensorType:
     return input.with_shape(checks.broadcast(call, input, end, weight))
 
 
-@FAMILY.declare(Home.TORCH, "logaddexp", "hypot")
-def of_two_floats(call: Call, input: Tensor, other: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH, "logaddexp", "hypot")
+def of_two_floats(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
     dtype = checks.promoted(checks.floating(input), checks.floating(other))
     return TensorType(checks.broadcast(call, input, other), dtype)

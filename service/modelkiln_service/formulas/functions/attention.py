@@ -3,7 +3,7 @@
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Condition, FixedFloat, Flag, Float, OptionalTensor, Tensor
 from modelkiln_service.shapes import DType, Shape, TensorType
 
@@ -48,20 +48,22 @@ _MASKED_CAUSAL_ATTENTION = code.helper(
 )
 
 
-@FAMILY.declare(Home.OURS)
-def rope(call: Call, x: Tensor, theta: FixedFloat = 10000.0) -> TensorType:
+@FAMILY.declare(Api.CUSTOM)
+def rope(call: CallSite, x: Tensor, theta: FixedFloat = 10000.0) -> TensorType:
     checks.has_rank(checks.floating(x), "a tensor", 2)
     if not theta > 0:
         raise checks.invalid(f"has theta {theta}, which is not positive")
     if not call.constraints.divisible(x.shape[-1], 2):
-        raise checks.misshapen(f"cannot rotate the halves of a last axis of size {x.shape[-1]}", "make that size even")
+        raise checks.shape_error(
+            f"cannot rotate the halves of a last axis of size {x.shape[-1]}", "make that size even"
+        )
     call.write("rotate(x, theta)", rotate=_ROPE)
     return x
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
+@FAMILY.declare(Api.FUNCTIONAL)
 def scaled_dot_product_attention(
-    call: Call,
+    call: CallSite,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -101,9 +103,9 @@ def scaled_dot_product_attention(
     return query.with_shape(result)
 
 
-def _grouped(call: Call, query: TensorType, shared: TensorType) -> Shape:
+def _grouped(call: CallSite, query: TensorType, shared: TensorType) -> Shape:
     """The leading axes of a key or value, once each of its heads serves a group of the query's."""
     if not call.constraints.divisible(query.shape[-3], shared.shape[-3]):
         message = f"cannot share {shared.shape[-3]} key and value heads among {query.shape[-3]} query heads"
-        raise checks.misshapen(message, hint="the query's heads must be a multiple of them")
+        raise checks.shape_error(message, hint="the query's heads must be a multiple of them")
     return (*shared.shape[:-3], query.shape[-3])

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from modelkiln_service.diagnostics import Code, Problem, suggest
-from modelkiln_service.formulas.functions.declaration import Call
+from modelkiln_service.formulas.functions.declaration import CallSite
 from modelkiln_service.formulas.functions.kinds import NumberType
 from modelkiln_service.formulas.terms import Number, number_kind, source_of, type_of
 from modelkiln_service.shapes import DType, Shape, Size, TensorType, format_shape
@@ -53,7 +53,7 @@ class _ArgumentChecker(Checker):
         return invalid(f"has {param} {value!r}, {reason}", hint)
 
 
-def ports(call: Call, given: TensorType | list[TensorType]) -> Checker:
+def ports(call: CallSite, given: TensorType | list[TensorType]) -> Checker:
     """The checker for a rule of `shapes.rules`, with these tensors on its ports."""
     inputs = {str(n): tensor for n, tensor in enumerate(given)} if isinstance(given, list) else {"input": given}
     outer = call.checker
@@ -62,7 +62,7 @@ def ports(call: Call, given: TensorType | list[TensorType]) -> Checker:
     )
 
 
-def no_conflicts(call: Call, conflicts: Iterable[Conflict], code: Code = Code.INVALID_FORMULA) -> None:
+def no_conflicts(call: CallSite, conflicts: Iterable[Conflict], code: Code = Code.INVALID_FORMULA) -> None:
     for param, reason, hint in conflicts:
         raise Problem(code, f"has {param} {type_of(call.values[param])!r}, {reason}", hint)
 
@@ -71,7 +71,7 @@ def invalid(message: str, hint: str = "") -> Problem:
     return Problem(Code.INVALID_FORMULA, message, hint)
 
 
-def misshapen(message: str, hint: str = "") -> Problem:
+def shape_error(message: str, hint: str = "") -> Problem:
     return Problem(Code.SHAPE_MISMATCH, message, hint)
 
 
@@ -91,12 +91,7 @@ def promoted(*operands: TensorType | NumberType) -> DType:
     return result_dtype(tensors, [number_dtype(o) for o in operands if not isinstance(o, TensorType)])
 
 
-def floated(dtype: DType) -> DType:
-    """The dtype of a function that turns integers into floats."""
-    return dtype if dtype.is_floating else DType.FLOAT32
-
-
-def broadcast(call: Call, *operands: TensorType | NumberType | None) -> Shape:
+def broadcast(call: CallSite, *operands: TensorType | NumberType | None) -> Shape:
     return call.checker.broadcast(*(operand.shape for operand in operands if isinstance(operand, TensorType)))
 
 
@@ -120,35 +115,35 @@ def has_dtype(tensor: TensorType, what: str, *dtypes: DType) -> None:
 def has_rank(tensor: TensorType, what: str, low: int, high: float = math.inf) -> None:
     if not low <= tensor.rank <= high:
         count = f"{low}" if low == high else f"{low} or more" if high == math.inf else f"{low} to {high}"
-        raise misshapen(f"wants {what} with {count} {'axis' if high == 1 else 'axes'}, and has {tensor}")
+        raise shape_error(f"wants {what} with {count} {'axis' if high == 1 else 'axes'}, and has {tensor}")
 
 
-def same_size(call: Call, left: Size, right: Size, what: str) -> None:
+def same_size(call: CallSite, left: Size, right: Size, what: str) -> None:
     if not call.constraints.equal(left, right):
         message = f"wants {what} to be equal, and has {left} and {right}"
         raise Problem(Code.SHAPE_MISMATCH, message, expected=str(left), actual=str(right))
 
 
-def same_shape(call: Call, actual: Shape, wanted: Shape, what: str) -> None:
+def same_shape(call: CallSite, actual: Shape, wanted: Shape, what: str) -> None:
     if len(actual) != len(wanted) or not all(map(call.constraints.equal, actual, wanted)):
-        raise misshapen(f"wants {what} of shape {format_shape(wanted)}, and has {format_shape(actual)}")
+        raise shape_error(f"wants {what} of shape {format_shape(wanted)}, and has {format_shape(actual)}")
 
 
-def broadcasts_to(call: Call, tensor: TensorType, shape: Shape, what: str) -> None:
+def broadcasts_to(call: CallSite, tensor: TensorType, shape: Shape, what: str) -> None:
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     fits = (call.constraints.resolve(size) == 1 or call.constraints.equal(size, to) for size, to in pairs)
     if tensor.rank > len(shape) or not all(fits):
-        raise misshapen(f"cannot broadcast {what} from {format_shape(tensor.shape)} to {format_shape(shape)}")
+        raise shape_error(f"cannot broadcast {what} from {format_shape(tensor.shape)} to {format_shape(shape)}")
 
 
-def at_least(call: Call, size: Size, floor: Size, what: str) -> None:
+def at_least(call: CallSite, size: Size, floor: Size, what: str) -> None:
     if not call.constraints.at_least(size, floor):
-        raise misshapen(f"wants {what} to be at least {floor}, and it is {size}")
+        raise shape_error(f"wants {what} to be at least {floor}, and it is {size}")
 
 
-def not_empty(call: Call, tensor: TensorType, first_axis: int = 0) -> None:
+def not_empty(call: CallSite, tensor: TensorType, first_axis: int = 0) -> None:
     if not all(map(call.constraints.not_empty, tensor.shape[first_axis:])):
-        raise misshapen(f"wants a tensor that is not empty, and has {tensor}", "check the slices that lead to it")
+        raise shape_error(f"wants a tensor that is not empty, and has {tensor}", "check the slices that lead to it")
 
 
 def one_of(value: str, what: str, choices: Collection[str]) -> None:
@@ -156,7 +151,7 @@ def one_of(value: str, what: str, choices: Collection[str]) -> None:
         raise invalid(f"has the unknown {what} {value!r:.40}", suggest(value, choices))
 
 
-def probability(call: Call, argument: str) -> None:
+def probability(call: CallSite, argument: str) -> None:
     """Also of each fixed number that it may be at run time, as in `0.1 if training else 0`."""
     pending = [source_of(call.values.get(argument, 0.0))]
     while pending:
@@ -182,13 +177,13 @@ def fits(value: object, dtype: DType) -> None:
         raise Problem(Code.DTYPE_MISMATCH, f"has the value {value}, which {dtype} cannot hold", hint)
 
 
-def axis_of(call: Call, tensor: TensorType, dim: int) -> int:
+def axis_of(call: CallSite, tensor: TensorType, dim: int) -> int:
     """An axis that must really be there."""
     has_rank(tensor, "a tensor", 1)
     return call.checker.axis(dim, tensor.rank)
 
 
-def axes_of(call: Call, tensor: TensorType, dims: int | Iterable[int]) -> list[int]:
+def axes_of(call: CallSite, tensor: TensorType, dims: int | Iterable[int]) -> list[int]:
     axes = [call.checker.axis(dim, tensor.rank) for dim in ([dims] if isinstance(dims, int) else dims)]
     if len(set(axes)) < len(axes):
         raise invalid("names one axis twice")

@@ -5,7 +5,7 @@ from typing import Any
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import (
     Data,
     Detached,
@@ -25,7 +25,7 @@ from modelkiln_service.shapes import DType, Shape, Size, Symbolic, TensorType
 FAMILY = Family("New tensors")
 
 
-def _new(call: Call, shape: list[Size] | Shape, dtype: DType | None, *numbers: NumberType) -> TensorType:
+def _new(call: CallSite, shape: list[Size] | Shape, dtype: DType | None, *numbers: NumberType) -> TensorType:
     """With no dtype given, the numbers that it is made from decide."""
     for size in shape:
         checks.at_least(call, size, 0, "a size")
@@ -36,65 +36,65 @@ def _new(call: Call, shape: list[Size] | Shape, dtype: DType | None, *numbers: N
     return TensorType(tuple(shape), dtype or call.checker.dtype)
 
 
-def _fill_with(call: Call, result: TensorType, value: NumberType) -> TensorType:
+def _fill_with(call: CallSite, result: TensorType, value: NumberType) -> TensorType:
     checks.fits(value, result.dtype)
     call.pass_on(fill_value=code_of(as_arithmetic(call.values["fill_value"])))
     return result
 
 
-@FAMILY.declare(Home.TORCH, "zeros", "ones")
-def constant(call: Call, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "zeros", "ones")
+def constant(call: CallSite, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
     return _new(call, size, dtype)
 
 
-@FAMILY.declare(Home.TORCH, "rand", "randn")
-def random(call: Call, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "rand", "randn")
+def random(call: CallSite, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
     return checks.floating(_new(call, size, dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def full(call: Call, size: Lengths, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def full(call: CallSite, size: Lengths, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
     return _fill_with(call, _new(call, size, dtype, fill_value), fill_value)
 
 
-@FAMILY.declare(Home.TORCH, "zeros_like", "ones_like")
-def constant_like(call: Call, input: Detached, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "zeros_like", "ones_like")
+def constant_like(call: CallSite, input: Detached, *, dtype: Dtype | None = None) -> TensorType:
     return input.with_dtype(dtype or input.dtype)
 
 
-@FAMILY.declare(Home.TORCH, "rand_like", "randn_like")
-def random_like(call: Call, input: Detached, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "rand_like", "randn_like")
+def random_like(call: CallSite, input: Detached, *, dtype: Dtype | None = None) -> TensorType:
     return checks.floating(input.with_dtype(dtype or input.dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def full_like(call: Call, input: Detached, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def full_like(call: CallSite, input: Detached, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
     return _fill_with(call, input.with_dtype(dtype or input.dtype), fill_value)
 
 
-@FAMILY.declare(Home.METHOD, "new_zeros", "new_ones")
-def constant_beside(call: Call, input: Detached, size: Lengths) -> TensorType:
+@FAMILY.declare(Api.METHOD, "new_zeros", "new_ones")
+def constant_beside(call: CallSite, input: Detached, size: Lengths) -> TensorType:
     for length in size:
         checks.at_least(call, length, 0, "a size")
     return input.with_shape(size)
 
 
-@FAMILY.declare(Home.METHOD)
-def new_full(call: Call, input: Detached, size: Lengths, fill_value: Scalar) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def new_full(call: CallSite, input: Detached, size: Lengths, fill_value: Scalar) -> TensorType:
     return _fill_with(call, constant_beside(call, input, size), fill_value)
 
 
-@FAMILY.declare(Home.TORCH, "arange")
-def arange_to(call: Call, end: Real, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH, "arange")
+def arange_to(call: CallSite, end: Real, *, dtype: Dtype | None = None) -> TensorType:
     return _range(call, 0, end, 1, dtype)
 
 
-@FAMILY.declare(Home.TORCH)
-def arange(call: Call, start: Real, end: Real, step: Real = 1, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def arange(call: CallSite, start: Real, end: Real, step: Real = 1, *, dtype: Dtype | None = None) -> TensorType:
     return _range(call, start, end, step, dtype)
 
 
-def _range(call: Call, start: Any, end: Any, step: Any, dtype: DType | None) -> TensorType:
+def _range(call: CallSite, start: Any, end: Any, step: Any, dtype: DType | None) -> TensorType:
     result = _new(call, [_count(call, start, end, step)], dtype, start, end, step)
     if not result.dtype.is_floating and step == 1 and call.constraints.always_at_least(result.shape[0], 1):
         call.counts_to = end if isinstance(end, int | Symbolic) else None
@@ -103,7 +103,7 @@ def _range(call: Call, start: Any, end: Any, step: Any, dtype: DType | None) -> 
     return result.with_dtype(checks.numeric(result.dtype))
 
 
-def _count(call: Call, start: Any, end: Any, step: Any) -> Size:
+def _count(call: CallSite, start: Any, end: Any, step: Any) -> Size:
     if not isinstance(step, int | float) or step == 0:
         raise checks.invalid(f"has a step of {describe(step)}", hint="a step is a fixed number other than 0")
     bounds = [int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step)]
@@ -118,16 +118,16 @@ def _count(call: Call, start: Any, end: Any, step: Any) -> Size:
     return math.ceil(float((end - start) / step))
 
 
-@FAMILY.declare(Home.TORCH)
-def linspace(call: Call, start: Real, end: Real, steps: Length, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def linspace(call: CallSite, start: Real, end: Real, steps: Length, *, dtype: Dtype | None = None) -> TensorType:
     result = checks.floating(_new(call, [steps], dtype))
     for bound in (start, end):
         checks.fits(bound, result.dtype)
     return result
 
 
-@FAMILY.declare(Home.TORCH)
-def meshgrid(call: Call, tensors: SpreadTensors, *, indexing: Text = "ij") -> Pieces:
+@FAMILY.declare(Api.TORCH)
+def meshgrid(call: CallSite, tensors: SpreadTensors, *, indexing: Text = "ij") -> Pieces:
     checks.one_of(indexing, "indexing", ["ij", "xy"])
     for each in tensors:
         checks.has_rank(each, "coordinates", 1, 1)
@@ -140,13 +140,13 @@ def meshgrid(call: Call, tensors: SpreadTensors, *, indexing: Text = "ij") -> Pi
     return Pieces((grid,) * len(tensors))
 
 
-@FAMILY.declare(Home.TORCH)
-def eye(call: Call, n: Length, m: Length | None = None, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def eye(call: CallSite, n: Length, m: Length | None = None, *, dtype: Dtype | None = None) -> TensorType:
     return _new(call, [n, n if m is None else m], dtype)
 
 
-@FAMILY.declare(Home.TORCH)
-def tensor(call: Call, data: Data, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def tensor(call: CallSite, data: Data, *, dtype: Dtype | None = None) -> TensorType:
     shape, level = [], [data]
     while all(isinstance(row, list) and row and len(row) == len(level[0]) for row in level):
         shape.append(len(level[0]))

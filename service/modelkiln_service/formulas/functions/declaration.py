@@ -1,4 +1,4 @@
-"""How a formula function is declared: by its rule, a Python function with torch's signature.
+"""Declaration and overload resolution of formula functions. Each is a shape rule with torch's signature.
 
 The rule's annotations are the kinds of its arguments. It is given their types, checks them, and returns the type of the
 result. The code is a call to torch's function of the same name, unless the rule writes something else. Several rules
@@ -18,7 +18,7 @@ from typing import Any, LiteralString, NamedTuple, TypeVar, get_args
 from modelkiln_service import code
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
-from modelkiln_service.formulas.functions.kinds import MAY_BE_NONE, Kind
+from modelkiln_service.formulas.functions.kinds import MAY_BE_NONE, ArgumentKind
 from modelkiln_service.formulas.terms import (
     Gap,
     Number,
@@ -42,17 +42,17 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 """torch takes these too."""
 
 
-class Home(Enum):
-    """Where torch keeps a function."""
+class Api(Enum):
+    """The part of torch's API that has a function, which decides how a call is written."""
 
     TORCH = "torch"
     FUNCTIONAL = "F"
     METHOD = "method"
-    OURS = "ours"
+    CUSTOM = "ours"
 
 
-class Parameter(NamedTuple):
-    kind: Kind
+class FormalParameter(NamedTuple):
+    kind: ArgumentKind
     takes_none: bool
     declared: inspect.Parameter
 
@@ -62,9 +62,11 @@ class Parameter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Function:
+class Overload:
+    """One signature of a function, with its rule."""
+
     name: str
-    home: Home
+    api: Api
     rule: Callable[..., Any]
 
     @cached_property
@@ -73,13 +75,13 @@ class Function:
         return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
 
     @cached_property
-    def parameters(self) -> Mapping[str, Parameter]:
+    def parameters(self) -> Mapping[str, FormalParameter]:
         found = {}
         for name, declared in self.signature.parameters.items():
             annotation = self.rule.__annotations__[name]
             takes_none = NoneType in get_args(annotation)
             _, kind = get_args(get_args(annotation)[0] if takes_none else annotation)
-            found[name] = Parameter(kind, takes_none, declared)
+            found[name] = FormalParameter(kind, takes_none, declared)
         return found
 
     def __str__(self) -> str:
@@ -90,33 +92,33 @@ class Function:
         positional = [p for p in self.parameters.values() if p.declared.kind is not p.declared.KEYWORD_ONLY]
         if len(arguments) > len(positional) and positional[-1].kind.gathers:
             arguments = [*arguments[: len(positional) - 1], arguments[len(positional) - 1 :]]
-        keywords = self._in_our_terms(keywords)
+        keywords = self._normalised_keywords(keywords)
         if unknown := [name for name in keywords if name not in self.parameters]:
-            raise Misfit(
+            raise SignatureMismatch(
                 f"gives {self.name} the unknown argument {unknown[0]}", suggest(unknown[0], self.parameters), matched=-2
             )
         try:
             given = self.signature.bind(*arguments, **keywords).arguments
         except TypeError as error:
-            raise Misfit(f"calls {self.name} wrongly: {error}", matched=-1) from None
+            raise SignatureMismatch(f"calls {self.name} wrongly: {error}", matched=-1) from None
         bound = {}
         for position, (name, value) in enumerate(given.items()):
             parameter = self.parameters[name]
             value = parameter.kind.adapt(value)
             if not (parameter.takes_none if value is None else parameter.kind.accepts(type_of(value))):
                 message = f"wants {parameter.kind.description} as {name} of {self.name}, and has {describe(value)}"
-                raise Misfit(message, _whole_number_hint(parameter, value), matched=position)
+                raise SignatureMismatch(message, _whole_number_hint(parameter, value), matched=position)
             default = parameter.declared.default
             if type(value) is not type(default) or value != default:
                 bound[name] = value
         return bound
 
-    def _in_our_terms(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    def _normalised_keywords(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         """`inplace` is dropped, as in layers: it would overwrite a tensor that another node may still read."""
         known = {}
         for name, value in keywords.items():
             usual = _NUMPY_KEYWORDS.get(name)
-            if not (name == "inplace" and self.home is Home.FUNCTIONAL and isinstance(value, bool)):
+            if not (name == "inplace" and self.api is Api.FUNCTIONAL and isinstance(value, bool)):
                 known[usual if usual and usual in self.parameters and usual not in keywords else name] = value
         return known
 
@@ -126,7 +128,7 @@ class Function:
         return [values[name] for name in required], {name: v for name, v in values.items() if name not in required}
 
 
-def _whole_number_hint(parameter: Parameter, value: Any) -> str:
+def _whole_number_hint(parameter: FormalParameter, value: Any) -> str:
     """For `d / 2` where `d // 2` would do."""
     items = type_of(value) if isinstance(value, list) else [type_of(value)]
     whole = [1 if number_kind(item) is Number.FLOAT else item for item in items]
@@ -134,7 +136,7 @@ def _whole_number_hint(parameter: Parameter, value: Any) -> str:
     return "write whole numbers: `/` gives a float, and `//` an integer" if would_fit else ""
 
 
-class Misfit(Exception):
+class SignatureMismatch(Exception):
     """The arguments do not fit one signature."""
 
     def __init__(self, message: str, hint: str = "", *, matched: int) -> None:
@@ -144,22 +146,22 @@ class Misfit(Exception):
 @dataclass
 class Family:
     title: str
-    functions: list[Function] = field(default_factory=list)
+    functions: list[Overload] = field(default_factory=list)
 
-    def declare(self, home: Home, *names: str) -> Callable[[Rule], Rule]:
+    def declare(self, api: Api, *names: str) -> Callable[[Rule], Rule]:
         """Makes a rule the function of each name, or of its own."""
 
         def register(rule: Rule) -> Rule:
-            self.functions += [Function(name, home, rule) for name in names or [rule.__name__]]
+            self.functions += [Overload(name, api, rule) for name in names or [rule.__name__]]
             return rule
 
         return register
 
 
-class Call:
-    """One use of a function, as its rule sees it."""
+class CallSite:
+    """One call of a function: what its rule may read, and how it changes the generated code."""
 
-    def __init__(self, function: Function, values: dict[str, Any], checker: Checker) -> None:
+    def __init__(self, function: Overload, values: dict[str, Any], checker: Checker) -> None:
         self.name = function.name
         self.checker = checker
         self.constraints: Constraints = checker.constraints
@@ -221,7 +223,7 @@ class Call:
 
     def _torch_call(self) -> Expr:
         arguments, keywords = self._function.spell(self._code)
-        owner = arguments.pop(0) if self._function.home is Home.METHOD else code.name(self._function.home.value)
+        owner = arguments.pop(0) if self._function.api is Api.METHOD else code.name(self._function.api.value)
         return code.call(code.attribute(owner, self.name), arguments, keywords)
 
 
@@ -235,13 +237,13 @@ def _follows_model(values: Mapping[str, Any], checker: Checker) -> bool:
     return bool(floats) and all(each.follows(checker.dtype) for each in floats)
 
 
-def resolve(overloads: list[Function], arguments: list[Any], keywords: Mapping[str, Any], checker: Checker) -> Call:
-    misfits = []
+def resolve(overloads: list[Overload], arguments: list[Any], keywords: Mapping[str, Any], checker: Checker) -> CallSite:
+    mismatches = []
     for function in overloads:
         try:
-            return Call(function, function.bind(arguments, keywords), checker)
-        except Misfit as misfit:
-            misfits.append(misfit)
-    nearest = max(misfits, key=lambda misfit: misfit.matched)
+            return CallSite(function, function.bind(arguments, keywords), checker)
+        except SignatureMismatch as mismatch:
+            mismatches.append(mismatch)
+    nearest = max(mismatches, key=lambda mismatch: mismatch.matched)
     signatures = " or ".join(dict.fromkeys(map(str, overloads)))
     raise Problem(Code.INVALID_FORMULA, nearest.message, nearest.hint or f"write {signatures}")

@@ -2,7 +2,7 @@
 
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Int, Length, Sections, Tensor, Tensors
 from modelkiln_service.formulas.terms import Pieces
 from modelkiln_service.shapes import Size, TensorType
@@ -14,26 +14,26 @@ FAMILY = Family("Joining and cutting")
 _MOST_PIECES = 4096
 
 
-@FAMILY.declare(Home.TORCH, "cat", "concat")
-def cat(call: Call, tensors: Tensors, dim: Int = 0) -> TensorType:
+@FAMILY.declare(Api.TORCH, "cat", "concat")
+def cat(call: CallSite, tensors: Tensors, dim: Int = 0) -> TensorType:
     return joining.concatenate(checks.ports(call, tensors), dim)
 
 
-@FAMILY.declare(Home.TORCH)
-def stack(call: Call, tensors: Tensors, dim: Int = 0) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def stack(call: CallSite, tensors: Tensors, dim: Int = 0) -> TensorType:
     return joining.stack(checks.ports(call, tensors), dim)
 
 
 def _countable(count: Size | None, size: Size) -> int:
     if not isinstance(count, int):
         message = f"cannot tell how many pieces an axis of size {size} makes"
-        raise checks.misshapen(message, hint="give a list of sizes to split, or use slices")
+        raise checks.shape_error(message, hint="give a list of sizes to split, or use slices")
     if count > _MOST_PIECES:
         raise Problem(Code.LIMIT_EXCEEDED, f"makes {count} pieces, and {_MOST_PIECES} is the most")
     return count
 
 
-def _cut(call: Call, tensor: TensorType, axis: int, piece: Size) -> Pieces:
+def _cut(call: CallSite, tensor: TensorType, axis: int, piece: Size) -> Pieces:
     """Into pieces of one size, and what is left over."""
     size = call.constraints.resolve(tensor.shape[axis])
     checks.at_least(call, size, 1, f"the size of axis {axis}")
@@ -43,13 +43,13 @@ def _cut(call: Call, tensor: TensorType, axis: int, piece: Size) -> Pieces:
     return Pieces(tuple(checks.resized(tensor, axis, size) for size in sizes))
 
 
-@FAMILY.declare(Home.METHOD)
-def split(call: Call, tensor: Tensor, split_size_or_sections: Length, dim: Int = 0) -> Pieces:
+@FAMILY.declare(Api.METHOD)
+def split(call: CallSite, tensor: Tensor, split_size_or_sections: Length, dim: Int = 0) -> Pieces:
     return _cut(call, tensor, checks.axis_of(call, tensor, dim), split_size_or_sections)
 
 
-@FAMILY.declare(Home.METHOD, "split")
-def split_into_sections(call: Call, tensor: Tensor, split_size_or_sections: Sections, dim: Int = 0) -> Pieces:
+@FAMILY.declare(Api.METHOD, "split")
+def split_into_sections(call: CallSite, tensor: Tensor, split_size_or_sections: Sections, dim: Int = 0) -> Pieces:
     axis = checks.axis_of(call, tensor, dim)
     _countable(len(split_size_or_sections), tensor.shape[axis])
     for size in split_size_or_sections:
@@ -58,8 +58,8 @@ def split_into_sections(call: Call, tensor: Tensor, split_size_or_sections: Sect
     return Pieces(tuple(checks.resized(tensor, axis, size) for size in split_size_or_sections))
 
 
-@FAMILY.declare(Home.METHOD)
-def chunk(call: Call, input: Tensor, chunks: Int, dim: Int = 0) -> Pieces:
+@FAMILY.declare(Api.METHOD)
+def chunk(call: CallSite, input: Tensor, chunks: Int, dim: Int = 0) -> Pieces:
     axis = checks.axis_of(call, input, dim)
     size = call.constraints.resolve(input.shape[axis])
     checks.at_least(call, chunks, 1, "chunks")
@@ -67,12 +67,12 @@ def chunk(call: Call, input: Tensor, chunks: Int, dim: Int = 0) -> Pieces:
         return _cut(call, input, axis, (size + chunks - 1) // chunks)
     # Otherwise torch may make fewer pieces than it was asked for.
     if not call.constraints.divisible(size, chunks):
-        raise checks.misshapen(f"cannot cut an axis of size {size} into {chunks} equal chunks", hint="use split")
+        raise checks.shape_error(f"cannot cut an axis of size {size} into {chunks} equal chunks", hint="use split")
     return Pieces((checks.resized(input, axis, size // chunks),) * _countable(chunks, size))
 
 
-@FAMILY.declare(Home.METHOD)
-def unbind(call: Call, input: Tensor, dim: Int = 0) -> Pieces:
+@FAMILY.declare(Api.METHOD)
+def unbind(call: CallSite, input: Tensor, dim: Int = 0) -> Pieces:
     axis = checks.axis_of(call, input, dim)
     size = call.constraints.resolve(input.shape[axis])
     return Pieces((checks.resized(input, axis),) * _countable(size, size))

@@ -11,7 +11,7 @@ from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 
 
 @dataclass(frozen=True)
-class Kind:
+class ArgumentKind:
     description: str
     accepts: Callable[[Any], object]
     """Judges a value's type, after `adapt`."""
@@ -52,49 +52,49 @@ def _is_operand(value: Any) -> bool:
 
 NumberType: TypeAlias = bool | int | float | Symbolic | Number
 
-Tensor = Annotated[TensorType, Kind("a tensor", _is(TensorType))]
-Detached = Annotated[TensorType, Kind("a tensor", _is(TensorType), differentiable=False)]
-MAY_BE_NONE = Kind("a tensor", _is(TensorType))
+Tensor = Annotated[TensorType, ArgumentKind("a tensor", _is(TensorType))]
+Detached = Annotated[TensorType, ArgumentKind("a tensor", _is(TensorType), differentiable=False)]
+MAY_BE_NONE = ArgumentKind("a tensor", _is(TensorType))
 OptionalTensor = Annotated[TensorType, MAY_BE_NONE]
 Tensors = Annotated[
     list[TensorType],
-    Kind("a list of tensors", lambda value: _list_of(TensorType)(value) and value),
+    ArgumentKind("a list of tensors", lambda value: _list_of(TensorType)(value) and value),
 ]
 SpreadTensors = Annotated[
     list[TensorType],
-    Kind("tensors", lambda value: _list_of(TensorType)(value) and value, _as_list, gathers=True),
+    ArgumentKind("tensors", lambda value: _list_of(TensorType)(value) and value, _as_list, gathers=True),
 ]
-Operand = Annotated[TensorType | NumberType, Kind("a tensor or a number", _is_operand)]
-Scalar = Annotated[NumberType, Kind("a number", number_kind)]
-Real = Annotated[NumberType, Kind("a number", number_kind, as_arithmetic)]
-Float = Annotated[float | Number, Kind("a number", number_kind, as_float)]
-FixedFloat = Annotated[float, Kind("a fixed number", _is(float), as_float)]
+Operand = Annotated[TensorType | NumberType, ArgumentKind("a tensor or a number", _is_operand)]
+Scalar = Annotated[NumberType, ArgumentKind("a number", number_kind)]
+Real = Annotated[NumberType, ArgumentKind("a number", number_kind, as_arithmetic)]
+Float = Annotated[float | Number, ArgumentKind("a number", number_kind, as_float)]
+FixedFloat = Annotated[float, ArgumentKind("a fixed number", _is(float), as_float)]
 FixedFloats = Annotated[
     float | list[float],
-    Kind(
+    ArgumentKind(
         "a fixed number or a list of them",
         lambda value: type(value) is float or _list_of(float)(value),
         lambda value: [as_float(item) for item in value] if isinstance(value, list) else as_float(value),
     ),
 ]
-Int = Annotated[int, Kind("a fixed integer", _is(int))]
-Ints = Annotated[list[int], Kind("a short list of fixed integers", _per_axis(int), _as_list, gathers=True)]
-PerAxis = Annotated[int | list[int], Kind("a fixed integer or a list of them", _is_dims)]
+Int = Annotated[int, ArgumentKind("a fixed integer", _is(int))]
+Ints = Annotated[list[int], ArgumentKind("a short list of fixed integers", _per_axis(int), _as_list, gathers=True)]
+PerAxis = Annotated[int | list[int], ArgumentKind("a fixed integer or a list of them", _is_dims)]
 Padding = Annotated[
     int | list[int] | str,
-    Kind(
+    ArgumentKind(
         "a fixed integer, a list of them, 'same' or 'valid'",
         lambda value: _is_dims(value) or value in ("same", "valid"),
     ),
 ]
-Dims = Annotated[int | list[int], Kind("an axis or a list of axes", _is_dims)]
-Length = Annotated[Size, Kind("an integer or a size", _is(int, Symbolic))]
+Dims = Annotated[int | list[int], ArgumentKind("an axis or a list of axes", _is_dims)]
+Length = Annotated[Size, ArgumentKind("an integer or a size", _is(int, Symbolic))]
 Lengths = Annotated[
-    list[Size], Kind("a short list of integers or sizes", _per_axis(int, Symbolic), _as_list, gathers=True)
+    list[Size], ArgumentKind("a short list of integers or sizes", _per_axis(int, Symbolic), _as_list, gathers=True)
 ]
-Sections = Annotated[list[Size], Kind("a list of integers or sizes", _list_of(int, Symbolic))]
-Flag = Annotated[bool, Kind("True or False", _is(bool))]
-Condition = Annotated[bool | Number, Kind("a condition", lambda value: number_kind(value) is Number.BOOL)]
-Text = Annotated[str, Kind("a string", _is(str))]
-Dtype = Annotated[DType, Kind("a dtype", _is(DType), _as_dtype)]
-Data = Annotated[Any, Kind("a number or a list", _is(bool, int, float, list))]
+Sections = Annotated[list[Size], ArgumentKind("a list of integers or sizes", _list_of(int, Symbolic))]
+Flag = Annotated[bool, ArgumentKind("True or False", _is(bool))]
+Condition = Annotated[bool | Number, ArgumentKind("a condition", lambda value: number_kind(value) is Number.BOOL)]
+Text = Annotated[str, ArgumentKind("a string", _is(str))]
+Dtype = Annotated[DType, ArgumentKind("a dtype", _is(DType), _as_dtype)]
+Data = Annotated[Any, ArgumentKind("a number or a list", _is(bool, int, float, list))]

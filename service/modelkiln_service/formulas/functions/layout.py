@@ -5,7 +5,7 @@ from typing import Any
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Detached, Dims, Int, Ints, Length, Lengths, Tensor
 from modelkiln_service.formulas.subscripts import require_position
 from modelkiln_service.formulas.terms import Term
@@ -15,7 +15,7 @@ from modelkiln_service.shapes.rules import layout
 FAMILY = Family("Shapes")
 
 
-def _measure(call: Call, size: Size, method: str, *arguments: int) -> int | Term:
+def _measure(call: CallSite, size: Size, method: str, *arguments: int) -> int | Term:
     """A size of the input: the integer if it is fixed, and otherwise the code that reads it."""
     size, tensor = call.constraints.resolve(size), call.values["input"]
     if isinstance(size, int):
@@ -24,48 +24,48 @@ def _measure(call: Call, size: Size, method: str, *arguments: int) -> int | Term
     return Term(size, code.call(code.attribute(tensor.code, method), arguments), source)
 
 
-@FAMILY.declare(Home.METHOD)
-def size(call: Call, input: Tensor, dim: Int | None = None) -> Any:
+@FAMILY.declare(Api.METHOD)
+def size(call: CallSite, input: Tensor, dim: Int | None = None) -> Any:
     if dim is None:
         return [_measure(call, length, "size", axis) for axis, length in enumerate(input.shape)]
     return _measure(call, input.shape[checks.axis_of(call, input, dim)], "size", dim)
 
 
-@FAMILY.declare(Home.METHOD, "len")
-def length(call: Call, input: Tensor) -> Any:
+@FAMILY.declare(Api.METHOD, "len")
+def length(call: CallSite, input: Tensor) -> Any:
     return size(call, input, 0)
 
 
-@FAMILY.declare(Home.METHOD)
-def numel(call: Call, input: Tensor) -> int | Term:
+@FAMILY.declare(Api.METHOD)
+def numel(call: CallSite, input: Tensor) -> int | Term:
     return _measure(call, input.numel, "numel")
 
 
-@FAMILY.declare(Home.METHOD, "dim")
-def rank(call: Call, input: Tensor) -> int:
+@FAMILY.declare(Api.METHOD, "dim")
+def rank(call: CallSite, input: Tensor) -> int:
     return input.rank
 
 
-@FAMILY.declare(Home.METHOD, "reshape", "view")
-def reshape(call: Call, input: Tensor, shape: Lengths) -> TensorType:
+@FAMILY.declare(Api.METHOD, "reshape", "view")
+def reshape(call: CallSite, input: Tensor, shape: Lengths) -> TensorType:
     # A view fails on some strides, which a spec cannot see.
     call.write("input.reshape(shape)")
     return input.with_shape(call.checker.reshape(input.shape, tuple(shape)))
 
 
-@FAMILY.declare(Home.METHOD, "reshape_as", "view_as")
-def reshape_as(call: Call, input: Tensor, other: Detached) -> TensorType:
+@FAMILY.declare(Api.METHOD, "reshape_as", "view_as")
+def reshape_as(call: CallSite, input: Tensor, other: Detached) -> TensorType:
     call.write("input.reshape_as(other)")
     return input.with_shape(call.checker.reshape(input.shape, other.shape))
 
 
-@FAMILY.declare(Home.METHOD)
-def flatten(call: Call, input: Tensor, start_dim: Int = 0, end_dim: Int = -1) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def flatten(call: CallSite, input: Tensor, start_dim: Int = 0, end_dim: Int = -1) -> TensorType:
     return layout.flatten(checks.ports(call, input), start_dim, end_dim)
 
 
-@FAMILY.declare(Home.METHOD)
-def unflatten(call: Call, input: Tensor, dim: Int, sizes: Lengths) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def unflatten(call: CallSite, input: Tensor, dim: Int, sizes: Lengths) -> TensorType:
     axis = checks.axis_of(call, input, dim)
     if not sizes:
         raise checks.invalid("has no sizes to unflatten to")
@@ -78,8 +78,8 @@ def unflatten(call: Call, input: Tensor, dim: Int, sizes: Lengths) -> TensorType
         raise
 
 
-@FAMILY.declare(Home.METHOD)
-def squeeze(call: Call, input: Tensor, dim: Dims | None = None) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def squeeze(call: CallSite, input: Tensor, dim: Dims | None = None) -> TensorType:
     named = range(input.rank) if dim is None else checks.axes_of(call, input, dim)
     axes = [axis for axis, size in enumerate(input.shape) if axis in named and call.constraints.resolve(size) == 1]
     # The axes are spelled out, so that a batch which happens to be 1 keeps its axis.
@@ -90,41 +90,41 @@ def squeeze(call: Call, input: Tensor, dim: Dims | None = None) -> TensorType:
     return input.with_shape(size for axis, size in enumerate(input.shape) if axis not in axes)
 
 
-@FAMILY.declare(Home.METHOD)
-def unsqueeze(call: Call, input: Tensor, dim: Int) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def unsqueeze(call: CallSite, input: Tensor, dim: Int) -> TensorType:
     call.counts_to = input.counts_to
     return layout.unsqueeze(checks.ports(call, input), dim)
 
 
-@FAMILY.declare(Home.METHOD, "transpose", "swapaxes")
-def transpose(call: Call, input: Tensor, dim0: Int, dim1: Int) -> TensorType:
+@FAMILY.declare(Api.METHOD, "transpose", "swapaxes")
+def transpose(call: CallSite, input: Tensor, dim0: Int, dim1: Int) -> TensorType:
     return layout.transpose(checks.ports(call, input), dim0, dim1)
 
 
-@FAMILY.declare(Home.METHOD)
-def t(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def t(call: CallSite, input: Tensor) -> TensorType:
     checks.has_rank(input, "a tensor", 0, 2)
     return input.with_shape(reversed(input.shape))
 
 
-@FAMILY.declare(Home.METHOD)
-def permute(call: Call, input: Tensor, dims: Ints) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def permute(call: CallSite, input: Tensor, dims: Ints) -> TensorType:
     return layout.permute(checks.ports(call, input), dims)
 
 
-@FAMILY.declare(Home.METHOD)
-def movedim(call: Call, input: Tensor, source: Int, destination: Int) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def movedim(call: CallSite, input: Tensor, source: Int, destination: Int) -> TensorType:
     shape = list(input.shape)
     moved = shape.pop(checks.axis_of(call, input, source))
     shape.insert(checks.axis_of(call, input, destination), moved)
     return input.with_shape(shape)
 
 
-@FAMILY.declare(Home.METHOD, "expand", "broadcast_to")
-def expand(call: Call, input: Tensor, size: Lengths) -> TensorType:
+@FAMILY.declare(Api.METHOD, "expand", "broadcast_to")
+def expand(call: CallSite, input: Tensor, size: Lengths) -> TensorType:
     added = len(size) - input.rank
     if added < 0:
-        raise checks.misshapen(f"cannot expand {format_shape(input.shape)} to {format_shape(size)}, with fewer axes")
+        raise checks.shape_error(f"cannot expand {format_shape(input.shape)} to {format_shape(size)}, with fewer axes")
     shape = tuple(input.shape[axis - added] if to == -1 and axis >= added else to for axis, to in enumerate(size))
     for length in shape:
         checks.at_least(call, length, 0, "a size")
@@ -133,17 +133,17 @@ def expand(call: Call, input: Tensor, size: Lengths) -> TensorType:
     return input.with_shape(shape)
 
 
-@FAMILY.declare(Home.METHOD)
-def expand_as(call: Call, input: Tensor, other: Detached) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def expand_as(call: CallSite, input: Tensor, other: Detached) -> TensorType:
     checks.broadcasts_to(call, input, other.shape, "the tensor")
     call.counts_to = input.counts_to
     return input.with_shape(other.shape)
 
 
-@FAMILY.declare(Home.METHOD, "repeat", "tile")
-def repeat(call: Call, input: Tensor, repeats: Lengths) -> TensorType:
+@FAMILY.declare(Api.METHOD, "repeat", "tile")
+def repeat(call: CallSite, input: Tensor, repeats: Lengths) -> TensorType:
     if call.name == "repeat" and len(repeats) < input.rank:
-        raise checks.misshapen(f"has {len(repeats)} repeats for {input}", hint="give one for every axis")
+        raise checks.shape_error(f"has {len(repeats)} repeats for {input}", hint="give one for every axis")
     for count in repeats:
         checks.at_least(call, count, 0, "a count")
     added = len(repeats) - input.rank
@@ -151,8 +151,8 @@ def repeat(call: Call, input: Tensor, repeats: Lengths) -> TensorType:
     return input.with_shape(length * count for length, count in pairs)
 
 
-@FAMILY.declare(Home.METHOD)
-def repeat_interleave(call: Call, input: Tensor, repeats: Length, dim: Int | None = None) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def repeat_interleave(call: CallSite, input: Tensor, repeats: Length, dim: Int | None = None) -> TensorType:
     checks.at_least(call, repeats, 0, "repeats")
     if dim is None:
         return input.with_shape([input.numel * repeats])
@@ -160,14 +160,14 @@ def repeat_interleave(call: Call, input: Tensor, repeats: Length, dim: Int | Non
     return checks.resized(input, axis, input.shape[axis] * repeats)
 
 
-@FAMILY.declare(Home.METHOD)
-def flip(call: Call, input: Tensor, dims: Ints) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def flip(call: CallSite, input: Tensor, dims: Ints) -> TensorType:
     checks.axes_of(call, input, dims)
     return input
 
 
-@FAMILY.declare(Home.METHOD)
-def roll(call: Call, input: Tensor, shifts: Lengths, dims: Dims | None = None) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def roll(call: CallSite, input: Tensor, shifts: Lengths, dims: Dims | None = None) -> TensorType:
     axes = (
         [0] if dims is None else [checks.axis_of(call, input, d) for d in ([dims] if isinstance(dims, int) else dims)]
     )
@@ -176,8 +176,8 @@ def roll(call: Call, input: Tensor, shifts: Lengths, dims: Dims | None = None) -
     return input
 
 
-@FAMILY.declare(Home.METHOD)
-def narrow(call: Call, input: Tensor, dim: Int, start: Length, length: Length) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def narrow(call: CallSite, input: Tensor, dim: Int, start: Length, length: Length) -> TensorType:
     axis = checks.axis_of(call, input, dim)
     first = start + input.shape[axis] if call.constraints.always_at_least(-start, 1) else start
     checks.at_least(call, first, 0, "the start")
@@ -186,15 +186,15 @@ def narrow(call: Call, input: Tensor, dim: Int, start: Length, length: Length) -
     return checks.resized(input, axis, length)
 
 
-@FAMILY.declare(Home.METHOD)
-def select(call: Call, input: Tensor, dim: Int, index: Length) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def select(call: CallSite, input: Tensor, dim: Int, index: Length) -> TensorType:
     axis = checks.axis_of(call, input, dim)
     require_position(index, input.shape[axis], axis, call.constraints)
     return checks.resized(input, axis)
 
 
-@FAMILY.declare(Home.METHOD)
-def unfold(call: Call, input: Tensor, dimension: Int, size: Int, step: Int) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def unfold(call: CallSite, input: Tensor, dimension: Int, size: Int, step: Int) -> TensorType:
     axis = checks.axis_of(call, input, dimension)
     checks.at_least(call, size, 1, "the window")
     checks.at_least(call, step, 1, "the step")
@@ -202,20 +202,20 @@ def unfold(call: Call, input: Tensor, dimension: Int, size: Int, step: Int) -> T
     return input.with_shape((*checks.resized(input, axis, (input.shape[axis] - size) // step + 1).shape, size))
 
 
-@FAMILY.declare(Home.TORCH)
-def diag_embed(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def diag_embed(call: CallSite, input: Tensor) -> TensorType:
     checks.has_rank(input, "a tensor", 1)
     return input.with_shape((*input.shape, input.shape[-1]))
 
 
-@FAMILY.declare(Home.TORCH)
-def diag(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def diag(call: CallSite, input: Tensor) -> TensorType:
     checks.has_rank(input, "a tensor", 1, 2)
     return diag_embed(call, input) if input.rank == 1 else diagonal(call, input)
 
 
-@FAMILY.declare(Home.METHOD)
-def diagonal(call: Call, input: Tensor, offset: Int = 0, dim1: Int = 0, dim2: Int = 1) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def diagonal(call: CallSite, input: Tensor, offset: Int = 0, dim1: Int = 0, dim2: Int = 1) -> TensorType:
     checks.has_rank(input, "a tensor", 2)
     rows, columns = checks.axes_of(call, input, [dim1, dim2])
     length = call.constraints.minimum(input.shape[rows] + min(offset, 0), input.shape[columns] - max(offset, 0))

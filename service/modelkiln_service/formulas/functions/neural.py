@@ -2,7 +2,7 @@
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import (
     Condition,
     FixedFloat,
@@ -22,8 +22,8 @@ from modelkiln_service.shapes.rules import padding, resizing, spread
 FAMILY = Family("Stateless layers")
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def dropout(call: Call, input: Tensor, p: Float = 0.5, training: Condition | None = None) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def dropout(call: CallSite, input: Tensor, p: Float = 0.5, training: Condition | None = None) -> TensorType:
     checks.probability(call, "p")
     if p == 0:
         call.write("input")
@@ -33,35 +33,37 @@ def dropout(call: Call, input: Tensor, p: Float = 0.5, training: Condition | Non
     return checks.floating(input)
 
 
-@FAMILY.declare(Home.TORCH)
-def bernoulli(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def bernoulli(call: CallSite, input: Tensor) -> TensorType:
     return checks.floating(input)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def gumbel_softmax(call: Call, logits: Tensor, tau: Float = 1.0, hard: Flag = False, *, dim: Int = -1) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def gumbel_softmax(
+    call: CallSite, logits: Tensor, tau: Float = 1.0, hard: Flag = False, *, dim: Int = -1
+) -> TensorType:
     axis = checks.axis_of(call, logits, dim)
     if hard:
         checks.at_least(call, logits.shape[axis], 1, f"the size of axis {dim}")
     return checks.floating(logits)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def normalize(call: Call, input: Tensor, p: FixedFloat = 2.0, dim: Int = 1, eps: FixedFloat = 1e-12) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def normalize(call: CallSite, input: Tensor, p: FixedFloat = 2.0, dim: Int = 1, eps: FixedFloat = 1e-12) -> TensorType:
     axis = checks.axis_of(call, input, dim)
     checks.at_least(call, input.shape[axis], 1, f"the size of axis {dim}")
     return checks.floating(input)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def cosine_similarity(call: Call, x1: Tensor, x2: Tensor, dim: Int = 1, eps: FixedFloat = 1e-8) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def cosine_similarity(call: CallSite, x1: Tensor, x2: Tensor, dim: Int = 1, eps: FixedFloat = 1e-8) -> TensorType:
     if eps < 0:
         raise checks.invalid(f"has eps {eps}, which is negative")
     both = checks.floating(TensorType(checks.broadcast(call, x1, x2), checks.promoted(x1, x2)))
     return checks.resized(both, checks.axis_of(call, both, dim))
 
 
-def _normalised(call: Call, tensor: TensorType, shape: list[Size], **affine: TensorType | None) -> TensorType:
+def _normalised(call: CallSite, tensor: TensorType, shape: list[Size], **affine: TensorType | None) -> TensorType:
     checks.at_least(call, len(shape), 1, "the length of normalized_shape")
     checks.same_shape(call, checks.floating(tensor).shape[-len(shape) :], tuple(shape), "last axes")
     # As in the layers, half precision may be normalised with float32 weights.
@@ -74,9 +76,9 @@ def _normalised(call: Call, tensor: TensorType, shape: list[Size], **affine: Ten
     return tensor
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
+@FAMILY.declare(Api.FUNCTIONAL)
 def layer_norm(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     normalized_shape: Lengths,
     weight: OptionalTensor | None = None,
@@ -86,9 +88,9 @@ def layer_norm(
     return _normalised(call, input, normalized_shape, weight=weight, bias=bias)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
+@FAMILY.declare(Api.FUNCTIONAL)
 def rms_norm(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     normalized_shape: Lengths,
     weight: OptionalTensor | None = None,
@@ -97,9 +99,9 @@ def rms_norm(
     return _normalised(call, input, normalized_shape, weight=weight)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
+@FAMILY.declare(Api.FUNCTIONAL)
 def pad(
-    call: Call, input: Tensor, pad: Lengths, mode: Text = "constant", value: FixedFloat | None = None
+    call: CallSite, input: Tensor, pad: Lengths, mode: Text = "constant", value: FixedFloat | None = None
 ) -> TensorType:
     checks.one_of(mode, "mode", padding.MODES)
     count, odd = divmod(len(pad), 2)
@@ -112,9 +114,9 @@ def pad(
     return padding.pad(checks.ports(call, input), pad, mode)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
+@FAMILY.declare(Api.FUNCTIONAL)
 def interpolate(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     size: Lengths | None = None,
     scale_factor: FixedFloats | None = None,
@@ -141,13 +143,13 @@ def interpolate(
     return result
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def pixel_shuffle(call: Call, input: Tensor, upscale_factor: Int) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def pixel_shuffle(call: CallSite, input: Tensor, upscale_factor: Int) -> TensorType:
     checks.at_least(call, upscale_factor, 1, "upscale_factor")
     return resizing.pixel_shuffle(checks.ports(call, input), upscale_factor)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def pixel_unshuffle(call: Call, input: Tensor, downscale_factor: Int) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def pixel_unshuffle(call: CallSite, input: Tensor, downscale_factor: Int) -> TensorType:
     checks.at_least(call, downscale_factor, 1, "downscale_factor")
     return resizing.pixel_unshuffle(checks.ports(call, input), downscale_factor)

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Detached, Dtype, FixedFloat, Float, Int, Tensor, Text
 from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes.checks import floating_result
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 from modelkiln_service.shapes.rules import layout
 
@@ -19,74 +20,78 @@ _TO_FLOATS = (
     *("erf", "erfc", "erfinv", "lgamma", "digamma"),
 )
 _RESULTS: Mapping[str, Callable[[DType], DType]] = {
-    **dict.fromkeys(_TO_FLOATS, checks.floated),
+    **dict.fromkeys(_TO_FLOATS, floating_result),
     **dict.fromkeys(("abs", "sign", "square", "floor", "ceil", "round", "trunc"), checks.numeric),
     **dict.fromkeys(("isnan", "isinf", "isfinite", "logical_not"), lambda dtype: DType.BOOL),
 }
 
 
-@MATHS.declare(Home.TORCH, *_RESULTS)
-def unary(call: Call, input: Tensor) -> TensorType:
+@MATHS.declare(Api.TORCH, *_RESULTS)
+def unary(call: CallSite, input: Tensor) -> TensorType:
     return input.with_dtype(_RESULTS[call.name](input.dtype))
 
 
-@MATHS.declare(Home.TORCH)
-def frac(call: Call, input: Tensor) -> TensorType:
+@MATHS.declare(Api.TORCH)
+def frac(call: CallSite, input: Tensor) -> TensorType:
     return checks.floating(input)
 
 
-@MATHS.declare(Home.TORCH)
-def logit(call: Call, input: Tensor, eps: FixedFloat | None = None) -> TensorType:
-    return input.with_dtype(checks.floated(input.dtype))
+@MATHS.declare(Api.TORCH)
+def logit(call: CallSite, input: Tensor, eps: FixedFloat | None = None) -> TensorType:
+    return input.with_dtype(floating_result(input.dtype))
 
 
-@MATHS.declare(Home.TORCH)
+@MATHS.declare(Api.TORCH)
 def nan_to_num(
-    call: Call, input: Tensor, nan: FixedFloat = 0.0, posinf: FixedFloat | None = None, neginf: FixedFloat | None = None
+    call: CallSite,
+    input: Tensor,
+    nan: FixedFloat = 0.0,
+    posinf: FixedFloat | None = None,
+    neginf: FixedFloat | None = None,
 ) -> TensorType:
     return input
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "relu", "relu6")
-def relu(call: Call, input: Tensor) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL, "relu", "relu6")
+def relu(call: CallSite, input: Tensor) -> TensorType:
     return input.with_dtype(checks.numeric(input.dtype))
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish")
-def activation(call: Call, input: Tensor) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL, "silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish")
+def activation(call: CallSite, input: Tensor) -> TensorType:
     return checks.floating(input)
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "softsign", "tanhshrink")
-def activation_of_numbers(call: Call, input: Tensor) -> TensorType:
-    return input.with_dtype(checks.floated(checks.numeric(input.dtype)))
+@ACTIVATIONS.declare(Api.FUNCTIONAL, "softsign", "tanhshrink")
+def activation_of_numbers(call: CallSite, input: Tensor) -> TensorType:
+    return input.with_dtype(floating_result(checks.numeric(input.dtype)))
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def gelu(call: Call, input: Tensor, approximate: Text = "none") -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def gelu(call: CallSite, input: Tensor, approximate: Text = "none") -> TensorType:
     checks.one_of(approximate, "approximation", ["none", "tanh"])
     return checks.floating(input)
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def leaky_relu(call: Call, input: Tensor, negative_slope: Float = 0.01) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def leaky_relu(call: CallSite, input: Tensor, negative_slope: Float = 0.01) -> TensorType:
     return checks.floating(input)
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "elu", "celu")
-def exponential_unit(call: Call, input: Tensor, alpha: Float = 1.0) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL, "elu", "celu")
+def exponential_unit(call: CallSite, input: Tensor, alpha: Float = 1.0) -> TensorType:
     if call.name == "celu" and alpha == 0:
         raise checks.invalid("has alpha 0, by which celu divides")
     return checks.floating(input)
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def softplus(call: Call, input: Tensor, beta: Float = 1.0, threshold: Float = 20.0) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def softplus(call: CallSite, input: Tensor, beta: Float = 1.0, threshold: Float = 20.0) -> TensorType:
     return checks.floating(input)
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def hardtanh(call: Call, input: Tensor, min_val: FixedFloat = -1.0, max_val: FixedFloat = 1.0) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def hardtanh(call: CallSite, input: Tensor, min_val: FixedFloat = -1.0, max_val: FixedFloat = 1.0) -> TensorType:
     if min_val > max_val:
         raise checks.invalid(f"has min_val {min_val} above max_val {max_val}")
     for bound in (min_val, max_val):
@@ -94,28 +99,28 @@ def hardtanh(call: Call, input: Tensor, min_val: FixedFloat = -1.0, max_val: Fix
     return input
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL, "softshrink", "hardshrink")
-def shrink(call: Call, input: Tensor, lambd: FixedFloat = 0.5) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL, "softshrink", "hardshrink")
+def shrink(call: CallSite, input: Tensor, lambd: FixedFloat = 0.5) -> TensorType:
     if call.name == "softshrink" and lambd < 0:
         raise checks.invalid(f"has lambd {lambd}, which is negative")
     checks.fits(lambd, checks.floating(input).dtype)
     return input
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def glu(call: Call, input: Tensor, dim: Int = -1) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def glu(call: CallSite, input: Tensor, dim: Int = -1) -> TensorType:
     return layout.glu(checks.ports(call, input), dim)
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def threshold(call: Call, input: Tensor, threshold: Float, value: Float) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def threshold(call: CallSite, input: Tensor, threshold: Float, value: Float) -> TensorType:
     for number in (threshold, value):
         checks.fits(number, checks.numeric(input.dtype))
     return input
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def prelu(call: Call, input: Tensor, weight: Tensor) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def prelu(call: CallSite, input: Tensor, weight: Tensor) -> TensorType:
     checks.has_dtype(weight, "the weight", checks.floating(input).dtype)
     checks.has_rank(weight, "a weight", 0, 1)
     if weight.numel != 1:
@@ -123,41 +128,41 @@ def prelu(call: Call, input: Tensor, weight: Tensor) -> TensorType:
     return input
 
 
-@ACTIVATIONS.declare(Home.FUNCTIONAL)
-def softmin(call: Call, input: Tensor, dim: Int) -> TensorType:
+@ACTIVATIONS.declare(Api.FUNCTIONAL)
+def softmin(call: CallSite, input: Tensor, dim: Int) -> TensorType:
     return softmax(call, input, dim)
 
 
-@ACTIVATIONS.declare(Home.TORCH, "softmax", "log_softmax")
-def softmax(call: Call, input: Tensor, dim: Int, dtype: Dtype | None = None) -> TensorType:
+@ACTIVATIONS.declare(Api.TORCH, "softmax", "log_softmax")
+def softmax(call: CallSite, input: Tensor, dim: Int, dtype: Dtype | None = None) -> TensorType:
     call.checker.axis(dim, input.rank)
     return checks.floating(input.with_dtype(dtype or input.dtype))
 
 
-@DTYPES.declare(Home.METHOD)
-def to(call: Call, input: Tensor, dtype: Dtype) -> TensorType:
+@DTYPES.declare(Api.METHOD)
+def to(call: CallSite, input: Tensor, dtype: Dtype) -> TensorType:
     return input.with_dtype(dtype)
 
 
-@DTYPES.declare(Home.METHOD, "type_as", "to")
-def type_as(call: Call, input: Tensor, other: Detached) -> TensorType:
+@DTYPES.declare(Api.METHOD, "type_as", "to")
+def type_as(call: CallSite, input: Tensor, other: Detached) -> TensorType:
     call.follows_model = other.follows(call.checker.dtype)
     return input.with_dtype(other.dtype)
 
 
-@DTYPES.declare(Home.METHOD, "float", "double", "half", "bfloat16", "int", "long", "bool")
-def cast(call: Call, input: Tensor) -> TensorType:
+@DTYPES.declare(Api.METHOD, "float", "double", "half", "bfloat16", "int", "long", "bool")
+def cast(call: CallSite, input: Tensor) -> TensorType:
     call.follows_model = False
     # TorchScript lacks some of these methods.
     call.write("input.to(dtype)", dtype=DTYPE_NAMES[call.name])
     return input.with_dtype(DTYPE_NAMES[call.name])
 
 
-@DTYPES.declare(Home.METHOD)
-def detach(call: Call, input: Detached) -> TensorType:
+@DTYPES.declare(Api.METHOD)
+def detach(call: CallSite, input: Detached) -> TensorType:
     return input
 
 
-@DTYPES.declare(Home.METHOD, "clone", "contiguous")
-def unchanged(call: Call, input: Tensor) -> TensorType:
+@DTYPES.declare(Api.METHOD, "clone", "contiguous")
+def unchanged(call: CallSite, input: Tensor) -> TensorType:
     return input

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import FixedFloat, OptionalTensor, SpreadTensors, Tensor, Text
 from modelkiln_service.shapes import DType, Size, TensorType, format_shape, promote
 
@@ -16,15 +16,17 @@ Label = str | int
 """A letter, or the place of one of the axes of `...`, counted from the last."""
 
 
-@FAMILY.declare(Home.TORCH)
-def matmul(call: Call, input: Tensor, other: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def matmul(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
     for side in (input, other):
         checks.has_rank(side, "a tensor", 1)
         checks.has_dtype(side, "both sides of a product", checks.numeric(input.dtype))
     inner = other.shape[-min(other.rank, 2)]
     if not call.constraints.equal(input.shape[-1], inner):
         shapes = f"{format_shape(input.shape)} by {format_shape(other.shape)}"
-        raise checks.misshapen(f"cannot multiply {shapes}: {input.shape[-1]} and {inner} differ", "transpose one side")
+        raise checks.shape_error(
+            f"cannot multiply {shapes}: {input.shape[-1]} and {inner} differ", "transpose one side"
+        )
     batch = call.checker.broadcast(input.shape[:-2], other.shape[:-2])
     shape = (*batch, *input.shape[-2:-1], *(other.shape[-1:] if other.rank > 1 else ()))
     call.checker.count_macs(*shape, inner)
@@ -32,8 +34,8 @@ def matmul(call: Call, input: Tensor, other: Tensor) -> TensorType:
     return input.with_shape(shape)
 
 
-@FAMILY.declare(Home.TORCH, "mm", "bmm")
-def strict_product(call: Call, input: Tensor, mat2: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH, "mm", "bmm")
+def strict_product(call: CallSite, input: Tensor, mat2: Tensor) -> TensorType:
     rank = 2 if call.name == "mm" else 3
     for side in (input, mat2):
         checks.has_rank(side, "a tensor", rank, rank)
@@ -42,22 +44,22 @@ def strict_product(call: Call, input: Tensor, mat2: Tensor) -> TensorType:
     return matmul(call, input, mat2)
 
 
-@FAMILY.declare(Home.TORCH)
-def dot(call: Call, input: Tensor, other: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def dot(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
     for side in (input, other):
         checks.has_rank(side, "a tensor", 1, 1)
     return matmul(call, input, other)
 
 
-@FAMILY.declare(Home.TORCH)
-def outer(call: Call, input: Tensor, vec2: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def outer(call: CallSite, input: Tensor, vec2: Tensor) -> TensorType:
     for side in (input, vec2):
         checks.has_rank(side, "a tensor", 1, 1)
     return TensorType(input.shape + vec2.shape, promote(input.dtype, vec2.dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def cdist(call: Call, x1: Tensor, x2: Tensor, p: FixedFloat = 2.0) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def cdist(call: CallSite, x1: Tensor, x2: Tensor, p: FixedFloat = 2.0) -> TensorType:
     for side in (x1, x2):
         checks.has_rank(side, "points", 2)
         checks.has_dtype(side, "points", DType.FLOAT32, DType.FLOAT64)
@@ -70,8 +72,8 @@ def cdist(call: Call, x1: Tensor, x2: Tensor, p: FixedFloat = 2.0) -> TensorType
     return x1.with_shape(shape)
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def linear(call: Call, input: Tensor, weight: Tensor, bias: OptionalTensor | None = None) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def linear(call: CallSite, input: Tensor, weight: Tensor, bias: OptionalTensor | None = None) -> TensorType:
     checks.has_rank(checks.floating(input), "an input", 1)
     checks.has_rank(weight, "a weight", 2, 2)
     checks.has_dtype(weight, "the weight", input.dtype)
@@ -83,8 +85,8 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: OptionalTensor | Non
     return checks.resized(input, input.rank - 1, weight.shape[0])
 
 
-@FAMILY.declare(Home.TORCH)
-def einsum(call: Call, equation: Text, operands: SpreadTensors) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def einsum(call: CallSite, equation: Text, operands: SpreadTensors) -> TensorType:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if left.count(",") + 1 != len(operands):
         raise checks.invalid(f"has an equation for {left.count(',') + 1} tensors, and {len(operands)} are given")
@@ -94,7 +96,7 @@ def einsum(call: Call, equation: Text, operands: SpreadTensors) -> TensorType:
         checks.has_dtype(operand, "every operand", operands[0].dtype if operands[0].dtype.is_floating else DType.INT64)
         labels = _labels(subscripts, operand.rank - len(subscripts.replace("...", "")))
         if len(labels) != operand.rank:
-            raise checks.misshapen(f"has the subscripts {subscripts!r} for {operand}", hint="give one for every axis")
+            raise checks.shape_error(f"has the subscripts {subscripts!r} for {operand}", hint="give one for every axis")
         uses.update(labels)
         axes.append({})
         for label, size in zip(labels, operand.shape, strict=True):
@@ -115,14 +117,16 @@ def _labels(subscripts: str, unnamed_axes: int) -> list[Label]:
     return [*parts[1], *(range(-unnamed_axes, 0) if parts[2] else ()), *parts[3]]
 
 
-def _common_size(call: Call, label: Label, sizes: list[Size]) -> Size:
+def _common_size(call: CallSite, label: Label, sizes: list[Size]) -> Size:
     first, *others = [size for size in map(call.constraints.resolve, sizes) if size != 1] or [1]
     for other in others:
         checks.same_size(call, first, other, f"the sizes of {label if isinstance(label, str) else '...'}")
     return first
 
 
-def _count_contractions(call: Call, axes: list[dict[Label, Size]], sizes: dict[Label, Size], kept: set[Label]) -> None:
+def _count_contractions(
+    call: CallSite, axes: list[dict[Label, Size]], sizes: dict[Label, Size], kept: set[Label]
+) -> None:
     """As torch contracts: left to right, with a matrix product wherever both sides have an axis that is summed."""
     spans = [{label for label, size in each.items() if size != 1} for each in axes]
     held = spans[0]

@@ -2,15 +2,16 @@
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Dims, Dtype, FixedFloat, Flag, Int, Length, Tensor
 from modelkiln_service.formulas.terms import Gap, Pieces, code_of
 from modelkiln_service.shapes import DType, TensorType, product
+from modelkiln_service.shapes.checks import floating_result
 
 FAMILY = Family("Reductions and order")
 
 
-def _reduce(call: Call, tensor: TensorType, dim: int | list[int] | None, keepdim: bool) -> TensorType:
+def _reduce(call: CallSite, tensor: TensorType, dim: int | list[int] | None, keepdim: bool) -> TensorType:
     axes = list(range(tensor.rank)) if dim is None else checks.axes_of(call, tensor, dim)
     if dim is None and keepdim:
         call.pass_on(dim=axes or [0])
@@ -18,7 +19,7 @@ def _reduce(call: Call, tensor: TensorType, dim: int | list[int] | None, keepdim
     return tensor.with_shape(kept)
 
 
-def _pick(call: Call, tensor: TensorType, dim: int | list[int] | None, keepdim: bool) -> TensorType:
+def _pick(call: CallSite, tensor: TensorType, dim: int | list[int] | None, keepdim: bool) -> TensorType:
     """A reduction that has no answer for an empty axis."""
     for axis in range(tensor.rank) if dim is None else checks.axes_of(call, tensor, dim):
         for size in tensor.shape[axis : axis + 1]:
@@ -31,7 +32,7 @@ def _accumulator(tensor: TensorType, dtype: DType | None) -> DType:
 
 
 def _total(
-    call: Call, tensor: TensorType, dim: int | list[int] | None, keepdim: bool, dtype: DType | None
+    call: CallSite, tensor: TensorType, dim: int | list[int] | None, keepdim: bool, dtype: DType | None
 ) -> TensorType:
     if dtype and tensor.dtype.is_floating and not dtype.is_floating:
         # torch casts first too, but refuses to where the floats need a gradient.
@@ -43,33 +44,33 @@ def _with_indices(values: TensorType) -> Pieces:
     return Pieces((values, values.with_dtype(DType.INT64)), ("values", "indices"))
 
 
-@FAMILY.declare(Home.METHOD, "sum")
+@FAMILY.declare(Api.METHOD, "sum")
 def total(
-    call: Call, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
+    call: CallSite, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
 ) -> TensorType:
     return _total(call, input, dim, keepdim, dtype)
 
 
-@FAMILY.declare(Home.METHOD)
+@FAMILY.declare(Api.METHOD)
 def mean(
-    call: Call, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
+    call: CallSite, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
 ) -> TensorType:
     return checks.floating(_reduce(call, input, dim, keepdim).with_dtype(dtype or input.dtype))
 
 
-@FAMILY.declare(Home.METHOD, "prod")
-def prod_of_all(call: Call, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.METHOD, "prod")
+def prod_of_all(call: CallSite, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
     return _total(call, input, None, False, dtype)
 
 
-@FAMILY.declare(Home.METHOD)
-def prod(call: Call, input: Tensor, dim: Int, keepdim: Flag = False, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def prod(call: CallSite, input: Tensor, dim: Int, keepdim: Flag = False, *, dtype: Dtype | None = None) -> TensorType:
     return _total(call, input, dim, keepdim, dtype)
 
 
-@FAMILY.declare(Home.METHOD, "var", "std")
+@FAMILY.declare(Api.METHOD, "var", "std")
 def spread(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     dim: Dims | None = None,
     unbiased: Flag = True,
@@ -90,30 +91,30 @@ def spread(
     return _reduce(call, checks.floating(input), dim, keepdim)
 
 
-@FAMILY.declare(Home.METHOD, "amax", "amin")
-def extreme(call: Call, input: Tensor, dim: Dims | None = None, keepdim: Flag = False) -> TensorType:
+@FAMILY.declare(Api.METHOD, "amax", "amin")
+def extreme(call: CallSite, input: Tensor, dim: Dims | None = None, keepdim: Flag = False) -> TensorType:
     if dim is None:
         call.pass_on(dim=list(range(input.rank)) or [0])
     return _pick(call, input, dim, keepdim)
 
 
-@FAMILY.declare(Home.METHOD, "max", "min")
-def extreme_of_all(call: Call, input: Tensor) -> TensorType:
+@FAMILY.declare(Api.METHOD, "max", "min")
+def extreme_of_all(call: CallSite, input: Tensor) -> TensorType:
     return _pick(call, input, None, keepdim=False)
 
 
-@FAMILY.declare(Home.METHOD, "max", "min")
-def extreme_with_index(call: Call, input: Tensor, dim: Int, keepdim: Flag = False) -> Pieces:
+@FAMILY.declare(Api.METHOD, "max", "min")
+def extreme_with_index(call: CallSite, input: Tensor, dim: Int, keepdim: Flag = False) -> Pieces:
     return _with_indices(_pick(call, input, dim, keepdim))
 
 
-@FAMILY.declare(Home.TORCH, "max", "min")
-def extreme_of_two(call: Call, input: Tensor, other: Tensor) -> TensorType:
+@FAMILY.declare(Api.TORCH, "max", "min")
+def extreme_of_two(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
     return TensorType(checks.broadcast(call, input, other), checks.promoted(input, other))
 
 
-@FAMILY.declare(Home.METHOD, "argmax", "argmin")
-def index_of_extreme(call: Call, input: Tensor, dim: Int | None = None, keepdim: Flag = False) -> TensorType:
+@FAMILY.declare(Api.METHOD, "argmax", "argmin")
+def index_of_extreme(call: CallSite, input: Tensor, dim: Int | None = None, keepdim: Flag = False) -> TensorType:
     checks.numeric(input.dtype)
     result = _pick(call, input, dim, keepdim).with_dtype(DType.INT64)
     if dim is None:
@@ -121,39 +122,41 @@ def index_of_extreme(call: Call, input: Tensor, dim: Int | None = None, keepdim:
     return result
 
 
-@FAMILY.declare(Home.METHOD, "any", "all")
-def logical(call: Call, input: Tensor, dim: Dims | None = None, keepdim: Flag = False) -> TensorType:
+@FAMILY.declare(Api.METHOD, "any", "all")
+def logical(call: CallSite, input: Tensor, dim: Dims | None = None, keepdim: Flag = False) -> TensorType:
     return _reduce(call, input, dim, keepdim).with_dtype(DType.UINT8 if input.dtype is DType.UINT8 else DType.BOOL)
 
 
-@FAMILY.declare(Home.TORCH)
-def logsumexp(call: Call, input: Tensor, dim: Dims, keepdim: Flag = False) -> TensorType:
-    return _reduce(call, input, dim, keepdim).with_dtype(checks.floated(input.dtype))
+@FAMILY.declare(Api.TORCH)
+def logsumexp(call: CallSite, input: Tensor, dim: Dims, keepdim: Flag = False) -> TensorType:
+    return _reduce(call, input, dim, keepdim).with_dtype(floating_result(input.dtype))
 
 
-@FAMILY.declare(Home.TORCH)
-def norm(call: Call, input: Tensor, p: FixedFloat = 2.0, dim: Dims | None = None, keepdim: Flag = False) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def norm(
+    call: CallSite, input: Tensor, p: FixedFloat = 2.0, dim: Dims | None = None, keepdim: Flag = False
+) -> TensorType:
     result = _pick(call, checks.floating(input), dim, keepdim)
     call.write("torch.linalg.vector_norm(input, p, dim, keepdim)")
     return result
 
 
-@FAMILY.declare(Home.METHOD, "cumsum", "cumprod")
-def running(call: Call, input: Tensor, dim: Int, *, dtype: Dtype | None = None) -> TensorType:
+@FAMILY.declare(Api.METHOD, "cumsum", "cumprod")
+def running(call: CallSite, input: Tensor, dim: Int, *, dtype: Dtype | None = None) -> TensorType:
     call.checker.axis(dim, input.rank)
     result = input.with_dtype(_accumulator(input, dtype))
     # torch cannot record the gradient of a running total that turns floats into integers.
     return checks.floating(result) if input.dtype.is_floating else result
 
 
-@FAMILY.declare(Home.TORCH)
-def logcumsumexp(call: Call, input: Tensor, dim: Int) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def logcumsumexp(call: CallSite, input: Tensor, dim: Int) -> TensorType:
     call.checker.axis(dim, input.rank)
     return checks.floating(input)
 
 
-@FAMILY.declare(Home.TORCH)
-def diff(call: Call, input: Tensor, n: Int = 1, dim: Int = -1) -> TensorType:
+@FAMILY.declare(Api.TORCH)
+def diff(call: CallSite, input: Tensor, n: Int = 1, dim: Int = -1) -> TensorType:
     checks.has_rank(input, "a tensor", 1)
     checks.at_least(call, n, 0, "n")
     if n == 0:
@@ -162,8 +165,8 @@ def diff(call: Call, input: Tensor, n: Int = 1, dim: Int = -1) -> TensorType:
     return checks.resized(input, axis, call.constraints.maximum(input.shape[axis] - n, 0))
 
 
-@FAMILY.declare(Home.METHOD)
-def topk(call: Call, input: Tensor, k: Length, dim: Int = -1, largest: Flag = True, sorted: Flag = True) -> Pieces:
+@FAMILY.declare(Api.METHOD)
+def topk(call: CallSite, input: Tensor, k: Length, dim: Int = -1, largest: Flag = True, sorted: Flag = True) -> Pieces:
     checks.numeric(input.dtype)
     axis = checks.axis_of(call, input, dim)
     checks.at_least(call, k, 0, "k")
@@ -171,12 +174,12 @@ def topk(call: Call, input: Tensor, k: Length, dim: Int = -1, largest: Flag = Tr
     return _with_indices(checks.resized(input, axis, k))
 
 
-@FAMILY.declare(Home.METHOD)
-def sort(call: Call, input: Tensor, dim: Int = -1, descending: Flag = False) -> Pieces:
+@FAMILY.declare(Api.METHOD)
+def sort(call: CallSite, input: Tensor, dim: Int = -1, descending: Flag = False) -> Pieces:
     call.checker.axis(dim, input.rank)
     return _with_indices(input)
 
 
-@FAMILY.declare(Home.METHOD)
-def argsort(call: Call, input: Tensor, dim: Int = -1, descending: Flag = False) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def argsort(call: CallSite, input: Tensor, dim: Int = -1, descending: Flag = False) -> TensorType:
     return sort(call, input, dim, descending).types[1]

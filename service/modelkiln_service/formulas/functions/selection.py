@@ -2,7 +2,7 @@
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Flag, Int, Length, Real, Tensor, Text
 from modelkiln_service.formulas.subscripts import require_positions
 from modelkiln_service.formulas.terms import Gap
@@ -38,15 +38,15 @@ _SEGMENT_SOFTMAX = code.helper(
 )
 
 
-@FAMILY.declare(Home.METHOD)
-def masked_fill(call: Call, input: Tensor, mask: Tensor, value: Real) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def masked_fill(call: CallSite, input: Tensor, mask: Tensor, value: Real) -> TensorType:
     checks.has_dtype(mask, "the mask", DType.BOOL)
     checks.fits(value, input.dtype)
     return input.with_shape(checks.broadcast(call, input, mask))
 
 
-@FAMILY.declare(Home.METHOD, "masked_fill")
-def masked_fill_from_tensor(call: Call, input: Tensor, mask: Tensor, value: Tensor) -> TensorType:
+@FAMILY.declare(Api.METHOD, "masked_fill")
+def masked_fill_from_tensor(call: CallSite, input: Tensor, mask: Tensor, value: Tensor) -> TensorType:
     checks.has_rank(value, "a value", 0, 0)
     checks.has_dtype(value, "the value", input.dtype)
     # Unlike masked_fill, this exports without reading the value.
@@ -54,30 +54,30 @@ def masked_fill_from_tensor(call: Call, input: Tensor, mask: Tensor, value: Tens
     return masked_fill(call, input, mask, 0)
 
 
-@FAMILY.declare(Home.TORCH, "tril", "triu")
-def triangle(call: Call, input: Tensor, diagonal: Length = 0) -> TensorType:
+@FAMILY.declare(Api.TORCH, "tril", "triu")
+def triangle(call: CallSite, input: Tensor, diagonal: Length = 0) -> TensorType:
     checks.has_rank(input, "a tensor", 2)
     return input
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def one_hot(call: Call, tensor: Tensor, num_classes: Length) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def one_hot(call: CallSite, tensor: Tensor, num_classes: Length) -> TensorType:
     checks.has_dtype(tensor, "the classes", DType.INT64)
     checks.at_least(call, num_classes, 1, "num_classes")
     require_positions(tensor, num_classes, -1, call.constraints)
     return tensor.with_shape((*tensor.shape, num_classes))
 
 
-@FAMILY.declare(Home.FUNCTIONAL)
-def embedding(call: Call, input: Tensor, weight: Tensor) -> TensorType:
+@FAMILY.declare(Api.FUNCTIONAL)
+def embedding(call: CallSite, input: Tensor, weight: Tensor) -> TensorType:
     checks.has_dtype(input, "the indices", *_INDEX_DTYPES)
     checks.has_rank(weight, "a weight", 2, 2)
     require_positions(input, weight.shape[0], 0, call.constraints)
     return weight.with_shape((*input.shape, weight.shape[1]))
 
 
-@FAMILY.declare(Home.METHOD)
-def index_select(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def index_select(call: CallSite, input: Tensor, dim: Int, index: Tensor) -> TensorType:
     checks.has_dtype(index, "the index", *_INDEX_DTYPES)
     checks.has_rank(index, "an index", 0, 1)
     axis = checks.axis_of(call, input, dim)
@@ -85,15 +85,15 @@ def index_select(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorTy
     return checks.resized(input, axis, index.numel)
 
 
-@FAMILY.declare(Home.METHOD)
-def index_add(call: Call, input: Tensor, dim: Int, index: Tensor, source: Tensor, *, alpha: Real = 1) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def index_add(call: CallSite, input: Tensor, dim: Int, index: Tensor, source: Tensor, *, alpha: Real = 1) -> TensorType:
     checks.has_dtype(source, "the source", input.dtype)
     checks.same_shape(call, source.shape, index_select(call, input, dim, index).shape, "a source")
     checks.fits(alpha, input.dtype)
     return input
 
 
-def _check_index(call: Call, tensor: TensorType, index: TensorType, free_axis: int | None, what: str) -> None:
+def _check_index(call: CallSite, tensor: TensorType, index: TensorType, free_axis: int | None, what: str) -> None:
     """An index that has an entry for each element that it moves."""
     checks.has_dtype(index, "the index", DType.INT64)
     checks.has_rank(index, "an index", tensor.rank, tensor.rank)
@@ -104,14 +104,14 @@ def _check_index(call: Call, tensor: TensorType, index: TensorType, free_axis: i
             require_positions(index, size, axis, call.constraints)
 
 
-@FAMILY.declare(Home.METHOD)
-def gather(call: Call, input: Tensor, dim: Int, index: Tensor) -> TensorType:
+@FAMILY.declare(Api.METHOD)
+def gather(call: CallSite, input: Tensor, dim: Int, index: Tensor) -> TensorType:
     _check_index(call, input, index, checks.axis_of(call, input, dim), "input")
     return input.with_shape(index.shape)
 
 
-@FAMILY.declare(Home.METHOD, "scatter", "scatter_add")
-def scatter(call: Call, input: Tensor, dim: Int, index: Tensor, src: Tensor) -> TensorType:
+@FAMILY.declare(Api.METHOD, "scatter", "scatter_add")
+def scatter(call: CallSite, input: Tensor, dim: Int, index: Tensor, src: Tensor) -> TensorType:
     gather(call, input, dim, index)
     _check_index(call, src, index, None, "source")
     shapes = [format_shape(map(call.constraints.simplify, tensor.shape)) for tensor in (src, index)]
@@ -124,24 +124,24 @@ def scatter(call: Call, input: Tensor, dim: Int, index: Tensor, src: Tensor) -> 
     return input
 
 
-@FAMILY.declare(Home.METHOD, "scatter")
-def scatter_value(call: Call, input: Tensor, dim: Int, index: Tensor, value: Real) -> TensorType:
+@FAMILY.declare(Api.METHOD, "scatter")
+def scatter_value(call: CallSite, input: Tensor, dim: Int, index: Tensor, value: Real) -> TensorType:
     gather(call, input, dim, index)
     checks.fits(value, input.dtype)
     return input
 
 
-@FAMILY.declare(Home.METHOD)
+@FAMILY.declare(Api.METHOD)
 def scatter_reduce(
-    call: Call, input: Tensor, dim: Int, index: Tensor, src: Tensor, reduce: Text, *, include_self: Flag = True
+    call: CallSite, input: Tensor, dim: Int, index: Tensor, src: Tensor, reduce: Text, *, include_self: Flag = True
 ) -> TensorType:
     checks.one_of(reduce, "reduction", ["sum", "prod", "mean", "amax", "amin"])
     checks.numeric(input.dtype)
     return scatter(call, input, dim, index, src)
 
 
-@GRAPHS.declare(Home.OURS)
-def with_self_loops(call: Call, edge_index: Tensor, n: Length) -> TensorType:
+@GRAPHS.declare(Api.CUSTOM)
+def with_self_loops(call: CallSite, edge_index: Tensor, n: Length) -> TensorType:
     checks.has_dtype(edge_index, "edge_index", DType.INT64)
     checks.has_rank(edge_index, "an edge_index", 2, 2)
     checks.same_shape(call, edge_index.shape, (2, edge_index.shape[1]), "an edge_index")
@@ -150,8 +150,8 @@ def with_self_loops(call: Call, edge_index: Tensor, n: Length) -> TensorType:
     return edge_index.with_shape((2, call.constraints.fresh("E_loops", (call.name, edge_index.shape[1], n))))
 
 
-@GRAPHS.declare(Home.OURS)
-def segment_softmax(call: Call, x: Tensor, index: Tensor, n: Length) -> TensorType:
+@GRAPHS.declare(Api.CUSTOM)
+def segment_softmax(call: CallSite, x: Tensor, index: Tensor, n: Length) -> TensorType:
     checks.has_rank(checks.floating(x), "scores", 1)
     checks.has_dtype(index, "the index", DType.INT64)
     checks.same_shape(call, index.shape, x.shape[:1], "an index")

@@ -2,7 +2,7 @@
 
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.functions import checks
-from modelkiln_service.formulas.functions.declaration import Call, Family, Home
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Flag, Length, OptionalTensor, Padding, PerAxis, Tensor
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.checks import FLOATING
@@ -12,12 +12,12 @@ from modelkiln_service.shapes.rules.windows import Windows, windows
 FAMILY = Family("Convolution and pooling")
 
 
-def _axes(call: Call) -> int:
+def _axes(call: CallSite) -> int:
     """The number of spatial axes, which the function's name gives."""
     return int(call.name[-2])
 
 
-def _per_axis(call: Call, name: str, given: list[int] | int, least: int) -> tuple[int, ...]:
+def _per_axis(call: CallSite, name: str, given: list[int] | int, least: int) -> tuple[int, ...]:
     values, axes = [given] if isinstance(given, int) else given, _axes(call)
     if len(values) not in (1, axes) or min(values) < least:
         raise checks.invalid(f"has {name} {given}, which should be one integer or {axes}, none less than {least}")
@@ -27,9 +27,9 @@ def _per_axis(call: Call, name: str, given: list[int] | int, least: int) -> tupl
     return tuple(values)
 
 
-@FAMILY.declare(Home.FUNCTIONAL, "conv1d", "conv2d", "conv3d")
+@FAMILY.declare(Api.FUNCTIONAL, "conv1d", "conv2d", "conv3d")
 def convolve(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     weight: Tensor,
     bias: OptionalTensor | None = None,
@@ -60,7 +60,9 @@ def convolve(
     return convolution.convolve(checker, along, width, filters, same=padding == "same")
 
 
-def _pool_windows(call: Call, kernel: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis) -> Windows:
+def _pool_windows(
+    call: CallSite, kernel: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis
+) -> Windows:
     kernels = _per_axis(call, "kernel_size", kernel, 1)
     strides = kernels if stride is None else _per_axis(call, "stride", stride, 1)
     paddings, dilations = _per_axis(call, "padding", padding, 0), _per_axis(call, "dilation", dilation, 1)
@@ -69,9 +71,9 @@ def _pool_windows(call: Call, kernel: PerAxis, stride: PerAxis | None, padding: 
     return along
 
 
-@FAMILY.declare(Home.FUNCTIONAL, "avg_pool1d", "avg_pool2d")
+@FAMILY.declare(Api.FUNCTIONAL, "avg_pool1d", "avg_pool2d")
 def average_pool(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
@@ -83,9 +85,9 @@ def average_pool(
     return pooling.average_pool(checks.ports(call, input), along, ceil_mode=ceil_mode)
 
 
-@FAMILY.declare(Home.FUNCTIONAL, "max_pool1d", "max_pool2d")
+@FAMILY.declare(Api.FUNCTIONAL, "max_pool1d", "max_pool2d")
 def max_pool(
-    call: Call,
+    call: CallSite,
     input: Tensor,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,

@@ -1,4 +1,4 @@
-"""Works out expressions over plain data, at a bounded cost.
+"""The evaluator of constant expressions, with a bound on its cost.
 
 Whatever could grow is measured before it is made: integers stay within 64 bits, and lists and strings draw on a budget.
 """
@@ -74,7 +74,7 @@ _INTEGERS = range(-(2**63), 2**63)
 
 
 class Evaluator(ast.NodeVisitor):
-    """A subclass that knows other kinds of value overrides `operate`, `call` and `index`."""
+    """An interpreter over plain data. A subclass for other kinds of value overrides `operate`, `call` and `index`."""
 
     def __init__(self, lookup: Callable[[str], object], limits: Limits) -> None:
         self.lookup = lookup

@@ -1,4 +1,4 @@
-"""The rule for one use of attention, which MultiheadAttention and the Transformer layers share."""
+"""The shape rule and masks for one use of attention, which MultiheadAttention and the Transformer layers share."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def check_heads(layer: Builtin, param: str, width: int | None) -> Iterator[Probl
         yield layer.refuse(param, f"which does not divide its width of {width}", f"make {param} a divisor of {width}")
 
 
-class Attending(NamedTuple):
+class AttentionUse(NamedTuple):
     """One use of attention within a layer, by the names that the layer has for its parts."""
 
     query: str
