@@ -72,3 +72,11 @@ def test_the_readme_shows_a_real_diagnostic(kiln, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("cnn.yaml").write_text(found["yaml"].replace("{out_features", "{in_features: 64, out_features"))
     assert [f"{error}\n" for error in kiln.validate("cnn.yaml").errors] == [found["text"]]
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_guide_to_the_code_names_exist(page):
+    paths = re.findall(r"`(\w[\w.-]*(?:/[a-z_][\w.-]*)+|\w+\.py)/?`", FENCE.sub("", (ROOT / page).read_text()))
+    folders = [ROOT, ROOT / "service/modelkiln_service", ROOT / "tests/release"]
+    assert len(paths) > 10
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []

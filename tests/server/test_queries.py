@@ -8,6 +8,16 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from modelkiln.v1 import compiler_pb2 as pb
 from tests.server.harness import document, linear, refused, wait_for
 
+DOUBLING = """
+import torch
+from modelkiln.plugins import layer
+
+@layer("Doubling")
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return torch.cat([x, x], -1)
+"""
+
 
 def chain(count):
     nodes = [{"id": f"n{n}", "type": "Linear", "params": {"out_features": 4}} for n in range(count)]
@@ -49,6 +59,23 @@ def test_a_big_spec_goes_to_a_worker_once_and_neither_process_loads_torch(server
     assert jobs() == before + 1
     for process in [psutil.Process(server.process.pid), *server.workers()]:
         assert not any("libtorch" in mapped.path for mapped in process.memory_maps())
+
+
+def test_a_spec_that_must_be_probed_goes_on_to_a_build_worker(start, tmp_path):
+    def validate(count, width):
+        """The result's width, and the jobs that each pool has had so far."""
+        spec = json.loads(chain(count).document.content)
+        spec["nodes"] += [{"type": "Linear", "params": {"out_features": width}}, {"type": "Doubling"}]
+        (output,) = server.validate(document(json.dumps(spec))).outputs
+        jobs = [server.metric("queue_duration_seconds_count", pool=pool) for pool in ("analysis", "build")]
+        return output.shape[-1].value, jobs
+
+    (library := tmp_path / "library").mkdir()
+    (library / "doubling.py").write_text(DOUBLING)
+    server = start("--no-prewarm", f"--library-folder={library}")
+    assert validate(1, 5) == (10, [0, 1])
+    assert validate(3000, 6) == (12, [1, 2])
+    assert validate(2, 5) == (10, [1, 2])  # The probe is cached, so the front process answers.
 
 
 def test_a_converted_spec_has_the_same_cache_key(server):
