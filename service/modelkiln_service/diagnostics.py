@@ -188,6 +188,10 @@ class Problem(Exception):
     """The input at fault, whose producer is then reported."""
     expected: str = ""
     actual: str = ""
+    subexpression: str = ""
+    """In a formula, the part at fault."""
+    ref: str = ""
+    """In a formula, the `name.port` whose name is no node."""
 
     def __str__(self) -> str:
         return self.message

@@ -1,29 +1,75 @@
-"""What one analysis keeps while it works: its findings, its memory of equal nodes, and its budget."""
+"""The state of one analysis: its diagnostics, constraints, memo tables and step budget."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from time import thread_time
-from typing import Any
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from modelkiln_service.analysis.errors import TooCostly
-from modelkiln_service.analysis.graph.ports import Wired
-from modelkiln_service.analysis.graph.wiring import Wiring
-from modelkiln_service.analysis.resolve.namespaces import Namespace
-from modelkiln_service.analysis.resolve.path_rules import Rule
+from modelkiln_service.catalog.component import Component
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Problem
 from modelkiln_service.limits import Limits
-from modelkiln_service.plan.model import Layer
+from modelkiln_service.plan.model import Layer, Ref
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import Constraints, DType, TensorType
-from modelkiln_service.spec.model import Node
+from modelkiln_service.spec.model import Node, Value
 
 _MAX_DIAGNOSTICS = 1000
 _SEARCH_BUDGET = 50_000
 
 _COSTLY_SECONDS = 0.4
 """One step can be a formula of a thousand operations, so a caller that limits the steps limits their time too."""
+
+
+class TooCostly(Exception):
+    """The analysis passed the number of steps that its caller allowed."""
+
+
+class AlreadyReported(Exception):
+    """Something depends on a value that failed. The cause has its diagnostic, and this gets none."""
+
+
+class TypedRef(NamedTuple):
+    """A ref to a value of the graph, with its type and its producer."""
+
+    ref: Ref
+    type: TensorType | None
+    """None where the value is None, or is not known."""
+    producer: str
+    """The path of the node that made it, seen through the inputs of blocks."""
+    known: bool = True
+
+
+Inputs: TypeAlias = Mapping[str, TypedRef]
+Params: TypeAlias = Mapping[str, Value]
+
+
+@dataclass(frozen=True, slots=True)
+class PathRule:
+    """An override or an initialiser, which finds its nodes by a path pattern."""
+
+    kind: Literal["override", "init"]
+    key: str
+    origin: Origin
+    value: Value = field(compare=False)
+    """For an init, its Scheme."""
+    value_text: str = ""
+    """Stands in for `value`, which cannot be hashed."""
+    from_registry: bool = False
+
+    @property
+    def is_pattern(self) -> bool:
+        return any(mark in self.key for mark in "*?@")
+
+    @property
+    def target(self) -> str:
+        """What an override sets: a param, `type`, `repeat` or `when`."""
+        return self.key.rpartition(".")[2]
+
+    @property
+    def sets_param(self) -> bool:
+        return self.target not in ("type", "repeat", "when") or self.key.endswith(f".params.{self.target}")
 
 
 @dataclass
@@ -37,39 +83,46 @@ class AnalysisContext:
     is_trial: bool = False
     steps: int = 0
     began: float = field(default_factory=thread_time)
-    remarks: int = 0
-    """Counts findings, those too that were left out as repeats."""
+    report_count: int = 0
+    """Calls of `report`, including those that were dropped as duplicates."""
     depth: int = 0
-    borrowed_at: Origin | None = None
-    """Within a block of the server's own, the user's node that led there: the only line that they can change."""
-    model: Namespace | None = None
-    wirings: dict[int, Wiring] = field(default_factory=dict)
-    libraries: dict[int, Namespace] = field(default_factory=dict)
-    memory: dict[Hashable, Any] = field(default_factory=dict)
-    rules: dict[Rule, bool] = field(default_factory=dict)
+    call_site: Origin | None = None
+    """Within a block from the registry, the user's node that led there: the only line that they can change."""
+    rules: dict[PathRule, bool] = field(default_factory=dict)
     """Every override and initialiser pattern, and whether it has matched anything."""
-    init_rules: dict[Layer, Mapping[str, Rule]] = field(default_factory=dict)
+    init_rules: dict[Layer, Mapping[str, PathRule]] = field(default_factory=dict)
     """The rule that chose each of a layer's `schemes`."""
+    components: dict[tuple[type[Component], str], Component] = field(default_factory=dict)
+    """By class and the repr of the params, so that equal components are one object."""
+    layers: dict[Hashable, tuple[Layer, list[Problem]]] = field(default_factory=dict)
+    """Each distinct use of a component, with its warnings."""
+    tested_names: dict[int, set[str]] = field(default_factory=dict)
+    """By the `id` of a block, the names that it uses as conditions."""
     _seen: set[Hashable] = field(default_factory=set)
 
     def trial(self) -> AnalysisContext:
-        """A run for asking "what if", whose findings and constraints stay its own."""
-        return replace(
-            self, constraints=self.constraints.copy(), diagnostics=[], is_trial=True, memory={}, rules={}, _seen=set()
-        )
+        """A context for a speculative analysis, whose diagnostics and constraints do not reach this one."""
+        constraints = self.constraints.copy()
+        return replace(self, constraints=constraints, diagnostics=[], is_trial=True, layers={}, rules={}, _seen=set())
 
     def report(self, origin: Origin, code: Code, message: str, *, about: str = "", **details: Any) -> None:
-        """Records a finding, once, however many times its block is used. `about` opens the message."""
-        self.remarks += 1
+        """Records a diagnostic, once, however many times its block is used. `about` opens the message."""
+        self.report_count += 1
         identity = (origin, code, message)
-        if identity in self._seen or (self.borrowed_at and code.severity != "error"):
+        if identity in self._seen or (self.call_site and code.severity != "error"):
             return
         self._seen.add(identity)
-        if len(self.diagnostics) >= _MAX_DIAGNOSTICS and (code.severity != "error" or self.diagnostics[-1].is_error):
-            return
-        self.diagnostics.append(
-            Diagnostic.at(self.borrowed_at or origin, code, f"{about} {message}".strip(), **details)
-        )
+        if len(self.diagnostics) < _MAX_DIAGNOSTICS or (code.severity == "error" and not self.diagnostics[-1].is_error):
+            text = f"{about} {message}".strip()
+            self.diagnostics.append(Diagnostic.at(self.call_site or origin, code, text, **details))
+
+    def report_at(self, origin: Origin, path: str, code: Code, message: str, hint: str, kind: str = "") -> None:
+        """A diagnostic about the node at a path, with its type if `kind` gives that."""
+        about = f"node {path} ({kind})" if kind else f"node {path}"
+        self.report(origin, code, message, about=about, node=path, hint=hint)
+
+    def report_problem(self, origin: Origin, problem: Problem, about: str, **details: Any) -> None:
+        self.report(origin, problem.code, problem.message, about=about, hint=problem.hint, **details)
 
     def report_node(
         self,
@@ -77,7 +130,7 @@ class AnalysisContext:
         node: Node,
         path: str,
         kind: str,
-        inputs: Mapping[str, Wired],
+        inputs: Mapping[str, TypedRef],
         overrides: Mapping[str, Origin],
     ) -> None:
         for each in problem:
@@ -89,14 +142,12 @@ class AnalysisContext:
                 origin = node.origin.at("expr") if node.expr is not None else node.origin
             shown = [inputs[each.port]] if each.port in inputs else list(inputs.values())[:8]
             about_tensors = each.port or each.code in (Code.SHAPE_MISMATCH, Code.DTYPE_MISMATCH)
-            notes = [f"{wire.producer}: {self.plain(wire.type)}" for wire in shown if wire.type and about_tensors]
-            self.report(
+            notes = [f"{wire.producer}: {self.simplified(wire.type)}" for wire in shown if wire.type and about_tensors]
+            self.report_problem(
                 origin,
-                each.code,
-                each.message,
-                about=f"node {path} ({kind})",
+                each,
+                f"node {path} ({kind})",
                 node=path,
-                hint=each.hint,
                 producer=shown[-1].producer if notes else "",
                 expected=each.expected,
                 actual=each.actual,
@@ -105,27 +156,27 @@ class AnalysisContext:
 
     def can_search(self, names: int) -> bool:
         """Whether a hint may look at so many names, which is too slow in a huge file with a mistake on every line."""
-        return self.remarks * names <= _SEARCH_BUDGET
+        return self.report_count * names <= _SEARCH_BUDGET
 
-    def plain(self, tensor: TensorType) -> TensorType:
+    def simplified(self, tensor: TensorType) -> TensorType:
         return tensor._replace(shape=tuple(map(self.constraints.simplify, tensor.shape)))
+
+    def check_cost(self) -> None:
+        if self.max_steps is not None and (self.steps > self.max_steps or thread_time() - self.began > _COSTLY_SECONDS):
+            raise TooCostly
 
     def spend(self, origin: Origin, path: str, steps: int = 1) -> None:
         self.steps += steps
-        if self.max_steps is not None and (self.steps > self.max_steps or thread_time() - self.began > _COSTLY_SECONDS):
-            raise TooCostly
+        self.check_cost()
         if self.steps > 2 * self.limits.max_nodes:
             raise self.too_many_nodes(origin, path)
 
     def too_many_nodes(self, origin: Origin, path: str) -> DiagnosticError:
-        return self.past_limit(
-            origin, path, f"expands the model to more than {self.limits.max_nodes:,} nodes", "max_nodes"
-        )
+        message = f"expands the model to more than {self.limits.max_nodes:,} nodes"
+        return self.past_limit(origin, path, message, "max_nodes")
 
     def past_limit(self, origin: Origin, path: str, message: str, setting: str, hint: str = "") -> DiagnosticError:
         """Ends the whole analysis: going on would cost what the limit is there to save."""
         text = f"{f'node {path}' if path else 'the model'} {message}, the limit {setting}"
         hint = hint or f"make the model smaller, or ask the server's operator to raise {setting}"
-        return DiagnosticError(
-            Diagnostic.at(self.borrowed_at or origin, Code.LIMIT_EXCEEDED, text, node=path, hint=hint)
-        )
+        return DiagnosticError(Diagnostic.at(self.call_site or origin, Code.LIMIT_EXCEEDED, text, node=path, hint=hint))

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.graph.ports import Results, Wired
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, TypedRef
+from modelkiln_service.analysis.graph.ports import NodeOutputs
 from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, EVERY_COPY
-from modelkiln_service.analysis.layers import check_sizes
+from modelkiln_service.analysis.layers import check_size
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, check_names
@@ -34,14 +33,14 @@ class FormulaScope:
 
     context: AnalysisContext
     scope: Scope
-    values: Mapping[str, Results]
-    local: Mapping[str, Wired]
+    values: Mapping[str, NodeOutputs]
+    local: Mapping[str, TypedRef]
     """The node's own wires, which hide the block's names."""
-    inputs: Iterable[Wired]
-    chained: Mapping[str, Wired]
+    inputs: Iterable[TypedRef]
+    chained: Mapping[str, TypedRef]
     """What the copy before feeds, by ref. It replaces that one value, and not the node's other ports or its list."""
     operands: dict[str, Operand] = field(default_factory=dict)
-    read: dict[str, Wired] = field(default_factory=dict)
+    read: dict[str, TypedRef] = field(default_factory=dict)
     integers: dict[str, int] = field(default_factory=dict)
 
     def bind(self, parsed: ParsedFormula) -> tuple[Expression | None, dict[str, Operand], list[Problem]]:
@@ -51,7 +50,7 @@ class FormulaScope:
             formula = bind_formula(parsed, self, checker)
         except Problem as problem:
             if problem.code is Code.SHAPE_MISMATCH:
-                problem.message += self._values_named_in(problem.message)
+                problem.message += self._values_named_in(problem.subexpression)
             raise
         except AlreadyReported:
             check_names(parsed, self._defines, self)
@@ -59,7 +58,8 @@ class FormulaScope:
         if formula.type is None:
             return None, {}, checker.warnings
         outputs = formula.type.by_port if isinstance(formula.type, Pieces) else {DEFAULT_OUTPUT: formula.type}
-        check_sizes(outputs)
+        for tensor in outputs.values():
+            check_size(tensor)
         operands = {str(key): self.operands[str(key)] for key in formula.operands}
         has_gaps = any(gap for flow in formula.flows for _, gap in flow)
         return Expression(formula, outputs, Totals(macs=checker.macs, has_gaps=has_gaps)), operands, checker.warnings
@@ -81,7 +81,7 @@ class FormulaScope:
                 raise
         if port is not None:
             hint = f"constants and dtypes have bare names: write {port}" if port in BUILT_IN_NAMES else ""
-            raise Problem(Code.INVALID_FORMULA, f"reads {name}.{port}, and {name} is no node", hint)
+            raise Problem(Code.INVALID_FORMULA, f"reads {name}.{port}, and {name} is no node", hint, ref=key)
         value = self.scope.find(name)
         if type(value) is int:
             self.integers[name] = value
@@ -103,7 +103,7 @@ class FormulaScope:
             raise Problem(Code.WRONG_INPUTS, f"reads {name}{rest}, which may hold None")
         self.operands[name + rest] = Copies(tuple(wired.ref for wired in wires))
         return Variable(
-            name + rest, tuple(map(self.context.plain, types)) if self.context.constraints.definitions else types
+            name + rest, tuple(map(self.context.simplified, types)) if self.context.constraints.definitions else types
         )
 
     def pieces(self, name: str) -> Iterable[str]:
@@ -145,16 +145,18 @@ class FormulaScope:
         except AlreadyReported:
             return True
 
-    def _values_named_in(self, message: str) -> str:
-        """The params and fixed sizes in the part of the formula that a message quotes: they are what a user can set."""
-        quoted = re.findall(r"\w+", message.partition("`")[2])
+    def _values_named_in(self, subexpression: str) -> str:
+        """The params and fixed sizes in the part of the formula that is at fault: they are what a user can set."""
+        quoted = re.findall(r"\w+", subexpression)
         values = [f"{name} is {value}" for name, value in self.integers.items() if name in quoted]
         return f", where {' and '.join(values)}" if values else ""
 
-    def _variable(self, key: str, wired: Wired) -> Variable | None:
+    def _variable(self, key: str, wired: TypedRef) -> Variable | None:
         if not wired.known:
             raise AlreadyReported
         if wired.type is None:
             return None
         self.operands[key], self.read[key] = wired.ref, wired
-        return Variable(key, self.context.plain(wired.type) if self.context.constraints.definitions else wired.type)
+        return Variable(
+            key, self.context.simplified(wired.type) if self.context.constraints.definitions else wired.type
+        )

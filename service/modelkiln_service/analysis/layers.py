@@ -1,107 +1,114 @@
-"""One use of a component: its params checked, its results inferred, and its weights given their initialisers."""
+"""Analyses one use of a component into a Layer: infers its outputs, and counts and initialises its weights."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.graph.ports import Wired
-from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, arrived, descend
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, PathRule
+from modelkiln_service.analysis.resolve.path_rules import PathRules, descend, matched
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
 from modelkiln_service.catalog.schemes import Scheme
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.plan.model import Layer, Outputs, Totals
+from modelkiln_service.plan.model import Layer, Totals
 from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes.checks import FLOATING
+from modelkiln_service.shapes.costs import Cost
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.dtypes import RANGES
-from modelkiln_service.spec.model import Value
 
 # A layer that stands for a whole stack counts as more than one node, or `max_nodes` would not bound the work.
 _WEIGHTS_PER_NODE = 16
+_NO_COST = Totals()
+_is_int: Callable[[object], TypeGuard[int]] = int.__instancecheck__  # type: ignore[assignment]
 
 
-def configure(context: AnalysisContext, kind: type[Component], params: Mapping[str, Value]) -> Component:
-    key = (kind, repr(params))
-    if key not in context.memory:
-        context.memory[key] = kind.configure(params)
-    component: Component = context.memory[key]
+def configure(context: AnalysisContext, kind: type[Component], params: Params, params_repr: str) -> Component:
+    component = context.components.get((kind, params_repr))
+    if component is None:
+        component = context.components[kind, params_repr] = kind.configure(params)
     return component
 
 
 def use_layer(
-    context: AnalysisContext,
-    component: Component,
-    inputs: Mapping[str, Wired],
-    wanted: frozenset[str],
-    path_rules: PathRules,
+    context: AnalysisContext, component: Component, inputs: Inputs, wanted: frozenset[str], path_rules: PathRules
 ) -> tuple[Layer, list[Problem]]:
-    """The layer, and its warnings. `component` comes from `configure`, so that equal ones are one object."""
-    types = {port: wired.type for port, wired in inputs.items() if wired.type}
-    if len(types) < len(inputs):
-        raise AlreadyReported
-    key = (id(component), tuple(types.items()), wanted, path_rules)
-    if key not in context.memory:
-        producers = {port: wired.producer for port, wired in inputs.items()}
+    """The layer and its warnings, memoised. `component` must come from `configure`, as its `id` is in the key."""
+    types, producers = {}, {}
+    for port, each in inputs.items():
+        if each.type is None:
+            raise AlreadyReported
+        types[port], producers[port] = each.type, each.producer
+    key = (id(component), wanted, path_rules, *types.items())
+    found = context.layers.get(key)
+    if found is None:
+        context.check_cost()
         if context.constraints.definitions:
-            types = {port: context.plain(tensor) for port, tensor in types.items()}
+            types = {port: context.simplified(tensor) for port, tensor in types.items()}
         infer_context = InferContext(
             constraints=context.constraints, dtype=context.dtype, inputs=types, producers=producers, wanted=wanted
         )
-        context.memory[key] = _infer(context, component, infer_context, path_rules), infer_context.warnings
-    found: tuple[Layer, list[Problem]] = context.memory[key]
+        found = context.layers[key] = _infer(context, component, infer_context, path_rules), infer_context.warnings
     return found
 
 
-def check_sizes(outputs: Outputs) -> None:
-    for tensor in outputs.values():
-        if _is_too_large(tensor):
-            raise Problem(Code.LIMIT_EXCEEDED, f"gives {tensor!s:.200}, which is more than a torch tensor can hold")
-
-
-def _is_too_large(tensor: TensorType) -> bool:
-    return tensor.rank > 64 or math.prod(size for size in tensor.shape if isinstance(size, int)) >= LARGEST
+def check_size(tensor: TensorType) -> None:
+    if math.prod(filter(_is_int, tensor.shape)) >= LARGEST or len(tensor.shape) > 64:
+        raise Problem(Code.LIMIT_EXCEEDED, f"gives {tensor!s:.200}, which is more than a torch tensor can hold")
 
 
 def _infer(context: AnalysisContext, component: Component, infer_context: InferContext, path_rules: PathRules) -> Layer:
-    outputs = component.infer(infer_context)
-    if any(tensor.counts_to is not None for tensor in infer_context.inputs.values()):
-        outputs = {port: tensor._replace(counts_to=None) for port, tensor in outputs.items()}
+    inferred = component.infer(infer_context)
     if infer_context.filled:
         component = component.model_copy(update=infer_context.filled)
-    weights = list(component.weights())
-    parameters = weight_bytes = 0
-    rules: dict[str, Rule] = {}
-    for index, weight in enumerate(weights):
-        count = math.prod(weight.shape)
-        parameters += count * weight.trainable
-        weight_bytes += count * (weight.dtype or context.dtype).size_bytes
-        if path_rules and (rule := _rule_for(context, weight, path_rules)):
-            rules[weight.name] = rule
-            weights[index] = replace(weight, initialiser=rule.value.initialiser(weight.shape))
-    if weight_bytes > context.limits.max_artifact_bytes:
-        message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
-        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_artifact_bytes:,}")
-    check_sizes(outputs)
-    floats = [tensor.follows(context.dtype) for tensor in infer_context.inputs.values() if tensor.dtype.is_floating]
-    follows = all(floats) if floats else any(weight.dtype is None for weight in weights)
-    outputs = {port: tensor.pinned_unless(follows, context.dtype) for port, tensor in outputs.items()}
-    nodes = 1 + len(weights) // _WEIGHTS_PER_NODE
-    has_gaps, has_frozen = component.overwrites_weights, any(weight.frozen for weight in weights)
-    totals = Totals(nodes, parameters, weight_bytes, infer_context.macs, has_gaps=has_gaps, has_frozen=has_frozen)
-    schemes = {name: rule.value for name, rule in rules.items()}
-    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, tuple(weights), totals, schemes)
+    weights, dtype = tuple(component.weights()), context.dtype
+    rules = {w.name: rule for w in weights if (rule := _rule_for(context, w, path_rules))} if path_rules else None
+    schemes = {name: rule.value for name, rule in rules.items()} if rules else {}
+    if schemes:
+        weights = tuple(
+            replace(w, initialiser=schemes[w.name].initialiser(w.shape)) if w.name in schemes else w for w in weights
+        )
+    totals = _totals(context, weights, infer_context.macs, component.overwrites_weights)
+    # The outputs follow a cast of the module if all its floating inputs do, or with none, if a weight does.
+    follows, reads_positions = None, False
+    for tensor in infer_context.inputs.values():
+        reads_positions |= tensor.counts_to is not None
+        if tensor.dtype in FLOATING and follows is not False:
+            follows = tensor.follows(dtype)
+    if follows is None:
+        follows = any(weight.dtype is None for weight in weights)
+    outputs = {}
+    for port, tensor in inferred.items():
+        check_size(tensor)
+        outputs[port] = (tensor._replace(counts_to=None) if reads_positions else tensor).pinned_unless(follows, dtype)
+    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, weights, totals, schemes)
     if rules:
         context.init_rules[layer] = rules
     return layer
 
 
-def _rule_for(context: AnalysisContext, weight: Weight, path_rules: PathRules) -> Rule | None:
+def _totals(context: AnalysisContext, weights: Sequence[Weight], macs: Cost, has_gaps: bool) -> Totals:
+    if not (weights or macs or has_gaps):
+        return _NO_COST
+    parameters = weight_bytes = 0
+    has_frozen = False
+    for weight in weights:
+        count = math.prod(weight.shape)
+        parameters += count * weight.trainable
+        weight_bytes += count * (weight.dtype or context.dtype).size_bytes
+        has_frozen |= weight.frozen
+    if weight_bytes > context.limits.max_artifact_bytes:
+        message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
+        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_artifact_bytes:,}")
+    return Totals(1 + len(weights) // _WEIGHTS_PER_NODE, parameters, weight_bytes, macs, has_gaps, has_frozen)
+
+
+def _rule_for(context: AnalysisContext, weight: Weight, path_rules: PathRules) -> PathRule | None:
     """An exact name beats a pattern. Of exact names the outermost wins, and of patterns the nearest and last."""
-    rules = arrived(descend(path_rules, weight.name), "init")
+    rules = matched(descend(path_rules, weight.name), "init")
     for rule in rules:
         context.rules[rule] = True
     for rule in [*(rule for rule in rules if not rule.is_pattern), *(r for r in reversed(rules) if r.is_pattern)]:

@@ -1,4 +1,4 @@
-"""The whole model: its params and overrides, its inputs, its graph, and the checks that need all of it."""
+"""The entry point: analyses a model's params, overrides, inputs and graph, then runs the whole-model checks."""
 
 from __future__ import annotations
 
@@ -8,19 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from modelkiln_service.analysis.checks import contracts
 from modelkiln_service.analysis.checks.gradients import warn_of_missing_derivatives
-from modelkiln_service.analysis.checks.ignored_inits import warn_of_passed_over_inits
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.graph.ports import Wired
-from modelkiln_service.analysis.graph.weight_sharing import Links, link
-from modelkiln_service.analysis.graphs import build_graph, meet_input_contracts, use_block
-from modelkiln_service.analysis.resolve import definitions, roles
-from modelkiln_service.analysis.resolve.definitions import library_namespace
-from modelkiln_service.analysis.resolve.namespaces import Namespace
+from modelkiln_service.analysis.checks.ignored_inits import warn_of_ignored_inits
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule, TypedRef
+from modelkiln_service.analysis.graph.weight_sharing import Sharing, resolve_sharing
+from modelkiln_service.analysis.graphs import BlockAnalyser, meet_input_contracts
+from modelkiln_service.analysis.resolve import contracts, definitions, roles
+from modelkiln_service.analysis.resolve.definitions import Namespace, model_namespace
 from modelkiln_service.analysis.resolve.params import bind_params
-from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, start
+from modelkiln_service.analysis.resolve.path_rules import PathRules, start
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
@@ -57,18 +53,18 @@ def analyse(
     """Raises `TooCostly` after `max_steps` nodes, and `NeedsTorch` for a plugin that only a worker can ask."""
     options = options or Options()
     context = AnalysisContext(registry, limits, options.dtype, max_steps)
-    root, links = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Links()
+    root, sharing = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Sharing()
     try:
         with collector_paused():
             root = _build(context, spec)
-            links = link(context, root) if root.totals.has_links else links
-        if (weight_bytes := root.totals.weight_bytes - links.saved_bytes) > limits.max_artifact_bytes:
+            sharing = resolve_sharing(context, root) if root.totals.has_sharing else sharing
+        if (weight_bytes := root.totals.weight_bytes - sharing.saved_bytes) > limits.max_artifact_bytes:
             message = f"has {weight_bytes:,} bytes of weights, more than {limits.max_artifact_bytes:,}"
             raise context.past_limit(spec.origin, "", message, "max_artifact_bytes")
     except DiagnosticError as error:
         context.diagnostics += error.diagnostics
     except Problem as problem:
-        context.report(spec.origin, problem.code, problem.message, about="the model", hint=problem.hint)
+        context.report_problem(spec.origin, problem, "the model")
     if not any(diagnostic.is_error for diagnostic in context.diagnostics):
         _report_unmatched_rules(context, spec)
     sizes = _with_sizes(context, spec, options.sizes)
@@ -83,10 +79,10 @@ def analyse(
         constraints=context.constraints,
         inputs=simplified(root.inputs),
         outputs=simplified(root.outputs),
-        parameter_count=root.totals.parameters - links.saved_parameters,
-        weight_bytes=root.totals.weight_bytes - links.saved_bytes,
-        shared=links.shared,
-        aliases=links.aliases,
+        parameter_count=root.totals.parameters - sharing.saved_parameters,
+        weight_bytes=root.totals.weight_bytes - sharing.saved_bytes,
+        shared=sharing.shared,
+        aliases=sharing.aliases,
         check_inputs=options.check_inputs,
         sizes=sizes,
     )
@@ -95,32 +91,29 @@ def analyse(
             _warn_of_training_obstacles(context, plan)
         if root.totals.has_gaps:
             warn_of_missing_derivatives(context, plan)
-        if links.aliases and context.rules:
-            warn_of_passed_over_inits(context, plan)
+        if sharing.aliases and context.rules:
+            warn_of_ignored_inits(context, plan)
     return Analysis(tuple(sorted(context.diagnostics, key=lambda each: (each.file, each.line))), plan)
 
 
 def _build(context: AnalysisContext, spec: ModelSpec) -> Graph:
-    scope = Scope(context.limits, context.constraints)
-    model = context.model = Namespace(
-        spec, scope, libraries=[library_namespace(context, each) for each in spec.libraries]
-    )
+    model, blocks = model_namespace(context, spec), BlockAnalyser(context)
+    scope = model.globals
     declared = {param.name: param.origin for param in spec.params}
     given = {override.key: override for override in spec.overrides if override.key in declared}
     values = {name: override.value for name, override in given.items()}
     for problem in bind_params(spec.params, values, scope, partial(definitions.find, context, model)):
         origin = given[problem.param].origin if problem.param in given else declared[problem.param]
-        context.report(origin, problem.code, problem.message, about="the model", hint=problem.hint)
+        context.report_problem(origin, problem, "the model")
     for namespace in (model, *model.libraries):
-        _check_roles(context, namespace)
+        _check_roles(blocks, namespace)
     path_rules = _path_overrides(context, spec)
     inputs = dict(_inputs(context, spec, scope))
-    required = symbols_in(
-        size for each in inputs.values() if each.type and not each.type.optional for size in each.type.shape
-    )
+    shapes = [each.type.shape for each in inputs.values() if each.type and not each.type.optional]
+    required = symbols_in(size for shape in shapes for size in shape)
     context.constraints.optional = frozenset(context.constraints.domains) - required
     meet_input_contracts(context, spec, inputs, scope)
-    return replace(build_graph(context, model, scope, inputs, path_rules, ""), is_root=True)
+    return replace(blocks.build_graph(model, scope, inputs, path_rules, ""), is_root=True)
 
 
 def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
@@ -130,7 +123,7 @@ def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
         if override.key in names:
             continue
         if "." in override.key:
-            rules.append(Rule("override", override.key, override.origin, override.value, repr(override.value)))
+            rules.append(PathRule("override", override.key, override.origin, override.value, repr(override.value)))
         else:
             hint = suggest(override.key, names) or "to set a node's param, write node.param"
             message = f"the override {override.key} matches no param of the model"
@@ -139,11 +132,11 @@ def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
     return tuple(map(start, rules))
 
 
-def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, Wired]]:
+def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, TypedRef]]:
     example = "write, for example, inputs: {x: {shape: [B, 8]}}"
     if not spec.inputs:
         context.report(spec.origin, Code.MISSING_KEY, "the model has no inputs", hint=example)
-        yield "x", Wired(Ref("x"), None, "x", known=False)
+        yield "x", TypedRef(Ref("x"), None, "x", known=False)
     for each in spec.inputs:
         tensor = None
         try:
@@ -152,42 +145,40 @@ def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator
             tensor = contracts.most_general(each, each.name, scope, context.dtype)._replace(optional=each.optional)
             tensor = tensor.pinned_unless(each.dtype in (None, "floating"), context.dtype)
         except Problem as problem:
-            context.report(
-                each.origin, problem.code, problem.message, about=f"the input {each.name}", hint=problem.hint
-            )
+            context.report_problem(each.origin, problem, f"the input {each.name}")
         except AlreadyReported:
             pass
-        yield each.name, Wired(Ref(each.name), tensor, each.name, known=tensor is not None)
+        yield each.name, TypedRef(Ref(each.name), tensor, each.name, known=tensor is not None)
 
 
-def _check_roles(context: AnalysisContext, outer: Namespace) -> None:
+def _check_roles(blocks: BlockAnalyser, outer: Namespace) -> None:
     """Tries each of the request's blocks that has a role, whether or not the model uses it."""
     for namespace in outer.children.values():
         block = namespace.block
-        _check_roles(context, namespace)
+        _check_roles(blocks, namespace)
         if block.role is None:
             continue
         problems = list(roles.declaration_problems(block))
         if not problems:
-            role, trial, graph = ROLES[block.role], context.trial(), None
-            params, tensors = roles.sample_use(trial, role)
-            inputs = {name: Wired(Ref(name), tensor, name) for name, tensor in tensors.items()}
+            role, trial, graph = ROLES[block.role], blocks.trial(), None
+            params, tensors = roles.sample_use(trial.context, role)
+            inputs = {name: TypedRef(Ref(name), tensor, name) for name, tensor in tensors.items()}
             # The sample may not suit the block's own params, and then says nothing.
             with suppress(Problem, AlreadyReported):
-                graph = use_block(trial, namespace, params, inputs, (), block.name)
+                graph = trial.use_block(namespace, params, inputs, (), block.name)
             try:
                 if graph and graph.outputs and not graph.failed:
-                    roles.check_result(trial, role, params, tensors["x"], next(iter(graph.outputs.values())))
+                    roles.check_result(trial.context, role, params, tensors["x"], graph.outputs)
             except Problem as problem:
                 problems.append(problem)
         namespace.is_refused = bool(problems)
         for each in problems:
-            details = {"hint": each.hint, "expected": each.expected, "actual": each.actual}
-            context.report(block.origin, each.code, each.message, about=f"the block {block.name}", **details)
+            about = f"the block {block.name}"
+            blocks.context.report_problem(block.origin, each, about, expected=each.expected, actual=each.actual)
 
 
 def _report_unmatched_rules(context: AnalysisContext, spec: ModelSpec) -> None:
-    for rule in (rule for rule, matched in context.rules.items() if not matched and not rule.is_borrowed):
+    for rule in (rule for rule, is_used in context.rules.items() if not is_used and not rule.from_registry):
         if rule.kind == "override":
             hint = "a key is a node's path, then a param or `type`; a repeat's copies are id.0, id.1, ... or id.*"
             slot = rule.key.rpartition(".")[0]
@@ -213,8 +204,8 @@ def _warn_of_training_obstacles(context: AnalysisContext, plan: Plan) -> None:
         path, layer = join(parent, step.id), step.operation
         pending += [(path, inner) for inner in reversed(step.contents)]
         if isinstance(layer, Layer) and (reason := layer.component.training_obstacle(layer.inputs, plan.sizes)):
-            about, hint = f"node {path} ({layer.component.type_name()})", "use larger sizes, or only evaluate"
-            context.report(step.node.origin, Code.SUSPICIOUS_SHAPE, reason, about=about, node=path, hint=hint)
+            hint = "use larger sizes, or only evaluate"
+            context.report_at(step.node.origin, path, Code.SUSPICIOUS_SHAPE, reason, hint, layer.component.type_name())
 
 
 def _with_sizes(context: AnalysisContext, spec: ModelSpec, sizes: Mapping[str, int]) -> Constraints:

@@ -34,7 +34,7 @@ class Builtin(Component):
     @classmethod
     def configure(cls, params: Mapping[str, Any]) -> Component:
         try:
-            layer = cls.model_validate(params, context=cls)
+            layer: Self = cls.__pydantic_validator__.validate_python(params, context=cls)
         except ValidationError as error:
             problems = param_problems(error, cls.model_fields)
         else:
@@ -150,6 +150,7 @@ def by_fan_in(fan_in: int) -> Uniform:
 
 
 def dense_weights(inputs: int, outputs: int, *, bias: bool, prefix: str = "") -> Iterator[Weight]:
-    yield Weight(f"{prefix}weight", (outputs, inputs), by_fan_in(inputs))
+    initialiser = by_fan_in(inputs)
+    yield Weight(f"{prefix}weight", (outputs, inputs), initialiser)
     if bias:
-        yield Weight(f"{prefix}bias", (outputs,), by_fan_in(inputs))
+        yield Weight(f"{prefix}bias", (outputs,), initialiser)

@@ -14,7 +14,7 @@ class Constant:
     value: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Uniform:
     low: float
     high: float
@@ -47,9 +47,9 @@ ZEROS = Constant(0.0)
 ONES = Constant(1.0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Weight:
-    """An entry of a module's state dict."""
+    """An entry of a module's state dict. It and `Uniform` are never changed, but frozen classes are slow to make."""
 
     name: str
     """Its key within the module, such as `out_proj.bias`; empty where the node is itself the tensor."""

@@ -217,7 +217,7 @@ def blaming(node: ast.expr) -> Iterator[None]:
         yield
     except Problem as problem:
         problem.message += f", in {quote(node)}"
-        problem.param = ""
+        problem.param, problem.subexpression = "", quote(node)
         raise
 
 

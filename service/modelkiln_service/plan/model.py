@@ -51,36 +51,38 @@ class SizeOf(NamedTuple):
 
 
 Operand: TypeAlias = Ref | Copies | SizeOf
+Operands: TypeAlias = Mapping[str, Operand]
 Outputs: TypeAlias = Mapping[str, TensorType]
 
 
-@dataclass(frozen=True, slots=True)
-class Totals:
+class Totals(NamedTuple):
     """Sums over an operation and all within it, before anything is shared or tied."""
 
     nodes: int = 1
     parameters: int = 0
     weight_bytes: int = 0
     macs: Cost = 0
-    has_links: bool = False
-    """Whether anything within is shared or tied."""
-    depth: int = 0
-    """How deep blocks nest within."""
     has_gaps: bool = False
     """Whether anything within may break backward."""
     has_frozen: bool = False
     """Whether any parameter within is frozen."""
+    has_sharing: bool = False
+    """Whether anything within is shared or tied."""
+    depth: int = 0
+    """How deep blocks nest within."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Layer:
+    """One component, for one set of input types. It is never changed, but a frozen class is slow to make."""
+
     component: Component
     inputs: Mapping[str, TensorType]
     wanted: frozenset[str]
     outputs: Outputs
     weights: tuple[Weight, ...]
     totals: Totals
-    schemes: Mapping[str, Scheme] = field(default_factory=dict)
+    schemes: Mapping[str, Scheme]
     """The weights whose initialiser the spec chose, by name."""
 
 
@@ -142,7 +144,7 @@ class Step(NamedTuple):
     """Its part of a state-dict key, which has dots where the id nests."""
     operation: Operation | None
     """None, or a failed graph, only in the plan of an invalid spec."""
-    inputs: Mapping[str, Operand]
+    inputs: Operands
     """By port. A formula's ports are its `operands`."""
     node: Node
     ties: tuple[Tie, ...] = ()
@@ -256,22 +258,12 @@ def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:
 
 
 def total(steps: Sequence[Step]) -> Totals:
-    nodes, parameters, weight_bytes, depth = 1, 0, 0, 0
-    has_links = any(step.ties or step.node.share for step in steps)
-    has_gaps = has_frozen = False
-    macs: Counter[Cost] = Counter()
-    for operation, count in Counter([step.operation for step in steps]).items():
-        if operation is not None:
-            part = operation.totals
-            nodes += count * part.nodes
-            parameters += count * part.parameters
-            weight_bytes += count * part.weight_bytes
-            macs[part.macs] += count
-            has_links = has_links or part.has_links
-            has_gaps = has_gaps or part.has_gaps
-            has_frozen = has_frozen or part.has_frozen
-            depth = max(depth, part.depth)
-    return Totals(nodes, parameters, weight_bytes, add_up(macs), has_links, depth, has_gaps, has_frozen)
+    parts = [step.operation.totals for step in steps if step.operation]
+    # The first row is the graph or repeat itself.
+    nodes, parameters, weight_bytes, macs, gaps, frozen, sharing, depths = zip(Totals(), *parts, strict=True)
+    has_sharing = any(sharing) or any(step.ties or step.node.share for step in steps)
+    sums = sum(nodes), sum(parameters), sum(weight_bytes), add_up(Counter(macs))
+    return Totals(*sums, any(gaps), any(frozen), has_sharing, max(depths))
 
 
 def join(outer: str, inner: str) -> str:

@@ -35,11 +35,6 @@ class Symbolic:
     """A size that depends on symbols. Build one from `symbol` and arithmetic."""
 
     def __init__(self, terms: Terms) -> None:
-        if len(terms) > 1:
-            terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
-        if sum(len(atom.text) + 3 for monomial in terms for atom in monomial) > MAX_EXPRESSION_CHARS:
-            message = f"gives a size whose formula is longer than {MAX_EXPRESSION_CHARS} characters"
-            raise Problem(Code.LIMIT_EXCEEDED, message, hint="give some of the input's sizes as integers")
         self.terms = terms
         self._hash = hash(tuple(terms.items()))
 
@@ -68,7 +63,9 @@ class Symbolic:
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+            if other in (0, 1):
+                return self if other else 0
+            return Symbolic({m: c * other for m, c in self.terms.items()})  # Scaling keeps the normal form.
         total: dict[Monomial, int] = {}
         for left, left_coefficient in self.terms.items():
             for right, right_coefficient in other.terms.items():
@@ -114,7 +111,7 @@ def product(sizes: Iterable[Size]) -> Size:
         if isinstance(size, int):
             fixed *= size
         else:
-            varying = size * varying
+            varying = size if isinstance(varying, int) else size * varying
     return varying * fixed
 
 
@@ -186,7 +183,16 @@ def terms_of(size: Size) -> Terms:
 
 def from_terms(terms: Terms) -> Size:
     kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
-    return Symbolic(kept) if any(kept) else kept.get((), 0)
+    return _normalised(kept) if any(kept) else kept.get((), 0)
+
+
+def _normalised(terms: Terms) -> Symbolic:
+    if len(terms) > 1:
+        terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
+    if sum(len(atom.text) + 3 for monomial in terms for atom in monomial) > MAX_EXPRESSION_CHARS:
+        message = f"gives a size whose formula is longer than {MAX_EXPRESSION_CHARS} characters"
+        raise Problem(Code.LIMIT_EXCEEDED, message, hint="give some of the input's sizes as integers")
+    return Symbolic(terms)
 
 
 def divide_exactly(numerator: Size, denominator: Size) -> Size | None:
@@ -261,7 +267,7 @@ def _extremum(kind: Literal["min", "max"], left: Size, right: Size) -> Size:
 
 
 def _from_atom(atom: Atom) -> Symbolic:
-    return Symbolic({(atom,): 1})
+    return _normalised({(atom,): 1})
 
 
 def _atom_symbols(atom: Atom) -> frozenset[str]:

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import TooCostly
+from modelkiln_service.analysis.context import AnalysisContext, TooCostly
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.terms import Gap
 from modelkiln_service.plan.dataflow import propagate
@@ -45,10 +44,9 @@ def warn_of_missing_derivatives(context: AnalysisContext, plan: Plan) -> None:
     for value in sorted((each for each in reached if each.gaps), key=lambda each: each.path):
         node = value.step.node
         origin = node.origin if node.expr is None else node.origin.at("expr")
-        about = f"node {value.path} ({node.type or 'formula'})"
         for gap in value.gaps:
             message = f"cannot be trained through: {gap.reason}"
-            context.report(origin, Code.NO_DERIVATIVE, message, about=about, node=value.path, hint=gap.hint)
+            context.report_at(origin, value.path, Code.NO_DERIVATIVE, message, gap.hint, node.type or "formula")
 
 
 class _Tracer:

@@ -6,17 +6,14 @@ import ast
 import re
 from collections.abc import Sequence
 
-from modelkiln_service.analysis.checks.contracts import size_names
-from modelkiln_service.analysis.checks.function_hints import function_hint
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.graph.wirer import local_name_hint
-from modelkiln_service.analysis.graph.wiring import inputs_of
-from modelkiln_service.analysis.resolve.namespaces import Namespace
-from modelkiln_service.analysis.resolve.path_rules import Rule
+from modelkiln_service.analysis.checks.formula_hints import function_hint, local_name_hint, unspellable_in
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule
+from modelkiln_service.analysis.resolve.contracts import inputs_of, size_names
+from modelkiln_service.analysis.resolve.definitions import Namespace
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import parse_formula
+from modelkiln_service.shapes.checks import FLOATING
 from modelkiln_service.spec.model import Node, Value
 from modelkiln_service.spec.respelling import as_substitution, respelled, respelling_hint
 from modelkiln_service.spelling import likely_names
@@ -25,7 +22,7 @@ from modelkiln_service.spelling import likely_names
 def hint_for(
     problem: Problem,
     node: Node,
-    overrides: Sequence[Rule],
+    overrides: Sequence[PathRule],
     context: AnalysisContext,
     namespace: Namespace,
     scope: Scope,
@@ -36,7 +33,8 @@ def hint_for(
         return local_name_hint(name)
     if problem.code is Code.UNKNOWN_NAME:
         return _whereabouts(context, namespace, problem.actual) or problem.hint
-    if problem.code is Code.DTYPE_MISMATCH and re.search(r"has b?float.*, in `[^`&|~]* \^ [^`&|~]*`", problem.message):
+    has_xor = " ^ " in problem.subexpression and set("&|~").isdisjoint(problem.subexpression)
+    if problem.code is Code.DTYPE_MISMATCH and problem.actual in FLOATING and has_xor:
         return "^ is exclusive or: write ** for a power"
     written = {"type": node.type, "repeat": node.repeat, "when": node.when, **node.params}
     written |= {rule.target: rule.value for rule in overrides}
@@ -82,13 +80,12 @@ def _unspellable_name(context: AnalysisContext, namespace: Namespace, formula: s
     if not context.can_search(len(block.nodes)):
         return ""
     names = [*(each.name for each in inputs_of(block)), *(node.id for node in block.nodes if node.id)]
-    odd = sorted((name for name in names if not name.isidentifier() and not name.isdecimal()), key=len, reverse=True)
-    for name in odd:
-        is_blamed = problem.actual in re.findall(r"\w+", name) if problem.actual else f"reads {name}" in problem.message
-        if is_blamed and name in formula:
+    odd = {name for name in names if not name.isidentifier() and not name.isdecimal()}
+    for name in filter(odd.__contains__, unspellable_in(formula, names)):
+        if problem.actual in re.findall(r"\w+", name) if problem.actual else problem.ref.startswith(name):
             return name
     likely = likely_names(problem.actual, names) if odd and problem.actual else []
-    return likely[0] if likely and set(likely) <= set(odd) else ""
+    return likely[0] if likely and set(likely) <= odd else ""
 
 
 def _whereabouts(context: AnalysisContext, namespace: Namespace, name: str) -> str:

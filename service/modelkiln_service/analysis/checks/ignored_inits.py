@@ -9,7 +9,7 @@ from modelkiln_service.diagnostics import Code
 from modelkiln_service.plan.model import Layer, Plan, Step, join
 
 
-def warn_of_passed_over_inits(context: AnalysisContext, plan: Plan) -> None:
+def warn_of_ignored_inits(context: AnalysisContext, plan: Plan) -> None:
     keys = [key.split(".") for key in {*plan.aliases, *plan.aliases.values()}]
     prefixes = {".".join(parts[: end + 1]) for parts in keys for end in range(len(parts))}
     steps = list(_steps(plan.root.steps, "", "", prefixes))
@@ -23,7 +23,7 @@ def warn_of_passed_over_inits(context: AnalysisContext, plan: Plan) -> None:
     warned = {step.node.origin.at("init", name) for _, _, step in steps for name in _already_warned(step)}
     for alias, owner in plan.aliases.items():
         path, initialiser, rule = found[alias]
-        if rule and not rule.is_borrowed and rule.origin not in warned and initialiser != found[owner][1]:
+        if rule and not rule.from_registry and rule.origin not in warned and initialiser != found[owner][1]:
             warned.add(rule.origin)
             message = f"the init of {rule.key} passes over {alias}, which is {owner} and starts as that does"
             hint = f"give {owner} the init, or keep {alias} out of this one"

@@ -30,11 +30,11 @@ RESERVED = frozenset(
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_]{0,199}")
 
 
-def attribute_names(ids: Sequence[str]) -> list[str]:
-    """One for each id, all distinct, and none the container of another."""
+def renamed_attributes(ids: Sequence[str]) -> dict[str, str]:
+    """For each id that cannot be its own attribute, one that is distinct, and is not the container of another."""
     if RESERVED.isdisjoint(ids) and all(map(_PLAIN.fullmatch, ids)):
-        return list(ids)
-    names = [name if _is_plain(name) else ".".join(map(_mended, name.split("/"))) for name in ids]
+        return {}
+    names = [name if _is_plain(name) else ".".join(map(_sanitised, name.split("/"))) for name in ids]
     taken = {name for name, original in zip(names, ids, strict=True) if name == original}
     containers: set[str] = set()
     changed = [index for index, original in enumerate(ids) if names[index] != original]
@@ -50,14 +50,14 @@ def attribute_names(ids: Sequence[str]) -> list[str]:
         names[index] = name
         taken.add(name)
         containers |= outer
-    return names
+    return {ids[index]: names[index] for index in changed}
 
 
 def _is_plain(name: str) -> bool:
     return name not in RESERVED and _PLAIN.fullmatch(name) is not None
 
 
-def _mended(name: str) -> str:
+def _sanitised(name: str) -> str:
     if _is_plain(name):
         return name
     spelled = "".join(c if asciify(c) or not c.isalnum() else f"u{ord(c):04x}" for c in name[:200])

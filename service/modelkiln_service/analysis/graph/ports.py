@@ -4,41 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from modelkiln_service.analysis.context import TypedRef
 from modelkiln_service.analysis.graph.wiring import EVERY_COPY
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.plan.model import Expression, Graph, Layer, Ref, Step
-from modelkiln_service.shapes import TensorType
+
+Wires = Sequence[tuple[str | None, TypedRef]]
 
 
-class Wired(NamedTuple):
-    """A value on its way into a node."""
-
-    ref: Ref
-    type: TensorType | None
-    """None where the value is None, or is not known."""
-    producer: str
-    """The path of the node that made it, seen through the inputs of blocks."""
-    known: bool = True
-
-
-Wires = Sequence[tuple[str | None, Wired]]
-
-
-def bind_ports(ports: Sequence[Port], wires: Wires) -> dict[str, Wired]:
+def bind_ports(ports: Sequence[Port], wires: Wires) -> dict[str, TypedRef]:
     """The wires by port, in port order. An optional port that is given None counts as unwired."""
-    if len(ports) == 1 == len(wires) and wires[0][0] is None and not ports[0].variadic:
-        bound = {ports[0].name: wires[0][1]}
-    elif ports and ports[0].variadic:
+    if len(ports) == 1 == len(wires):
+        named, only = wires[0]
+        if named is None and only.type and not only.type.optional and not ports[0].variadic:
+            return {ports[0].name: only}
+    if ports and ports[0].variadic:
         ports = [Port(str(index)) for index in range(max(len(wires), 1))]
         bound = {port.name: wired for port, (_, wired) in zip(ports, wires, strict=False)}
     else:
         if usual := {other: port.name for port in ports for other in port.also}:
             wires = [(port and usual.get(port, port), wired) for port, wired in wires]
         bound = _by_name_then_position([port.name for port in ports], wires)
-    result: dict[str, Wired] = {}
+    result: dict[str, TypedRef] = {}
     for port in ports:
         wired = bound.get(port.name)
         is_absent = wired is None or (wired.known and wired.type is None)
@@ -54,8 +43,8 @@ def bind_ports(ports: Sequence[Port], wires: Wires) -> dict[str, Wired]:
     return result
 
 
-def _by_name_then_position(names: Sequence[str], wires: Wires) -> dict[str, Wired]:
-    bound: dict[str, Wired] = {}
+def _by_name_then_position(names: Sequence[str], wires: Wires) -> dict[str, TypedRef]:
+    bound: dict[str, TypedRef] = {}
     for port, wired in wires:
         if port is not None:
             if port not in names:
@@ -73,36 +62,42 @@ def _by_name_then_position(names: Sequence[str], wires: Wires) -> dict[str, Wire
 
 
 @dataclass(slots=True)
-class Results:
+class NodeOutputs:
     """What can be read from one node or input."""
 
     name: str
-    ports: Mapping[str, Wired]
+    ports: Mapping[str, TypedRef]
     """Empty if it failed."""
-    default: Wired | None
+    default: TypedRef | None
     """None where a ref must pick a port."""
-    copies: Sequence[Results] | None = None
+    copies: Sequence[NodeOutputs] | None = None
     answers_any_port: bool = False
     """True of a node that failed or was skipped."""
-    other_names: Mapping[str, Wired] = field(default_factory=dict)
+    other_names: Mapping[str, TypedRef] = field(default_factory=dict)
 
     @classmethod
-    def failed(cls, name: str, path: str) -> Results:
-        return cls(name, {}, Wired(Ref(name), None, path, known=False), answers_any_port=True)
+    def failed(cls, name: str, path: str) -> NodeOutputs:
+        return cls(name, {}, TypedRef(Ref(name), None, path, known=False), answers_any_port=True)
 
     @classmethod
-    def of(cls, step: Step, name: str, path: str, copy: int | None = None) -> Results:
+    def of(cls, step: Step, name: str, path: str, copy: int | None = None) -> NodeOutputs:
         operation = step.operation
         assert operation is not None
         outputs = operation.outputs
         if isinstance(operation, Layer):
-            has_default = operation.component.has_default_output or len(outputs) == 1
+            if len(outputs) == 1 and not step.node.outputs:
+                (port,) = outputs
+                only = TypedRef(Ref(name, port, copy), outputs[port], path)
+                return cls(name, {port: only}, only)
+            has_default = len(outputs) == 1 or operation.component.has_default_output
+        elif isinstance(operation, Graph) and operation.failed:
+            return cls.failed(name, path)
         else:
             has_default = not (isinstance(operation, Expression) and operation.has_pieces)
-        ports: dict[str, Wired] = {}
+        ports: dict[str, TypedRef] = {}
         for port in operation.ports if isinstance(operation, Graph) else outputs:
             producer = f"{path}.{port}" if ports or not has_default else path
-            ports[port] = Wired(Ref(name, port, copy), outputs.get(port), producer)
+            ports[port] = TypedRef(Ref(name, port, copy), outputs.get(port), producer)
         default = next(iter(ports.values())) if has_default else None
         results = cls(name, ports, default)
         if names := step.node.outputs:
@@ -114,10 +109,10 @@ class Results:
         return results
 
     @property
-    def by_name(self) -> dict[str, Wired]:
+    def by_name(self) -> dict[str, TypedRef]:
         return {**self.ports, **self.other_names}
 
-    def read(self, rest: str) -> Wired:
+    def read(self, rest: str) -> TypedRef:
         if not rest and self.default:
             return self.default
         if wired := self.other_names.get(rest) or self.ports.get(rest):
@@ -134,7 +129,7 @@ class Results:
         message = f"reads {self.name}.{rest}, and {self.name} has no such output"
         raise Problem(Code.UNKNOWN_PORT, message, suggest(rest, names), actual=rest)
 
-    def read_all(self, rest: str) -> list[Wired]:
+    def read_all(self, rest: str) -> list[TypedRef]:
         """Like `read`, and `[:]` or `[:].port` gives every copy of a repeat, and `[:]` every piece of a split."""
         if not rest.startswith(EVERY_COPY):
             return [self.read(rest)]

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.skipped_nodes import ports_if_it_ran
 from modelkiln_service.analysis.graph.wirer import wire
 from modelkiln_service.analysis.graph.wiring import Link, WiredNode
-from modelkiln_service.analysis.resolve import definitions
-from modelkiln_service.analysis.resolve.definitions import library_namespace
-from modelkiln_service.analysis.resolve.namespaces import Namespace
+from modelkiln_service.analysis.resolve.definitions import Namespace, model_namespace
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
@@ -32,28 +29,25 @@ class BlockWiring(NamedTuple):
 def resolved_wiring(spec: ModelSpec, registry: Registry, limits: Limits) -> Iterator[BlockWiring]:
     """Of a valid model, and of each block at its top level. An unused block may be broken, and is then left out."""
     context = AnalysisContext(registry, limits, DType.FLOAT32)
-    libraries = [library_namespace(context, each) for each in spec.libraries]
-    model = context.model = Namespace(spec, Scope(limits, context.constraints), libraries=libraries)
+    model = model_namespace(context, spec)
     for name, namespace in {"": model, **model.children}.items():
-        wiring = wire(context, namespace.block, name, partial(definitions.takes_no_input, context, namespace))
+        wiring = wire(context, namespace, name)
         if not wiring.broken:
-            nodes = {wired.id: _inputs(context, namespace, wired) for wired in wiring.written}
+            nodes = {wired.id: _inputs(context, namespace, wired) for wired in wiring.nodes.values()}
             yield BlockWiring(name, nodes, [link._replace(port=output.name) for output, link in wiring.outputs])
 
 
 def _inputs(context: AnalysisContext, namespace: Namespace, wired: WiredNode) -> list[Link]:
     if wired.formula:
-        # A formula that names no tensor hands on the node before it when it is skipped.
+        # A formula that names no tensor passes the node before it through when it is skipped.
         if wired.first_operand and wired.first_operand not in wired.formula.names:
             return [Link(wired.first_operand, port=unique_name("x", wired.formula.names))]
         return wired.links
     if len(wired.links) < 2:
         return wired.links
-    assert context.model
-    params = {param.name: param for param in (*context.model.block.params, *namespace.block.params)}
-    ports = ports_if_it_ran(
-        context, namespace, Scope(context.limits, context.constraints, declared=params), wired.node.type
-    )
+    params = {param.name: param for param in (*namespace.root.block.params, *namespace.block.params)}
+    scope = Scope(context.limits, context.constraints, declared=params)
+    ports = ports_if_it_ran(context, namespace, scope, wired.node.type)
     named = {link.port for link in wired.links}
     first_port = ports[0] if ports and ports[0] in named else None
     # Wires without a port keep their order, which says what they feed.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.graph.ports import Results, Wired, Wires
-from modelkiln_service.analysis.graph.wiring import WiredNode, inputs_of
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, TypedRef
+from modelkiln_service.analysis.graph.ports import NodeOutputs, Wires
+from modelkiln_service.analysis.graph.wiring import WiredNode
 from modelkiln_service.analysis.resolve import definitions
-from modelkiln_service.analysis.resolve.namespaces import Namespace
+from modelkiln_service.analysis.resolve.contracts import inputs_of
+from modelkiln_service.analysis.resolve.definitions import Namespace
 from modelkiln_service.analysis.resolve.params import type_name
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Problem
@@ -17,14 +17,14 @@ from modelkiln_service.plan.model import Ref
 from modelkiln_service.registry import ROLES
 
 
-def handed_on(
+def passed_through(
     node: WiredNode,
     path: str,
     wires: Wires,
     ports: Sequence[str],
-    previous: Results | None,
-    values: Mapping[str, Results],
-) -> Results:
+    previous: NodeOutputs | None,
+    values: Mapping[str, NodeOutputs],
+) -> NodeOutputs:
     """Its first input, and each other input under its port's name. In a chain, what the copy before gave."""
     named = {port: each for port, each in wires if port}
     unnamed = (each for port, each in wires if not port)
@@ -38,8 +38,8 @@ def handed_on(
     elif node.first_operand:
         first = values[node.first_operand].read(node.first_port)
     else:
-        first = Wired(Ref(node.id), None, path)
-    return Results(node.id, {}, first, answers_any_port=True, other_names=named)
+        first = TypedRef(Ref(node.id), None, path)
+    return NodeOutputs(node.id, {}, first, answers_any_port=True, other_names=named)
 
 
 def ports_if_it_ran(context: AnalysisContext, namespace: Namespace, scope: Scope, written: str | None) -> list[str]:

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelkiln_service import code
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.component import Call
 from modelkiln_service.catalog.initialisers import Weight
@@ -52,19 +51,18 @@ def resolve_ties(step: Step, targets: Mapping[str, str], steps: Sequence[Step]) 
             key, weight = own or _find_weight([step], join(prefix, name))
             if key == target_key and not is_repeat:
                 raise Problem(Code.INVALID_SHARING, f"ties {name} to itself")
-            if _outline(weight) != _outline(target_weight):
-                expected, actual = _outline(target_weight), _outline(weight)
+            if _describe(weight) != _describe(target_weight):
+                expected, actual = _describe(target_weight), _describe(weight)
                 message = f"ties {name}, a {actual}, to {target}, a {expected}"
-                is_transposed = weight.shape == target_weight.shape[::-1] != target_weight.shape
-                hint = (
-                    "for the transpose, tie a Parameter node to it, and multiply in a formula" if is_transposed else ""
-                )
+                hint = ""
+                if weight.shape == target_weight.shape[::-1] != target_weight.shape:
+                    hint = "for the transpose, tie a Parameter node to it, and multiply in a formula"
                 raise Problem(Code.INVALID_SHARING, message, hint, expected=expected, actual=actual)
             ties.append(Tie(key, target_key, weight))
     return tuple(ties)
 
 
-def _outline(weight: Weight) -> str:
+def _describe(weight: Weight) -> str:
     return f"{weight.dtype or ''}{format_shape(weight.shape)} {'parameter' if weight.trainable else 'buffer'}"
 
 
@@ -117,7 +115,7 @@ def _weights(step: Step, key: str = "") -> Iterator[tuple[str, str, Weight]]:
 
 
 @dataclass
-class Links:
+class Sharing:
     """All the sharing in a model, by key."""
 
     shared: dict[str, str] = field(default_factory=dict)
@@ -126,16 +124,16 @@ class Links:
     saved_bytes: int = 0
 
 
-def link(context: AnalysisContext, root: Graph) -> Links:
-    linker = _Linker(context)
-    linker.visit(root.steps, "", "")
-    return linker.finish()
+def resolve_sharing(context: AnalysisContext, root: Graph) -> Sharing:
+    resolver = _SharingResolver(context)
+    resolver.visit(root.steps, "", "")
+    return resolver.finish()
 
 
-class _Linker:
+class _SharingResolver:
     def __init__(self, context: AnalysisContext) -> None:
         self.context = context
-        self.links = Links()
+        self.sharing = Sharing()
         self.owners: dict[tuple[str, str], tuple[str, str, Step]] = {}
         self.ties: list[tuple[Tie, str, Node]] = []
         """Each with the path of its node."""
@@ -152,7 +150,7 @@ class _Linker:
             is_repeat = isinstance(step.operation, Repeat)
             if step.node.share and not is_repeat and self._share(step, step.node.share, path, key, block_key):
                 continue
-            if step.operation.totals.has_links:
+            if step.operation.totals.has_sharing:
                 self.visit(step.contents, join(path, step.id), join(key, step.attribute), key if is_repeat else None)
 
     def _share(self, step: Step, name: str, path: str, key: str, block_key: str) -> bool:
@@ -170,10 +168,9 @@ class _Linker:
             path = join(path, step.id)
             message = f"shares {name} with {owner_path}, and they differ in type or params"
             hint = "sizes that follow from the input must be equal too"
-            origin = step.node.origin.at("share")
-            self.context.report(origin, Code.INVALID_SHARING, message, about=f"node {path}", node=path, hint=hint)
+            self.context.report_at(step.node.origin.at("share"), path, Code.INVALID_SHARING, message, hint)
             return True
-        self.links.shared |= pairs
+        self.sharing.shared |= pairs
         starts_alike = True
         for (_, alias, weight), (_, target, kept) in zip(_weights(step, key), _weights(owner, owner_key), strict=True):
             self._join(join(alias, weight.name), join(target, weight.name), weight)
@@ -182,7 +179,7 @@ class _Linker:
             path, origin = join(path, step.id), step.node.origin.at("init")
             message = f"has an init, and shares {name} with {owner_path}, whose first values it takes"
             hint = f"give {owner_path} the init"
-            self.context.report(origin, Code.SUSPICIOUS_PARAM, message, about=f"node {path}", node=path, hint=hint)
+            self.context.report_at(origin, path, Code.SUSPICIOUS_PARAM, message, hint)
         return True
 
     def _differ_only_in_code(self, step: Step, other: Step) -> bool:
@@ -218,20 +215,20 @@ class _Linker:
 
     def _owner(self, key: str) -> str:
         passed = []
-        while key in self.links.aliases:
+        while key in self.sharing.aliases:
             passed.append(key)
-            key = self.links.aliases[key]
-        self.links.aliases.update(dict.fromkeys(passed, key))
+            key = self.sharing.aliases[key]
+        self.sharing.aliases.update(dict.fromkeys(passed, key))
         return key
 
     def _join(self, alias: str, target: str, weight: Weight) -> None:
         alias, target = self._owner(alias), self._owner(target)
         if alias != target:
-            self.links.aliases[alias] = target
-            self.links.saved_parameters += math.prod(weight.shape) * weight.trainable
-            self.links.saved_bytes += math.prod(weight.shape) * (weight.dtype or self.context.dtype).size_bytes
+            self.sharing.aliases[alias] = target
+            self.sharing.saved_parameters += math.prod(weight.shape) * weight.trainable
+            self.sharing.saved_bytes += math.prod(weight.shape) * (weight.dtype or self.context.dtype).size_bytes
 
-    def _report_circles(self) -> None:
+    def _report_cycles(self) -> None:
         """Ties that lead back to where they started leave no key to own the tensor."""
         unvisited = {tie.alias: (tie.target, path, node) for tie, path, node in self.ties if tie.alias != tie.target}
         for start in list(unvisited):
@@ -244,13 +241,12 @@ class _Linker:
                 circle = [*list(trail)[list(trail).index(key) :][:12], key]
                 message = f"is on a circle of ties: {' -> '.join(circle)}"
                 hint = "remove one of them: the target of a tie owns the tensor"
-                origin = node.origin.at("tie")
-                self.context.report(origin, Code.INVALID_SHARING, message, about=f"node {path}", node=path, hint=hint)
+                self.context.report_at(node.origin.at("tie"), path, Code.INVALID_SHARING, message, hint)
 
-    def finish(self) -> Links:
+    def finish(self) -> Sharing:
         # Ties come last, so that no owner is left inside a module that another replaces.
         for tie, _, _ in self.ties:
             self._join(*tie)
-        self._report_circles()
-        self.links.aliases = {key: self._owner(key) for key in list(self.links.aliases)}
-        return self.links
+        self._report_cycles()
+        self.sharing.aliases = {key: self._owner(key) for key in list(self.sharing.aliases)}
+        return self.sharing

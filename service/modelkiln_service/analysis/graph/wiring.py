@@ -1,6 +1,6 @@
-"""A block's graph as written, before any param has a value: ids, edges, running order and dead nodes.
+"""Wiring: a block's graph before any param has a value, with its ids, edges and running order.
 
-This is worked out once for a block, however often and with whatever params it is used.
+It is built once for a block, however often and with whatever params the block is used.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.formulas import ParsedFormula
-from modelkiln_service.spec.model import Block, Input, Node, Output
+from modelkiln_service.spec.model import Input, Node, Output
 
 EVERY_COPY = "[:]"
 DEFAULT_OUTPUT = "output"
-_DEFAULT_INPUTS = (Input(name="x"),)
 
 
 class Link(NamedTuple):
@@ -29,31 +29,27 @@ class Link(NamedTuple):
 @dataclass(slots=True)
 class WiredNode:
     id: str
+    attribute: str
     node: Node
     links: list[Link]
     needs: list[str]
     """The nodes and inputs that it reads."""
-    attribute: str = ""
     formula: ParsedFormula | None = None
     first_operand: str = ""
-    """What a formula with no wires hands on when it is skipped, and chains when it is repeated."""
+    """What a formula with no wires passes through when it is skipped, and chains when it is repeated."""
     first_port: str = ""
     wanted: frozenset[str] = frozenset()
-    is_plain: bool = False
-    """Whether it has a type, params and inputs, and nothing more."""
+    builtin: type[Builtin] | None = None
+    """The catalog layer that it names, if it has no `repeat`, `when`, `init`, `expect`, `outputs` or `share`."""
     broken: bool = False
 
 
 @dataclass
 class Wiring:
     inputs: Sequence[Input]
-    nodes: list[WiredNode] = field(default_factory=list)
-    """In running order."""
-    written: list[WiredNode] = field(default_factory=list)
-    """The same, in written order."""
+    nodes: dict[str, WiredNode] = field(default_factory=dict)
+    """By id, in written order."""
+    order: list[WiredNode] = field(default_factory=list)
+    """The same, in running order."""
     outputs: list[tuple[Output, Link]] = field(default_factory=list)
     broken: bool = False
-
-
-def inputs_of(block: Block) -> Sequence[Input]:
-    return block.inputs or _DEFAULT_INPUTS

@@ -1,45 +1,99 @@
-"""What a type's name means: a block in reach, then a library's block, then whatever the registry has."""
+"""Resolves a type name: to a block in scope, then a library's block, then a component of the registry."""
 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator
-from typing import NoReturn
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, NoReturn
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.resolve.namespaces import Definition, Namespace
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
 from modelkiln_service.analysis.resolve.params import bind_params
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog import LAYERS
+from modelkiln_service.catalog.component import Component
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.functions import FUNCTIONS
-from modelkiln_service.spec.model import Block
+from modelkiln_service.spec.model import Block, ModelSpec
 from modelkiln_service.spec.respelling import WORDS
 from modelkiln_service.spelling import same_names
 
 
-def library_namespace(context: AnalysisContext, library: Block, *, is_borrowed: bool = False) -> Namespace:
-    if id(library) not in context.libraries:
+@dataclass(eq=False)
+class Namespace:
+    """A block, with the blocks that it defines and the type names that have been resolved within it."""
+
+    block: Block
+    globals: Scope
+    """The params of the model or library that it is in."""
+    model: Namespace | None = None
+    """The model's namespace. It is None in that one, so that no reference cycle keeps a large spec alive."""
+    parent: Namespace | None = None
+    libraries: Sequence[Namespace] = ()
+    from_registry: bool = False
+    """Whether it is the server's, rather than the request's."""
+    is_refused: bool = False
+    """Whether it breaks its role's contract, which has been reported."""
+    min_nodes: int | None = None
+    definitions: dict[tuple[str, str | None], Definition] = field(default_factory=dict)
+    loaded: dict[int, Namespace] = field(default_factory=dict)
+    """In the model's namespace, each library that has been used, by `id`."""
+
+    @property
+    def root(self) -> Namespace:
+        return self.model or self
+
+    @cached_property
+    def children(self) -> dict[str, Namespace]:
+        blocks = self.block.blocks
+        return {b.name: Namespace(b, self.globals, self.root, self, from_registry=self.from_registry) for b in blocks}
+
+    def visible(self) -> Iterator[Namespace]:
+        yield self
+        yield from self.libraries
+        if self.parent:
+            yield from self.parent.visible()
+
+
+class Definition(NamedTuple):
+    name: str
+    role: str | None
+    target: type[Component] | Namespace
+
+    @property
+    def param_names(self) -> Iterable[str]:
+        if isinstance(self.target, Namespace):
+            return [param.name for param in self.target.block.params]
+        return self.target.param_names()
+
+
+def model_namespace(context: AnalysisContext, spec: ModelSpec) -> Namespace:
+    model = Namespace(spec, Scope(context.limits, context.constraints))
+    model.libraries = [_library(context, model, each) for each in spec.libraries]
+    return model
+
+
+def _library(context: AnalysisContext, model: Namespace, block: Block, *, from_registry: bool = False) -> Namespace:
+    if id(block) not in model.loaded:
         scope = Scope(context.limits, context.constraints)
-        for problem in bind_params(library.params, {}, scope, lambda name, role: None):
-            context.report(
-                library.origin.at("params", problem.param), problem.code, problem.message, about="the library"
-            )
-        context.libraries[id(library)] = Namespace(library, scope, is_borrowed=is_borrowed)
-    return context.libraries[id(library)]
+        for problem in bind_params(block.params, {}, scope, lambda name, role: None):
+            context.report(block.origin.at("params", problem.param), problem.code, problem.message, about="the library")
+        model.loaded[id(block)] = Namespace(block, scope, model, from_registry=from_registry)
+    return model.loaded[id(block)]
 
 
 def find(context: AnalysisContext, namespace: Namespace, name: str, role: str | None = None) -> Definition:
     """With a role, the name is a slot's value. The answer's name differs from `name` if its letter case was wrong."""
-    if (name, role) not in namespace._meanings:
+    if (name, role) not in namespace.definitions:
         try:
             definition = _lookup_in_any_case(context, namespace, name, role) or _unknown(context, namespace, name, role)
         except Problem:
             # Several roles may have a name, such as `identity`, that outside a slot means the torch layer.
-            if role or not (twins := _torch_twins(context, name)):
+            if role or not (namesakes := _torch_namesakes(name)):
                 raise
-            definition = twins[0]
+            definition = namesakes[0]
         if role and definition.role != role:
             has = f"the role {definition.role}" if definition.role else "no role"
             hint = suggest(name, _names(context, namespace, role))
@@ -47,73 +101,60 @@ def find(context: AnalysisContext, namespace: Namespace, name: str, role: str | 
                 hint = f"declare `role: {role}` on it"
             message = f"fills a slot of the role {role} with {name}, which has {has}"
             raise Problem(Code.ROLE_MISMATCH, message, hint, expected=role, actual=definition.role or "")
-        namespace._meanings[name, role] = definition
-    definition = namespace._meanings[name, role]
+        namespace.definitions[name, role] = definition
+    definition = namespace.definitions[name, role]
     if isinstance(definition.target, Namespace) and definition.target.is_refused:
         raise AlreadyReported
     return definition
 
 
-def built_in(context: AnalysisContext, name: str) -> Definition:
-    """A catalog layer, whatever blocks the spec has by that name."""
-    entry = context.registry.find(name)
-    assert entry is not None and not isinstance(entry.definition, Block)
-    return Definition(name, None, entry.definition)
-
-
-def best_fit(context: AnalysisContext, definition: Definition, params: Collection[str]) -> Definition:
+def best_fit(definition: Definition, params: Collection[str]) -> Definition:
     """`linear` is a role's layer, but with `out_features` it can only be a slip for `Linear`."""
     if set(params) <= set(definition.param_names):
         return definition
-    twins = _torch_twins(context, definition.name)
-    return next((twin for twin in twins if set(params) <= set(twin.param_names)), definition)
+    namesakes = _torch_namesakes(definition.name)
+    return next((namesake for namesake in namesakes if set(params) <= set(namesake.param_names)), definition)
 
 
-def _torch_twins(context: AnalysisContext, name: str) -> list[Definition]:
-    return [built_in(context, twin) for twin in LAYERS if twin.casefold() == name.casefold()]
+def _torch_namesakes(name: str) -> list[Definition]:
+    return [Definition(each, None, LAYERS[each]) for each in LAYERS if each.casefold() == name.casefold()]
 
 
-def least_nodes(context: AnalysisContext, namespace: Namespace, depth: int = 0) -> int:
+def min_nodes(context: AnalysisContext, namespace: Namespace, depth: int = 0) -> int:
     """A number of nodes that a block has whatever its params, counted without expanding anything."""
-    if namespace.least_nodes is None:
-        namespace.least_nodes = total = 0  # A block that contains itself is for `max_nesting` to refuse.
-        blocks = ChainMap(*(outer.children for outer in _in_reach(context, namespace, None)))
+    if namespace.min_nodes is None:
+        namespace.min_nodes = total = 0  # A block that contains itself is for `max_nesting` to refuse.
+        blocks = ChainMap(*(outer.children for outer in _visible(namespace, None)))
         for node in namespace.block.nodes if depth < context.limits.max_nesting else ():
             count = 1 if node.repeat is None else node.repeat
             if node.type and node.type in blocks and node.when is True and type(count) is int:
-                total += count * (1 + least_nodes(context, blocks[node.type], depth + 1))
-        namespace.least_nodes = total
-    return namespace.least_nodes
+                total += count * (1 + min_nodes(context, blocks[node.type], depth + 1))
+        namespace.min_nodes = total
+    return namespace.min_nodes
 
 
-def takes_no_input(context: AnalysisContext, namespace: Namespace, name: str) -> bool:
-    """False of a `$` type, which is not known until the block is used."""
-    if name.startswith("$"):
-        return False
-    try:
-        definition = namespace._meanings.get((name, None)) or _lookup_in_any_case(context, namespace, name, None)
-    except Problem:
-        return False
-    if definition is None:
-        return False
-    namespace._meanings[name, None] = definition
-    return not isinstance(definition.target, Namespace) and not definition.target.input_ports
+def find_quietly(context: AnalysisContext, namespace: Namespace, name: str) -> Definition | None:
+    """None for a mistake, and for a `$` type, which is not known until the block is used."""
+    if (name, None) not in namespace.definitions and not name.startswith("$"):
+        with suppress(Problem):
+            if definition := _lookup_in_any_case(context, namespace, name, None):
+                namespace.definitions[name, None] = definition
+    return namespace.definitions.get((name, None))
 
 
-def _in_reach(context: AnalysisContext, namespace: Namespace, role: str | None) -> Iterator[Namespace]:
-    assert context.model
+def _visible(namespace: Namespace, role: str | None) -> Iterator[Namespace]:
     # A slot's value may come from the model, and name one of its blocks, even where the slot is a library's.
     if role:
-        yield from context.model.reach()
-    yield from namespace.reach()
-    if not namespace.is_borrowed:
-        yield from context.model.libraries
+        yield from namespace.root.visible()
+    yield from namespace.visible()
+    if not namespace.from_registry:
+        yield from namespace.root.libraries
 
 
 def _lookup(context: AnalysisContext, namespace: Namespace, name: str, role: str | None) -> Definition | None:
     wrong_role = None
     prefix, _, bare = name.rpartition("/")
-    for outer in _in_reach(context, namespace, role):
+    for outer in _visible(namespace, role):
         child = outer.children.get(name)
         if child is None and bare in outer.children and outer.children[bare].block.role == prefix:
             child = outer.children[bare]
@@ -130,7 +171,7 @@ def _lookup(context: AnalysisContext, namespace: Namespace, name: str, role: str
         raise Problem(
             Code.UNKNOWN_TYPE, f"names {name}, which is a preset", "a preset is a whole model: compile it by name"
         )
-    library = library_namespace(context, entry.library, is_borrowed=True)
+    library = _library(context, namespace.root, entry.library, from_registry=True)
     return Definition(name, entry.role or None, library.children[entry.definition.name])
 
 
@@ -164,5 +205,5 @@ def _unknown(context: AnalysisContext, namespace: Namespace, name: str, role: st
 
 
 def _names(context: AnalysisContext, namespace: Namespace, role: str | None) -> list[str]:
-    blocks = (child.block for outer in _in_reach(context, namespace, role) for child in outer.children.values())
+    blocks = (child.block for outer in _visible(namespace, role) for child in outer.children.values())
     return list(dict.fromkeys([*(b.name for b in blocks if role in (None, b.role)), *context.registry.names(role)]))

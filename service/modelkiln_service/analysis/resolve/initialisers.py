@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule
 from modelkiln_service.analysis.resolve.params import read_choice
-from modelkiln_service.analysis.resolve.path_rules import PathRules, Rule, start
+from modelkiln_service.analysis.resolve.path_rules import PathRules, start
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.schemes import CHOICES, KINDS, Scheme
 from modelkiln_service.diagnostics import Code, Origin, Problem, suggest
@@ -23,12 +22,13 @@ def start_inits(context: AnalysisContext, inits: Mapping[str, Value], origin: Or
         try:
             scheme = read_scheme(scope.resolve_fixed(written, "init"))
         except Problem as problem:
-            about = f"the init of {key or 'this node'}"
-            context.report(origin.at(key), problem.code, problem.message, about=about, hint=problem.hint)
+            context.report_problem(origin.at(key), problem, f"the init of {key or 'this node'}")
         except AlreadyReported:
             pass
         else:
-            rule = Rule("init", key, origin.at(key), scheme, repr(scheme), is_borrowed=context.borrowed_at is not None)
+            rule = PathRule(
+                "init", key, origin.at(key), scheme, repr(scheme), from_registry=context.call_site is not None
+            )
             context.rules.setdefault(rule, False)
             path_rules.append(start(rule))
     return tuple(path_rules)
@@ -40,9 +40,8 @@ def read_scheme(value: Value) -> Scheme:
     try:
         written, given = read_choice(value, "init")
     except Problem:
-        raise _invalid(
-            f"{value!r:.80}, which is not an initialiser", "write a name, or {name: normal, std: 0.02}"
-        ) from None
+        hint = "write a name, or {name: normal, std: 0.02}"
+        raise _invalid(f"{value!r:.80}, which is not an initialiser", hint) from None
     name = _OTHER_NAMES.get(written.removesuffix("_"), written.removesuffix("_"))
     if name not in KINDS:
         raise _invalid(f"the unknown initialiser {written:.80}", suggest(written, KINDS))

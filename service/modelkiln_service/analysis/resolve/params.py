@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelkiln_service.analysis.checks.contracts import size_names
-from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.context import AlreadyReported
+from modelkiln_service.analysis.resolve.contracts import size_names
 from modelkiln_service.analysis.resolve.scope import FAILED, Scope
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas import names_within
@@ -79,7 +79,7 @@ def bind_params(
             scope.params[param.name] = FAILED
 
 
-def waiting_for_sizes(block: Block, given: Mapping[str, Value], limits: Limits) -> list[Param]:
+def size_dependent(block: Block, given: Mapping[str, Value], limits: Limits) -> list[Param]:
     """The params whose defaults use a size of the block's inputs, and so are bound after these."""
     late = {size for each in block.inputs for size in size_names(each)} - {param.name for param in block.params}
     waiting = []

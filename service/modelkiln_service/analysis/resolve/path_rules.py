@@ -11,56 +11,29 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from modelkiln_service.diagnostics import Origin
-from modelkiln_service.spec.model import Value
+from modelkiln_service.analysis.context import PathRule
 
 _ANY_PARTS = "**"
 _SEPARATORS = re.compile(r"[./]")
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
-    kind: Literal["override", "init"]
-    key: str
-    origin: Origin
-    value: Value = field(compare=False)
-    """For an init, its Scheme."""
-    value_text: str = ""
-    """Stands in for `value`, which cannot be hashed."""
-    is_borrowed: bool = False
-
-    @property
-    def is_pattern(self) -> bool:
-        return any(mark in self.key for mark in "*?@")
-
-    @property
-    def target(self) -> str:
-        """What an override sets: a param, `type`, `repeat` or `when`."""
-        return self.key.rpartition(".")[2]
-
-    @property
-    def sets_param(self) -> bool:
-        return self.target not in ("type", "repeat", "when") or self.key.endswith(f".params.{self.target}")
-
-
-class PathRule(NamedTuple):
+class PartialMatch(NamedTuple):
     rest: tuple[str, ...]
-    rule: Rule
+    rule: PathRule
 
 
-PathRules: TypeAlias = tuple[PathRule, ...]
+PathRules: TypeAlias = tuple[PartialMatch, ...]
 
 
-def start(rule: Rule) -> PathRule:
+def start(rule: PathRule) -> PartialMatch:
     path = rule.key if rule.kind == "init" else rule.key.rpartition(".")[0].removesuffix(".params")
     parts: list[str] = []
     for part in _SEPARATORS.split(path) if path else ():
         parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
-    return PathRule(tuple(parts), rule)
+    return PartialMatch(tuple(parts), rule)
 
 
 def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
@@ -71,13 +44,15 @@ def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
     for part, part_type in (*((part, "") for part in outer), (last, type_name)):
         path_rules = tuple(
             dict.fromkeys(
-                PathRule(r, path_rule.rule) for path_rule in path_rules for r in _after(path_rule.rest, part, part_type)
+                PartialMatch(r, path_rule.rule)
+                for path_rule in path_rules
+                for r in _after(path_rule.rest, part, part_type)
             )
         )
     return path_rules
 
 
-def arrived(path_rules: Iterable[PathRule], kind: str) -> list[Rule]:
+def matched(path_rules: Iterable[PartialMatch], kind: str) -> list[PathRule]:
     """The rules whose pattern ends here, in order."""
     ended = (
         path_rule.rule

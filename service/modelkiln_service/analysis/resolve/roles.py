@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from modelkiln_service.analysis.context import AnalysisContext
-from modelkiln_service.analysis.errors import AlreadyReported
-from modelkiln_service.analysis.graph.ports import Wired
-from modelkiln_service.analysis.graph.wiring import inputs_of
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, TypedRef
+from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.catalog.component import InferContext
 from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.plan.model import Outputs
 from modelkiln_service.registry import ROLES, Role
 from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
 from modelkiln_service.spec.model import Block, Value
@@ -58,7 +57,7 @@ def sample_use(context: AnalysisContext, role: Role) -> tuple[dict[str, Value], 
 
 
 def contract_params(
-    context: AnalysisContext, role: Role, params: Mapping[str, Value], chosen: Mapping[str, Value], x: Wired | None
+    context: AnalysisContext, role: Role, params: Params, chosen: Params, x: TypedRef | None
 ) -> dict[str, Value]:
     """The node's params, then those of the slot's value, with the input's width checked or filled in."""
     for name in (role.input_width, role.output_width):
@@ -71,16 +70,12 @@ def contract_params(
             raise AlreadyReported
         given = merged.get(role.input_width)
         if x.type and x.type.shape and (given is None or type(given) is int):
-            infer_context = InferContext(
-                constraints=context.constraints, dtype=context.dtype, inputs={}, producers={"x": x.producer}
-            )
-            merged[role.input_width] = infer_context.size_param(
-                role.input_width, given, x.type.shape[-1], "features", "x"
-            )
+            checker = InferContext(constraints=context.constraints, dtype=context.dtype, producers={"x": x.producer})
+            merged[role.input_width] = checker.size_param(role.input_width, given, x.type.shape[-1], "features", "x")
     return merged
 
 
-def fit_block(role: Role, block: Block, params: Mapping[str, Value], inputs: Mapping[str, Wired]) -> dict[str, Value]:
+def fit_block(role: Role, block: Block, params: Params, inputs: Inputs) -> dict[str, Value]:
     """The params, with those that a slot's node may leave out and the block has no default for."""
     declared = {each.name for each in inputs_of(block)}
     for port in (port.name for port in role.inputs if port.name in inputs and port.name not in declared):
@@ -91,18 +86,15 @@ def fit_block(role: Role, block: Block, params: Mapping[str, Value], inputs: Map
     return {**params, **{name: usual[name] for name in required if params.get(name) is None and name in usual}}
 
 
-def check_result(
-    context: AnalysisContext, role: Role, params: Mapping[str, Value], x: TensorType, result: TensorType
-) -> None:
+def check_result(context: AnalysisContext, role: Role, params: Params, x: TensorType, outputs: Outputs) -> None:
+    result = next(iter(outputs.values()))
     if x.dtype.is_floating and not result.dtype.is_floating:
         message = f"turns {x.dtype} into {result.dtype}, and its role, {role.name}, demands a floating-point result"
         raise Problem(Code.ROLE_MISMATCH, message, "end with type_as(..., x)", expected=x.dtype, actual=result.dtype)
     expected: Shape = x.shape
     if role.output_width:
         width = params.get(role.output_width)
-        expected = (
-            (*x.shape[:-1], int(width)) if isinstance(width, int | float) else (*x.shape[:-1], *result.shape[-1:])
-        )
+        expected = x.shape[:-1] + ((int(width),) if isinstance(width, int | float) else result.shape[-1:])
     if len(expected) != result.rank or not all(map(context.constraints.equal, expected, result.shape)):
         wanted, actual = format_shape(expected), format_shape(result.shape)
         message = f"turns {format_shape(x.shape)} into {actual}, and its role, {role.name}, demands {wanted}"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.context import AlreadyReported
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas import UNDEFINED, names_within, resolve_value
 from modelkiln_service.limits import Limits

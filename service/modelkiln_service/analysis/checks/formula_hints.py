@@ -1,6 +1,10 @@
-"""Hints for a function that formulas lack."""
+"""Hints for a formula that calls an unknown function, or names a node whose id is no identifier."""
+
+import json
+from collections.abc import Iterable
 
 from modelkiln_service.catalog import LAYERS
+from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import either, suggest
 from modelkiln_service.formulas.evaluator import NUMBER_FUNCTIONS
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
@@ -27,3 +31,15 @@ def qualified_call_hint(called: str) -> str:
     if called in FUNCTIONS or called in ALIASES or called in NUMBER_FUNCTIONS:
         return ""
     return function_hint(called) or suggest(called, FUNCTIONS) or f"formulas have no function {called}"
+
+
+def local_name_hint(name: str) -> str:
+    """For a formula that needs a node or input whose name is no identifier."""
+    local = asciify(name)
+    local = local if local.isidentifier() else f"node_{local}"
+    return f"a formula cannot spell {name}: add `inputs: {{{local}: {json.dumps(name)}}}`, and write {local}"
+
+
+def unspellable_in(text: str, names: Iterable[str]) -> list[str]:
+    """The names in a formula's text, such as `stem/fc` or `1st`, that are not identifiers. The longest is first."""
+    return sorted((name for name in names if not name.isidentifier() and name in text), key=len, reverse=True)

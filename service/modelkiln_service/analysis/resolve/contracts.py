@@ -6,7 +6,7 @@ import keyword
 import unicodedata
 from collections.abc import Sequence
 
-from modelkiln_service.analysis.errors import AlreadyReported
+from modelkiln_service.analysis.context import AlreadyReported
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Problem, suggest
@@ -14,13 +14,14 @@ from modelkiln_service.plan.model import Ref, SizeOf
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES, Category
-from modelkiln_service.spec.model import UNREADABLE_SIZE, Contract
+from modelkiln_service.spec.model import UNREADABLE_SIZE, Block, Contract, Input
 from modelkiln_service.spec.respelling import respelled
 
 ANY_SIZE = "_"
 ANY_AXES = "..."
 
 _CLASSES = {"floating": Category.FLOATING, "integer": Category.INTEGER}
+_DEFAULT_INPUTS = (Input(name="x"),)
 
 Dim = Size | str
 
@@ -56,7 +57,7 @@ def check(contract: Contract, tensor: TensorType, ref: Ref, scope: Scope) -> str
     return None
 
 
-def give_up(contract: Contract, scope: Scope) -> None:
+def mark_unbound(contract: Contract, scope: Scope) -> None:
     """Notes that the size names in a contract will never be bound, so that their uses are not blamed."""
     scope.unknown_sizes.update(size_names(contract))
 
@@ -162,3 +163,7 @@ def _dtype(contract: Contract, scope: Scope) -> DType | Category | None:
 
 def _malformed(reason: str, hint: str = "") -> Problem:
     return Problem(Code.INVALID_VALUE, f"has a shape in which {reason}", hint)
+
+
+def inputs_of(block: Block) -> Sequence[Input]:
+    return block.inputs or _DEFAULT_INPUTS

@@ -45,7 +45,7 @@ def check_share(context: AnalysisContext, node: Node, path: str) -> None:
     if spelling and not (origin := node.origin.at("share")).is_quoted:
         message = f"has share {node.share}, which is read as a name: all nodes that have it are one module"
         hint = "name what they share" if spelling == "true" else "write null to share nothing, or leave it out"
-        context.report(origin, Code.SUSPICIOUS_VALUE, message, about=f"node {path}", node=path, hint=hint)
+        context.report_at(origin, path, Code.SUSPICIOUS_VALUE, message, hint)
 
 
 def _takes_any_text(param: Param) -> bool:
@@ -71,15 +71,13 @@ def _check(
         return
     declare = ", or declare the param as str" if block else ""
     hint = f"write {respelled(text)}; if text is meant, quote it in YAML{declare}"
-    context.report(
-        origin, Code.SUSPICIOUS_VALUE, f"has {text}, which is read as text", about=about, node=path, hint=hint
-    )
+    message = f"has {text}, which is read as text"
+    context.report(origin, Code.SUSPICIOUS_VALUE, message, about=about, node=path, hint=hint)
 
 
 def _tested_names(context: AnalysisContext, block: Block) -> set[str]:
     """The names that a block, or one within it, tests for truth or for null."""
-    key = ("tested names", id(block))
-    if key not in context.memory:
+    if id(block) not in context.tested_names:
         tested = {name for inner in block.blocks for name in _tested_names(context, inner)}
         for node in block.nodes:
             tested.update(names_within([node.share, node.tie], context.limits))
@@ -87,9 +85,8 @@ def _tested_names(context: AnalysisContext, block: Block) -> set[str]:
             tested.update(*(_tested_in(text, context.limits) for text in (*values, node.expr) if text))
         for text in _substitutions([param.default for param in block.params]):
             tested.update(_tested_in(text, context.limits))
-        context.memory[key] = tested
-    found: set[str] = context.memory[key]
-    return found
+        context.tested_names[id(block)] = tested
+    return context.tested_names[id(block)]
 
 
 def _substitutions(value: Value) -> Iterator[str]:
