@@ -1,11 +1,6 @@
 """The pipeline in one process, for tests that need no server."""
 
-import atexit
-import hashlib
-import importlib.util
 import json
-import sys
-import tempfile
 import textwrap
 from pathlib import Path
 
@@ -21,9 +16,6 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
 CORPUS = ROOT.parent / "shared" / "corpus"
 REGISTRY = Registry()
-
-_MODULES = tempfile.TemporaryDirectory(prefix="modelkiln-tests-")
-atexit.register(_MODULES.cleanup)
 
 
 def document(spec, name="model.yaml"):
@@ -55,15 +47,9 @@ def planned(spec, **options):
 
 def module_of(plan):
     """`Model()` from the plan's source, with weights from torch's own generator. It can be scripted."""
-    source = lower(plan)
-    name = f"model_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    if name not in sys.modules:
-        path = Path(_MODULES.name, f"{name}.py")
-        path.write_text(source, encoding="utf-8")
-        found = importlib.util.spec_from_file_location(name, path)
-        sys.modules[name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(sys.modules[name])
-    return sys.modules[name].Model()
+    from modelkiln.loading.source import import_source  # It imports torch, which not every test needs.
+
+    return import_source(lower(plan).encode()).Model()
 
 
 def built(spec, **options):

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 from modelkiln import torch_compat
 from modelkiln_service.backends import FORMATS
-from modelkiln_service.backends.examples import least_sizes, typical_sizes
 from modelkiln_service.backends.job import BuildJob
+from modelkiln_service.backends.verification.sizes import least_sizes, typical_sizes
+from modelkiln_service.example_inputs import integers_below, seeded_inputs
 from modelkiln_service.limits import Limits
-from modelkiln_service.shapes import evaluate
 
 
 class Built(NamedTuple):
@@ -23,7 +23,7 @@ class Built(NamedTuple):
 
 
 class Folder:
-    """An Output that leaves the files where they are written."""
+    """A BuildOutput that leaves the files where they are written."""
 
     def __init__(self, path):
         self.scratch = path
@@ -86,23 +86,16 @@ LOADERS = {
 def unexported_sizes(plan):
     """The least that the model allows, and some larger than those that it is exported with."""
     larger = {symbol: size + 3 for symbol, size in typical_sizes(plan).items()}
-    return least_sizes(plan), plan.constraints.example(larger)
+    return least_sizes(plan.constraints), plan.constraints.example(larger)
 
 
 def random_inputs(plan, sizes):
     """Integers are 0 or 1, which suits tokens and masks alike; a mask keeps its first position."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = []
-    for name, tensor in plan.inputs.items():
-        shape, dtype = [evaluate(size, sizes) for size in tensor.shape], getattr(torch, tensor.dtype)
-        if tensor.dtype.is_floating:
-            inputs.append(torch.randn(shape, generator=generator).to(dtype))
-        else:
-            inputs.append(
-                torch.randint(2 if min(sizes.values(), default=2) > 1 else 1, shape, generator=generator).to(dtype)
-            )
-            if "mask" in name:
-                inputs[-1][..., 0] = 1
+    bits = integers_below(2 if min(sizes.values(), default=2) > 1 else 1)
+    inputs = seeded_inputs(plan.inputs, sizes, booleans=bits, integers=bits)
+    for name, tensor in zip(plan.inputs, inputs, strict=True):
+        if "mask" in name and not tensor.is_floating_point():
+            tensor[..., 0] = 1
     return inputs
 
 

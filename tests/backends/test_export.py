@@ -4,8 +4,8 @@ import onnx
 import pytest
 import torch
 
-from modelkiln_service.backends import onnx as onnx_format
-from modelkiln_service.backends.substitutes import FOR_ONNX
+from modelkiln_service.backends.onnx import writer
+from modelkiln_service.backends.onnx.decompositions import ONNX_DECOMPOSITIONS
 from modelkiln_service.diagnostics import Code, DiagnosticError
 from tests.backends.support import LOADERS, assert_agrees, build, eager, random_inputs
 from tests.support import planned
@@ -99,9 +99,9 @@ def test_a_dtype_that_onnx_runtime_lacks_gets_a_warning(tmp_path):
     conv = {"id": "conv", "type": "Conv1d", "params": {"out_channels": 2, "kernel_size": 1}}
     (warning,) = build(chain(conv, shape=("B", 2, "L"), dtype="float64"), "onnx", tmp_path).warnings
     assert warning.message.startswith("ONNX Runtime cannot run model.onnx on a CPU: Could not find an implementation")
-    summed = chain({"expr": "index_add(x, 1, arange(8) // 2, x)"}, dtype="float16", input_dtype="float16")
-    (warning,) = build(summed, "onnx", tmp_path).warnings
-    assert "MLFloat16 data type is not supported" in warning.message
+    for text in "index_add(x, 1, arange(8) // 2, x)", "scatter_add(x, 1, long(x > 0), x)":
+        (warning,) = build(chain({"expr": text}, dtype="float16", input_dtype="float16"), "onnx", tmp_path).warnings
+        assert "MLFloat16 data type is not supported" in warning.message
 
 
 @pytest.mark.integration
@@ -154,7 +154,7 @@ def test_a_frozen_axis_is_refused_and_its_node_named(tmp_path, format_name):
 
 
 def test_large_weights_go_beside_the_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr(onnx_format, "_LARGEST_SINGLE_FILE_BYTES", 1000)
+    monkeypatch.setattr(writer, "_LARGEST_SINGLE_FILE_BYTES", 1000)
     path, _ = check(chain(linear("fc", 1000)), "onnx", tmp_path, {"B": 2})
     assert path.stat().st_size < 2000
     assert path.with_name("model.onnx.data").stat().st_size >= 9000 * 4
@@ -178,7 +178,7 @@ def test_a_number_that_follows_from_a_size_is_not_frozen(text, format_name, tmp_
     assert not check(formula(text), format_name, tmp_path, {"B": 1, "T": 1}, {"B": 2, "T": 9})[1]
 
 
-REWRITTEN_FOR_ONNX = [
+REWRITTEN_ONNX_DECOMPOSITIONS = [
     *("chunk(cat([x, 2 * x]), 2)[1]", "split(cat([x, 2 * x], 1), T, 1)[1]", "floor(long(9 * x))"),
     *(
         "cumprod(x, 1)",
@@ -202,7 +202,7 @@ REWRITTEN_FOR_ONNX = [
 
 @pytest.mark.integration
 def test_functions_that_are_rewritten_for_onnx_agree_with_torch(tmp_path):
-    nodes = [{"id": f"f{index}", "expr": text} for index, text in enumerate(REWRITTEN_FOR_ONNX)]
+    nodes = [{"id": f"f{index}", "expr": text} for index, text in enumerate(REWRITTEN_ONNX_DECOMPOSITIONS)]
     outputs = {f"of_{node['id']}": node["id"] for node in nodes}
     plan = planned({"modelkiln": 1, "inputs": {"x": {"shape": ["B", "T", 8]}}, "nodes": nodes, "outputs": outputs})
     assert not check(plan, "onnx", tmp_path, {"B": 1, "T": 1}, {"B": 2, "T": 7})[1]
@@ -210,8 +210,8 @@ def test_functions_that_are_rewritten_for_onnx_agree_with_torch(tmp_path):
 
 @pytest.mark.integration
 def test_an_onnx_file_that_cannot_run_is_not_delivered(tmp_path, monkeypatch):
-    monkeypatch.delitem(FOR_ONNX, torch.repeat_interleave)
-    monkeypatch.delitem(FOR_ONNX, torch.Tensor.repeat_interleave)
+    monkeypatch.delitem(ONNX_DECOMPOSITIONS, torch.repeat_interleave)
+    monkeypatch.delitem(ONNX_DECOMPOSITIONS, torch.Tensor.repeat_interleave)
     with pytest.raises(DiagnosticError, match="fails in ONNX Runtime"):
         build(formula("repeat_interleave(x, T, 0)"), "onnx", tmp_path)
 
@@ -219,7 +219,7 @@ def test_an_onnx_file_that_cannot_run_is_not_delivered(tmp_path, monkeypatch):
 @pytest.mark.integration
 def test_a_wrong_onnx_file_is_refused_unless_rounding_could_explain_it(tmp_path, monkeypatch):
     # Wrong for negative inputs only.
-    monkeypatch.setitem(FOR_ONNX, torch.sin, lambda x: x.abs().sin())
+    monkeypatch.setitem(ONNX_DECOMPOSITIONS, torch.sin, lambda x: x.abs().sin())
     with pytest.raises(DiagnosticError, match="gives other results in ONNX Runtime at B="):
         build(formula("sin(x)"), "onnx", tmp_path)
     (warning,) = build(formula("sin(1e7 * x)"), "onnx", tmp_path).warnings
@@ -259,6 +259,6 @@ def test_pt2_takes_every_size_that_the_spec_allows(tmp_path):
 
 @pytest.mark.integration
 def test_a_file_that_is_wrong_only_on_extreme_values_is_warned_of(tmp_path, monkeypatch):
-    monkeypatch.setitem(FOR_ONNX, torch.abs, lambda x: x.abs().clamp(max=1e3))
+    monkeypatch.setitem(ONNX_DECOMPOSITIONS, torch.abs, lambda x: x.abs().clamp(max=1e3))
     (warning,) = build(formula("abs(x)"), "onnx", tmp_path).warnings
     assert warning.message == "in ONNX Runtime, model.onnx gave other results for output on huge inputs"

@@ -6,9 +6,9 @@ import pytest
 import sympy
 import torch
 
-from modelkiln_service.backends.conditions import holds, python_text, scan, where_false
-from modelkiln_service.backends.examples import typical_sizes
-from modelkiln_service.backends.substitutes import FOR_ONNX
+from modelkiln_service.backends.export.conditions import holds, python_text, scan, where_false
+from modelkiln_service.backends.onnx.decompositions import ONNX_DECOMPOSITIONS
+from modelkiln_service.backends.verification.sizes import typical_sizes
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.shapes import Constraints
@@ -117,7 +117,7 @@ def test_a_harmless_shortcut_for_one_size_limits_nothing(tmp_path, registry, for
 
 
 @pytest.mark.parametrize("name, length", [("UnclampedForOne", 1), ("AtOneFloat", 300)])
-def test_a_branch_that_ordinary_trials_miss_is_warned_of_and_raises(tmp_path, registry, name, length):
+def test_a_branch_that_ordinary_samples_miss_is_warned_of_and_raises(tmp_path, registry, name, length):
     file, _, warnings = exported(plan_of(plugin(name), registry=registry), "pt2", tmp_path)
     assert len(warnings) == 1
     with pytest.raises(RuntimeError, match="this file was exported for sizes with"):
@@ -129,7 +129,7 @@ def test_a_branch_that_ordinary_trials_miss_is_warned_of_and_raises(tmp_path, re
 def test_a_fault_at_the_least_sizes_is_not_put_down_to_an_axis_of_one(tmp_path, monkeypatch, text):
     for function in torch.any, torch.Tensor.any:
         monkeypatch.setitem(
-            FOR_ONNX, function, lambda x, dim, **_: (x.sum(dim) > 0) | (torch.ones_like(x).sum(dim) == 0)
+            ONNX_DECOMPOSITIONS, function, lambda x, dim, **_: (x.sum(dim) > 0) | (torch.ones_like(x).sum(dim) == 0)
         )
     with pytest.raises(DiagnosticError, match=r"gives other results in ONNX Runtime at B=\d, T=2"):
         build(plan_of(text), "onnx", tmp_path)

@@ -1,10 +1,10 @@
 """Binds a formula to tensors made up for a test, and runs the code that comes of it."""
 
 import ast
-import linecache
 from dataclasses import dataclass, field
 from itertools import count
 
+from modelkiln.loading.source import execute_source
 from modelkiln_service import code
 from modelkiln_service.formulas import UNDEFINED, Variable, bind_formula, parse_formula
 from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE
@@ -80,12 +80,7 @@ class Block:
                 f"        return {ast.unparse(written)}\n",
             ]
         )
-        # TorchScript reads a function's source through linecache.
-        filename = f"<formula {next(_files)}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        namespace = {"__name__": __name__}
-        exec(compile(source, filename, "exec"), namespace)
-        return namespace["Model"]()
+        return execute_source("formula", f"<formula {next(_files)}>", source.encode()).Model()
 
 
 def _annotation(value):

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from modelkiln import torch_compat
+from modelkiln_service.example_inputs import integers_below, seeded_inputs
 from modelkiln_service.registry import built_in
 from modelkiln_service.shapes import evaluate
 from tests.support import EXAMPLES, REGISTRY, ROOT, analysed, built, module_of, planned
@@ -28,12 +29,8 @@ def slot_values(name):
 
 
 def inputs_for(plan):
-    def sample(tensor):
-        shape, dtype = [evaluate(size, SIZES) for size in tensor.shape], getattr(torch, tensor.dtype)
-        return torch.randn(shape, dtype=dtype) if dtype.is_floating_point else torch.randint(4, shape).to(dtype)
-
-    torch.manual_seed(0)
-    return [sample(tensor) for tensor in plan.inputs.values()]
+    torch.manual_seed(0)  # For the models that draw.
+    return seeded_inputs(plan.inputs, SIZES, booleans=integers_below(4), integers=integers_below(4))
 
 
 def take_a_step(plan, model):

@@ -12,7 +12,8 @@ from torch import nn
 
 from modelkiln import torch_compat
 from modelkiln_service import code
-from modelkiln_service.backends.source import input_names, lower
+from modelkiln_service.backends.source import lower
+from modelkiln_service.backends.source.names import Namer
 from tests.support import EXAMPLES, analysed, built, module_of, planned
 
 AWKWARD = ["class", "training", "forward", "self", "nn", "torch", "x'); import os #", 'a"b', "a\nb", "entrée", "编码"]
@@ -104,7 +105,7 @@ def test_any_id_scripts_saves_and_loads():
     module = module_of(plan)
     loaded = reloaded(module)
     assert list(loaded.state_dict()) == list(module.state_dict()) == [tensor.name for tensor in plan.tensors]
-    assert torch.equal(loaded(torch.ones(2)), module(**{input_names(plan)[0]: torch.ones(2)}))
+    assert torch.equal(loaded(torch.ones(2)), module(**{Namer().new(*plan.inputs): torch.ones(2)}))
     assert {name: plan.renamed[name] for name in ("training", "entrée", "编码", "a.b")} == {
         "training": "training_",
         "entrée": "entree",

@@ -3,6 +3,7 @@
 import torch
 from mlnode import MLnodeModel
 
+from modelkiln_service.example_inputs import integers_below, seeded_inputs
 from tests.support import module_of
 
 
@@ -11,11 +12,7 @@ def our_key(key):
 
 
 def example_inputs(plan):
-    shapes = [[size if isinstance(size, int) else 3 for size in tensor.shape] for tensor in plan.inputs.values()]
-    return [
-        torch.randint(0, 10, shape) if tensor.dtype == "int64" else torch.randn(shape)
-        for shape, tensor in zip(shapes, plan.inputs.values(), strict=True)
-    ]
+    return seeded_inputs(plan.inputs, dict.fromkeys(plan.constraints.domains, 3), integers=integers_below(10))
 
 
 def assert_same_as_mlnode(plan, file, **registries):

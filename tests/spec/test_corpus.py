@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 
 from modelkiln import torch_compat
+from modelkiln.loading.source import import_source
 from modelkiln_service.plan.digest import plan_digest
 from tests.spec.peer import assert_same_as_mlnode, example_inputs, our_key
 from tests.spec.test_writing import converted
@@ -84,9 +85,7 @@ def test_a_nexuml_file_has_nexumls_shapes_and_keys(name):
 def test_a_file_compiles_to_three_formats_that_agree(name, kiln, tmp_path):
     kiln.compile(CORPUS / name, formats=["safetensors", "torchscript", "python"]).save(tmp_path)
     scripted = torch_compat.load(tmp_path / "model.pt").eval()
-    namespace = {"__name__": "model"}
-    exec((tmp_path / "model.py").read_text(encoding="utf-8"), namespace)
-    module = namespace["Model"]().eval()
+    module = import_source((tmp_path / "model.py").read_bytes()).Model().eval()
     safetensors.torch.load_model(module, tmp_path / "model.safetensors")
     inputs = example_inputs(planned(CORPUS / name))
     with torch.no_grad():

@@ -1,16 +1,14 @@
-"""Importing a build's model.py without a file on disk.
-
-The module is named for its digest and registered with `linecache`, so `inspect`, tracebacks and TorchScript
-find its source. An instance pickles that source along with itself, so it can be unpickled in another process.
-"""
+"""The importer of generated source, such as model.py, from memory. The server's workers use it too."""
 
 from __future__ import annotations
 
+import ast
 import copyreg
 import hashlib
 import linecache
 import sys
 import threading
+from collections.abc import Callable
 from importlib.abc import SourceLoader
 from importlib.util import module_from_spec, spec_from_loader
 from types import ModuleType
@@ -20,25 +18,45 @@ from torch import nn
 
 from modelkiln.torch_compat import jit_script_exported
 
+Rewrite = Callable[[ast.Module], ast.Module]
+
 _IMPORTING = threading.RLock()
 
 
 class _MemoryLoader(SourceLoader):
-    def __init__(self, source: bytes) -> None:
-        self._source = source
+    def __init__(self, file_name: str, source: bytes) -> None:
+        self._file_name, self._source = file_name, source
 
     def get_filename(self, fullname: str) -> str:
-        return f"{fullname}/model.py"
+        return self._file_name
 
     def get_data(self, path: str) -> bytes:
         return self._source
 
 
+def execute_source(name: str, file_name: str, source: bytes, rewrite: Rewrite | None = None) -> ModuleType:
+    """A new module in `sys.modules`, whose source `inspect`, tracebacks and TorchScript find through `linecache`."""
+    spec = spec_from_loader(name, _MemoryLoader(file_name, source))
+    assert spec is not None
+    compiled = compile(rewrite(ast.parse(source)) if rewrite else source, file_name, "exec", dont_inherit=True)
+    # An entry with no modification time is never dropped as stale.
+    linecache.cache[file_name] = len(source), None, [line.decode() for line in source.splitlines(True)], file_name
+    module = sys.modules[name] = module_from_spec(spec)
+    try:
+        with jit_script_exported():
+            exec(compiled, vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
 def import_source(source: bytes) -> ModuleType:
+    """Imports it once, under a name made from its digest."""
     name = f"modelkiln_model_{hashlib.sha256(source).hexdigest()[:24]}"
     with _IMPORTING:
         if name not in sys.modules:
-            _execute(name, source)
+            _register_pickling(execute_source(name, f"{name}/model.py", source), source)
         return sys.modules[name]
 
 
@@ -48,24 +66,12 @@ def new_instance(source: bytes, class_name: str) -> nn.Module:
     return kind.__new__(kind)
 
 
-def _execute(name: str, source: bytes) -> None:
-    loader = _MemoryLoader(source)
-    spec = spec_from_loader(name, loader)
-    assert spec is not None
-    file_name = loader.get_filename(name)
-    # An entry with no modification time is never dropped as stale.
-    linecache.cache[file_name] = len(source), None, [line.decode() for line in source.splitlines(True)], file_name
-    module = sys.modules[name] = module_from_spec(spec)
-    try:
-        with jit_script_exported():
-            loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
+def _register_pickling(module: ModuleType, source: bytes) -> None:
+    """An instance pickles the source along with itself, so it can be unpickled in another process."""
 
     def reduce(instance: Any) -> tuple[Any, ...]:
         return new_instance, (source, type(instance).__name__), instance.__getstate__()
 
     for value in vars(module).values():
-        if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == name:
+        if isinstance(value, type) and issubclass(value, nn.Module) and value.__module__ == module.__name__:
             copyreg.pickle(value, reduce)

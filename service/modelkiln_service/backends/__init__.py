@@ -1,4 +1,4 @@
-"""From a Plan to files. Importing this package imports neither torch nor NumPy."""
+"""The backends, which write a Plan as the files of each format. Importing this imports neither torch nor NumPy."""
 
 from modelkiln_service.backends.formats import FORMATS, Format, versions, warm_up
 

@@ -1,4 +1,4 @@
-"""Telling a failure inside torch in the spec's terms: which node, and why, in a line."""
+"""The mapping of an exception inside torch to the node of the spec that caused it, and to a one-line reason."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from modelkiln_service.registry.error_summary import summary
 _FORWARD_LINES = re.compile(rf'File "{SOURCE_FILE}", line (\d+), in forward')
 
 
-def first_cause(error: BaseException) -> str:
-    """Torch wraps an error in others that say which of its stages it passed through."""
+def root_cause(error: BaseException) -> str:
+    """The innermost error, in a line. Torch wraps it in others that say which of its stages it passed through."""
     *_, cause = causes(error)
     return summary(cause)
 

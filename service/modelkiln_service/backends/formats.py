@@ -1,6 +1,6 @@
 """The table of formats: what each holds and needs, and so what its cache key is made of.
 
-A format is written by the `build` function of the module of its name, which only a build worker imports.
+A format is written by the `build` function of the module or package of its name, which only a build worker imports.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import Any
 
 from modelkiln.torch_compat import SUPPORTED_RELEASES
-from modelkiln_service.backends.job import BuildJob, Output, Unsupported, distinct_layers
+from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported, distinct_layers
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
 from modelkiln_service.plan.digest import plan_digest
@@ -30,7 +30,7 @@ class Format:
     holds_code: bool = True
     holds_weights: bool = True
     packages: tuple[str, ...] = ()
-    """Those on whose versions the file depends, besides modelkiln and the plugins."""
+    """The packages on whose versions the file depends, besides modelkiln and the plugins."""
     extra: str = "server"
 
     @property
@@ -46,7 +46,7 @@ class Format:
 
     def unavailability(self) -> Diagnostic | None:
         """Why this server can write no model in this format. For a compiled format, finding out imports torch."""
-        return self.missing_package() or (_writer_fault(self.name) if self.is_compiled else None)
+        return self.missing_package() or (_torch_incompatibility(self.name) if self.is_compiled else None)
 
     def needs_torch(self, job: BuildJob) -> bool:
         return self.is_compiled or (self.holds_weights and not job.plan.portable)
@@ -71,14 +71,14 @@ class Format:
                 "mode": job.mode,
                 "inputs": _names(plan.inputs),
                 "outputs": _names(plan.outputs),
-                # A recording is made, and is right, only at the sizes that these allow.
+                # A graph is captured, and is right, only at the sizes that these allow.
                 "constraints": plan.constraints.describe(),
                 # Warnings name nodes and count them, which neither the source nor the plan's digest does.
                 "nodes": (plan.root.totals.nodes, _sha256(" ".join(placed.path for placed in plan.walk()))),
             }
         return key
 
-    def build(self, job: BuildJob, output: Output) -> Sequence[Diagnostic]:
+    def build(self, job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
         """Returns warnings for the manifest. Raises `DiagnosticError` where the format cannot hold the model."""
         if reason := self.unavailability():
             raise DiagnosticError(reason)
@@ -133,18 +133,18 @@ FORMATS: Mapping[str, Format] = {
 
 
 def versions(format_names: Iterable[str]) -> dict[str, str]:
-    """By package, for the manifest of a build in these formats."""
+    """Package versions, for the manifest of a build in these formats."""
     packages = ["modelkiln", "torch", "numpy", *(each for name in format_names for each in FORMATS[name].packages)]
     return {package: version for package in packages if (version := installed_version(package))}
 
 
 def warm_up() -> None:
-    """Pays, in an idle worker, what the first build with torch would."""
+    """Imports torch and scripts a small module, so that a worker's first build does not wait for that."""
     FORMATS["torchscript"].unavailability()
 
 
 @cache
-def _writer_fault(format_name: str) -> Diagnostic | None:
+def _torch_incompatibility(format_name: str) -> Diagnostic | None:
     """A writer imports the private names of torch that it needs, and may have a `check_torch` that tries them."""
     try:
         getattr(_writer(format_name), "check_torch", lambda: None)()

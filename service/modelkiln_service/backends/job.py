@@ -1,7 +1,8 @@
-"""What a format is given, and where it writes. Formats know nothing of the store, nor the store of them."""
+"""The interface of a format's `build`: its job, its output and its refusal. Formats know nothing of the store."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ class BuildJob:
     """None is each format's default."""
     checkpoint: Checkpoint | None = None
     threads: int = 1
-    """For making weights, which do not depend on it."""
+    """How many generate the weights, whose values do not depend on it."""
 
 
 class Sink(Protocol):
@@ -30,8 +31,8 @@ class Sink(Protocol):
         """Takes the next bytes. It may hold on to them after it returns, so the caller must not change them."""
 
 
-class Output(Protocol):
-    """Files count only if the build returns."""
+class BuildOutput(Protocol):
+    """Where a format writes its files. They are kept only if the build returns."""
 
     @property
     def scratch(self) -> Path:
@@ -68,9 +69,17 @@ class Unsupported(Exception):
 
 
 def distinct_layers(plan: Plan) -> dict[Layer, Placed]:
-    """Equal nodes are one object, and the first stands for them all."""
+    """Each distinct layer, with its first use. Equal nodes share one `Layer`."""
     layers: dict[Layer, Placed] = {}
     for placed in plan.walk():
         if isinstance(placed.operation, Layer):
             layers.setdefault(placed.operation, placed)
     return layers
+
+
+def optional_input_warnings(plan: Plan, file_name: str) -> Iterator[Diagnostic]:
+    """A traced or exported graph has one signature. It takes every input, so that it can do all that the model can."""
+    for name, tensor in plan.inputs.items():
+        if tensor.optional:
+            message = f"the optional input {name} is required by {file_name}, which holds one path through the model"
+            yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="remove the input from the spec for a file without it")

@@ -1,23 +1,22 @@
-"""The lowered source as a live nn.Module, for torch to script or export."""
+"""The eager model: model.py instantiated as an nn.Module with its weights, for torch to script or export."""
 
 from __future__ import annotations
 
-import ast
 import linecache
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from modelkiln.torch_compat import jit_script_exported
+from modelkiln.loading.source import Rewrite, execute_source
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Diagnostic
@@ -28,8 +27,6 @@ from modelkiln_service.weights.stream import fill_arrays
 
 SOURCE_FILE = "model.py"
 _MODULE_NAME = "modelkiln_model"
-
-Rewrite: TypeAlias = Callable[[ast.Module], ast.Module]
 
 
 def make_weights(job: BuildJob) -> tuple[dict[str, torch.Tensor], tuple[Diagnostic, ...]]:
@@ -84,16 +81,11 @@ def lookup(model: nn.Module, key: str) -> Any:
 
 @contextmanager
 def _imported(text: str, rewrite: Rewrite | None) -> Iterator[ModuleType]:
-    source = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
-    source.__file__ = SOURCE_FILE
-    linecache.cache[SOURCE_FILE] = (len(text), None, text.splitlines(keepends=True), SOURCE_FILE)
+    """The module's name is written into TorchScript files, so it is fixed, and is registered only during a build."""
     try:
-        compiled = compile(rewrite(ast.parse(text)) if rewrite else text, SOURCE_FILE, "exec", dont_inherit=True)
-        with jit_script_exported():
-            exec(compiled, vars(source))
-        yield source
+        yield execute_source(_MODULE_NAME, SOURCE_FILE, text.encode(), rewrite)
     finally:
-        del sys.modules[_MODULE_NAME]
+        sys.modules.pop(_MODULE_NAME, None)
         linecache.cache.pop(SOURCE_FILE, None)
 
 

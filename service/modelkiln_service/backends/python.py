@@ -1,13 +1,13 @@
-"""model.py: the lowered source as it is."""
+"""The `python` format, model.py: the generated source as it is."""
 
 from collections.abc import Sequence
 
-from modelkiln_service.backends.job import BuildJob, Output
+from modelkiln_service.backends.job import BuildJob, BuildOutput
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Code, Diagnostic
 
 
-def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:
+def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     source = lower(job.plan).encode()
     with output.stream("model.py", len(source)) as sink:
         sink.write(source)

@@ -7,7 +7,7 @@ from torch import nn
 
 
 class PastAHundred(nn.Module):
-    """The sides differ only on large values, which no trial at the boundary need show."""
+    """The sides differ only on large values, which no sample at the boundary need show."""
 
     def forward(self, x):
         return x.clamp(max=1e9) if x.size(1) > 100 else x + 0

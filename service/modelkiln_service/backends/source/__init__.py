@@ -1,6 +1,5 @@
-"""Plan -> the Python source that a person would write. Every format that holds code is made from this one file."""
+"""Code generation: from a Plan to model.py, as a person would write it. Every format with code is made from it."""
 
 from modelkiln_service.backends.source.file import lower
-from modelkiln_service.backends.source.names import input_names
 
-__all__ = ["input_names", "lower"]
+__all__ = ["lower"]

@@ -1,4 +1,4 @@
-"""A class for each block.
+"""The classes of model.py, one for each block.
 
 Uses of a block that differ only in the constants of their constructors share one class, and those constants become
 its arguments: ResNet's sixteen bottlenecks are two classes, one with a projection and one without.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from modelkiln_service import code
 from modelkiln_service.backends.source.forward import write_forward
-from modelkiln_service.backends.source.guards import guards_for
+from modelkiln_service.backends.source.input_checks import input_checks
 from modelkiln_service.backends.source.marks import mark_layers
 from modelkiln_service.backends.source.members import (
     Construction,
@@ -42,23 +42,23 @@ class _Draft:
     initialisers: list[ast.stmt]
     forward: ast.FunctionDef
 
-    def form(self) -> str:
-        members = [(m.attribute, m.is_list, [(made.form(), count) for made, count in m.runs]) for m in self.members]
+    def structure(self) -> str:
+        members = [(m.attribute, m.is_list, [(made.structure(), n) for made, n in m.runs]) for m in self.members]
         return repr((self.graph.name, members, list(map(ast.dump, [*self.initialisers, self.forward]))))
 
 
 def write_classes(plan: Plan) -> list[ast.ClassDef]:
-    """Each after the classes that it uses, and the model last."""
-    writer = _Writer(plan)
+    """The classes, each after those that it uses, and the model last."""
+    writer = _ClassWriter(plan)
     for level in _by_depth(plan.root):
         families: dict[str, list[_Draft]] = {}
         for draft in map(writer.draft, level):
-            families.setdefault(draft.form(), []).append(draft)
+            families.setdefault(draft.structure(), []).append(draft)
         for family in families.values():
             words = re.split(r"_+", code.asciify(family[0].graph.name))
             writer.write(writer.namer.new("".join(word[:1].upper() + word[1:] for word in words), "Block"), family)
     root = writer.draft(plan.root)
-    root.initialisers.extend([*_finishing_touches(plan), *mark_layers(plan)])
+    root.initialisers.extend([*_cast_and_share(plan), *mark_layers(plan)])
     writer.write(MODEL_CLASS, [root])
     return writer.classes
 
@@ -77,7 +77,7 @@ def _by_depth(root: Graph) -> list[list[Graph]]:
     return [[graph for graph in found if graph.totals.depth == depth + 1] for depth in range(root.totals.depth)]
 
 
-def _finishing_touches(plan: Plan) -> list[ast.stmt]:
+def _cast_and_share(plan: Plan) -> list[ast.stmt]:
     """The cast comes before the sharing, since casting gives each holder of a buffer its own copy."""
     statements: list[ast.stmt] = []
     if plan.dtype is not DType.FLOAT32:
@@ -92,7 +92,7 @@ def _finishing_touches(plan: Plan) -> list[ast.stmt]:
     return statements
 
 
-class _Writer:
+class _ClassWriter:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.namer = Namer([MODEL_CLASS, *(plugin.module.partition(".")[0] for plugin in plan.plugins)])
@@ -105,10 +105,10 @@ class _Writer:
         return self.constructions.get(operation)
 
     def draft(self, graph: Graph) -> _Draft:
-        guards = guards_for(self.plan) if graph is self.plan.root and self.plan.check_inputs else None
+        checks = input_checks(self.plan) if graph is self.plan.root and self.plan.check_inputs else None
         initialisers = [statement for step in graph.steps for statement in write_initialisers(step)]
         members = list(members_of(graph, self._construct))
-        return _Draft(graph, members, initialisers, write_forward(graph, self.plan.dtype, guards))
+        return _Draft(graph, members, initialisers, write_forward(graph, self.plan.dtype, checks))
 
     def write(self, name: str, family: Sequence[_Draft]) -> None:
         arguments = _Arguments([draft.graph for draft in family], self.namer)
@@ -141,7 +141,7 @@ class _Writer:
 
 
 class _Arguments:
-    """The constants that differ within a family. Those that always differ together are one argument."""
+    """A class's arguments: the constants that differ between its uses. Those that differ together are one."""
 
     def __init__(self, graphs: Sequence[Graph], classes: Namer) -> None:
         self.values: dict[str, list[object]] = {}
@@ -161,10 +161,10 @@ class _Arguments:
     def _argument(self, values: list[object], keyword: str, attribute: str) -> str:
         text = repr(values)
         if text not in self._by_values:
-            wish = self._params.get(text, keyword)
-            is_taken = wish in self._namer or code.asciify(wish) in self._classes
-            self._by_values[text] = name = self._namer.new(f"{attribute}_{wish}" if is_taken else wish, "size")
-            self.values[name] = values
+            preferred = self._params.get(text, keyword)
+            is_taken = preferred in self._namer or code.asciify(preferred) in self._classes
+            name = self._namer.new(f"{attribute}_{preferred}" if is_taken else preferred, "size")
+            self._by_values[text], self.values[name] = name, values
         return self._by_values[text]
 
     def declarations(self) -> list[ast.arg]:

@@ -1,4 +1,4 @@
-"""A graph's `forward` method.
+"""The generator of a graph's `forward` method.
 
 A value that only passes from one line to the next reuses `x`, which reads as usual and frees its memory early. Others
 are named after their nodes. A repeat whose copies are all called alike becomes a loop. Dead nodes are left out.
@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from modelkiln_service import code
 from modelkiln_service.backends.source.members import copies_of, has_module, is_tensor_list
-from modelkiln_service.backends.source.names import Namer, argument_names, member
+from modelkiln_service.backends.source.names import Namer, member
 from modelkiln_service.backends.source.placement import fill_holes, holes_passed_to
 from modelkiln_service.catalog.component import Call, Layout
 from modelkiln_service.code import Expr
 from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step
 from modelkiln_service.shapes import DType, TensorType
 
-Guards = Callable[[Mapping[str, str], Namer], list[ast.stmt]]
+InputChecks = Callable[[Mapping[str, str], Namer], list[ast.stmt]]
 
 
 class _Line(NamedTuple):
@@ -37,16 +37,16 @@ class _Line(NamedTuple):
         return Ref(self.node, port, self.copy)
 
 
-def write_forward(graph: Graph, dtype: DType, guards: Guards | None = None) -> ast.FunctionDef:
-    writer = _Writer(graph, dtype)
-    function = writer.write(guards)
+def write_forward(graph: Graph, dtype: DType, checks: InputChecks | None = None) -> ast.FunctionDef:
+    writer = _ForwardWriter(graph, dtype)
+    function = writer.write(checks)
     fill_holes(function, graph, dtype, writer.namer)
     return function
 
 
 def statement_owners(graph: Graph, dtype: DType) -> list[str]:
-    """For each statement of `forward` after its guards, the path within the graph of the node that it runs."""
-    writer = _Writer(graph, dtype)
+    """For each statement of `forward` after its input checks, the path within the graph of the node that it runs."""
+    writer = _ForwardWriter(graph, dtype)
     statements = writer.write(None).body
     return writer.owners + [""] * (len(statements) - len(writer.owners))
 
@@ -91,11 +91,11 @@ def _assign(target: Expr, value: Expr) -> ast.stmt:
     return ast.Assign([target], value, lineno=0)
 
 
-class _Writer:
+class _ForwardWriter:
     def __init__(self, graph: Graph, dtype: DType) -> None:
         self.graph, self.dtype = graph, dtype
         self.namer = Namer()
-        self.arguments = dict(zip(graph.inputs, argument_names(graph.inputs, self.namer), strict=True))
+        self.arguments = {name: self.namer.new(name, "input") for name in graph.inputs}
         self.variables: dict[Operand, str] = {Ref(name): variable for name, variable in self.arguments.items()}
         self.scratch: dict[str, Ref] = {}
         """The variables that get reused, and what each holds."""
@@ -110,9 +110,9 @@ class _Writer:
         self.body: list[ast.stmt] = []
         self.owners: list[str] = []
 
-    def write(self, guards: Guards | None) -> ast.FunctionDef:
-        if guards:
-            self.body += guards(self.arguments, self.namer)
+    def write(self, checks: InputChecks | None) -> ast.FunctionDef:
+        if checks:
+            self.body += checks(self.arguments, self.namer)
         self._read_sizes(Ref(name) for name in self.arguments)
         for position, line in enumerate(self.lines):
             (self._write_step if line.carried is None else self._write_loop)(line, position)
@@ -135,7 +135,7 @@ class _Writer:
         return function
 
     def _live_lines(self) -> list[_Line]:
-        """From the results backwards, so that each step knows what is read of it."""
+        """Dead-code elimination. It goes from the results backwards, so that each step knows what is read of it."""
         lines: list[_Line] = []
         copies_read: dict[str, set[int | None]] = {}
 

@@ -1,4 +1,4 @@
-"""The code by which a model's numbered layers remember their keys, for `Client.fill`."""
+"""The generated code that tags each numbered layer with its state-dict key, for `Client.fill`."""
 
 from __future__ import annotations
 

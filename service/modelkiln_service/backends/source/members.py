@@ -1,4 +1,4 @@
-"""What a graph's `__init__` makes: its modules, their containers, and the initialisers that the spec chose."""
+"""The body of a graph's `__init__`: its submodules, their containers, and the initialisers that the spec chose."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Construction:
     defaults: Mapping[str, object]
     """What leaving a keyword out means, where that is known."""
     helpers: tuple[Expr, ...] = ()
-    """Those that the new module is passed through, innermost first."""
+    """The helper functions that wrap the new module, innermost first."""
 
     @classmethod
     def of(cls, call: Expr, defaults: Mapping[str, object]) -> Construction:
@@ -42,7 +42,7 @@ class Construction:
                 others.append(keyword)
         return cls(ast.Call(call.func, call.args, others), constants, defaults)
 
-    def form(self) -> tuple[str, list[str]]:
+    def structure(self) -> tuple[str, list[str]]:
         """Equal for constructions that differ only in constants."""
         return ast.dump(self.written({})), sorted(self.constants.keys() - self.defaults.keys())
 
@@ -64,7 +64,7 @@ def _is_helper(function: Expr) -> bool:
 class Member:
     attribute: str
     runs: list[tuple[Construction, int]]
-    """Each with the number of times in a row that it is made."""
+    """Run-length encoded: each construction, and how many times in a row it is made."""
     is_list: bool
 
 
@@ -92,12 +92,12 @@ def is_tensor_list(step: Step) -> bool:
 
 def copies_of(step: Step) -> Iterator[tuple[Step, Expr]]:
     """Each copy of a repeat, with its module."""
-    items, is_apart = member(step.attribute), is_tensor_list(step)
+    items, is_unrolled = member(step.attribute), is_tensor_list(step)
     for n, copy in enumerate(step.contents):
-        yield copy, member(str(n), items) if is_apart else code.expr("items[n]", items=items, n=n)
+        yield copy, member(str(n), items) if is_unrolled else code.expr("items[n]", items=items, n=n)
 
 
-def _apart_if_tensors(step: Step) -> list[Step]:
+def _unrolled_if_tensors(step: Step) -> list[Step]:
     if is_tensor_list(step):
         return [copy._replace(attribute=f"{step.attribute}.{copy.attribute}") for copy in step.contents]
     return [step]
@@ -105,7 +105,7 @@ def _apart_if_tensors(step: Step) -> list[Step]:
 
 def members_of(graph: Graph, construct: Callable[[Operation | None], Construction | None]) -> Iterator[Member]:
     containers: set[str] = set()
-    for step in (each for whole in graph.steps for each in _apart_if_tensors(whole)):
+    for step in (each for whole in graph.steps for each in _unrolled_if_tensors(whole)):
         is_list = isinstance(step.operation, Repeat)
         made = [construct(each.operation) for each in (step.contents if is_list else [step])]
         if not any(made):
@@ -116,7 +116,7 @@ def members_of(graph: Graph, construct: Callable[[Operation | None], Constructio
                 containers.add(container)
                 yield Member(container, [(Construction(code.expr("nn.Module()"), {}, {}), 1)], is_list=False)
         filled = [each or Construction(code.expr("nn.Identity()"), {}, {}) for each in made]
-        runs = [list(run) for _, run in groupby(filled, lambda each: (each.form(), repr(each.constants)))]
+        runs = [list(run) for _, run in groupby(filled, lambda each: (each.structure(), repr(each.constants)))]
         yield Member(step.attribute, [(run[0], len(run)) for run in runs], is_list)
 
 

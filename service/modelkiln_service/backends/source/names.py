@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from modelkiln_service import code
 from modelkiln_service.code import Expr
-from modelkiln_service.plan.model import Plan
 
 # What templates use, and what TorchScript treats as a word of its own.
 _RESERVED = frozenset(
@@ -20,7 +19,7 @@ _RESERVED = frozenset(
 
 
 class Namer:
-    """Hands out distinct identifiers, each as near to the one wished for as it can be."""
+    """Hands out distinct identifiers, each as near to the preferred name as it can be."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
@@ -29,8 +28,8 @@ class Namer:
     def __contains__(self, name: str) -> bool:
         return name in self._taken
 
-    def new(self, wish: str, fallback: str = "value") -> str:
-        stem = code.asciify(wish)[:80] or fallback
+    def new(self, preferred: str, fallback: str = "value") -> str:
+        stem = code.asciify(preferred)[:80] or fallback
         if stem[0].isdigit():
             stem = f"{fallback}_{stem}"
         name = stem = f"{stem}_" if stem in _RESERVED else stem
@@ -41,17 +40,8 @@ class Namer:
         return name
 
 
-def argument_names(inputs: Iterable[str], namer: Namer) -> list[str]:
-    return [namer.new(name, "input") for name in inputs]
-
-
-def input_names(plan: Plan) -> list[str]:
-    """The arguments of `Model.forward`: the spec's input names, wherever these can be written in Python."""
-    return argument_names(plan.root.inputs, Namer())
-
-
 def member(key: str, owner: Expr | None = None) -> Expr:
-    """What stands at a state-dict key, from `self` or another owner."""
+    """The expression for a state-dict key, as attributes of `self` or another owner."""
     result = owner or code.name("self")
     for part in key.split(".") if key else ():
         result = code.attribute(result, part)

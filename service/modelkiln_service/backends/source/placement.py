@@ -1,7 +1,7 @@
-"""Where `forward` finds the model's dtype and device, so that both follow the module when it is cast or moved.
+"""The dtype and device of the tensors that `forward` creates, which follow the module when it is cast or moved.
 
-A formula that cannot read them from its own tensors leaves holes. A block fills those from one of its weights. A block
-without weights takes them as arguments, and the model itself then falls back on its inputs.
+A formula that cannot read them from its own tensors leaves holes (placeholders). A block fills those from one of its
+weights. A block without weights takes them as arguments, and the model itself then falls back on its inputs.
 """
 
 from __future__ import annotations

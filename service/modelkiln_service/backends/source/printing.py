@@ -1,4 +1,4 @@
-"""From a class's tree to its text. `ast.unparse` does the spelling; this breaks the lines that it leaves too long."""
+"""The pretty-printer of a class's AST. It wraps the lines that `ast.unparse` leaves too long."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ def _lines(statement: ast.stmt, indent: str) -> list[str]:
     if len(indent + text) > _WIDTH and isinstance(statement, ast.Assign | ast.Return | ast.Expr) and statement.value:
         opening = text.removesuffix(ast.unparse(statement.value))
         if opening != text or isinstance(statement, ast.Expr):
-            return _broken(statement.value, indent, opening, "")
+            return _wrapped(statement.value, indent, opening, "")
     return [indent + line for line in text.split("\n")]
 
 
-def _broken(value: ast.expr, indent: str, before: str, after: str) -> list[str]:
+def _wrapped(value: ast.expr, indent: str, before: str, after: str) -> list[str]:
     """One line if it fits, and otherwise a line for each argument or item."""
     text = f"{indent}{before}{ast.unparse(value)}{after}"
     if len(text) <= _WIDTH:
@@ -39,5 +39,5 @@ def _broken(value: ast.expr, indent: str, before: str, after: str) -> list[str]:
         parts += [(f"{each.arg}=" if each.arg else "**", each.value) for each in value.keywords]
     else:
         return [text]
-    inner = [line for name, part in parts for line in _broken(part, indent + _INDENT, name, ",")]
+    inner = [line for name, part in parts for line in _wrapped(part, indent + _INDENT, name, ",")]
     return [f"{indent}{before}{opening}", *inner, f"{indent}{closing}{after}"]

@@ -8,8 +8,8 @@ from contextlib import suppress
 import torch
 
 from modelkiln_service.diagnostics import Code, Problem, Problems
+from modelkiln_service.example_inputs import Recipe, recipes
 from modelkiln_service.registry.error_summary import summary
-from modelkiln_service.registry.python.probe.examples import Recipe, recipes
 from modelkiln_service.registry.python.probe.outputs import OutputInfo
 from modelkiln_service.registry.python.probe.runner import ProbedModule, Sample, Values, seeded
 from modelkiln_service.shapes import evaluate

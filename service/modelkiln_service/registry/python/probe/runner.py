@@ -29,7 +29,7 @@ from modelkiln_service.catalog.component import Layout
 from modelkiln_service.catalog.initialisers import Constructed, Weight
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.registry.python.probe.examples import Recipe, examples
+from modelkiln_service.example_inputs import Recipe, example_inputs
 from modelkiln_service.registry.python.probe.macs import MacCounter
 from modelkiln_service.registry.python.probe.outputs import OutputInfo, describe, dtype_of, plain_size, unpack
 from modelkiln_service.registry.python.probe.precision import CastExceptions, find_cast_exceptions
@@ -117,20 +117,20 @@ class ProbedModule:
     def run_for_real(self, values: Values, recipe: Recipe) -> OutputInfo:
         """If the module has optional inputs, it must also run without them."""
         if any(tensor.optional for tensor in self.inputs.values()):
-            pairs = zip(self.inputs.values(), examples(self.inputs, values, recipe), strict=True)
+            pairs = zip(self.inputs.values(), example_inputs(self.inputs, values, recipe), strict=True)
             self._run(self._real, [None if tensor.optional else example for tensor, example in pairs])
-        return describe(self._run(self._real, examples(self.inputs, values, recipe)), self.output_names)
+        return describe(self._run(self._real, example_inputs(self.inputs, values, recipe)), self.output_names)
 
     def run_in_training(
         self, values: Values, recipe: Recipe, *, gradients: bool = False
     ) -> tuple[Layout, list[torch.Tensor]]:
-        returned = self._run(self._make().train(), examples(self.inputs, values, recipe), gradients=gradients)
+        returned = self._run(self._make().train(), example_inputs(self.inputs, values, recipe), gradients=gradients)
         layout, _, tensors = unpack(returned, self.output_names)
         return layout, list(tensors.values())
 
     def is_restored_by_state_dict(self, values: Values, recipe: Recipe) -> bool:
         """Whether a module that is made under another seed, and given this one's state, then computes the same."""
-        tensors = examples(self.inputs, values, recipe)
+        tensors = example_inputs(self.inputs, values, recipe)
 
         def results(seed: int, state: Mapping[str, Any]) -> list[torch.Tensor]:
             with seeded(seed):

@@ -1,4 +1,4 @@
-"""What torch.export assumed of the sizes, and the sizes allowed by the spec at which each assumption is false.
+"""The assumptions that torch.export made about sizes (its guards), and counterexamples that the spec allows.
 
 While it exports, torch assumes whatever lets it go on, from `T != 1` to `T <= 100`, and ONNX keeps no trace of that.
 One that follows from the spec's constraints needs no more thought. Any other has counterexamples, at its boundary.
@@ -6,7 +6,7 @@ One that follows from the spec's constraints needs no more thought. Any other ha
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,25 +15,26 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from modelkiln_service.backends import choices
-from modelkiln_service.backends.axes import Axis, dynamic_axes, exported_sizes
-from modelkiln_service.backends.conditions import (
+from modelkiln_service.backends.export import conditionals
+from modelkiln_service.backends.export.axes import Axis, dynamic_axes, exported_sizes
+from modelkiln_service.backends.export.conditions import (
     Condition,
-    Sizes,
     UnknownFunction,
+    compute,
     holds,
     python_text,
     scan,
     where_false,
 )
-from modelkiln_service.backends.examples import least_within, typical_sizes
 from modelkiln_service.backends.job import Unsupported
+from modelkiln_service.backends.verification.sizes import Sizes, least_sizes, typical_sizes
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes.sizes import Size, symbols_in
 
 _CONDITIONS_SHOWN = 3
-_EXPORTING_CODE = (Path(torch.__file__).parent, Path(__file__).parent)
+_EXPORTING_CODE = (Path(torch.__file__).parent, Path(__file__).parents[1])
+"""Torch and all of `backends`. A guard that arises anywhere else is a branch in the model's own code."""
 
 
 class Assumption(NamedTuple):
@@ -50,17 +51,12 @@ class Assumption(NamedTuple):
     """
 
 
-def symbol_of(axis: Axis) -> sympy.Symbol:
-    """An axis, in a condition. Axes of one size have one symbol."""
-    return sympy.Symbol(str(axis.size), integer=True, nonnegative=True)
-
-
 def axis_sizes(plan: Plan) -> dict[sympy.Symbol, Size]:
-    return {symbol_of(axis): axis.size for axis in dynamic_axes(plan)}
+    return {axis.symbol: axis.size for axis in dynamic_axes(plan)}
 
 
 def find_assumptions(program: ExportedProgram, plan: Plan) -> list[Assumption]:
-    """Those that may be false at a size that the spec allows."""
+    """The assumptions that may be false at a size that the spec allows."""
     axes, typical = axis_sizes(plan), typical_sizes(plan)
     assumptions = []
     for condition, is_branch in _conditions(program, plan).items():
@@ -90,20 +86,20 @@ def least_meeting(needed: Sequence[Assumption], plan: Plan) -> Sizes:
     axes, constraints = axis_sizes(plan), plan.constraints
     for assumption in needed:
         constraints = next(iter(where_false(sympy.Not(assumption.condition), axes, constraints) or ()), constraints)
-    return least_within(constraints)
+    return least_sizes(constraints)
 
 
 def _conditions(program: ExportedProgram, plan: Plan) -> dict[Condition, bool]:
-    """Each with whether the model's own code branches on it."""
+    """The conditions that torch recorded, each with whether the model's own code branches on it."""
     exported = exported_sizes(program, plan)
     if not exported:
         return {}
     environment = next(iter(exported.values())).node.shape_env
     # Torch gave each axis a symbol of its own, and may since have found it equal to an expression in the others.
-    symbols = {size.node.expr: symbol_of(axis) for axis, size in reversed(exported.items()) if size.node.expr.is_Symbol}
+    symbols = {size.node.expr: axis.symbol for axis, size in reversed(exported.items()) if size.node.expr.is_Symbol}
     # It takes no axis to be 1, and keeps no record of where that mattered.
-    recorded = [(sympy.Ne(symbol_of(axis), 1), False) for axis in exported]
-    recorded += [(sympy.Eq(symbol_of(axis), size.node.expr), True) for axis, size in exported.items()]
+    recorded = [(sympy.Ne(axis.symbol, 1), False) for axis in exported]
+    recorded += [(sympy.Eq(axis.symbol, size.node.expr), True) for axis, size in exported.items()]
     recorded += [(environment.replace(guard.expr), _is_branch(guard)) for guard in environment.guards]
     known = axis_sizes(plan).keys()
     conditions: dict[Condition, bool] = {}
@@ -116,11 +112,11 @@ def _conditions(program: ExportedProgram, plan: Plan) -> dict[Condition, bool]:
 
 def _is_branch(guard: Any) -> bool:
     file = getattr(guard.sloc.framework_loc, "filename", torch.__file__)
-    return file == choices.__file__ or not any(map(Path(file).is_relative_to, _EXPORTING_CODE))
+    return file == conditionals.__file__ or not any(map(Path(file).is_relative_to, _EXPORTING_CODE))
 
 
 def size_caveat(needed: Sequence[Assumption], file_name: str) -> Iterator[Diagnostic]:
-    """The warning for a file that checks these assumptions."""
+    """The warning for a file that guards these assumptions."""
     if texts := sorted({python_text(each.condition) for each in needed}, key=lambda text: (len(text), text)):
         more = ", among others" if len(texts) > _CONDITIONS_SHOWN else ""
         message = (
@@ -130,6 +126,13 @@ def size_caveat(needed: Sequence[Assumption], file_name: str) -> Iterator[Diagno
         yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="the python format takes them all")
 
 
+def emit_condition(condition: Condition, plan: Plan, size_of: Callable[[Axis], Any], apply: Callable[..., Any]) -> Any:
+    """Writes the condition into a graph, by `size_of(axis)` and `apply(operator, *operands)`."""
+    axes = {axis.symbol: axis for axis in dynamic_axes(plan)}
+    sizes = {each: size_of(axes[each]) for each in sorted(condition.free_symbols, key=str)}
+    return compute(condition, sizes, apply)
+
+
 def failure_message(assumption: Assumption) -> str:
-    """What a file says when it is called at such a size."""
+    """The error that a file raises when it is called at a size that breaks the assumption."""
     return f"this file was exported for sizes with {python_text(assumption.condition)}"

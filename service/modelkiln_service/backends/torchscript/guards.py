@@ -1,7 +1,7 @@
 """Run-time guards for a TorchScript trace.
 
 Under the tracer a size is a tensor. When Python reads one, as in `if T > 100` or `len(x)`, the trace keeps the answer
-and forgets the question. Each such read is an assumption, and its guard makes the file raise where it does not hold.
+and forgets the question. Each such read gets a guard, which makes the file raise where the answer would differ.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _ROUNDING = 1e-4
 """How far a floating value that was read may move, relative to itself, as it will on another device."""
 
 
-class Assumption(NamedTuple):
+class TraceGuard(NamedTuple):
     """The range in which a trace needs a margin to stay: `T - 100` for `T > 100`, or a value less the one it read."""
 
     place: str
@@ -46,18 +46,18 @@ class Assumption(NamedTuple):
         return self._replace(low=min(self.low, low), high=max(self.high, high), allows_zero=True)
 
     @property
-    def is_void(self) -> bool:
+    def allows_all(self) -> bool:
         return self.allows_zero and self.high == -self.low == math.inf
 
 
-class Recorder(TorchFunctionMode):
-    """Collects a trace's assumptions. Given those of an earlier trace of the same run, it writes their guards."""
+class GuardRecorder(TorchFunctionMode):
+    """Collects the guards that a trace needs. Given those of an earlier trace of the same run, it also inserts them."""
 
-    def __init__(self, guarded: Sequence[Assumption] = ()) -> None:
-        self.assumptions: list[Assumption] = []
+    def __init__(self, to_insert: Sequence[TraceGuard] = ()) -> None:
+        self.guards: list[TraceGuard] = []
         self.margins: list[Tensor] = []
-        self._guarded = guarded
-        self._guard = _scripted_guard()
+        self._to_insert = to_insert
+        self._check = _scripted_check()
         self._comparisons: dict[Tensor, tuple[Callable[[int, int], bool], Any, Any]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,20 +70,20 @@ class Recorder(TorchFunctionMode):
         elif name == "__bool__":
             compare, left, right = self._comparisons.get(args[0], (operator.ne, args[0], 0))
             below, at, above = (compare(sign, 0) == result for sign in (-1, 0, 1))
-            self._assume(_number(left) - _number(right), -math.inf if below else 0, math.inf if above else 0, at)
+            self._record(_number(left) - _number(right), -math.inf if below else 0, math.inf if above else 0, at)
         for tensor in _tensors_read(name, args):
             value = _number(tensor)
             slack = _ROUNDING * abs(value.item()) if tensor.is_floating_point() else 0
-            self._assume(value - value.item(), -slack, slack, True)
+            self._record(value - value.item(), -slack, slack, True)
         # The tracer does not record `no_grad`, so the file would send gradients where the model does not.
         is_new = isinstance(result, Tensor) and name != "__get__" and all(result is not each for each in args)
         return result.detach() if is_new and result.is_floating_point() and not torch.is_grad_enabled() else result
 
-    def _assume(self, margin: Tensor, low: float, high: float, allows_zero: bool) -> None:
-        if self._guarded and not (guard := self._guarded[len(self.assumptions)]).is_void:
+    def _record(self, margin: Tensor, low: float, high: float, allows_zero: bool) -> None:
+        if self._to_insert and not (guard := self._to_insert[len(self.guards)]).allows_all:
             message = f"this file was traced, and {guard.place} would take another path for this input"
-            self._guard(margin, float(guard.low), float(guard.high), guard.allows_zero, ascii(message)[1:-1])
-        self.assumptions.append(Assumption(_place(), low, high, allows_zero))
+            self._check(margin, float(guard.low), float(guard.high), guard.allows_zero, ascii(message)[1:-1])
+        self.guards.append(TraceGuard(_place(), low, high, allows_zero))
         self.margins.append(margin)
 
 
@@ -98,7 +98,7 @@ def _tensors_read(name: str, args: Sequence[Any]) -> Iterator[Any]:
 
 
 def _number(value: Any) -> Any:
-    """Many values are known by their sum."""
+    """A tensor of several values is guarded by their sum."""
     return value.detach().cpu().real.double().sum() if isinstance(value, Tensor) else value
 
 
@@ -115,12 +115,12 @@ def _breaks(margin: float, low: float, high: float, allows_zero: bool) -> bool:
     return margin < low or margin > high or (margin == 0 and not allows_zero)
 
 
-def _guard(margin: Tensor, low: float, high: float, allows_zero: bool, message: str) -> Tensor:
+def _check(margin: Tensor, low: float, high: float, allows_zero: bool, message: str) -> Tensor:
     if _breaks(float(margin), low, high, allows_zero):
         raise ValueError(message)
     return margin
 
 
 @cache
-def _scripted_guard() -> Any:
-    return script(_guard)
+def _scripted_check() -> Any:
+    return script(_check)

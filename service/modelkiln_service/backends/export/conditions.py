@@ -1,4 +1,4 @@
-"""Conditions on sizes, as torch.export records them in sympy, and the sizes of a spec at which one is false."""
+"""Conditions on sizes, as torch.export records them in sympy: evaluating them, and finding counterexamples."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
+from modelkiln_service.backends.verification.sizes import Sizes
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import Constraints, Size, evaluate, maximum, minimum, symbol
+from modelkiln_service.registry.python.probe.sympy_sizes import Inexpressible, to_size
+from modelkiln_service.shapes import Constraints, Size, evaluate, symbol
 
 Condition: TypeAlias = Any
 """A sympy boolean. Each of its symbols stands for an axis, and is named for that axis's size in the spec."""
 Axes: TypeAlias = Mapping[sympy.Symbol, Size]
-Sizes: TypeAlias = dict[str, int]
 Operator: TypeAlias = Callable[..., Any]
 
 # Each operator: how Python writes it, and sympy's names for it.
@@ -53,14 +54,8 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "CeilToInt": lambda apply, x: apply(operator.neg, apply(operator.floordiv, apply(operator.neg, x), 1)),
     "OpaqueUnaryFn_sqrt": lambda apply, x: apply(operator.pow, x, 0.5),
 }
-_ON_SIZES: dict[Operator, Operator] = {
-    **{each: each for each in (operator.add, operator.mul, operator.floordiv, operator.mod)},
-    operator.pow: lambda base, exponent: math.prod([base] * exponent),
-    torch.sym_max: maximum,
-    torch.sym_min: minimum,
-}
-# The ways for `gap OP 0` to hold. In each, `sign * gap` is at least the bound, or is zero if there is no bound.
-_WAYS: dict[str, list[tuple[int, int | None]]] = {
+# The cases in which `gap OP 0` holds. In each, `sign * gap` is at least the bound, or is zero if there is no bound.
+_CASES: dict[str, list[tuple[int, int | None]]] = {
     "==": [(1, None)],
     "!=": [(1, 1), (-1, 1)],
     "<": [(-1, 1)],
@@ -99,7 +94,7 @@ def python_text(condition: Condition) -> str:
     return ast.unparse(ast.parse(text))
 
 
-def holds(condition: Condition, axes: Axes, sizes: Mapping[str, int]) -> bool:
+def holds(condition: Condition, axes: Axes, sizes: Sizes) -> bool:
     try:
         return bool(compute(condition, {each: evaluate(axes[each], sizes) for each in condition.free_symbols}))
     except ArithmeticError:
@@ -116,35 +111,30 @@ def where_false(condition: Condition, axes: Axes, constraints: Constraints) -> l
     parts = []
     try:
         for case in sympy.Or.make_args(sympy.to_dnf(sympy.Not(condition))):
-            for demands in product(*(_demands(relation, axes) for relation in sympy.And.make_args(case))):
+            for bounds in product(*(_cases(relation, axes) for relation in sympy.And.make_args(case))):
                 part = constraints.copy()
-                if all(part.equal(gap, 0) if bound is None else part.at_least(gap, bound) for gap, bound in demands):
+                if all(part.equal(gap, 0) if bound is None else part.at_least(gap, bound) for gap, bound in bounds):
                     parts.append(part)
-    except (UnknownFunction, Problem, ZeroDivisionError):
+    except (Inexpressible, Problem, ZeroDivisionError):
         return None
     return parts
 
 
-def _demands(relation: Any, axes: Axes) -> list[tuple[Size, int | None]]:
-    def apply(function: Operator, *operands: Any) -> Any:
-        is_whole_power = function is not operator.pow or operands[1] in range(8)
-        if function not in _ON_SIZES or not is_whole_power or any(isinstance(each, float) for each in operands):
-            raise UnknownFunction(function.__name__)
-        return _ON_SIZES[function](*operands)
-
-    if not relation.is_Relational:
-        raise UnknownFunction(type(relation).__name__)
-    left, right = (compute(side, axes, apply) for side in relation.args)
-    gap = apply(operator.add, left, right * -1)
-    return [(gap * sign, bound) for sign, bound in _WAYS[relation.rel_op]]
+def _cases(relation: Any, axes: Axes) -> list[tuple[Size, int | None]]:
+    """Floats round, so a relation that involves one is left to `scan`."""
+    parts = [part for side in relation.args for part in sympy.preorder_traversal(side)]
+    if not relation.is_Relational or not all(part.is_integer for part in parts):
+        raise Inexpressible
+    gap = to_size(relation.lhs, axes) - to_size(relation.rhs, axes)
+    return [(gap * sign, bound) for sign, bound in _CASES[relation.rel_op]]
 
 
 def scan(condition: Condition, axes: Axes, constraints: Constraints, typical: Sizes) -> Iterator[Sizes]:
-    """For each symbol, the first size at which the condition is false, by counting and then by bisection."""
+    """For each symbol, the first size at which the condition is false, by a linear scan and then by bisection."""
     for name in constraints.domains:
 
         def fails(value: int, name: str = name) -> bool:
-            return not holds(condition, axes, typical | {name: value})
+            return not holds(condition, axes, {**typical, name: value})
 
         for below, value in pairwise((0, *_SCANNED)):
             if fails(value):
@@ -152,6 +142,6 @@ def scan(condition: Condition, axes: Axes, constraints: Constraints, typical: Si
                 part = constraints.copy()
                 if part.at_least(symbol(name), first):
                     with suppress(ValueError):
-                        if not holds(condition, axes, sizes := part.example(typical | {name: first})):
+                        if not holds(condition, axes, sizes := part.example({**typical, name: first})):
                             yield sizes
                             break

@@ -1,4 +1,4 @@
-"""Tidies a translated graph, by passes that keep its results.
+"""Optimisation passes over a translated graph, limited to those that keep its results.
 
 onnxscript's own optimiser also applies rewrite rules that match constants within a tolerance, and so take `x + 1e-8`
 and `x * 0.999995` for `x`. Runtimes make the other simplifications themselves when they load a file.
@@ -25,7 +25,7 @@ def is_random(node: ir.Node) -> bool:
 
 def optimise(model: ir.Model) -> None:
     common.InlinePass()(model)
-    _spell_out_sigmoids(model.graph)
+    _decompose_sigmoids(model.graph)
     for _ in range(2):  # The second round folds what the shapes found in the first allow.
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_may_fold)
         rewriter.rewrite(model, _FOLD_BATCH_NORM)
@@ -39,7 +39,7 @@ def optimise(model: ir.Model) -> None:
     )(model)
 
 
-def _spell_out_sigmoids(graph: ir.Graph) -> None:
+def _decompose_sigmoids(graph: ir.Graph) -> None:
     """ONNX Runtime's Sigmoid is only within 1e-7, and so is 0 below -17. That does for a gate, and for nothing else."""
     for node in [node for node in graph if node.op_type == "Sigmoid"]:
         (logit,), (result,) = node.inputs, node.outputs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
@@ -17,6 +18,11 @@ class Axis(NamedTuple):
     argument: int
     position: int
     size: Symbolic
+
+    @property
+    def symbol(self) -> sympy.Symbol:
+        """What stands for it in a condition. Axes of one size have one symbol."""
+        return sympy.Symbol(str(self.size), integer=True, nonnegative=True)
 
     def frozen(self) -> Unsupported:
         return Unsupported(f"cannot be exported with a dynamic {self.size} (axis {self.position} of {self.input})")

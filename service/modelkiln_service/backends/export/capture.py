@@ -1,4 +1,4 @@
-"""Capturing the model as one graph with torch.export, which pt2 and ONNX both start from."""
+"""The capture of the model as one graph by torch.export, which pt2 and ONNX both start from."""
 
 from __future__ import annotations
 
@@ -19,13 +19,14 @@ from modelkiln.torch_compat import (
     register_lstm_while_loop_decomposition,
     symbolic_shapes_config,
 )
-from modelkiln_service.backends.axes import Axis, check_not_frozen, dynamic_axes, is_fixed
-from modelkiln_service.backends.choices import keep_both_sides
-from modelkiln_service.backends.examples import example_inputs, typical_sizes
-from modelkiln_service.backends.failures import blame, causes, first_cause
+from modelkiln_service.backends.export.axes import Axis, check_not_frozen, dynamic_axes, is_fixed
+from modelkiln_service.backends.export.conditionals import keep_both_branches
+from modelkiln_service.backends.export.decompositions import Decompositions
+from modelkiln_service.backends.failures import blame, causes, root_cause
 from modelkiln_service.backends.job import BuildJob, Unsupported
 from modelkiln_service.backends.module import instantiate, make_weights
-from modelkiln_service.backends.substitutes import Substitutes
+from modelkiln_service.backends.verification.samples import ordinary_sample
+from modelkiln_service.backends.verification.sizes import typical_sizes
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Plan
 
@@ -40,34 +41,29 @@ class Capture(NamedTuple):
 
 
 @contextmanager
-def captured(job: BuildJob, substitutes: Substitutes) -> Iterator[Capture]:
+def captured(job: BuildJob, decompositions: Decompositions) -> Iterator[Capture]:
     """Whatever traces the program again must do so within the context."""
     weights, checkpoint_warnings = make_weights(job)
     # A recurrent layer's loop is compiled, and checking it against one from an earlier build would fix its axes.
     torch.compiler.reset()
-    with instantiate(job.plan, weights, keep_both_sides) as model, _keeping_axes_dynamic():
-        program = _export(model.train(job.mode == "train"), job.plan, substitutes)
-        yield Capture(program, model, checkpoint_warnings)
-
-
-@contextmanager
-def _keeping_axes_dynamic() -> Iterator[None]:
-    """Left alone, torch takes every size to be 2 or more, and unrolls a recurrent layer over the example's length."""
     with (
+        instantiate(job.plan, weights, keep_both_branches) as model,
+        # Left alone, torch takes every size to be 2 or more, and unrolls a recurrent layer over the example's length.
         symbolic_shapes_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         register_lstm_while_loop_decomposition(),
         register_gru_while_loop_decomposition(),
     ):
-        yield
+        program = _export(model.train(job.mode == "train"), job.plan, decompositions)
+        yield Capture(program, model, checkpoint_warnings)
 
 
-def _export(model: nn.Module, plan: Plan, substitutes: Substitutes) -> ExportedProgram:
+def _export(model: nn.Module, plan: Plan, decompositions: Decompositions) -> ExportedProgram:
     shapes: list[dict[int, Any]] = [{} for _ in plan.inputs]
     for axis in dynamic_axes(plan):
         shapes[axis.argument][axis.position] = Dim.AUTO
     try:
-        with _supervised(model, plan, substitutes):
-            inputs = example_inputs(plan, typical_sizes(plan))
+        with _in_export_mode(model, plan, decompositions):
+            inputs = ordinary_sample(plan, typical_sizes(plan)).arguments()
             program = torch.export.export(model, inputs, dynamic_shapes=tuple(shapes), strict=False)
         check_not_frozen(program, plan)
     except Exception as error:
@@ -81,17 +77,17 @@ def _reason(error: Exception) -> str:
             return cause.reason
         if isinstance(cause, GuardOnDataDependentSymNode):
             return "decides by its data what to run, which exports only if it is written with torch.where or torch.cond"
-    return f"cannot be exported: {first_cause(error)}"
+    return f"cannot be exported: {root_cause(error)}"
 
 
 @contextmanager
-def _supervised(model: nn.Module, plan: Plan, substitutes: Substitutes) -> Iterator[None]:
-    """From within `forward`, since the supervisor must see each call before torch's own modes record it."""
+def _in_export_mode(model: nn.Module, plan: Plan, decompositions: Decompositions) -> Iterator[None]:
+    """Enters the mode within `forward`, since it must see each call before torch's own modes record it."""
     plain_forward = model.forward
 
     @wraps(plain_forward)
     def forward(*arguments: torch.Tensor) -> object:
-        with _Supervisor(plan, arguments, substitutes):
+        with _ExportMode(plan, arguments, decompositions):
             return plain_forward(*arguments)
 
     vars(model)["forward"] = forward
@@ -101,11 +97,11 @@ def _supervised(model: nn.Module, plan: Plan, substitutes: Substitutes) -> Itera
         del vars(model)["forward"]
 
 
-class _Supervisor(TorchFunctionMode):
-    """Makes each call in a form that exports, and stops at one that fixes an axis, while its node can be told."""
+class _ExportMode(TorchFunctionMode):
+    """Applies the decompositions, and raises at a call that fixes an axis, while the traceback still shows its node."""
 
-    def __init__(self, plan: Plan, arguments: Sequence[torch.Tensor], substitutes: Substitutes) -> None:
-        self._substitutes = substitutes
+    def __init__(self, plan: Plan, arguments: Sequence[torch.Tensor], decompositions: Decompositions) -> None:
+        self._decompositions = decompositions
         self._sizes: dict[Axis, Any] = {
             axis: arguments[axis.argument].shape[axis.position] for axis in dynamic_axes(plan)
         }
@@ -116,7 +112,7 @@ class _Supervisor(TorchFunctionMode):
             keep_size_ranges(size.node.shape_env)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self._substitutes.get(function, function)(*args, **(kwargs or {}))
+        result = self._decompositions.get(function, function)(*args, **(kwargs or {}))
         # Within `torch.cond`, this is compiled too, and every size then passes for a plain integer.
         for axis, size in () if torch.compiler.is_dynamo_compiling() else self._sizes.items():
             if is_fixed(size):

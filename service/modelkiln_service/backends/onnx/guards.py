@@ -1,4 +1,4 @@
-"""Makes an ONNX graph fail at the sizes for which it would be wrong.
+"""Run-time guards that make an ONNX graph fail at the sizes for which it would be wrong.
 
 ONNX has no assertion. A Gather out of bounds is an error by its standard, and runtimes report the node's name.
 """
@@ -14,9 +14,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelkiln_service.backends.assumptions import Assumption, failure_message, symbol_of
-from modelkiln_service.backends.axes import dynamic_axes
-from modelkiln_service.backends.conditions import Operator, compute
+from modelkiln_service.backends.export.assumptions import Assumption, emit_condition, failure_message
+from modelkiln_service.backends.export.axes import Axis
+from modelkiln_service.backends.export.conditions import Operator
 from modelkiln_service.plan.model import Plan
 
 # On doubles, which hold every size exactly.
@@ -46,7 +46,6 @@ _OPERATORS: dict[Operator, str | Callable[..., ir.Value]] = {
 
 def insert_guards(graph: ir.Graph, plan: Plan, needed: Sequence[Assumption]) -> None:
     """Each output is made to wait for the checks, so that no optimiser can remove them."""
-    axes = {symbol_of(axis): axis for axis in dynamic_axes(plan)}
 
     def op(op_type: str, *operands: Any, name: str | None = None, **attributes: Any) -> ir.Value:
         inputs = [each if isinstance(each, ir.Value) else constant(np.float64(each)) for each in operands]
@@ -60,15 +59,14 @@ def insert_guards(graph: ir.Graph, plan: Plan, needed: Sequence[Assumption]) -> 
         written = _OPERATORS[function]
         return op(written, *operands) if isinstance(written, str) else written(op, *operands)
 
-    def size_of(symbol: Any) -> ir.Value:
-        axis = axes[symbol]
+    def size_of(axis: Axis) -> ir.Value:
         size = op("Shape", graph.inputs[axis.argument], start=axis.position, end=axis.position + 1)
         return op("Cast", size, to=ir.DataType.DOUBLE)
 
     zero = constant(np.zeros(1, np.int64))
     for assumption in needed:
-        sizes = {each: size_of(each) for each in sorted(assumption.condition.free_symbols, key=str)}
-        is_broken = op("Cast", op("Not", compute(assumption.condition, sizes, apply)), to=ir.DataType.INT64)
+        holds = emit_condition(assumption.condition, plan, size_of, apply)
+        is_broken = op("Cast", op("Not", holds), to=ir.DataType.INT64)
         zero = op("Gather", zero, is_broken, name=failure_message(assumption))
     for position, value in enumerate(graph.outputs):
         checked = op("Reshape", value, op("Add", op("Shape", value), zero), allowzero=1)

@@ -1,4 +1,4 @@
-"""The model's contract as the first lines of `forward`, so that a wrong call names the input and the size."""
+"""The input checks at the start of `forward`, by which a wrong call names the input and the size."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from functools import partial
 
 from modelkiln_service import code
-from modelkiln_service.backends.source.forward import Guards
+from modelkiln_service.backends.source.forward import InputChecks
 from modelkiln_service.backends.source.names import Namer
 from modelkiln_service.code import Expr
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import Size, Symbolic, TensorType, format_shape
 
 
-def guards_for(plan: Plan) -> Guards:
-    return partial(_write_guards, plan)
+def input_checks(plan: Plan) -> InputChecks:
+    return partial(_write_checks, plan)
 
 
-def _write_guards(plan: Plan, arguments: Mapping[str, str], namer: Namer) -> list[ast.stmt]:
+def _write_checks(plan: Plan, arguments: Mapping[str, str], namer: Namer) -> list[ast.stmt]:
     statements: list[ast.stmt] = []
     symbols: dict[str, Expr] = {}
     constraints = [ast.parse(text, mode="eval").body for text in plan.constraints.describe()]
@@ -42,15 +42,15 @@ def _write_guards(plan: Plan, arguments: Mapping[str, str], namer: Namer) -> lis
 def _check_input(name: str, tensor: TensorType, value: Expr, symbols: dict[str, Expr], namer: Namer) -> list[ast.stmt]:
     should = f"input {name} should have the shape {format_shape(tensor.shape)}"
     wrong_rank = code.expr("value.dim() != rank", value=value, rank=tensor.rank)
-    checks = [_refuse(wrong_rank, f"{should}, and its number of axes is ", code.expr("value.dim()", value=value))]
+    checks = [_raise_if(wrong_rank, f"{should}, and its number of axes is ", code.expr("value.dim()", value=value))]
     # Any floating dtype passes, since the module may have been cast.
     if tensor.dtype.is_floating:
         checks.append(
-            _refuse(code.expr("not value.is_floating_point()", value=value), f"input {name} should be floating")
+            _raise_if(code.expr("not value.is_floating_point()", value=value), f"input {name} should be floating")
         )
     else:
         wrong_dtype = code.expr("value.dtype != dtype", value=value, dtype=tensor.dtype)
-        checks.append(_refuse(wrong_dtype, f"input {name} should be {tensor.dtype}"))
+        checks.append(_raise_if(wrong_dtype, f"input {name} should be {tensor.dtype}"))
     for axis, size in sorted(enumerate(tensor.shape), key=lambda pair: not str(pair[1]).isidentifier()):
         actual = code.expr("value.size(axis)", value=value, axis=axis)
         if str(size).isidentifier() and str(size) not in symbols:
@@ -60,7 +60,7 @@ def _check_input(name: str, tensor: TensorType, value: Expr, symbols: dict[str, 
             expected = _size(size, symbols)
             where: list[str | Expr] = [f" where {size} is ", expected] if isinstance(size, Symbolic) else []
             differs = code.expr("actual != expected", actual=actual, expected=expected)
-            checks.append(_refuse(differs, f"{should}, and its axis {axis} is ", actual, *where))
+            checks.append(_raise_if(differs, f"{should}, and its axis {axis} is ", actual, *where))
     return checks
 
 
@@ -68,7 +68,7 @@ def _check_constraint(name: str, constraint: Expr, symbols: Mapping[str, Expr]) 
     parts: list[str | Expr] = [f"input {name} should have {ast.unparse(constraint)}"]
     for symbol in sorted(_symbols_in(constraint)):
         parts += [f", and {symbol} is ", symbols[symbol]]
-    return _refuse(code.expr("not holds", holds=code.fill(constraint, symbols)), *parts)
+    return _raise_if(code.expr("not holds", holds=code.fill(constraint, symbols)), *parts)
 
 
 def _size(size: Size, symbols: Mapping[str, Expr]) -> Expr:
@@ -81,7 +81,7 @@ def _symbols_in(tree: Expr) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {"min", "max"}
 
 
-def _refuse(condition: Expr, first: str | Expr, *parts: str | Expr) -> ast.stmt:
+def _raise_if(condition: Expr, first: str | Expr, *parts: str | Expr) -> ast.stmt:
     # TorchScript's files hold ASCII only.
     message = code.literal(str(first).encode("ascii", "backslashreplace").decode())
     for part in parts:

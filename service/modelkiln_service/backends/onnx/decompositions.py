@@ -1,4 +1,4 @@
-"""Functions that ONNX lacks, or that torch translates wrongly, in terms of those that it has."""
+"""Decompositions, applied during capture, of functions that ONNX lacks or that torch translates wrongly."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS, Decompositions, is_symbolic, with_any_scale
+from modelkiln_service.backends.onnx.resize import adaptive_avg_pool, adaptive_max_pool, resize
 
 # The series for the gamma function are exact to float32's last place this far from zero.
 _SHIFT = 6
@@ -67,7 +70,7 @@ def _digamma(input: Tensor) -> Tensor:
 def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
     """Torch's translation takes only a constant shift."""
     shifts, dims = _listed(shifts), _listed(dims)
-    if not any(map(_varies, shifts)):
+    if not any(map(is_symbolic, shifts)):
         return torch.roll(input, shifts, dims)
     rolled = input if dims else input.flatten()
     for shift, dim in zip(shifts, dims or [0], strict=True):
@@ -77,27 +80,13 @@ def _roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
 
 
 def _repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, **named: Any) -> Tensor:
-    """Likewise only a constant count."""
+    """Torch's translation takes only a constant count."""
     if isinstance(repeats, int) and repeats == 0:
         return (input.flatten() if dim is None else input).narrow(dim or 0, 0, 0)
-    if not _varies(repeats):
+    if not is_symbolic(repeats):
         return input.repeat_interleave(repeats, dim, **named) if repeats is not None else torch.repeat_interleave(input)
     source, axis = (input.flatten(), 0) if dim is None else (input, dim)
     return source.index_select(axis, torch.arange(source.size(axis) * repeats) // repeats)
-
-
-def _linspace(start: Any, end: Any, steps: Any, **named: Any) -> Tensor:
-    """Likewise only constants."""
-    if not any(map(_varies, (start, end, steps))):
-        return torch.linspace(start, end, steps, **named)
-    dtype = named.get("dtype") or torch.float32
-    precise = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
-    first, last, gaps = (torch.scalar_tensor(each, dtype=precise) for each in (start, end, steps - 1))
-    step, places = ((last - first) / gaps.clamp_min(1)).double(), torch.arange(steps).double()
-    # As torch does it: from the nearer end, with one rounding for the product and the sum.
-    is_early = (places == 0) | (2 * places < gaps.double())
-    values = torch.where(is_early, first.double() + step * places, last.double() - step * (gaps.double() - places))
-    return values.to(named.get("device")).to(dtype)
 
 
 def _quantified(is_all: bool, input: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
@@ -108,7 +97,7 @@ def _quantified(is_all: bool, input: Tensor, dim: Any = None, keepdim: bool = Fa
 
 def _split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Torch's translation takes a size that varies only in a list."""
-    if _varies(split_size):
+    if is_symbolic(split_size):
         length = input.size(dim)
         split_size = _sections(length, split_size, int((length + split_size - 1) // split_size))
     return torch.split(input, split_size, dim)
@@ -116,7 +105,7 @@ def _split(input: Tensor, split_size: Any, dim: int = 0) -> tuple[Tensor, ...]:
 
 def _chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     length = input.size(dim)
-    if not _varies(length):
+    if not is_symbolic(length):
         return torch.chunk(input, chunks, dim)
     return torch.split(input, _sections(length, (length + chunks - 1) // chunks, chunks), dim)
 
@@ -139,7 +128,7 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *more: Any, **named: Any
 ) -> Tensor:
     """Torch's translation takes four axes and no other number, and only fixed counts of heads to group."""
-    if named.get("enable_gqa") and _varies(query.size(-3)):
+    if named.get("enable_gqa") and is_symbolic(query.size(-3)):
         key, value = (_repeat_interleave(each, query.size(-3) // each.size(-3), -3) for each in (key, value))
         named["enable_gqa"] = False
     tensors = [query, key, value, *([] if attn_mask is None else [attn_mask])]
@@ -231,6 +220,34 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return input * 0 if training and p == 1 else F.dropout(input, p, training, inplace)
 
 
+def _rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    if training:
+        return torch.where(input > 0, input, input * (lower + (upper - lower) * torch.rand_like(input)))
+    return F.leaky_relu(input, (lower + upper) / 2)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Torch's translation uses the running statistics even while training. ONNX has no state to update."""
+    if not training:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    channels_last, others = input.transpose(1, -1), list(range(input.dim() - 1))
+    centred = channels_last - channels_last.mean(others)
+    result = centred * torch.rsqrt(centred.square().mean(others) + eps)
+    result = result if weight is None else result * weight
+    return (result if bias is None else result + bias).transpose(1, -1)
+
+
 def _where(condition: Tensor, *choices: Any, **named: Any) -> Any:
     """ONNX Runtime cannot choose between bools."""
     if len(choices) == 2 and all(map(_is_bools, choices)):
@@ -247,7 +264,7 @@ def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
 def _of_sizes(usual: Callable[..., Tensor], input: Any, *operands: Any, **named: Any) -> Tensor:
     """Torch's translation takes a constant or a tensor, and not a number that follows from a size."""
     operands = tuple(int(each) if isinstance(each, bool) and not _is_bools(input) else each for each in operands)
-    if not isinstance(input, Tensor) or not any(map(_varies, (*operands, *named.values()))):
+    if not isinstance(input, Tensor) or not any(map(is_symbolic, (*operands, *named.values()))):
         return usual(input, *operands, **named)
 
     def as_tensor(each: Any) -> Any:
@@ -276,10 +293,6 @@ def _is_bools(operand: object) -> bool:
     return isinstance(operand, Tensor) and operand.dtype is torch.bool
 
 
-def _varies(number: object) -> bool:
-    return isinstance(number, torch.SymInt | torch.SymFloat)
-
-
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, Sequence) else [value]
 
@@ -289,7 +302,7 @@ def _spellings(*names: str) -> list[Callable[..., Tensor]]:
     return [getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)]
 
 
-_REWRITTEN: dict[str, Callable[..., Any]] = {
+_BY_NAME: dict[str, Callable[..., Any]] = {
     "all": partial(_quantified, True),
     "any": partial(_quantified, False),
     "cdist": _cdist,
@@ -300,7 +313,6 @@ _REWRITTEN: dict[str, Callable[..., Any]] = {
     "erfc": _erfc,
     "hypot": _hypot,
     "lgamma": _lgamma,
-    "linspace": _linspace,
     "logaddexp": _logaddexp,
     "masked_fill": _masked_fill,
     "repeat_interleave": _repeat_interleave,
@@ -313,9 +325,15 @@ _REWRITTEN: dict[str, Callable[..., Any]] = {
 _MULTIPLY = ("mul", "__mul__", "__rmul__")
 _DIVIDE = ("div", "true_divide", "floor_divide", "__truediv__", "__rtruediv__", "__floordiv__")
 _TAKE_NUMBERS = ("remainder", "__mod__", "fmod", "pow", "__pow__", "clamp", "clip")
+_ADAPTIVE_POOLS: dict[str, Callable[..., Any]] = {
+    "adaptive_avg_pool{}d": adaptive_avg_pool,
+    "adaptive_max_pool{}d": adaptive_max_pool,
+    "adaptive_max_pool{}d_with_indices": adaptive_max_pool,
+}
 
-FUNCTIONS: dict[object, Callable[..., Any]] = {
-    **{usual: substitute for name, substitute in _REWRITTEN.items() for usual in _spellings(name)},
+ONNX_DECOMPOSITIONS: Decompositions = {
+    **DECOMPOSITIONS,
+    **{usual: decomposition for name, decomposition in _BY_NAME.items() for usual in _spellings(name)},
     **{usual: partial(_of_bools, torch.logical_or, usual) for usual in _spellings("add", "__add__", "maximum")},
     **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("minimum")},
     **{usual: partial(_of_bools, torch.logical_and, partial(_by_number, usual)) for usual in _spellings(*_MULTIPLY)},
@@ -325,7 +343,11 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {
     **{usual: partial(_scattered, usual) for usual in _spellings("scatter", "scatter_add")},
     **{usual: partial(_joined, usual) for usual in _spellings("cat", "concat", "stack")},
     **{usual: partial(_rounded, usual) for usual in _spellings("floor", "ceil", "round", "trunc")},
+    **{getattr(F, name.format(n)): partial(pool, n) for name, pool in _ADAPTIVE_POOLS.items() for n in (1, 2, 3)},
+    F.batch_norm: _batch_norm,
     F.dropout: _dropout,
-    F.scaled_dot_product_attention: _attention,
+    F.interpolate: resize,
+    F.rrelu: _rrelu,
+    F.scaled_dot_product_attention: partial(with_any_scale, _attention),
     torch.where: _where,
 }

@@ -1,8 +1,12 @@
-"""Translations into ONNX of the functions whose textbook form loses precision, overflows or rounds another way."""
+"""Translations of ATen operators into ONNX that replace torch's own. They also reach the calls inside torch's layers.
+
+Most are numerically stable forms of functions whose textbook form loses precision, overflows or rounds another way.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -10,7 +14,9 @@ from typing import Any
 import onnx_ir as ir
 import onnxscript
 import torch
+from onnxscript import INT64
 from onnxscript.function_libs.torch_lib.ops import core
+from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 from onnxscript.function_libs.torch_lib.tensor_typing import TFloat
 
 # Torch translates into this opset, and converts from there. Its annotations do not allow what is traced.
@@ -86,7 +92,7 @@ def _celu(self: Any, alpha: float = 1.0) -> Any:
 
 
 def _is_negative(x: Any) -> Any:
-    """As minus zero is too."""
+    """True of minus zero too."""
     return x + op.Reciprocal(x) < _like(0, x)
 
 
@@ -165,6 +171,33 @@ def _logcumsumexp(self: Any, dim: int) -> Any:
     return _running_logsumexp(self, dim % len(self.shape)) if len(self.shape) else op.Identity(self)
 
 
+def _floor_divide_sizes(self: INT64, other: INT64) -> INT64:
+    """Torch's own translation rounds towards zero, which breaks the idiom `-(-T // 4)`."""
+    quotient: INT64 = op.Div(op.Sub(self, op.Mod(self, other)), other)
+    return quotient
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """A query from which the mask hides every key gives zeros in torch, and NaN or a mean in torch's translation."""
+    result = aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if attn_mask is None:
+        return result
+    is_bool = attn_mask.dtype == ir.DataType.BOOL
+    hidden = op.Not(attn_mask) if is_bool else op.IsInf(attn_mask, detect_positive=0)
+    all_hidden = op.ReduceMin(op.Cast(hidden, to=ir.DataType.INT32), [-1])
+    zero = op.Constant(value=ir.tensor(0.0, dtype=query.dtype))
+    return op.Where(op.Cast(all_hidden, to=ir.DataType.BOOL), zero, result)
+
+
 _CAST_NUMBERS = {
     aten.clamp.default: core.aten_clamp,
     aten.clamp_max.default: core.aten_clamp_max,
@@ -176,7 +209,7 @@ _CAST_NUMBERS = {
     aten.scalar_tensor.default: core.aten_scalar_tensor,
 }
 
-STABLE: dict[Any, Callable[..., Any]] = {
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
     **{operation: _with_doubles(translation) for operation, translation in _CAST_NUMBERS.items()},
     aten.atan2.default: _atan2,
     aten.celu.default: _celu,
@@ -192,8 +225,10 @@ STABLE: dict[Any, Callable[..., Any]] = {
     aten.remainder.Scalar: _remainder,
     aten.remainder.Scalar_Tensor: _remainder,
     aten.remainder.Tensor: _remainder,
+    aten.scaled_dot_product_attention.default: _attention,
     aten.selu.default: _selu,
     aten.sign.default: _sign,
     aten.special_expm1.default: _expm1,
     aten.special_log1p.default: _log1p,
+    operator.floordiv: _floor_divide_sizes,
 }

@@ -1,4 +1,4 @@
-"""`interpolate` for ONNX, whose Resize picks other elements than torch where an index is rounded."""
+"""Decompositions of `interpolate` and adaptive pooling. ONNX's Resize rounds some indices otherwise than torch."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
 _SMALL_IMAGE = 128
@@ -15,7 +16,6 @@ _SMALL_IMAGE = 128
 
 
 def resize(
-    pool: Callable[[int, Tensor, list[Any]], Tensor],
     input: Tensor,
     size: Any = None,
     scale_factor: Any = None,
@@ -24,7 +24,7 @@ def resize(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """Resize is kept where it is exact, since runtimes have fast kernels for it. `pool` is for the mode `area`."""
+    """Resize is kept where it is exact, since runtimes have fast kernels for it."""
     lengths, factors = input.shape[2:], _per_axis(scale_factor, input)
     if size is None and mode == "nearest" and all(factor in (1, 2, 4, 8, 16, 32) for factor in factors):
         return F.interpolate(input, None, factors, mode)
@@ -32,7 +32,7 @@ def resize(
     if size is not None or recompute_scale_factor:
         factors = [None] * len(sizes)
     if mode == "area":
-        return pool(len(sizes), input, sizes)
+        return adaptive_avg_pool(len(sizes), input, sizes)
     if mode.startswith("nearest"):
         return _nearest(input, sizes, factors, 0.5 if mode == "nearest-exact" else 0)
     if antialias:
@@ -40,6 +40,44 @@ def resize(
     if align_corners or all(factor is None or factor == int(factor) for factor in factors):
         return F.interpolate(input, sizes, None, mode, align_corners)
     return _separably(_sampled, input, sizes, factors, mode == "bicubic", False)
+
+
+def _windows(pooled: Tensor, axis: int, count: int) -> Tensor:
+    """Which positions of an axis each of adaptive pooling's windows covers: bool[count, length]."""
+    length = pooled.size(axis)
+    window, position = torch.arange(count).unsqueeze(1), torch.arange(length)
+    return (window * length < (position + 1) * count) & (position * count < (window + 1) * length)
+
+
+def _pooled_axes(axes: int, output_size: int | Sequence[int]) -> list[tuple[int, int]]:
+    """From the last axis back, with the size that each is to have. None leaves an axis as it is."""
+    sizes = output_size if isinstance(output_size, Sequence) else [output_size] * axes
+    return [(-back, size) for back, size in enumerate(reversed(sizes), 1) if size is not None]
+
+
+def adaptive_avg_pool(axes: int, input: Tensor, output_size: int | Sequence[int]) -> Tensor:
+    """A window is a box, so its mean can be taken an axis at a time."""
+    pooled = _pooled_axes(axes, output_size)
+    if whole := [axis for axis, count in pooled if statically_known_true(count == 1)]:
+        input = input.mean(whole, keepdim=True)
+    for axis, count in pooled:
+        if axis not in whole:
+            windows = _windows(input, axis, count).to(input.dtype)
+            input = (input.transpose(axis, -1) @ (windows / windows.sum(1, keepdim=True)).T).transpose(axis, -1)
+    return input
+
+
+def adaptive_max_pool(
+    axes: int, input: Tensor, output_size: int | Sequence[int], return_indices: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """An axis at a time too. The last axis goes first, so that of equal values the first is found, as in torch."""
+    space = input.shape[-axes:]
+    indices = torch.arange(math.prod(space)).view(space).expand_as(input)
+    for axis, count in _pooled_axes(axes, output_size):
+        spread = input.transpose(axis, -1).unsqueeze(-2)
+        best, places = torch.where(_windows(input, axis, count), spread, -math.inf).max(-1)
+        input, indices = best.transpose(axis, -1), indices.transpose(axis, -1).gather(-1, places).transpose(axis, -1)
+    return (input, indices) if return_indices else input
 
 
 def _per_axis(value: Any, input: Tensor) -> list[Any]:

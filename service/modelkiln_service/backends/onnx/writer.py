@@ -1,4 +1,4 @@
-"""model.onnx: the captured program, translated by torch, with the spec's names for its inputs, outputs and axes."""
+"""The writer of model.onnx: the captured program, translated, with the spec's names for inputs, outputs and axes."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+from torch import nn
 from torch.export import ExportedProgram
 
-from modelkiln_service.backends import onnx_runtime
-from modelkiln_service.backends.assumptions import find_assumptions, size_caveat
-from modelkiln_service.backends.axes import check_not_frozen
-from modelkiln_service.backends.examples import required_inputs
-from modelkiln_service.backends.export import captured
-from modelkiln_service.backends.failures import blame, first_cause
-from modelkiln_service.backends.job import BuildJob, Output, Unsupported
-from modelkiln_service.backends.onnx_guards import insert_guards
-from modelkiln_service.backends.onnx_optimiser import is_random, optimise
-from modelkiln_service.backends.onnx_translations import TRANSLATIONS
-from modelkiln_service.backends.substitutes import FOR_ONNX
-from modelkiln_service.backends.trial import Trial
+from modelkiln_service.backends.export.assumptions import find_assumptions, size_caveat
+from modelkiln_service.backends.export.axes import check_not_frozen
+from modelkiln_service.backends.export.capture import captured
+from modelkiln_service.backends.export.verifier import ExportVerifier
+from modelkiln_service.backends.failures import blame, root_cause
+from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported, optional_input_warnings
+from modelkiln_service.backends.onnx.decompositions import ONNX_DECOMPOSITIONS
+from modelkiln_service.backends.onnx.guards import insert_guards
+from modelkiln_service.backends.onnx.optimiser import is_random, optimise
+from modelkiln_service.backends.onnx.runtime import NoKernel, describe, open_file
+from modelkiln_service.backends.onnx.translations import TRANSLATIONS
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import DType
@@ -32,23 +32,22 @@ _LARGEST_SINGLE_FILE_BYTES = 2**31 - (64 << 20)
 """Protobuf stops at 2 GiB, and the graph needs some of that."""
 
 
-def build(job: BuildJob, output: Output) -> Sequence[Diagnostic]:
+def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     plan, path = job.plan, output.scratch / "model.onnx"
-    with captured(job, FOR_ONNX) as (program, module, warnings):
+    with captured(job, ONNX_DECOMPOSITIONS) as (program, module, warnings):
         translated = _translate(program, module, plan)
         model, decomposed = translated.model, translated.exported_program
         assert decomposed is not None
         check_not_frozen(decomposed, plan)
         assumptions = find_assumptions(decomposed, plan)
         optimise(model)
-        caveats = [*required_inputs(plan, path.name), *_name_interface(model, plan)]
+        caveats = [*optional_input_warnings(plan, path.name), *_name_interface(model, plan)]
         ClearMetadataAndDocStringPass()(model)  # Stack traces hold this machine's paths.
         _save(model, path)
-        trial = _trial(path, model, decomposed, module, job)
-        trial.try_data()
-        needed = trial.needed(assumptions)
-    caveats = [*size_caveat(needed, path.name), *caveats, *trial.warnings]
-    del trial  # Its session maps the weights' file.
+        verifier = _verifier(path, model, decomposed, module, job)
+        needed = verifier.verify(assumptions)
+    caveats = [*size_caveat(needed, path.name), *caveats, *verifier.warnings]
+    del verifier  # Its session maps the weights' file.
     if needed:
         insert_guards(model.graph, plan, needed)
         NameFixPass()(model)
@@ -67,32 +66,30 @@ def _save(model: ir.Model, path: Path) -> None:
     ir.save(model, path, external_data=f"{path.name}.data" if _is_large(model) else None)
 
 
-def _trial(path: Path, model: ir.Model, decomposed: ExportedProgram, module: torch.nn.Module, job: BuildJob) -> Trial:
+def _verifier(path: Path, model: ir.Model, source: ExportedProgram, module: nn.Module, job: BuildJob) -> ExportVerifier:
     """Where ONNX Runtime's results cannot be had or compared, the program that was translated stands in for it."""
     nodes, caveats = list(model.graph.all_nodes()), []
     sorts, draws = any(node.op_type == "TopK" for node in nodes), any(map(is_random, nodes))
     dtypes = {job.plan.dtype, *(tensor.dtype for tensor in (*job.plan.inputs.values(), *job.plan.outputs.values()))}
     if DType.BFLOAT16 not in dtypes:  # NumPy could not feed it that.
         try:
-            run = onnx_runtime.open_file(path, job, is_large=_is_large(model))
-        except onnx_runtime.NoKernel as error:
+            run = open_file(path, nodes, job, is_large=_is_large(model))
+        except NoKernel as error:
             caveats.append(Diagnostic(Code.FORMAT_CAVEAT, f"ONNX Runtime cannot run {path.name} on a CPU: {error}"))
         else:
             if not draws:
-                return Trial(run, module, job.plan, path.name, "ONNX Runtime", onnx_runtime.reason, is_lenient=sorts)
-    stand_in = decomposed.module(check_guards=False)
-    trial = Trial(stand_in, module, job.plan, path.name, "torch", first_cause, is_lenient=True)
-    trial.warnings += caveats
-    return trial
+                return ExportVerifier(run, module, job.plan, path.name, sorts, "ONNX Runtime", describe)
+    stand_in = source.module(check_guards=False)
+    return ExportVerifier(stand_in, module, job.plan, path.name, is_lenient=True, warnings=caveats)
 
 
-def _translate(program: ExportedProgram, module: torch.nn.Module, plan: Plan) -> torch.onnx.ONNXProgram:
+def _translate(program: ExportedProgram, module: nn.Module, plan: Plan) -> torch.onnx.ONNXProgram:
     try:
         translated = torch.onnx.export(
             program, (), opset_version=OPSET, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
         )
     except Exception as error:
-        raise Unsupported(f"cannot be translated: {first_cause(error)}", blame(error, module, plan)) from error
+        raise Unsupported(f"cannot be translated: {root_cause(error)}", blame(error, module, plan)) from error
     assert translated is not None
     return translated
 

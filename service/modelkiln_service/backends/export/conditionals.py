@@ -1,6 +1,6 @@
-"""Keeps both sides of a formula's `a if T > 100 else b` in an exported graph, where torch.export would keep one.
+"""A rewrite that keeps both branches of a formula's `a if T > 100 else b`, where torch.export would keep one.
 
-Both sides are valid at every size and have one type, since validation demands that. So both can be computed.
+Both are valid at every size and have one type, since validation demands that. So both can be computed.
 """
 
 from __future__ import annotations
@@ -18,15 +18,16 @@ _PREFIX = "_modelkiln_"
 _NUMBERS = (bool | torch.SymBool, int | torch.SymInt, float | torch.SymFloat)
 
 
-def keep_both_sides(source: ast.Module) -> ast.Module:
-    """The source with a call of `choose` for each conditional expression in a `forward` that compares numbers."""
+def keep_both_branches(source: ast.Module) -> ast.Module:
+    """The source with a call of `select` for each conditional expression in a `forward` that compares numbers."""
     for function in [node for node in ast.walk(source) if isinstance(node, ast.FunctionDef) and node.name == "forward"]:
         _Rewriter().visit(function)
-    source.body.append(ast.ImportFrom(__name__, [ast.alias(name, _PREFIX + name) for name in ("choose", "decided")], 0))
+    helpers = [ast.alias(name, _PREFIX + name) for name in ("select", "specialise")]
+    source.body.append(ast.ImportFrom(__name__, helpers, 0))
     return ast.fix_missing_locations(source)
 
 
-def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+def select(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
     if not isinstance(test, torch.SymBool):
         return first() if test else second()
     if statically_known_true(test):
@@ -45,8 +46,8 @@ def choose(test: Any, first: Callable[[], Any], second: Callable[[], Any]) -> An
     return one if test else other
 
 
-def decided(argument: Any) -> Any:
-    """A flag such as `is_causal=T > 1` as the plain bool that torch wants. This keeps one side only."""
+def specialise(argument: Any) -> Any:
+    """A flag such as `is_causal=T > 1` as the plain bool that torch wants. This keeps one branch only."""
     return bool(argument) if isinstance(argument, torch.SymBool) else argument
 
 
@@ -60,12 +61,12 @@ class _Rewriter(ast.NodeTransformer):
         operators = (op for each in ast.walk(node.test) if isinstance(each, ast.Compare) for op in each.ops)
         if all(isinstance(op, ast.Is | ast.IsNot) for op in operators):
             return node
-        return ast.copy_location(_choice(_without_logic(node.test), node.body, node.orelse), node)
+        return ast.copy_location(_selection(_without_logic(node.test), node.body, node.orelse), node)
 
     def visit_keyword(self, node: ast.keyword) -> ast.keyword:
         self.generic_visit(node)
         if isinstance(node.value, ast.Compare | ast.BoolOp):
-            node.value = ast.Call(ast.Name(f"{_PREFIX}decided", ast.Load()), [node.value], [])
+            node.value = ast.Call(ast.Name(f"{_PREFIX}specialise", ast.Load()), [node.value], [])
         return node
 
 
@@ -74,14 +75,14 @@ def _without_logic(test: ast.expr) -> ast.expr:
     true, false = ast.Constant(True), ast.Constant(False)
     match test:
         case ast.BoolOp(ast.And(), values):
-            return reduce(lambda left, right: _choice(left, right, false), map(_without_logic, values))
+            return reduce(lambda left, right: _selection(left, right, false), map(_without_logic, values))
         case ast.BoolOp(ast.Or(), values):
-            return reduce(lambda left, right: _choice(left, true, right), map(_without_logic, values))
+            return reduce(lambda left, right: _selection(left, true, right), map(_without_logic, values))
         case ast.UnaryOp(ast.Not(), operand):
-            return _choice(_without_logic(operand), false, true)
+            return _selection(_without_logic(operand), false, true)
     return test
 
 
-def _choice(test: ast.expr, *sides: ast.expr) -> ast.expr:
+def _selection(test: ast.expr, *sides: ast.expr) -> ast.expr:
     thunks = [ast.Lambda(ast.arguments([], [], None, [], [], None, []), side) for side in sides]
-    return ast.Call(ast.Name(f"{_PREFIX}choose", ast.Load()), [test, *thunks], [])
+    return ast.Call(ast.Name(f"{_PREFIX}select", ast.Load()), [test, *thunks], [])

@@ -1,0 +1,5 @@
+"""The `onnx` format."""
+
+from modelkiln_service.backends.onnx.writer import build
+
+__all__ = ["build"]

@@ -1,0 +1,1 @@
+"""Differential testing of a compiled file against the eager model: sizes, sample inputs, and comparing results."""
