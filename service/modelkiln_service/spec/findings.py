@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
-from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Severity
+from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Severity, Source
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.model import Node
 
@@ -12,6 +12,15 @@ MAX_ERRORS = 200
 """A file with more is not a spec with slips in it, and a hint for each would take long. Warnings stop here too."""
 
 _SURVIVABLE = frozenset({Code.UNKNOWN_KEY, Code.DUPLICATE_KEY})
+
+
+def at_line(name: str, line: int) -> Origin:
+    """A place in text that has not been parsed."""
+    return Origin(Source(name, lambda path: line))
+
+
+def at_offset(name: str, text: str, offset: int) -> Origin:
+    return at_line(name, text.count("\n", 0, offset) + 1)
 
 
 class SpecTooLargeError(DiagnosticError):
@@ -61,6 +70,10 @@ class Findings:
     def fatal(self, origin: Origin, code: Code, message: str, **details: Any) -> DiagnosticError:
         """The error to raise where reading cannot go on."""
         return DiagnosticError(*self.diagnostics, Diagnostic.at(origin, code, message, **details))
+
+    def duplicate_key(self, origin: Origin, key: str, first_line: int) -> None:
+        hint = f"it is first given on line {first_line}"
+        self.add(origin, Code.DUPLICATE_KEY, f"the key {key} is given twice", hint=hint)
 
     def too_deep(self, origin: Origin, what: str) -> DiagnosticError:
         message = f"{what} nest deeper than max_nesting allows ({self.limits.max_nesting})"

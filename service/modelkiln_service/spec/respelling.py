@@ -2,7 +2,7 @@
 
 import re
 
-from modelkiln_service.spec.syntax.scalars import resolve
+from modelkiln_service.spec.yaml_scalars import resolve
 
 WORDS = {
     **dict.fromkeys(("none", "null", "nil"), "null"),

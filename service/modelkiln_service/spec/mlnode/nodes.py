@@ -8,7 +8,7 @@ from modelkiln_service.diagnostics import Code, Severity, suggest
 from modelkiln_service.spec.fields import INT64_LIMIT, Fields
 from modelkiln_service.spec.literals import escape, unique_name
 from modelkiln_service.spec.mlnode.graph import STAND_IN, Edge, Graph, Vertex
-from modelkiln_service.spec.mlnode.respelling import restore
+from modelkiln_service.spec.mlnode.param_workarounds import restore
 from modelkiln_service.spec.mlnode.vocabulary import (
     BUILDABLE,
     EXTENSION_KEY,

@@ -9,9 +9,9 @@ from modelkiln_service.spec.findings import MAX_ERRORS
 from modelkiln_service.spec.literals import unescape
 from modelkiln_service.spec.mlnode.formulas import PART, WHOLE, NoSuchNode, split_formula
 from modelkiln_service.spec.mlnode.inputs import common_shape
+from modelkiln_service.spec.mlnode.param_workarounds import respell
 from modelkiln_service.spec.mlnode.regrouping import regroup_into_layers
-from modelkiln_service.spec.mlnode.respelling import respell
-from modelkiln_service.spec.mlnode.verdict import objections
+from modelkiln_service.spec.mlnode.validator import objections
 from modelkiln_service.spec.mlnode.vocabulary import (
     ANY_SIZE,
     BUILDABLE,

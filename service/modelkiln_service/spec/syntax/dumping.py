@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from modelkiln_service.spec.respelling import respelled
-from modelkiln_service.spec.syntax.scalars import resolve
+from modelkiln_service.spec.yaml_scalars import resolve
 
 _LINE_WIDTH = 130
 _encode = json.JSONEncoder(ensure_ascii=False).encode

@@ -6,8 +6,7 @@ import re
 
 from modelkiln_service.diagnostics import Code, Origin, Source
 from modelkiln_service.spec.document import Document
-from modelkiln_service.spec.findings import Findings
-from modelkiln_service.spec.syntax.places import at_offset
+from modelkiln_service.spec.findings import Findings, at_offset
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _MARKDOWN_FENCE = re.compile(r"^```\w*[ \t]*$", re.MULTILINE)

@@ -10,9 +10,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from modelkiln_service.diagnostics import Code, DiagnosticError, FieldPath, Origin, Source
-from modelkiln_service.spec.findings import Findings
+from modelkiln_service.spec.findings import Findings, at_line, at_offset
 from modelkiln_service.spec.syntax.encoding import check_is_text
-from modelkiln_service.spec.syntax.places import at_line, at_offset
 
 # An unclosed string or comment runs to the end, so that no pattern is tried twice over the same text.
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
@@ -52,10 +51,7 @@ def parse_json(text: str, name: str, findings: Findings) -> tuple[Any, Origin]:
     # A repeated key drops an entry, and its colon with it. Only an escaped colon could make up for that.
     if to_json(data).count(b":") != text.count(":") or "\\u003" in text:
         for key, first, second in _duplicate_keys(text):
-            hint = f"it is first given on line {lines.line_at(first)}"
-            findings.add(
-                at_line(name, lines.line_at(second)), Code.DUPLICATE_KEY, f"the key {key} is given twice", hint=hint
-            )
+            findings.duplicate_key(at_line(name, lines.line_at(second)), key, lines.line_at(first))
     return data, Origin(Source(name, lines))
 
 
