@@ -1,4 +1,4 @@
-"""The most that gRPC in Python can carry here: bytes from memory, which are neither parsed, checked nor kept."""
+"""A baseline for gRPC throughput in Python: bytes from memory, which are neither parsed, checked nor kept."""
 
 from __future__ import annotations
 

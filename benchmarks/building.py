@@ -1,4 +1,4 @@
-"""Rows about making and delivering files."""
+"""Benchmarks of building and downloading artifacts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rows about many clients at once. Each is a thread with a Client of its own, and calls again as soon as it can."""
+"""Concurrency benchmarks. Each client is a thread with its own Client, and calls again as soon as it can."""
 
 from __future__ import annotations
 

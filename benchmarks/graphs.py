@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+from itertools import pairwise
 from pathlib import Path
 
 
@@ -57,26 +58,23 @@ def resnet50(folder: Path, serial: int) -> Path:
     return graph.save(folder / "resnet50.mlnode.json")
 
 
-def varied_chain(folder: Path, serial: int, layers: int) -> Path:
-    """Alternating Linear and ReLU layers of random widths. No two Linears have one shape, so none is a memo hit."""
-    draw, width = random.Random(serial).randrange, 64
-    graph, shapes = _Graph("B", width), set()
-    while len(shapes) < layers // 2:
-        if (shape := (width, draw(16, 1025))) not in shapes:
-            shapes.add(shape)
-            graph.add("Linear", in_features=width, out_features=shape[1])
-            graph.add("ReLU")
-            width = shape[1]
-    return graph.save(folder / "varied.mlnode.json")
-
-
-def uniform_chain(folder: Path, nodes: int) -> Path:
-    """Alternating Linear and ReLU layers, all of width 32."""
-    graph = _Graph("B", 32)
-    for _ in range(nodes // 2):
-        graph.add("Linear", in_features=32, out_features=32)
+def chain(folder: Path, widths: list[int]) -> Path:
+    """Alternating Linear and ReLU layers."""
+    graph = _Graph("B", widths[0])
+    for width_in, width_out in pairwise(widths):
+        graph.add("Linear", in_features=width_in, out_features=width_out)
         graph.add("ReLU")
     return graph.save(folder / "chain.mlnode.json")
+
+
+def varied_chain(folder: Path, serial: int, layers: int) -> Path:
+    """A chain of random widths. No two Linears have one shape, so none is a memo hit."""
+    draw, widths, shapes = random.Random(serial).randrange, [64], set()
+    while len(shapes) < layers // 2:
+        if (shape := (widths[-1], draw(16, 1025))) not in shapes:
+            shapes.add(shape)
+            widths.append(shape[1])
+    return chain(folder, widths)
 
 
 def transformer(folder: Path, serial: int, *, small: bool) -> Path:

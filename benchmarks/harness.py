@@ -1,4 +1,4 @@
-"""What every row shares: a server, timing by turns, and a line of the table."""
+"""The benchmark harness: a real server, interleaved timing, and a line of the results table."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import grpc
+import psutil
 
 from modelkiln import Client
 
@@ -54,7 +55,7 @@ class Bench:
         return lambda: partial(run, write(self.scratch, next(self.serials)))
 
     def medians(self, *trials: Trial, brief: bool = False) -> list[float]:
-        """Seconds for each trial. They take turns, so a slow spell hits all alike, after one round that is dropped.
+        """Seconds for each trial. They are interleaved, so noise hits all alike, and the first round is dropped.
 
         Trials that are `brief` are run ten times as often, and back to back.
         """
@@ -102,9 +103,9 @@ def free_address() -> str:
 
 
 @contextmanager
-def listening(address: str, *command: str) -> Iterator[subprocess.Popen[bytes]]:
+def listening(address: str, *command: str, log: IO[bytes] | None = None) -> Iterator[subprocess.Popen[bytes]]:
     """Runs a gRPC server until the context ends."""
-    with subprocess.Popen(command, env=ENVIRONMENT, cwd=EXAMPLES.parent) as process:
+    with subprocess.Popen(command, env=ENVIRONMENT, cwd=EXAMPLES.parent, stderr=log) as process:
         try:
             with grpc.insecure_channel(address, [("grpc.max_reconnect_backoff_ms", 200)]) as channel:
                 grpc.channel_ready_future(channel).result(timeout=60)
@@ -114,9 +115,16 @@ def listening(address: str, *command: str) -> Iterator[subprocess.Popen[bytes]]:
 
 
 @contextmanager
-def server(cache_dir: Path) -> Iterator[tuple[str, int]]:
-    """A server with default settings and an empty cache: its address and process id."""
+def server(cache_dir: Path, *options: str, log: IO[bytes] | None = None) -> Iterator[tuple[str, int]]:
+    """A server that has warmed up, with an empty cache: its address and process id."""
     address = free_address()
-    options = (f"--listen={address}", f"--cache-dir={cache_dir}", "--log-level=warning")
-    with listening(address, *COMMAND, "serve", *options) as process:
+    options += (f"--listen={address}", f"--cache-dir={cache_dir}", f"--log-level={'info' if log else 'warning'}")
+    with listening(address, *COMMAND, "serve", *options, log=log) as process:
+        _wait_until_idle(psutil.Process(process.pid))
         yield address, process.pid
+
+
+def _wait_until_idle(front: psutil.Process) -> None:
+    """A new server's workers import torch for seconds, which would slow the first row."""
+    while any(each.cpu_percent(0.3) > 10 for each in [front, *front.children()]):
+        pass

@@ -1,4 +1,4 @@
-"""Rows about the speed of a loaded module, beside the same model written by hand and given the same weights."""
+"""Training-step benchmarks: a loaded module beside the same model written by hand, with the same weights."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def training(bench: Bench) -> Iterator[Line]:
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     for index in range(1, nodes, 2):
         layers |= {f"linear_{index}": nn.Linear(32, 32), f"relu_{index + 1}": nn.ReLU()}
-    chain = bench.kiln.load(graphs.uniform_chain(bench.scratch, nodes))
+    chain = bench.kiln.load(graphs.chain(bench.scratch, [32] * (nodes // 2 + 1)))
     name = f"a chain of {nodes:,} small layers"
     yield _step(bench, name, chain, nn.Sequential(layers), torch.randn(8, 32), brief=True)
 

@@ -1,4 +1,4 @@
-"""A long, mixed load on one real server: `python benchmarks/soak.py [--seconds 600]`.
+"""The soak test: a long, mixed load on one real server. Run `python -m benchmarks.soak [--seconds 600]`.
 
 It passes if no call ends in a way that it should not, the server's memory and descriptors stay flat, and health
 answers within 100 ms at the 99th percentile. The client's retries are off, so that they hide nothing.
@@ -9,14 +9,12 @@ import json
 import multiprocessing
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,12 +22,13 @@ import grpc
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from benchmarks.harness import EXAMPLES, server
 from modelkiln import Client, errors
 
 HEALTH_P99_SECONDS = 0.1
 FLAT = 1.15
 CACHE_BYTES = 400 << 20
-RESNET = Path(__file__).parent.parent / "examples" / "resnet50.yaml"
+RESNET = EXAMPLES / "resnet50.yaml"
 
 
 def perceptron(width: int, depth: int, **last: Any) -> dict[str, Any]:
@@ -128,31 +127,10 @@ def watch(address: str, pid: int, until: float) -> tuple[list[float], list[Sampl
             if len(latencies) % 10 == 0:
                 with suppress(psutil.NoSuchProcess):
                     workers = [child.memory_info().rss >> 20 for child in front.children()]
-                    samples.append(
-                        Sample(front.memory_info().rss >> 20, max(workers, default=0), front.num_fds(), len(workers))
-                    )
+                    mebibytes = front.memory_info().rss >> 20
+                    samples.append(Sample(mebibytes, max(workers, default=0), front.num_fds(), len(workers)))
             time.sleep(0.05)
     return latencies, samples
-
-
-@contextmanager
-def running_server(folder: Path) -> Iterator[tuple[str, int]]:
-    flags = ["--listen=127.0.0.1:0", f"--cache-dir={folder / 'cache'}", f"--max-cache-bytes={CACHE_BYTES}"]
-    with (
-        (folder / "log").open("wb") as log,
-        subprocess.Popen([sys.executable, "-m", "modelkiln_service.server", *flags], stderr=log) as server,
-    ):
-        try:
-            while not (started := [line for line in logged(folder) if line["message"] == "listening"]):
-                assert server.poll() is None, "the server did not start"
-                time.sleep(0.1)
-            yield started[0]["address"], server.pid
-        finally:
-            server.terminate()
-
-
-def logged(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "log").read_text().split("\n")[:-1]]
 
 
 def judge(failed: Counter[str], latencies: list[float], samples: list[Sample]) -> dict[str, bool]:
@@ -177,7 +155,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with (
-            running_server(folder) as (address, pid),
+            (folder / "log").open("wb") as log,
+            server(folder / "cache", f"--max-cache-bytes={CACHE_BYTES}", log=log) as (address, pid),
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as watcher,
             ThreadPoolExecutor(options.users) as users,
         ):
@@ -185,7 +164,8 @@ def main() -> int:
             watching = watcher.submit(watch, address, pid, until)
             results = list(users.map(lambda number: work(address, folder, number, until), range(options.users)))
         done, failed = (sum(counters, Counter[str]()) for counters in zip(*results, strict=True))
-        failed.update(f"log: {line['message']}" for line in logged(folder) if line["level"] != "info")
+        logged = map(json.loads, (folder / "log").read_text().splitlines())
+        failed.update(f"log: {line['message']}" for line in logged if line["level"] != "info")
     for what, count in [*done.most_common(), *failed.most_common()]:
         print(f"{count:8} {what}")
     verdicts = judge(failed, *watching.result())

@@ -1,4 +1,4 @@
-"""Rows about validation. Both sides start from a file."""
+"""Validation benchmarks. Both sides start from a file."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What must hold for any bytes: they give a spec or a diagnostic, and a spec can be written and read again."""
+"""Fuzz targets. Any bytes must give a spec or a diagnostic, and a spec must survive writing and rereading."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""The one door through which anything from a request enters generated source.
+"""Injection-safe builders for Python ASTs: the only way that a request's content enters generated source.
 
 Source is built as a Python AST. Its structure comes from templates, which are literals in our own code; a request
 supplies only constants, and identifiers that are checked here. No text of a request is ever parsed as source.

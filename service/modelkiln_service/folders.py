@@ -1,4 +1,4 @@
-"""Where this user's servers keep their cache. The command that edits their libraries must agree with them."""
+"""The user's cache directory, shared by the server and by the command that edits its libraries."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -49,7 +49,7 @@ def first_header(header):
 def digest(dtype, threads=1):
     plan = planned(SPEC, dtype=dtype)
     file = layout(plan)
-    chunks = stream((entry.tensor for entry in file.entries), Sources(plan, SEED), threads)
+    chunks = stream((slot.tensor for slot in file.slots), Sources(plan, SEED), threads)
     return hashlib.sha256(b"".join([first_header(file.header), *chunks])).hexdigest()
 
 

@@ -85,7 +85,7 @@ def test_the_layout_finds_each_tensor_aligned(tmp_path):
     plan = chain(linear("a", 3), {"id": "norm", "type": "BatchNorm1d"}, linear("b", 5), dtype="float16")
     data, stored = build(plan, "safetensors", tmp_path).path.read_bytes(), weights(plan, tmp_path)
     assert stored["norm.num_batches_tracked"].dtype == torch.int64
-    for tensor, offset in layout(plan).entries:
+    for tensor, offset in layout(plan).slots:
         assert offset % tensor.dtype.size_bytes == 0
         assert data[offset : offset + tensor.size_bytes] == stored.pop(tensor.name).numpy().tobytes()
     assert not stored

@@ -14,6 +14,6 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     file = layout(job.plan)
     with output.stream("model.safetensors", file.size_bytes) as sink:
         sink.write(file.header)
-        for data in stream((entry.tensor for entry in file.entries), sources, job.threads):
+        for data in stream((slot.tensor for slot in file.slots), sources, job.threads):
             sink.write(data)
     return sources.warnings

@@ -1,4 +1,4 @@
-"""What goes into a reader, and what comes out."""
+"""A reader's input and output: a named file's bytes, and a spec with its diagnostics."""
 
 from dataclasses import dataclass
 

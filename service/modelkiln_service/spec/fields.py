@@ -1,4 +1,4 @@
-"""Takes typed fields out of plain data. A field of the wrong kind is reported, and a harmless stand-in comes back."""
+"""Typed accessors for parsed data. A field of the wrong type is reported, and a harmless placeholder is returned."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -49,7 +49,7 @@ class Fields(Findings):
         hint: str = "",
         synonyms: Mapping | None = None,
     ) -> Mapping:
-        """Reports the other keys. A plain slip is then read as what it stands for, so that it causes no more errors."""
+        """Reports the other keys. An obvious typo is read as the key that was meant, to avoid further errors."""
         for key in [key for key in owner if key not in known]:
             meant = same_names(key[:40], known) or slips(key[:40], known)
             if synonyms and key in synonyms and synonyms[key] not in owner:
@@ -76,11 +76,9 @@ class Fields(Findings):
         self.wrong(value, origin, "a name", "put it in quotes" if isinstance(value, bool | float) else "")
         return UNREADABLE_NAME
 
-    def as_key(self, name: str, owner_origin: Origin) -> str:
+    def as_key(self, name: str, owner: Origin) -> str:
         if not name.strip():
-            self.add(
-                owner_origin.at(name), Code.INVALID_VALUE, f"{_label(owner_origin)} has an entry with a blank name"
-            )
+            self.add(owner.at(name), Code.INVALID_VALUE, f"{_label(owner)} has an entry with a blank name")
         return name
 
     def mapping(self, owner: Mapping, key: str, origin: Origin, hint: str = "") -> Mapping:
@@ -111,12 +109,10 @@ class Fields(Findings):
 
     def text(self, owner: Mapping, key: str, origin: Origin) -> str:
         value = owner.get(key)
-        if value is None:
-            return ""
-        if isinstance(value, dict | list):
+        if isinstance(value, (dict, list)):
             self.wrong(value, origin.at(key), "text")
             return ""
-        return str(value)
+        return "" if value is None else str(value)
 
     def flag(self, owner: Mapping, key: str, origin: Origin, default: bool) -> bool:
         value = owner.get(key)
@@ -163,7 +159,7 @@ class Fields(Findings):
         """A wrong size spoils only what depends on this shape, so the rest of the spec is still analysed."""
         blocking = self.blocking
         shape = tuple(self.size(size, origin.at(axis)) for axis, size in enumerate(sizes))
-        self.contain(blocking)
+        self.recover(blocking)
         return shape
 
 

@@ -1,4 +1,4 @@
-"""Gathers a file's mistakes, so that one pass reports them all."""
+"""The diagnostics collector for readers, with error recovery, so that one pass reports every mistake."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -9,9 +9,9 @@ from modelkiln_service.limits import Limits
 from modelkiln_service.spec.model import Node
 
 MAX_ERRORS = 200
-"""A file with more is not a spec with slips in it, and a hint for each would take long. Warnings stop here too."""
+"""A file with more is hardly a spec, and a hint for each would be slow. Warnings stop here too."""
 
-_SURVIVABLE = frozenset({Code.UNKNOWN_KEY, Code.DUPLICATE_KEY})
+_NON_BLOCKING = frozenset({Code.UNKNOWN_KEY, Code.DUPLICATE_KEY})
 
 
 def at_line(name: str, line: int) -> Origin:
@@ -33,39 +33,35 @@ class Findings:
         self.diagnostics: list[Diagnostic] = []
         self.blocking = 0
         """How many errors leave the spec not worth analysing."""
-        self._errors = 0
+        self.errors = 0
         self._seen: defaultdict[str, set[Hashable]] = defaultdict(set)
 
     def add(self, origin: Origin, code: Code, message: str, **details: Any) -> None:
         is_error = code.severity is Severity.ERROR
         if is_error or len(self.diagnostics) < MAX_ERRORS:
             self.diagnostics.append(Diagnostic.at(origin, code, message, **details))
-        self._errors += is_error
-        self.blocking += is_error and code not in _SURVIVABLE
-        if self._errors >= MAX_ERRORS:
+        self.errors += is_error
+        self.blocking += is_error and code not in _NON_BLOCKING
+        if self.errors >= MAX_ERRORS:
             rest = Diagnostic(Code.LEFT_OUT, f"reading stopped after {MAX_ERRORS} errors", file=origin.source.name)
             raise DiagnosticError(*self.diagnostics, rest)
 
-    @property
-    def has_errors(self) -> bool:
-        return self._errors > 0
-
     def is_first(self, topic: str, subject: Hashable, at_most: int = 1000) -> bool:
-        """For a finding that is to be made once, however often its cause is met, and about few subjects in all."""
+        """Deduplicates warnings: true once for each subject, and for `at_most` subjects of a topic."""
         seen = self._seen[topic]
         if subject in seen or len(seen) >= at_most:
             return False
         seen.add(subject)
         return True
 
-    def contain(self, blocking_before: int) -> bool:
-        """Whether errors were met since. The caller then leaves a stand-in, so that the rest is still analysed."""
+    def recover(self, blocking_before: int) -> bool:
+        """Whether there are new errors, which stop blocking: the caller leaves a placeholder, and analysis goes on."""
         failed, self.blocking = self.blocking > blocking_before, blocking_before
         return failed
 
-    def confine(self, node: Node, blocking_before: int) -> Node:
-        """The node; or, if reading it met errors, a stand-in."""
-        return Node(id=node.id, inputs=(), origin=node.origin) if self.contain(blocking_before) else node
+    def or_placeholder(self, node: Node, blocking_before: int) -> Node:
+        """The node, or a placeholder if reading it met errors."""
+        return Node(id=node.id, inputs=(), origin=node.origin) if self.recover(blocking_before) else node
 
     def fatal(self, origin: Origin, code: Code, message: str, **details: Any) -> DiagnosticError:
         """The error to raise where reading cannot go on."""
@@ -91,7 +87,7 @@ class Findings:
             raise self.fatal(origin, Code.LIMIT_EXCEEDED, message)
 
     def finish(self) -> tuple[Diagnostic, ...]:
-        """All that was found, in the order of each file. Raises it, if what was read is not worth analysing."""
+        """The diagnostics, by file and line. Raises them if any is blocking."""
         found = tuple(sorted(dict.fromkeys(self.diagnostics), key=lambda each: (each.file, each.line)))
         if self.blocking:
             raise DiagnosticError(*found)

@@ -1,28 +1,29 @@
-"""For readers that bring other tools' names and values into a language where some of them would mean more."""
+"""Escaping of `$` in imported values, and unique names, for notations in which neither is special."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from itertools import count
 from typing import Any
 
 
-def escape(value: Any) -> Any:
-    """A value that stands for itself, since no string in it can be taken for `$name`."""
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of plain data, with each string that is not a key changed."""
     kind = type(value)
-    if kind is str:
-        return f"${value}" if value.startswith("$") else value
     if kind is dict:
-        return {key: item if type(item) is int else escape(item) for key, item in value.items()}
-    return [escape(item) for item in value] if kind is list else value
+        return {key: item if type(item) is int else map_strings(change, item) for key, item in value.items()}
+    if kind is list:
+        return [map_strings(change, item) for item in value]
+    return change(value) if kind is str else value
+
+
+def escape(value: Any) -> Any:
+    """Doubles the leading `$` of each string, so that none is taken for `$name`."""
+    return map_strings(lambda text: f"${text}" if text.startswith("$") else text, value)
+
+
+def unescape(value: Any) -> Any:
+    return map_strings(lambda text: text[1:] if text.startswith("$$") else text, value)
 
 
 def unique_name(wanted: str, taken: Container[Any]) -> str:
     numbered = (f"{wanted}_{number}" for number in count(2))
     return wanted if wanted not in taken else next(name for name in numbered if name not in taken)
-
-
-def unescape(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: unescape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [unescape(item) for item in value]
-    return value[1:] if isinstance(value, str) and value.startswith("$$") else value

@@ -1,6 +1,6 @@
-"""The typed spec: what every reader produces and every writer consumes.
+"""The typed spec: the data model that every reader produces and every writer consumes.
 
-It has one spelling for each thing. Shorthands belong to the readers, and nothing after them knows the notation.
+It is canonical. Shorthands belong to the readers, and nothing after them knows the notation.
 Values may still hold `$name` and `$(...)`, and refs are still text: analysis resolves both.
 """
 
@@ -15,7 +15,7 @@ from modelkiln_service.diagnostics import NOWHERE, Origin
 SPEC_VERSION = 1
 
 UNREADABLE_SIZE = ""
-"""Stands in for a size whose mistake the reader has reported. No file can spell it."""
+"""The placeholder for a size whose error the reader has reported. No file can contain it."""
 
 Value: TypeAlias = Any
 """None, a bool, an int, a float, a str, or a list or str-keyed dict of values. Never mutated."""
@@ -23,13 +23,13 @@ Value: TypeAlias = Any
 ParamType: TypeAlias = Literal["int", "float", "bool", "str", "list", "dict", "any"]
 
 
-class Part(BaseModel):
+class SpecPart(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     origin: Annotated[Origin, SkipValidation] = Field(default=NOWHERE, exclude=True, repr=False)
 
 
-class Contract(Part):
+class Contract(SpecPart):
     shape: tuple[int | str, ...] | str | None = None
     """Integers, size names, `_`, `...` and `$` values; or one `$` value that gives the whole list."""
     dtype: str | None = None
@@ -45,7 +45,7 @@ class Output(Contract):
     value: str
 
 
-class Param(Part):
+class Param(SpecPart):
     name: str
     type: ParamType | None = None
     """None means the type of the default."""
@@ -68,7 +68,7 @@ class Node(NamedTuple):
     id: str | None = None
     type: str | None = None
     expr: str | None = None
-    """A node with neither a type nor an expr stands in for one whose mistake the reader has reported."""
+    """A node with neither a type nor an expr is the placeholder for one whose error the reader has reported."""
     params: dict[str, Value] = {}  # noqa: RUF012
     inputs: tuple[Wire, ...] | None = None
     """None reads the node before; an empty tuple reads nothing."""
@@ -87,7 +87,7 @@ class Node(NamedTuple):
     origin: Origin = NOWHERE
 
 
-class Block(Part):
+class Block(SpecPart):
     name: str = ""
     params: tuple[Param, ...] = ()
     inputs: tuple[Input, ...] = ()
@@ -102,7 +102,7 @@ class Block(Part):
     metadata: dict[str, Value] = Field(default_factory=dict)
 
 
-class Override(Part):
+class Override(SpecPart):
     key: str
     value: Value
 

@@ -58,14 +58,13 @@ def read_native_library(data: Mapping, origin: Origin, fields: Fields) -> Block:
 
 def _top_level(data: Mapping, origin: Origin, fields: Fields, what: str, keys: tuple[str, ...]) -> Mapping:
     version = data.get("modelkiln", SPEC_VERSION)
+    shown = describe(version)
     if version is None or isinstance(version, dict | list):
-        message = f"modelkiln must be the version of the spec language, and is {describe(version)}"
+        message = f"modelkiln must be the version of the spec language, and is {shown}"
         hint = "write modelkiln: 1, and the other keys beside it"
         raise fields.fatal(origin.at("modelkiln"), Code.UNKNOWN_VERSION, message, hint=hint)
     if isinstance(version, bool) or version not in (SPEC_VERSION, str(SPEC_VERSION), f"{SPEC_VERSION}.0"):
-        message = (
-            f"the file is in version {describe(version)} of the spec language, and this server reads {SPEC_VERSION}"
-        )
+        message = f"the file is in version {shown} of the spec language, and this server reads {SPEC_VERSION}"
         raise fields.fatal(origin.at("modelkiln"), Code.UNKNOWN_VERSION, message)
     data = {key: value for key, value in data.items() if key != "$schema" and not key.startswith("x-")}
     return fields.known_keys(data, origin, what, keys, "a key that only holds YAML anchors must start with x-")
@@ -89,9 +88,8 @@ def _overrides(data: Mapping, origin: Origin, fields: Fields) -> list[tuple[str,
 def _block(name: str, value: Any, origin: Origin, fields: Fields, depth: int) -> Block:
     if depth > fields.limits.max_nesting:
         raise fields.too_deep(origin, "blocks")
-    data = fields.known_keys(
-        fields.as_mapping(value, origin, "its nodes go under nodes"), origin, "a block", BLOCK_KEYS
-    )
+    data = fields.as_mapping(value, origin, "its nodes go under nodes")
+    data = fields.known_keys(data, origin, "a block", BLOCK_KEYS)
     if not data.get("nodes") and not data.get("outputs") and isinstance(value, dict | None):
         fields.add(origin, Code.MISSING_KEY, f"block {name} has no nodes")
     return Block(**{**_block_fields(data, origin, fields, depth), "name": name})
@@ -137,7 +135,7 @@ def param_type(name: str | None, origin: Origin, fields: Fields) -> Any:
         return name
     blocking = fields.blocking
     fields.wrong(name, origin.at("type"), "a param type", suggest(name, PARAM_TYPES))
-    fields.contain(blocking)
+    fields.recover(blocking)
     return None
 
 
@@ -181,7 +179,7 @@ def _node(data: Any, origin: Origin, fields: Fields) -> Node:
     blocking = fields.blocking
     if not isinstance(data, dict):
         fields.wrong(data, origin, "a mapping", f"write {{type: {data[:60]}}}" if isinstance(data, str) else "")
-        return fields.confine(Node(origin=origin), blocking)
+        return fields.or_placeholder(Node(origin=origin), blocking)
     rare: Mapping = {}
     if not _COMMON_NODE_KEYS.issuperset(data):
         data = fields.known_keys(data, origin, "a node", NODE_KEYS, _PARAMS_HINT, _NODE_SYNONYMS)
@@ -194,7 +192,7 @@ def _node(data: Any, origin: Origin, fields: Fields) -> Node:
     if node.params and node.expr is not None and node.type is None:
         message, hint = "a formula takes no params", "it reads those of its block by name: declare them there"
         fields.add(origin.at("params"), Code.INVALID_VALUE, message, node=node.id or "", hint=hint)
-    return node if node.id == UNREADABLE_NAME else fields.confine(node, blocking)
+    return node if node.id == UNREADABLE_NAME else fields.or_placeholder(node, blocking)
 
 
 def check_operation(node: Node, fields: Fields) -> None:
@@ -261,11 +259,9 @@ def _wires(value: Any, node_origin: Origin, fields: Fields) -> tuple[Wire, ...] 
 
 
 def _wires_of(value: Any, origin: Origin, fields: Fields) -> tuple[Wire, ...]:
-    if isinstance(value, dict):
-        return tuple(
-            Wire(_ref(ref, origin.at(port), fields), fields.as_key(port, origin)) for port, ref in value.items()
-        )
-    return (Wire(fields.as_name(value, origin)),)
+    if not isinstance(value, dict):
+        return (Wire(fields.as_name(value, origin)),)
+    return tuple(Wire(_ref(ref, origin.at(port), fields), fields.as_key(port, origin)) for port, ref in value.items())
 
 
 def _ref(value: Any, origin: Origin, fields: Fields) -> str:

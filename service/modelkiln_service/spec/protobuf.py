@@ -1,4 +1,4 @@
-"""The way in for requests: protobuf is converted here, once, and nothing below sees it.
+"""Conversion of a request's protobuf to the typed spec. Nothing after this sees protobuf.
 
 A typed spec has no lines, so its origins are paths of protobuf fields.
 """
@@ -27,7 +27,6 @@ from modelkiln_service.spec.model import (
 )
 from modelkiln_service.spec.native import check_operation, param_type
 from modelkiln_service.spec.reading import read_document, with_libraries
-from modelkiln_service.spec.syntax import parse_value
 
 _REQUEST = Origin(Source())
 
@@ -72,7 +71,9 @@ def write_value(value: Value) -> spec_pb2.Value:
 
 def _override(message: compiler_pb2.Override, origin: Origin, fields: Fields) -> Override:
     if message.WhichOneof("kind") == "text":
-        value, root = parse_value(message.text, f"override {message.key}", fields)
+        from modelkiln_service.spec.syntax.yaml_text import parse_yaml  # PyYAML is slow to import.
+
+        value, root = parse_yaml(message.text, f"override {message.key}", fields)
         value, depth = fields.value(value, origin), len(origin.path)
         origin = Origin(Source(is_quoted=lambda path: root.source.is_quoted(path[depth:])), origin.path)
     else:
@@ -210,7 +211,7 @@ def _node(message: spec_pb2.Node, origin: Origin, fields: Fields) -> Node:
                 given[name] = value
     node = Node(**given, origin=origin)
     check_operation(node, fields)
-    return node if node.id == UNREADABLE_NAME else fields.confine(node, blocking)
+    return node if node.id == UNREADABLE_NAME else fields.or_placeholder(node, blocking)
 
 
 def _wire(message: spec_pb2.Wire, node_origin: Origin, index: int, fields: Fields) -> Wire:

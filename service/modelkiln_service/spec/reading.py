@@ -1,4 +1,4 @@
-"""The way in for files. Any bytes give a Reading or a DiagnosticError; the notation is told from the content."""
+"""Entry points for reading a file. Any bytes give a Reading or a DiagnosticError; the notation is detected."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Text that was meant as another value, such as `None`, `off`, `1_000` or `(3, 3)`, and how a spec spells that."""
+"""Hints for text that was meant as another value, such as `None`, `off`, `1_000` or `(3, 3)`."""
 
 import re
 
@@ -9,7 +9,7 @@ WORDS = {
     **dict.fromkeys(("no", "off", "false"), "false"),
     **dict.fromkeys(("yes", "on", "true"), "true"),
 }
-"""By their lower case."""
+"""The YAML spelling of each word, by its lower case."""
 
 _GROUPED_DIGITS = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)+(?:\.[0-9_]+)?|[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _ITEM = r"[-+$.\w]++"

@@ -1,4 +1,4 @@
-"""The way out for specs. Whatever is written reads back as a model with the same cache key."""
+"""Entry point for writing a spec. What is written reads back as a model with the same cache key."""
 
 from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.mlnode.writer import write_mlnode_model

@@ -1,4 +1,4 @@
-"""What a plain YAML scalar means, by the core schema of YAML 1.2.
+"""Resolution of plain YAML scalars, by the core schema of YAML 1.2.
 
 PyYAML follows 1.1, where `1e-5` is a string, `on` is true and `010` is 8.
 """

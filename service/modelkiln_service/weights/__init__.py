@@ -1,4 +1,4 @@
-"""From a Plan to the bytes of its tensors: seeded, constructed by a plugin, or read from a checkpoint.
+"""Weight generation: from a Plan to its tensors' bytes, seeded, constructed by a plugin, or read from a checkpoint.
 
 `layout`, `header` and `checkpoint` work on names and sizes alone, and import no NumPy, so the front process can use
 them. The other modules make values, a chunk at a time, in a build worker.

@@ -1,4 +1,4 @@
-"""Finding a place in the model for each tensor of a checkpoint, by name, and saying all that does not fit."""
+"""Matching of a checkpoint's keys to the model's tensors, with diagnostics for all that does not fit."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
 from modelkiln_service.plan.model import Layer, Plan, Tensor, join
 from modelkiln_service.shapes import DType, TensorType
-from modelkiln_service.weights.header import Stored, read_header
+from modelkiln_service.weights.header import StoredTensor, read_header
 
 # What mlnode, torch.compile, activation checkpointing and FSDP put into keys, wherever they wrap a module.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_layers|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -33,20 +33,20 @@ class Checkpoint:
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
-    found: Mapping[str, Mapping[str, Stored]]
+class CheckpointMatch:
+    found: Mapping[str, Mapping[str, StoredTensor]]
     """By the model's tensor, what the file has for it, by key. A tied tensor may have been saved more than once."""
     warnings: tuple[Diagnostic, ...]
 
 
-def match(plan: Plan, checkpoint: Checkpoint) -> Match:
+def match(plan: Plan, checkpoint: Checkpoint) -> CheckpointMatch:
     """Reads only the header. Raises `DiagnosticError` with every mismatch, unless the load may be partial."""
     header = read_header(checkpoint.path)
-    found: dict[str, dict[str, Stored]] = {}
+    found: dict[str, dict[str, StoredTensor]] = {}
     misfits: dict[str, Diagnostic] = {}
-    extra: dict[str, Stored] = {}
+    extra: dict[str, StoredTensor] = {}
     held = {alias: header.tensors[name] for alias, name in header.aliases.items()} | {**header.tensors}
-    destinations = _destinations(held, checkpoint, _places(plan))
+    destinations = _destinations(held, checkpoint, _tensors_by_key(plan))
     for key, stored in held.items():
         if (tensor := destinations.get(key)) is None:
             extra[key] = stored
@@ -58,21 +58,15 @@ def match(plan: Plan, checkpoint: Checkpoint) -> Match:
     extra = {key: stored for key, stored in extra.items() if key in header.tensors and stored not in used}
     accounted_for = found.keys() | misfits.keys()
     missing = [tensor for tensor in plan.tensors if tensor.name not in accounted_for and not _is_step_count(tensor)]
+    mismatches = list(_mismatches([misfits[t.name] for t in plan.tensors if t.name in misfits], missing, extra))
     # A checkpoint of which nothing fits is a mistake, however partial the load may be.
-    forgiven = checkpoint.partial and bool(found)
-    code = Code.CHECKPOINT_PARTIAL if forgiven else Code.CHECKPOINT_MISMATCH
-    mismatches = tuple(
-        replace(mismatch, code=code, hint=outcome if forgiven else mismatch.hint)
-        for mismatch, outcome in _mismatches(
-            [misfits[t.name] for t in plan.tensors if t.name in misfits], missing, extra
-        )
-    )
-    if mismatches and not forgiven:
-        raise DiagnosticError(*mismatches)
-    return Match(found, mismatches)
+    if mismatches and not (checkpoint.partial and found):
+        raise DiagnosticError(*(error for error, _ in mismatches))
+    warnings = tuple(replace(error, code=Code.CHECKPOINT_PARTIAL, hint=outcome) for error, outcome in mismatches)
+    return CheckpointMatch(found, warnings)
 
 
-def check_ties(path: Path, matched: Match) -> None:
+def check_ties(path: Path, matched: CheckpointMatch) -> None:
     """Keeping one of two different tensors would silently give another model than the one that was trained."""
     conflicts = [
         Diagnostic(
@@ -94,7 +88,7 @@ def overflow_warning(names: Sequence[str], dtype: DType) -> Diagnostic:
     return Diagnostic(Code.CHECKPOINT_OVERFLOW, message, hint="compile in the checkpoint's own dtype")
 
 
-def _same_bytes(path: Path, left: Stored, right: Stored) -> bool:
+def _same_bytes(path: Path, left: StoredTensor, right: StoredTensor) -> bool:
     if left == right or left.dtype is not right.dtype:
         return left == right
     with path.open("rb") as left_file, path.open("rb") as right_file:
@@ -104,20 +98,19 @@ def _same_bytes(path: Path, left: Stored, right: Stored) -> bool:
         return all(left_file.read(size) == right_file.read(size) for size in sizes)
 
 
-def _places(plan: Plan) -> dict[str, Tensor]:
-    """By every key that means a tensor: its own, its aliases, and those from before an id was renamed."""
+def _tensors_by_key(plan: Plan) -> dict[str, Tensor]:
+    """Each tensor under every key that names it: its own, its aliases, and those from before an id was renamed."""
     places = {key: tensor for tensor in plan.tensors for key in (tensor.name, *tensor.aliases)}
     for placed in plan.walk():
         if isinstance(placed.operation, Layer) and placed.path in plan.renamed:
             for weight in placed.operation.weights:
-                places.setdefault(
-                    join(placed.path.replace("/", "."), weight.name), places[join(placed.key, weight.name)]
-                )
+                old_key = join(placed.path.replace("/", "."), weight.name)
+                places.setdefault(old_key, places[join(placed.key, weight.name)])
     return places
 
 
 def _destinations(keys: Iterable[str], checkpoint: Checkpoint, places: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each key that has one. A node may be called `module`, so that prefix goes only if nothing fits with it."""
+    """Each key's tensor. A node may be called `module`, so that prefix is dropped only if nothing fits with it."""
     names = {key: checkpoint.renamed(key) for key in keys}
 
     def without(prefix: str) -> dict[str, Tensor]:
@@ -135,7 +128,7 @@ def _destinations(keys: Iterable[str], checkpoint: Checkpoint, places: Mapping[s
     return without(_DATA_PARALLEL) | destinations
 
 
-def _fits(stored: Stored, tensor: Tensor) -> bool:
+def _fits(stored: StoredTensor, tensor: Tensor) -> bool:
     if _is_step_count(tensor):
         return stored.shape in ((), (1,))
     return stored.shape == tensor.weight.shape and stored.dtype.category is tensor.dtype.category
@@ -145,7 +138,7 @@ def _is_step_count(tensor: Tensor) -> bool:
     return tensor.weight.name.rpartition(".")[2] == _STEP_COUNT and not tensor.weight.shape
 
 
-def _misfit(tensor: Tensor, stored: Stored) -> Diagnostic:
+def _misfit(tensor: Tensor, stored: StoredTensor) -> Diagnostic:
     expected, actual = TensorType(tensor.weight.shape, tensor.dtype), TensorType(stored.shape, stored.dtype)
     message = f"{tensor.name} is {expected} in the model, and {actual} in the checkpoint"
     transposed = len(stored.shape) == 2 and stored.shape != tensor.weight.shape == stored.shape[::-1]
@@ -154,7 +147,7 @@ def _misfit(tensor: Tensor, stored: Stored) -> Diagnostic:
 
 
 def _mismatches(
-    misfits: Iterable[Diagnostic], missing: Sequence[Tensor], extra: Mapping[str, Stored]
+    misfits: Iterable[Diagnostic], missing: Sequence[Tensor], extra: Mapping[str, StoredTensor]
 ) -> Iterator[tuple[Diagnostic, str]]:
     """Each as an error, and what a partial load does about it."""
     for misfit in misfits:
@@ -173,7 +166,7 @@ def _listed(names: Sequence[str]) -> str:
     return f"{len(names):,} {'tensor' if len(names) == 1 else 'tensors'}: {', '.join(names)}"
 
 
-def _likely_rename(missing: Sequence[Tensor], extra: Mapping[str, Stored]) -> str | None:
+def _likely_rename(missing: Sequence[Tensor], extra: Mapping[str, StoredTensor]) -> str | None:
     """The change of prefix that would give the most extra keys the name of a missing tensor of their shape."""
     by_ending = {
         (ending, tensor.weight.shape): tensor.name for tensor in reversed(missing) for ending in _endings(tensor.name)

@@ -1,4 +1,4 @@
-"""Elements as NumPy holds them, and conversions that round as torch's do.
+"""NumPy storage for each dtype, and conversions that round as torch's do.
 
 NumPy has no bfloat16. It is held as uint16: the upper half of a float32.
 """

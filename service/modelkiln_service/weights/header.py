@@ -1,4 +1,4 @@
-"""Reading the header of a safetensors file that a client sent. Nothing in it is trusted, and no tensor is read."""
+"""A parser for the header of an untrusted safetensors file. No tensor is read."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _OTHER_FILES = (
 )
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     offset_bytes: int
@@ -39,7 +39,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, StoredTensor]
     aliases: Mapping[str, str]
     """Keys that the writer left out, since they are the same tensor as a stored one."""
 
@@ -54,25 +54,25 @@ def read_header(path: Path) -> Header:
             raise _other_file(opening)
         start = HEADER_LENGTH.size + length
         if start > file_bytes:
-            raise _refusal("it ends within its header", "it was cut short: copy it again")
+            raise _not_safetensors("it ends within its header", "it was cut short: copy it again")
         file.seek(HEADER_LENGTH.size)
         fields = _json_object(file.read(length))
     if fields is None:
-        raise _refusal("its header is not JSON")
+        raise _not_safetensors("its header is not JSON")
     metadata = fields.pop("__metadata__", None)
     tensors = {name: _stored(name, entry, start) for name, entry in fields.items()}
     end = start
     for name, stored in sorted(tensors.items(), key=lambda item: (item[1].offset_bytes, item[1].size_bytes)):
         if stored.offset_bytes != end:
-            raise _refusal(f"tensor {name!r:.200} does not start where the one before it ends")
+            raise _not_safetensors(f"tensor {name!r:.200} does not start where the one before it ends")
         end += stored.size_bytes
     if end != file_bytes:
         hint = "it was cut short: copy it again" if end > file_bytes else ""
-        raise _refusal(f"its header describes {end:,} bytes, and it has {file_bytes:,}", hint)
+        raise _not_safetensors(f"its header describes {end:,} bytes, and it has {file_bytes:,}", hint)
     return Header(tensors, _aliases(metadata, tensors) if isinstance(metadata, dict) else {})
 
 
-def _stored(name: str, entry: object, data_start: int) -> Stored:
+def _stored(name: str, entry: object, data_start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if (
             name.isprintable()
@@ -84,12 +84,12 @@ def _stored(name: str, entry: object, data_start: int) -> Stored:
                 hint = f"convert it to one of {', '.join(_DTYPES)}"
                 raise DiagnosticError(Diagnostic(Code.INVALID_CHECKPOINT, message, hint=hint))
             if stop - start != math.prod(shape) * _DTYPES[code].size_bytes:
-                raise _refusal(f"the offsets of tensor {name!r:.200} do not fit its shape")
-            return Stored(_DTYPES[code], tuple(shape), data_start + start, stop - start)
-    raise _refusal(f"the entry of tensor {name!r:.200} is malformed")
+                raise _not_safetensors(f"the offsets of tensor {name!r:.200} do not fit its shape")
+            return StoredTensor(_DTYPES[code], tuple(shape), data_start + start, stop - start)
+    raise _not_safetensors(f"the entry of tensor {name!r:.200} is malformed")
 
 
-def _aliases(metadata: Mapping[str, Any], tensors: Mapping[str, Stored]) -> dict[str, str]:
+def _aliases(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     """From our own table, or from the metadata itself, where safetensors' `save_model` puts them."""
     ours = _json_object(metadata[METADATA_KEY]) if isinstance(metadata.get(METADATA_KEY), str) else None
     table = ours["aliases"] if ours and isinstance(ours.get("aliases"), dict) else metadata
@@ -107,10 +107,10 @@ def _json_object(text: str | bytes) -> dict[str, Any] | None:
 def _other_file(opening: bytes) -> DiagnosticError:
     for pattern, reason, hint in _OTHER_FILES:
         if re.match(pattern, opening):
-            return _refusal(reason, hint)
-    return _refusal("it has no header" if opening else "it is empty")
+            return _not_safetensors(reason, hint)
+    return _not_safetensors("it has no header" if opening else "it is empty")
 
 
-def _refusal(reason: str, hint: str = "") -> DiagnosticError:
+def _not_safetensors(reason: str, hint: str = "") -> DiagnosticError:
     message = f"the checkpoint is not a safetensors file: {reason}"
     return DiagnosticError(Diagnostic(Code.INVALID_CHECKPOINT, message, hint=hint))

@@ -1,4 +1,4 @@
-"""Where each tensor lies in model.safetensors. The Plan alone decides, so the header can be sent before any value.
+"""The layout of model.safetensors. It depends on the Plan alone, so the header can be sent before any value.
 
 The format allows no gaps between tensors. They are aligned all the same, because the widest elements come first.
 """
@@ -40,14 +40,14 @@ class TensorSlot(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class FileLayout:
     header: bytes
     """Everything before the first tensor."""
-    entries: tuple[TensorSlot, ...]
+    slots: tuple[TensorSlot, ...]
     size_bytes: int
 
 
-def layout(plan: Plan) -> Layout:
+def layout(plan: Plan) -> FileLayout:
     tensors = sorted(plan.tensors, key=lambda tensor: -tensor.dtype.size_bytes)
     offsets = [0, *accumulate(tensor.size_bytes for tensor in tensors)]
     aliases = {alias: tensor.name for tensor in tensors for alias in tensor.aliases}
@@ -60,8 +60,8 @@ def layout(plan: Plan) -> Layout:
     text = _json(fields).encode()
     text += b" " * (-(HEADER_LENGTH.size + len(text)) % _ALIGNMENT_BYTES)
     header = HEADER_LENGTH.pack(len(text)) + text
-    entries = tuple(TensorSlot(tensor, len(header) + offset) for tensor, offset in zip(tensors, offsets, strict=False))
-    return Layout(header, entries, len(header) + offsets[-1])
+    slots = tuple(TensorSlot(tensor, len(header) + offset) for tensor, offset in zip(tensors, offsets, strict=False))
+    return FileLayout(header, slots, len(header) + offsets[-1])
 
 
 def _json(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Normal values from random bits, with arithmetic that every CPU does alike.
+"""Normal sampling by inverse CDF, with results that are bit-identical on every CPU.
 
 The usual methods call `log` or `exp`, whose last bit depends on the CPU and the C library, and NumPy may change its
 own in any release. Here a value is the distribution's quantile at a random probability, read from a table of straight

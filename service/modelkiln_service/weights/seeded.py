@@ -1,4 +1,4 @@
-"""First values that depend only on the seed, a tensor's name and its initialiser.
+"""Deterministic weight initialisation: values depend only on the seed, a tensor's name and its initialiser.
 
 Element `i` of a tensor is made from the `i`-th little-endian int32 of an AES-128-CTR keystream, whose key is a hash
 of the seed and the tensor's name. So any part of any tensor can be made on any thread, and changing one layer leaves

@@ -1,4 +1,4 @@
-"""Where each tensor's values come from: a checkpoint if it has them, and otherwise the tensor's initialiser."""
+"""The source of each tensor's values: the checkpoint if it has them, and otherwise the tensor's initialiser."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from modelkiln_service.plan.model import Layer, Plan, Tensor
 from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.shapes import DType, format_shape
 from modelkiln_service.weights import seeded
-from modelkiln_service.weights.checkpoint import Checkpoint, Match, check_ties, match, overflow_warning
+from modelkiln_service.weights.checkpoint import Checkpoint, CheckpointMatch, check_ties, match, overflow_warning
 from modelkiln_service.weights.elements import STORAGE, Array, Filler, decode, encode
-from modelkiln_service.weights.header import Stored
+from modelkiln_service.weights.header import StoredTensor
 
 
 class Sources:
@@ -28,7 +28,7 @@ class Sources:
         self._dtype = plan.dtype
         self._seed = seed
         self._checkpoint = checkpoint
-        self._match = match(plan, checkpoint) if checkpoint else Match({}, ())
+        self._match = match(plan, checkpoint) if checkpoint else CheckpointMatch({}, ())
         if checkpoint:
             check_ties(checkpoint.path, self._match)
         self._overflowed: set[str] = set()
@@ -41,7 +41,7 @@ class Sources:
 
     @property
     def warnings(self) -> tuple[Diagnostic, ...]:
-        """Whole only once every tensor has been filled."""
+        """Complete only once every tensor has been filled."""
         overflows = [overflow_warning(sorted(self._overflowed), self._dtype)] if self._overflowed else []
         return (*self._match.warnings, *self._plugin_warnings, *overflows)
 
@@ -60,7 +60,7 @@ class Sources:
         return filler if row is None else seeded.with_zero_row(filler, row, tensor.weight.shape)
 
     def _construct(self, tensor: Tensor) -> Array:
-        """A node is constructed for the first of its tensors, and let go after the last."""
+        """A node is constructed for the first of its tensors, and released after the last."""
         import torch
 
         node = tensor.owner
@@ -98,7 +98,7 @@ def _copy(elements: Array) -> Filler:
     return lambda start, out: np.copyto(out, elements[start : start + len(out)])
 
 
-def _read(path: Path, stored: Stored, dtype: DType, on_overflow: Callable[[], None]) -> Filler:
+def _read(path: Path, stored: StoredTensor, dtype: DType, on_overflow: Callable[[], None]) -> Filler:
     """By plain reads: the pages of a mapped file would count towards the worker's memory."""
     may_overflow = dtype.is_floating and dtype.size_bytes <= stored.dtype.size_bytes
 

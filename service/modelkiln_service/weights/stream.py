@@ -1,4 +1,4 @@
-"""Making tensors on several threads: as a stream of bytes, or into arrays.
+"""Multithreaded tensor generation, as a stream of bytes or into arrays.
 
 A stream's memory does not grow with the model: a large tensor is cut into chunks, small ones share a buffer, and only
 a few buffers are made ahead of the reader.
@@ -84,7 +84,7 @@ def _batches(tensors: Iterable[Tensor], sources: Sources) -> Iterator[list[_Chun
 def _in_order(
     work: Callable[[list[_Chunk]], _Result], batches: Iterable[list[_Chunk]], threads: int
 ) -> Iterator[_Result]:
-    """`Executor.map`, but that would take every batch at once, and keep every result until it is read."""
+    """`Executor.map` with backpressure: that one submits every batch at once, and keeps every unread result."""
     threads = min(threads, _MAX_THREADS)
     ahead: deque[Future[_Result]] = deque()
     with ThreadPoolExecutor(threads, "weights") as pool:

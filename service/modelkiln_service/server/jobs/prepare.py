@@ -86,7 +86,7 @@ def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, p
         plugins=[manifest_pb2.PluginInfo(**plugin._asdict()) for plugin in plan.plugins],
         portable=plan.portable,
     )
-    for tensor, offset_bytes in layout(plan).entries:
+    for tensor, offset_bytes in layout(plan).slots:
         manifest.tensors.add(
             name=tensor.name,
             dtype=tensor.dtype.value,

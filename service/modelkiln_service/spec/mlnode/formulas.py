@@ -1,4 +1,4 @@
-"""Formulas as MLnode nodes, and back: `relu(a + b)` is an Add and a ReLU.
+"""Conversion between formulas and MLnode nodes: `relu(a + b)` is an Add and a ReLU.
 
 The written nodes are marked, and the reader joins marked nodes into a formula again, so a round trip keeps the cache
 key. The formula is rebuilt from the nodes themselves, so an edit of one of them counts.
@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from modelkiln_service.limits import Limits
 from modelkiln_service.spec.literals import unique_name
 from modelkiln_service.spec.model import Node, Wire
 
@@ -19,7 +18,7 @@ WHOLE, PART = "whole", "part"
 """The marks: a formula's last node, and a node within it."""
 
 
-class _Function(NamedTuple):
+class _Counterpart(NamedTuple):
     name: str
     params: tuple[str, ...] = ()
     """In the order of its arguments, under the node's names for them."""
@@ -30,24 +29,24 @@ class _Function(NamedTuple):
 _OPERATORS = {"Add": ast.Add, "Subtract": ast.Sub, "Multiply": ast.Mult, "Divide": ast.Div}
 _PLAIN = "ReLU ReLU6 SELU SiLU Mish Sigmoid Hardsigmoid LogSigmoid Tanh Tanhshrink Hardswish Softsign"
 _FUNCTIONS = {
-    **{kind: _Function(kind.lower()) for kind in _PLAIN.split()},
-    "GELU": _Function("gelu", ("approximate",)),
-    "ELU": _Function("elu", ("alpha",)),
-    "CELU": _Function("celu", ("alpha",)),
-    "LeakyReLU": _Function("leaky_relu", ("negative_slope",)),
-    "Hardtanh": _Function("hardtanh", ("min_val", "max_val")),
-    "Softplus": _Function("softplus", ("beta", "threshold")),
-    "Softmax": _Function("softmax", ("dim",)),
-    "LogSoftmax": _Function("log_softmax", ("dim",)),
-    "Dropout": _Function("dropout", ("p",)),
-    "Concat": _Function("cat", ("dim",), {"dim": 0}),
-    "Stack": _Function("stack", ("dim",)),
-    "Flatten": _Function("flatten", ("start_dim", "end_dim"), {"start_dim": 0}),
-    "Reshape": _Function("reshape", ("shape",)),
-    "Permute": _Function("permute", ("dims",)),
-    "Transpose": _Function("transpose", ("dim0", "dim1")),
-    "Squeeze": _Function("squeeze", ("dim",)),
-    "Unsqueeze": _Function("unsqueeze", ("dim",)),
+    **{kind: _Counterpart(kind.lower()) for kind in _PLAIN.split()},
+    "GELU": _Counterpart("gelu", ("approximate",)),
+    "ELU": _Counterpart("elu", ("alpha",)),
+    "CELU": _Counterpart("celu", ("alpha",)),
+    "LeakyReLU": _Counterpart("leaky_relu", ("negative_slope",)),
+    "Hardtanh": _Counterpart("hardtanh", ("min_val", "max_val")),
+    "Softplus": _Counterpart("softplus", ("beta", "threshold")),
+    "Softmax": _Counterpart("softmax", ("dim",)),
+    "LogSoftmax": _Counterpart("log_softmax", ("dim",)),
+    "Dropout": _Counterpart("dropout", ("p",)),
+    "Concat": _Counterpart("cat", ("dim",), {"dim": 0}),
+    "Stack": _Counterpart("stack", ("dim",)),
+    "Flatten": _Counterpart("flatten", ("start_dim", "end_dim"), {"start_dim": 0}),
+    "Reshape": _Counterpart("reshape", ("shape",)),
+    "Permute": _Counterpart("permute", ("dims",)),
+    "Transpose": _Counterpart("transpose", ("dim0", "dim1")),
+    "Squeeze": _Counterpart("squeeze", ("dim",)),
+    "Unsqueeze": _Counterpart("unsqueeze", ("dim",)),
 }
 """Not `view`: ours is a reshape, and mlnode's fails on some strides."""
 _TAKE_A_LIST = ("Concat", "Stack")
@@ -106,7 +105,7 @@ def _quoted(tree: ast.expr, refs: Mapping[str | None, str]) -> str:
     return textwrap.shorten(ast.unparse(tree), 80, placeholder=" ...")
 
 
-def join_formulas(nodes: list[Node], marks: Mapping[str | None, object], output: str, limits: Limits) -> list[Node]:
+def join_formulas(nodes: list[Node], marks: Mapping[str | None, object], output: str, max_depth: int) -> list[Node]:
     """The nodes, with each marked one as a formula, or as part of the one formula that reads it."""
     reads = Counter([output, *(wire.ref for node in nodes for wire in node.inputs or ())])
     marked = [node for node in nodes if marks.get(node.id) in (WHOLE, PART) and _is_function(node)]
@@ -114,11 +113,8 @@ def join_formulas(nodes: list[Node], marks: Mapping[str | None, object], output:
     parts: dict[str | None, Node] = {}
     by_id = {node.id: node for node in marked}
     for node in marked:
-        inner = [
-            ref
-            for ref, _ in node.inputs or ()
-            if marks.get(ref) == PART and reads[ref] == 1 and 0 < depths.get(ref, 0) < limits.max_formula_depth
-        ]
+        private = (ref for ref, _ in node.inputs or () if marks.get(ref) == PART and reads[ref] == 1)
+        inner = [ref for ref in private if 0 < depths.get(ref, 0) < max_depth]
         parts |= {ref: by_id[ref] for ref in inner}
         depths[node.id] = 1 + max((depths[ref] for ref in inner), default=0)
     return [_joined(node, parts) if node.id in by_id else node for node in nodes if node.id not in parts]

@@ -1,7 +1,7 @@
-"""An MLnode graph as it is written: nodes and edges, checked for structure and not yet given a meaning.
+"""The raw MLnode graph: nodes and edges as they are written, checked only for structure.
 
-A node that a mistake leaves in doubt stays in the graph as a stand-in. What reads it is then passed over in silence,
-and the rest is still analysed.
+A node with an error stays in the graph as a placeholder. What reads it gets no further errors, and the rest is still
+analysed.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ NODE_KEYS = frozenset(
     {"id", "type", "params", "outputs", "shared_id", "reduction", "reduction_dim", EXTENSION_KEY}
     | {"hf_model", "hf_config", "path", "layer", "block", "block_ref"}
 )
-EDGE_KEYS = frozenset({"source", "target", "source_port", "target_port"})
-STAND_IN = ""
-"""The type of a vertex whose mistake has been reported."""
+_PORT_KEYS = ("source_port", "target_port")
+EDGE_KEYS = frozenset({"source", "target", *_PORT_KEYS})
+PLACEHOLDER = ""
+"""The type of a vertex whose error has been reported."""
 
 _MOST_IDS_TO_COMPARE = 1000
 _NO_ENDS = dict.fromkeys(("source", "target"))
@@ -35,12 +36,12 @@ class Vertex:
     data: Mapping
     origin: Origin
 
-    def stand_in(self) -> Vertex:
-        return Vertex(self.id, STAND_IN, {}, self.origin)
+    def placeholder(self) -> Vertex:
+        return Vertex(self.id, PLACEHOLDER, {}, self.origin)
 
 
 @dataclass(slots=True)
-class Edge:
+class RawEdge:
     source: str
     target: str
     source_port: str | None
@@ -53,29 +54,29 @@ class Edge:
     def origin(self) -> Origin:
         return self.graph_origin.at("edges", self.rank[0])
 
-    def between(self, source: str, target: str) -> Edge:
-        return Edge(source, target, self.source_port, self.target_port, self.rank, self.graph_origin)
+    def between(self, source: str, target: str) -> RawEdge:
+        return RawEdge(source, target, self.source_port, self.target_port, self.rank, self.graph_origin)
 
 
 @dataclass(slots=True, eq=False)
-class Graph:
+class RawGraph:
     vertices: dict[str, Vertex]
-    edges: list[Edge]
+    edges: list[RawEdge]
     output: str
     origin: Origin
     input: str | None = None
     """Of a block: the node that stands for whatever feeds it."""
-    blocks: dict[str, Graph] = field(default_factory=dict)
+    blocks: dict[str, RawGraph] = field(default_factory=dict)
     """The body of each Block node, by the node's id."""
 
-    def incoming(self) -> dict[str, list[Edge]]:
-        edges: dict[str, list[Edge]] = {name: [] for name in self.vertices}
+    def incoming(self) -> dict[str, list[RawEdge]]:
+        edges: dict[str, list[RawEdge]] = {name: [] for name in self.vertices}
         for edge in self.edges:
             edges[edge.target].append(edge)
         return edges
 
 
-def read_graph(data: Mapping, origin: Origin, fields: Fields, what: str, *, is_block: bool = False) -> Graph:
+def read_graph(data: Mapping, origin: Origin, fields: Fields, what: str, *, is_block: bool = False) -> RawGraph:
     fields.require(data, origin, what, "nodes", "edges", "output_node", *(["input_node"] if is_block else []))
     nodes = fields.sequence(data, "nodes", origin)
     if data.get("nodes") == []:
@@ -89,11 +90,11 @@ def read_graph(data: Mapping, origin: Origin, fields: Fields, what: str, *, is_b
     entry = reader.node_named(data, "input_node", origin) if is_block else None
     blocking = fields.blocking
     output = reader.node_named(data, "output_node", origin)
-    fields.contain(blocking)
-    return Graph(reader.vertices | reader.stand_ins, edges, output or UNREADABLE_NAME, origin, entry)
+    fields.recover(blocking)
+    return RawGraph(reader.vertices | reader.placeholders, edges, output or UNREADABLE_NAME, origin, entry)
 
 
-def warn_of_slips(data: Mapping, origin: Origin, fields: Fields, known: frozenset[str]) -> None:
+def warn_of_typos(data: Mapping, origin: Origin, fields: Fields, known: frozenset[str]) -> None:
     """mlnode skips unknown keys, and tools keep their own there. Only one that is nearly a known key is suspect."""
     for key in data:
         if key in known or not fields.is_first("unknown key", key, at_most=100):
@@ -105,8 +106,8 @@ def warn_of_slips(data: Mapping, origin: Origin, fields: Fields, known: frozense
 class _GraphReader:
     def __init__(self, origin: Origin, fields: Fields) -> None:
         self.vertices: dict[str, Vertex] = {}
-        self.stand_ins: dict[str, Vertex] = {}
-        """For the ids that no node has, and for the nodes that may have lost an edge."""
+        self.placeholders: dict[str, Vertex] = {}
+        """For unknown ids, and for the nodes that may have lost an edge."""
         self._origin = origin
         self._fields = fields
         self._knows_all_ids = True
@@ -123,12 +124,12 @@ class _GraphReader:
                     continue
             blocking = self._fields.blocking
             vertex = self._vertex(node, origin)
-            if self._fields.contain(blocking):
-                vertex = vertex.stand_in()
-            if vertex.id == UNREADABLE_NAME and vertex.type == STAND_IN:
+            if self._fields.recover(blocking):
+                vertex = vertex.placeholder()
+            if vertex.id == UNREADABLE_NAME and vertex.type == PLACEHOLDER:
                 self._knows_all_ids = False
             elif vertex.id in vertices:
-                self._report_twin(vertices[vertex.id], vertex)
+                self._report_duplicate_id(vertices[vertex.id], vertex)
             else:
                 vertices[vertex.id] = vertex
 
@@ -136,9 +137,9 @@ class _GraphReader:
         fields = self._fields
         if not isinstance(node, dict):
             fields.wrong(node, origin, "a mapping")
-            return Vertex(UNREADABLE_NAME, STAND_IN, {}, origin)
-        warn_of_slips(node, origin, fields, NODE_KEYS)
-        name, kind = fields.name(node, "id", origin), fields.name(node, "type", origin) or STAND_IN
+            return Vertex(UNREADABLE_NAME, PLACEHOLDER, {}, origin)
+        warn_of_typos(node, origin, fields, NODE_KEYS)
+        name, kind = fields.name(node, "id", origin), fields.name(node, "type", origin) or PLACEHOLDER
         fields.require(node, origin, f"node {name}" if name else "a node", "id", "type")
         if kind not in TYPES and (meant := _BY_FOLDED_CASE.get(kind.strip().casefold())):
             message = f"node {name} has the type {kind}, read as {meant}"
@@ -146,7 +147,7 @@ class _GraphReader:
             kind = meant
         return Vertex(name or UNREADABLE_NAME, kind.strip(), node, origin)
 
-    def _report_twin(self, first: Vertex, second: Vertex) -> None:
+    def _report_duplicate_id(self, first: Vertex, second: Vertex) -> None:
         """An edge that names the id may mean either node, so neither is analysed, unless both are inputs."""
         blocking = self._fields.blocking
         message = f"two nodes have the id {first.id}"
@@ -155,24 +156,24 @@ class _GraphReader:
         if (first.type == "Input") != (second.type == "Input"):  # Not even the model's inputs are known.
             self.vertices[first.id] = first if first.type == "Input" else second
             return
-        self._fields.contain(blocking)
+        self._fields.recover(blocking)
         if first.type != "Input":
-            self.vertices[first.id] = first.stand_in()
+            self.vertices[first.id] = first.placeholder()
 
-    def read_edges(self, items: list[Any]) -> list[Edge]:
+    def read_edges(self, items: list[Any]) -> list[RawEdge]:
         vertices, origin = self.vertices, self._origin
-        edges: list[Edge] = []
+        edges: list[RawEdge] = []
         doubtful: list[str] = []
         for index, item in enumerate(items):
             if type(item) is dict and (len(item) == 2 or {**item, **_NO_ENDS} == _NO_PORTS):
                 # Most edges are two known ids and no ports. Checking them in full would take a third of the reading.
                 source, target = item.get("source"), item.get("target")
                 if type(source) is str and type(target) is str and source in vertices and target in vertices:
-                    edges.append(Edge(source, target, None, None, (index,), origin))
+                    edges.append(RawEdge(source, target, None, None, (index,), origin))
                     continue
             blocking = self._fields.blocking
             edge = self._edge(item, index)
-            if self._fields.contain(blocking) or edge.target not in vertices:
+            if self._fields.recover(blocking) or edge.target not in vertices:
                 doubtful.append(edge.target)
             else:
                 edges.append(edge)
@@ -180,21 +181,19 @@ class _GraphReader:
             self.give_up_on_targets(doubtful, edges)
         return edges
 
-    def _edge(self, item: Any, index: int) -> Edge:
+    def _edge(self, item: Any, index: int) -> RawEdge:
         fields, place = self._fields, self._origin.at("edges", index)
         if isinstance(item, dict):
-            warn_of_slips(item, place, fields, EDGE_KEYS)
+            warn_of_typos(item, place, fields, EDGE_KEYS)
             fields.require(item, place, "an edge", "source", "target")
         else:
             fields.wrong(item, place, "a mapping", 'write {"source": "a", "target": "b"}')
             item = {}
         source, target = self.node_named(item, "source", place), self.node_named(item, "target", place)
-        ports = [
-            None if item.get(key) == "" else fields.name(item, key, place) for key in ("source_port", "target_port")
-        ]
-        return Edge(source or UNREADABLE_NAME, target or UNREADABLE_NAME, ports[0], ports[1], (index,), self._origin)
+        out, into = (None if item.get(key) == "" else fields.name(item, key, place) for key in _PORT_KEYS)
+        return RawEdge(source or UNREADABLE_NAME, target or UNREADABLE_NAME, out, into, (index,), self._origin)
 
-    def give_up_on_targets(self, targets: list[str], edges: list[Edge]) -> None:
+    def give_up_on_targets(self, targets: list[str], edges: list[RawEdge]) -> None:
         """An edge whose target is unknown was meant for the node of the nearest id, or for one that nothing feeds."""
         suspects = {name for name in targets if name in self.vertices}
         if lost := set(targets) - suspects:
@@ -203,12 +202,12 @@ class _GraphReader:
                 suspects.update(filter(None, (closest(name, self.vertices) for name in lost)))
         for name in suspects:
             if self.vertices[name].type != "Input":
-                self.stand_ins[name] = self.vertices[name].stand_in()
+                self.placeholders[name] = self.vertices[name].placeholder()
 
     def node_named(self, data: Mapping, key: str, origin: Origin) -> str | None:
         name = self._fields.name(data, key, origin)
         if name is not None and name not in self.vertices:
-            self.stand_ins[name] = Vertex(name, STAND_IN, {}, origin.at(key))
+            self.placeholders[name] = Vertex(name, PLACEHOLDER, {}, origin.at(key))
             if self._knows_all_ids and name == str(data[key]):  # Otherwise the cause has been reported.
                 hint = suggest(name, self.vertices) if len(self.vertices) <= _MOST_IDS_TO_COMPARE else ""
                 message = f"{key} is {name}, and no node has that id"

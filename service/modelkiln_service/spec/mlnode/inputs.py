@@ -1,4 +1,4 @@
-"""A model's inputs. MLnode gives them all one shape and no dtype, so the rest is worked out from their use."""
+"""Inference of an MLnode model's inputs. The file gives one shape and no dtype, so the rest comes from their use."""
 
 import keyword
 import re
@@ -59,9 +59,8 @@ def _own_size(size: int | str, position: int, shape: list[int | str]) -> int | s
 def _read_shape(data: Mapping, origin: Origin, fields: Fields) -> list[int | str]:
     written = fields.sequence(data, "input_shape", Origin(origin.source))
     if len(written) > (most := 64):
-        raise fields.fatal(
-            origin, Code.INVALID_VALUE, f"input_shape has {len(written):,} axes, and torch allows {most}"
-        )
+        message = f"input_shape has {len(written):,} axes, and torch allows {most}"
+        raise fields.fatal(origin, Code.INVALID_VALUE, message)
     shape: list[int | str] = []
     for axis, value in enumerate(written):
         size = (ANY_SIZE if axis else _BATCH) if value == -1 else fields.size(value, origin.at(axis))

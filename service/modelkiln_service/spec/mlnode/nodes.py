@@ -1,4 +1,4 @@
-"""One MLnode node and the edges into it, as our nodes."""
+"""Conversion of an MLnode node and its incoming edges to spec nodes."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from typing import Any
 
 from modelkiln_service.diagnostics import Code, Severity, suggest
 from modelkiln_service.spec.fields import INT64_LIMIT, Fields
-from modelkiln_service.spec.literals import escape, unique_name
-from modelkiln_service.spec.mlnode.graph import STAND_IN, Edge, Graph, Vertex
+from modelkiln_service.spec.literals import escape, map_strings, unique_name
+from modelkiln_service.spec.mlnode.graph import PLACEHOLDER, RawEdge, RawGraph, Vertex
 from modelkiln_service.spec.mlnode.param_workarounds import restore
 from modelkiln_service.spec.mlnode.vocabulary import (
     BUILDABLE,
@@ -24,7 +24,7 @@ from modelkiln_service.spec.model import Block, Node, Value, Wire
 _PLAIN_KEYS = frozenset({"id", "type", "params"})
 _TAKE_ONE_INPUT = ONE_INPUT_TYPES | {"NnModule", "hf_model", "hf_config"}
 _KNOWN_PARAMS = {**OPS, "Identity": ()}
-"""Of the types that pass over any others."""
+"""The params of the types for which mlnode ignores unknown ones."""
 _PASSED_THROUGH = ONE_INPUT_TYPES - _KNOWN_PARAMS.keys()
 _NUMBERS = (int, float)
 _SUBSTITUTION = re.compile(r"\$(?:\$.*|\w+|\{(?P<formula>.*)\})", re.DOTALL)
@@ -36,15 +36,15 @@ def is_hugging_face(vertex: Vertex) -> bool:
 
 @dataclass(slots=True)
 class NodeReader:
-    graph: Graph
+    graph: RawGraph
     fields: Fields
     in_layer: bool
     """In a JSON layer, `shared_id` is local, and `$name` is substituted."""
     nodes: list[Node] = field(default_factory=list)
     marks: dict[str | None, object] = field(default_factory=dict)
-    """Of the nodes that our writer made from a formula."""
+    """By id, the mark of each node that our writer made from a formula."""
 
-    def read(self, vertex: Vertex, edges: list[Edge], definition: Block | None) -> None:
+    def read(self, vertex: Vertex, edges: list[RawEdge], definition: Block | None) -> None:
         """Appends the node, after the one for its `reduction` if it needs that."""
         kind, fields, nodes = vertex.type, self.fields, self.nodes
         # The fast path, for most nodes: a torch layer with one edge and numeric params has nothing to convert.
@@ -54,7 +54,7 @@ class NodeReader:
             if not has_ports and _is_numeric(params):
                 nodes.append(Node(vertex.id, kind, None, params, (Wire(source),), origin=vertex.origin))
                 return
-        if kind == STAND_IN:
+        if kind == PLACEHOLDER:
             nodes.append(Node(id=vertex.id, inputs=(), origin=vertex.origin))
             return
         blocking, count, params = fields.blocking, len(nodes), self._params(vertex)
@@ -76,13 +76,13 @@ class NodeReader:
             node = node._replace(outputs=self._port_names(vertex), share=self._share(vertex))
         if fields.blocking > blocking:
             del nodes[count:]
-            node = fields.confine(node, blocking)
+            node = fields.or_placeholder(node, blocking)
         nodes.append(node)
 
-    def read_block(self, vertex: Vertex, edge: Edge, body: Block) -> None:
+    def read_block(self, vertex: Vertex, edge: RawEdge, body: Block) -> None:
         blocking = self.fields.blocking
         node = Node(id=vertex.id, type=body.name, params={}, inputs=(Wire(self._ref(edge)),), origin=vertex.origin)
-        self.nodes.append(self.fields.confine(node, blocking))
+        self.nodes.append(self.fields.or_placeholder(node, blocking))
 
     def _port_names(self, vertex: Vertex) -> tuple[str, ...]:
         """A ref is split at its last dot, so a port has none."""
@@ -92,7 +92,7 @@ class NodeReader:
         params = self.fields.values(vertex.data, "params", vertex.origin)
         # Substitution does not reach into a block, even one that has been written out in a layer.
         substitutes = self.in_layer and vertex.origin.path[:-2] == self.graph.origin.path
-        converted: dict[str, Value] = _substitutions(params) if substitutes else escape(params)
+        converted: dict[str, Value] = map_strings(_substitution, params) if substitutes else escape(params)
         return converted
 
     def _op_params(self, vertex: Vertex, params: dict[str, Value]) -> dict[str, Value]:
@@ -131,7 +131,7 @@ class NodeReader:
             return f"./{name}"
         return f"_{name}" if name.startswith("./") else name
 
-    def _wires(self, vertex: Vertex, kind: str, edges: list[Edge], definition: Block | None) -> tuple[Wire, ...]:
+    def _wires(self, vertex: Vertex, kind: str, edges: list[RawEdge], definition: Block | None) -> tuple[Wire, ...]:
         reduction = vertex.data.get("reduction")
         takes_one = len(definition.inputs) <= 1 if definition else kind in _TAKE_ONE_INPUT
         if takes_one and len(edges) == 1 and reduction is None:
@@ -141,9 +141,8 @@ class NodeReader:
         operands = tuple([Wire(self._ref(edge)) for edge in edges])
         if kind in JOINS:
             if reduction is not None:
-                self._report(
-                    vertex, Code.INVALID_VALUE, "joins its inputs itself, so it takes no reduction", "reduction"
-                )
+                message = "joins its inputs itself, so it takes no reduction"
+                self._report(vertex, Code.INVALID_VALUE, message, "reduction")
             return operands
         if reduction is not None and kind not in PORTS and (takes_one or definition is None):
             return self._reduce(vertex, operands)
@@ -172,16 +171,14 @@ class NodeReader:
         self.nodes.append(Node(id=name, type=REDUCTIONS[reduction], params=params, inputs=operands, origin=origin))
         return (Wire(name),)
 
-    def _ref(self, edge: Edge) -> str:
+    def _ref(self, edge: RawEdge) -> str:
         source = self.graph.vertices[edge.source]
-        if (edge.source_port is None and "outputs" not in source.data) or source.type == STAND_IN:
+        if (edge.source_port is None and "outputs" not in source.data) or source.type == PLACEHOLDER:
             return edge.source
         ports = () if source.type == "Block" else self._port_names(source)
         port = edge.source_port and edge.source_port.replace(".", "_")
         if port in ports or (port is None and len(ports) < 2):
-            return (
-                edge.source if len(ports) < 2 and source.type != "Split" else ".".join(filter(None, (source.id, port)))
-            )
+            return f"{source.id}.{port}" if port and (len(ports) > 1 or source.type == "Split") else source.id
         if port is None:
             message = f"node {source.id} has several outputs, and the edge to {edge.target} names none"
         else:
@@ -206,13 +203,8 @@ def _is_numeric(params: Any) -> bool:
     return "device" not in params and "dtype" not in params
 
 
-def _substitutions(value: Any) -> Any:
+def _substitution(text: str) -> Any:
     """MLnode's `${...}` is our `$(...)`. `$name` and `$$` are the same in both."""
-    if isinstance(value, dict):
-        return {key: _substitutions(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_substitutions(item) for item in value]
-    found = _SUBSTITUTION.fullmatch(value) if isinstance(value, str) else None
-    if found is None:
-        return escape(value)
-    return value if found["formula"] is None else f"$({found['formula'].strip()})"
+    if not (found := _SUBSTITUTION.fullmatch(text)):
+        return escape(text)
+    return text if found["formula"] is None else f"$({found['formula'].strip()})"

@@ -1,6 +1,6 @@
-"""Params that mlnode runs rightly and validates wrongly, in a spelling that it passes; and back.
+"""Workarounds for params that mlnode runs correctly and validates wrongly, and their inverse.
 
-A note on the node keeps our spelling. It holds only while it still stands for what the params say.
+A note on the node keeps the original form. It is ignored once an edit makes the params disagree with it.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from modelkiln_service.spec.fields import Mapping
 _SECTIONS = "split_size_or_sections"
 
 
-def respell(kind: str, params: Mapping, input_shape: tuple[int | str, ...] | None) -> tuple[Mapping, Mapping]:
+def work_around(kind: str, params: Mapping, input_shape: tuple[int | str, ...] | None) -> tuple[Mapping, Mapping]:
     """The params to write, and the note."""
     size = params.get(_SECTIONS, 2)
     if kind == "Split" and isinstance(size, int) and input_shape:

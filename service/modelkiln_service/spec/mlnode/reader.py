@@ -1,7 +1,7 @@
 """Reads MLnode files: graphs become blocks, and edges become each node's inputs.
 
 The JSON layers and referenced blocks that a model uses are copied into it, from its own file or from a library, so the
-spec stands alone. A graph keeps its Block nodes unless one of them does what only flattening can give a meaning to.
+spec stands alone. A graph keeps its Block nodes, unless one of them has a meaning only once it is inlined.
 """
 
 import re
@@ -15,7 +15,7 @@ from modelkiln_service.spec.fields import Fields, Mapping, describe
 from modelkiln_service.spec.literals import escape, unique_name
 from modelkiln_service.spec.mlnode.flattening import flatten, in_written_order, warn_of_reordering
 from modelkiln_service.spec.mlnode.formulas import join_formulas
-from modelkiln_service.spec.mlnode.graph import STAND_IN, Graph, Vertex, read_graph, warn_of_slips
+from modelkiln_service.spec.mlnode.graph import PLACEHOLDER, RawGraph, Vertex, read_graph, warn_of_typos
 from modelkiln_service.spec.mlnode.inputs import read_inputs
 from modelkiln_service.spec.mlnode.nodes import NodeReader, is_hugging_face
 from modelkiln_service.spec.mlnode.vocabulary import BUILDABLE, EXTENSION_KEY, PORTS, TYPES, VERSION_KEY, VERSIONS
@@ -60,10 +60,10 @@ class MlnodeReader:
                 self._written_layers.setdefault(_file_stem(origin), (data, origin))
         self._native = {block.name: block for library in reversed(native_libraries) for block in library.blocks}
         self._taken = {*BUILDABLE, "NnModule", "hf_model", "hf_config", *self._native}
-        self._names: dict[Graph, str] = {}
-        self._bodies: dict[str, Graph | None] = {}
+        self._names: dict[RawGraph, str] = {}
+        self._bodies: dict[str, RawGraph | None] = {}
         self._unreadable_layers: set[str] = set()
-        self._blocks: dict[Graph | str, Block] = {}
+        self._blocks: dict[RawGraph | str, Block] = {}
         """What has been converted: the bodies of Block nodes, and layers by name."""
         self._node_count = 0
         self._open: list[object] = []
@@ -75,7 +75,7 @@ class MlnodeReader:
         if version is not None and not (isinstance(version, str | float) and str(version) in VERSIONS):
             message = f"the file is in version {describe(version)} of MLnode, and this server reads 1.0 and 1.1"
             raise fields.fatal(origin.at(VERSION_KEY), Code.UNKNOWN_VERSION, message)
-        warn_of_slips(data, origin, fields, _MODEL_KEYS)
+        warn_of_typos(data, origin, fields, _MODEL_KEYS)
         fields.require(data, origin, "the model", VERSION_KEY, "input_shape")
         graph = self._runnable(self._graph(data, origin, "the model"), in_layer=False)
         extension = fields.mapping(data, EXTENSION_KEY, origin)
@@ -103,18 +103,18 @@ class MlnodeReader:
             self._block(body)
         return Block(blocks=tuple(self._blocks.values()), origin=origin)
 
-    def _graph(self, data: Mapping, origin: Origin, what: str, *, is_block: bool = False) -> Graph:
+    def _graph(self, data: Mapping, origin: Origin, what: str, *, is_block: bool = False) -> RawGraph:
         """The graph, with all that its nodes refer to read."""
         graph = read_graph(data, origin, self._fields, what, is_block=is_block)
         for vertex in [vertex for vertex in graph.vertices.values() if vertex.type in ("Block", "custom")]:
             blocking = self._fields.blocking
             is_found = self._find_block(vertex, graph) if vertex.type == "Block" else self._find_layer(vertex)
-            if self._fields.contain(blocking) or not is_found:
-                graph.vertices[vertex.id] = vertex.stand_in()
+            if self._fields.recover(blocking) or not is_found:
+                graph.vertices[vertex.id] = vertex.placeholder()
                 graph.blocks.pop(vertex.id, None)
         return graph
 
-    def _find_block(self, vertex: Vertex, graph: Graph) -> bool:
+    def _find_block(self, vertex: Vertex, graph: RawGraph) -> bool:
         body = None
         if vertex.data.get("block") is not None:
             place = vertex.origin.at("block")
@@ -146,14 +146,14 @@ class MlnodeReader:
             self._fields.add(vertex.origin.at("layer"), Code.UNKNOWN_TYPE, message, node=vertex.id, hint=hint)
         return name not in self._unreadable_layers
 
-    def _body(self, data: Mapping, origin: Origin, name: str) -> Graph | None:
+    def _body(self, data: Mapping, origin: Origin, name: str) -> RawGraph | None:
         blocking = self._fields.blocking
         self._enter(id(data), origin, f"block {name}")
         body = self._graph(data, origin, "the block", is_block=True)
         self._open.pop()
         if self._fields.blocking > blocking or body.input is None:
             return None
-        if (entry := body.vertices[body.input]).type not in ("Input", STAND_IN):
+        if (entry := body.vertices[body.input]).type not in ("Input", PLACEHOLDER):
             message = f"node {entry.id} ({entry.type}) is the block's input_node, so it is never run, as in mlnode"
             self._fields.add(entry.origin, Code.IGNORED_KEY, message, hint="put an Input node before it")
             body.blocks.pop(body.input, None)
@@ -164,16 +164,14 @@ class MlnodeReader:
         self._names[body] = name
         return body
 
-    def _referenced_body(self, name: str, origin: Origin) -> Graph | None:
+    def _referenced_body(self, name: str, origin: Origin) -> RawGraph | None:
         if name in self._written_blocks:
             if name not in self._bodies:
                 self._bodies[name] = self._body(*self._written_blocks[name], name)
         else:
             hint = f"pass {name}.json with --library"
-            known = [*self._written_blocks, *self._native]
-            hint = (
-                f"{hint}; blocks are named after their files, and there are {', '.join(known[:16])}" if known else hint
-            )
+            if known := [*self._written_blocks, *self._native]:
+                hint += f"; blocks are named after their files, and there are {', '.join(known[:16])}"
             self._fields.add(origin, Code.UNKNOWN_TYPE, f"the block {name} is in no library", hint=hint)
         return self._bodies.get(name)
 
@@ -184,7 +182,7 @@ class MlnodeReader:
             raise self._fields.too_deep(origin, "blocks")
         self._open.append(definition)
 
-    def _runnable(self, graph: Graph, in_layer: bool) -> Graph:
+    def _runnable(self, graph: RawGraph, in_layer: bool) -> RawGraph:
         """The graph of a model or a layer, flattened if a block in it adds an input or shares across the layer."""
         flat = flatten(graph, self._fields)
         self._node_count += len(flat.vertices)
@@ -194,7 +192,7 @@ class MlnodeReader:
         for vertex in misspelt:
             message, hint = f"node {vertex.id} has the unknown type {vertex.type}", "did you mean Input?"
             self._fields.add(vertex.origin.at("type"), Code.UNKNOWN_TYPE, message, node=vertex.id, hint=hint)
-        if not misspelt and "Input" not in kinds and kinds - {STAND_IN}:
+        if not misspelt and "Input" not in kinds and kinds - {PLACEHOLDER}:
             hint = 'add {"id": "x", "type": "Input"}, and an edge from it'
             self._fields.add(graph.origin.at("nodes"), Code.MISSING_KEY, "no node has the type Input", hint=hint)
         if not graph.blocks:
@@ -241,7 +239,7 @@ class MlnodeReader:
             origin=origin,
         )
 
-    def _block(self, body: Graph) -> Block:
+    def _block(self, body: RawGraph) -> Block:
         if body not in self._blocks:
             self._enter(body, body.origin, f"block {self._names[body]}")
             self._blocks[body] = self._convert(body, self._claim(self._names[body]), in_layer=False)
@@ -255,7 +253,7 @@ class MlnodeReader:
         self._taken.add(name)
         return name
 
-    def _convert(self, graph: Graph, name: str, in_layer: bool, output_name: str = "output") -> Block:
+    def _convert(self, graph: RawGraph, name: str, in_layer: bool, output_name: str = "output") -> Block:
         if not _blocks_stand_alone(graph):
             graph = in_written_order(flatten(graph, self._fields))
         reader = NodeReader(graph, self._fields, in_layer)
@@ -265,12 +263,12 @@ class MlnodeReader:
             elif vertex.type != "Input" and vertex.id != graph.input:
                 reader.read(vertex, edges, None if vertex.type in BUILDABLE else self._definition(vertex))
         nodes = reader.nodes
+        if reader.marks:
+            nodes = join_formulas(nodes, reader.marks, graph.output, self._fields.limits.max_formula_depth)
         return Block(
             name=name,
             inputs=tuple(Input(name=vertex.id, origin=vertex.origin) for vertex in _input_vertices(graph)),
-            nodes=tuple(
-                join_formulas(nodes, reader.marks, graph.output, self._fields.limits) if reader.marks else nodes
-            ),
+            nodes=tuple(nodes),
             outputs=(Output(name=output_name, value=graph.output, origin=graph.origin.at("output_node")),),
             origin=graph.origin,
         )
@@ -280,20 +278,20 @@ def _file_stem(file: Origin) -> str:
     return PureWindowsPath(file.source.name).name.partition(".")[0]
 
 
-def _misspelt_inputs(graph: Graph, unknown_types: set[str]) -> list[Vertex]:
-    """Nodes with no edge into them, whose type is a slip for Input."""
-    if not (slipped := {kind for kind in unknown_types if closest(kind, ["Input"])}):
+def _misspelt_inputs(graph: RawGraph, unknown_types: set[str]) -> list[Vertex]:
+    """Nodes with no edge into them, whose type is a typo of Input."""
+    if not (typos := {kind for kind in unknown_types if closest(kind, ["Input"])}):
         return []
     fed = {graph.input, *(edge.target for edge in graph.edges)}
-    return [vertex for vertex in graph.vertices.values() if vertex.type in slipped and vertex.id not in fed]
+    return [vertex for vertex in graph.vertices.values() if vertex.type in typos and vertex.id not in fed]
 
 
-def _input_vertices(graph: Graph) -> list[Vertex]:
+def _input_vertices(graph: RawGraph) -> list[Vertex]:
     inputs = [vertex for vertex in graph.vertices.values() if vertex.type == "Input" and vertex.id != graph.input]
     return [graph.vertices[graph.input], *inputs] if graph.input else inputs
 
 
-def _blocks_stand_alone(graph: Graph) -> bool:
+def _blocks_stand_alone(graph: RawGraph) -> bool:
     """Whether each Block node takes one tensor and gives one."""
     if not graph.blocks:
         return True

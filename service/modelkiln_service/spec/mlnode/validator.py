@@ -1,7 +1,7 @@
-"""Foresees what mlnode's validator will say of a flat graph, since mlnode builds only what that passes.
+"""An emulation of mlnode's shape validator, for the writer: mlnode builds only what its validator passes.
 
 Its shapes are not torch's: a symbol passes through a convolution unchanged, `ceil_mode` and `proj_size` are ignored,
-and so on. Such a slip does harm only where a later node is checked against it, so the slips are followed here.
+and so on. Such a bug matters only where a later node is checked against it, so the bugs are reproduced here.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from modelkiln_service.shapes import format_shape
 from modelkiln_service.spec.fields import Mapping
 from modelkiln_service.spec.mlnode.vocabulary import ANY_SIZE, PORTS
 
@@ -25,11 +26,11 @@ _WIDTHS = {
 """The param that is compared with the input, and the axis."""
 
 
-class _Objection(Exception):
-    pass
+class _Rejection(Exception):
+    """Its argument is why mlnode refuses a node."""
 
 
-def objections(graph: Mapping, input_shape: Shape) -> Iterator[tuple[str, str]]:
+def rejections(graph: Mapping, input_shape: Shape) -> Iterator[tuple[str, str]]:
     """Each node that mlnode would refuse, with the reason. The nodes must be in running order."""
     incoming = defaultdict(list)
     for edge in graph["edges"]:
@@ -50,21 +51,16 @@ def objections(graph: Mapping, input_shape: Shape) -> Iterator[tuple[str, str]]:
             shapes[name, None] = _result(family, rank, params, inputs)
             for index, port in enumerate(node.get("outputs", ())):
                 shapes[name, port] = _piece(params, inputs[0], index)
-        except _Objection as objection:
-            yield name, str(objection)
+        except _Rejection as rejection:
+            yield name, str(rejection)
         except (LookupError, TypeError):
-            yield name, f"mlnode takes its input for {_shown(inputs[0])}, and fails to work out a shape from that"
-
-
-def _shown(shape: Shape) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+            yield name, f"mlnode takes its input for {format_shape(inputs[0])}, and fails to work out a shape from that"
 
 
 def _check(family: str, params: Mapping, inputs: list[Shape]) -> None:
     if family in _ELEMENT_WISE and (other := next((shape for shape in inputs if shape != inputs[0]), None)) is not None:
-        raise _Objection(
-            f"mlnode does not broadcast, and takes its operands for {_shown(inputs[0])} and {_shown(other)}"
-        )
+        operands = f"{format_shape(inputs[0])} and {format_shape(other)}"
+        raise _Rejection(f"mlnode does not broadcast, and takes its operands for {operands}")
     demands: list[tuple[Shape, str, int, int]] = []
     if family in _WIDTHS:
         param, axis = _WIDTHS[family]
@@ -80,7 +76,7 @@ def _check(family: str, params: Mapping, inputs: list[Shape]) -> None:
         demands = [(shape, "d_model", -1, params["d_model"]) for shape in inputs]
     for shape, param, axis, size in demands:
         if isinstance(shape[axis], int) and shape[axis] != size:
-            raise _Objection(f"mlnode takes its input for {_shown(shape)}, which does not fit its {param}")
+            raise _Rejection(f"mlnode takes its input for {format_shape(shape)}, which does not fit its {param}")
 
 
 def _result(family: str, rank: int, params: Mapping, inputs: list[Shape]) -> Shape:
@@ -168,7 +164,7 @@ def _windows(family: str, rank: int, params: Mapping, shape: Shape) -> Iterator[
         if not isinstance(size, int):
             yield size
         elif isinstance(padding, str):
-            raise _Objection("mlnode takes padding only as a number, and this kernel needs more of it on one side")
+            raise _Rejection("mlnode takes padding only as a number, and this kernel needs more of it on one side")
         elif family == "ConvTranspose":
             yield (size - 1) * stride - 2 * padding + dilation * (kernel - 1) + extra + 1
         else:

@@ -9,9 +9,9 @@ from modelkiln_service.spec.findings import MAX_ERRORS
 from modelkiln_service.spec.literals import unescape
 from modelkiln_service.spec.mlnode.formulas import PART, WHOLE, NoSuchNode, split_formula
 from modelkiln_service.spec.mlnode.inputs import common_shape
-from modelkiln_service.spec.mlnode.param_workarounds import respell
+from modelkiln_service.spec.mlnode.param_workarounds import work_around
 from modelkiln_service.spec.mlnode.regrouping import regroup_into_layers
-from modelkiln_service.spec.mlnode.validator import objections
+from modelkiln_service.spec.mlnode.validator import rejections
 from modelkiln_service.spec.mlnode.vocabulary import (
     ANY_SIZE,
     BUILDABLE,
@@ -29,7 +29,7 @@ _HUGGING_FACE = ("hf_model", "hf_config")
 
 
 def write_mlnode_model(spec: ModelSpec, regroup: bool) -> Mapping:
-    writer = _Writer(spec)
+    writer = _MlnodeWriter(spec)
     writer.refuse(writer.faults())
     graph = writer.graph()
     input_shape = writer.passing_input_shape(graph)
@@ -47,7 +47,7 @@ def write_mlnode_model(spec: ModelSpec, regroup: bool) -> Mapping:
     }
 
 
-class _Writer:
+class _MlnodeWriter:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._shapes = {str(node.id): node.expect.shape if node.expect else None for node in spec.nodes}
@@ -91,9 +91,9 @@ class _Writer:
         """mlnode calls a size that it has lost track of `*`, which is equal to no symbol but `*`."""
         named = common_shape(self._spec.inputs)
         unnamed = [size if isinstance(size, int) else ANY_SIZE for size in named]
-        if not (found := dict(objections(graph, tuple(named)))):
+        if not (found := dict(rejections(graph, tuple(named)))):
             return named
-        self.refuse((name, found.get(name, reason)) for name, reason in objections(graph, tuple(unnamed)))
+        self.refuse((name, found.get(name, reason)) for name, reason in rejections(graph, tuple(unnamed)))
         return unnamed
 
     def refuse(self, faults: Iterator[tuple[str | None, str]]) -> None:
@@ -106,9 +106,8 @@ class _Writer:
                 message = f"MLnode cannot hold node {name} ({node.type or 'formula'}): {reason}"
                 refusals[node.origin] = Diagnostic.at(node.origin, Code.FORMAT_UNSUPPORTED, message, node=name)
         if refusals:
-            raise DiagnosticError(
-                *sorted(islice(refusals.values(), MAX_ERRORS), key=lambda each: (each.file, each.line))
-            )
+            first = islice(refusals.values(), MAX_ERRORS)
+            raise DiagnosticError(*sorted(first, key=lambda each: (each.file, each.line)))
 
     def faults(self) -> Iterator[tuple[str | None, str]]:
         yield from ((None, reason) for reason in self._model_faults())
@@ -157,14 +156,11 @@ class _Writer:
     def _write_node(self, name: str, node: Node) -> Mapping:
         kind = str(node.type)
         shape = self._shapes.get(node.inputs[0].ref) if node.inputs else None
-        params, note = respell(kind, unescape(node.params), shape if isinstance(shape, tuple) else None)
+        params, note = work_around(kind, unescape(node.params), shape if isinstance(shape, tuple) else None)
         written: Mapping = {"id": name, "type": kind, "params": params}
         if kind == "NnModule":
-            written |= {
-                "type": "custom",
-                "path": params["factory"].replace(":", "."),
-                "params": params.get("kwargs", {}),
-            }
+            path = params["factory"].replace(":", ".")
+            written |= {"type": "custom", "path": path, "params": params.get("kwargs", {})}
         elif kind in BY_PATH:
             written |= {"type": "custom", "path": f"torch.nn.{kind}"}
         elif kind == "Split":

@@ -1,4 +1,4 @@
-"""What each NexuML component is here: one of our types, a block written for it, or something to leave out."""
+"""The table of NexuML components: each maps to one of our types, to a generated block, or to nothing."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,11 +22,11 @@ KEYS_READ_TOGETHER = {"MergeLayer": None, "AnomalyScore": 2, "VariationalLatent"
 """How many, or None for all. The other components are applied to each key in turn."""
 OUTPUT_PORTS = {"VariationalLatent": ("sample", "mean", "log_variance", "kl")}
 
-WRITTEN_AS_BLOCKS: dict[str, type[stacks.Definition]] = {
+WRITTEN_AS_BLOCKS: dict[str, type[stacks.BlockComponent]] = {
     "LinearEncoder": stacks.LinearEncoder,
     "LatentClassificationHead": stacks.Head,
     "LatentRegressionHead": stacks.Head,
-    "Linear": stacks.Linear,
+    "Linear": stacks.LinearStack,
     "Conv1dProjector": stacks.Conv1dProjector,
     "LowRankProjector": stacks.LowRankProjector,
     "LMBE": LMBE,
@@ -47,10 +47,6 @@ _RESNETS = {
     "resnet101": ([3, 4, 23, 3], True),
     "resnet152": ([3, 8, 36, 3], True),
 }
-
-
-def _as_given(params: Mapping, origin: Origin, fields: Fields) -> Mapping:
-    return params
 
 
 def _convolutional(params: Mapping, origin: Origin, fields: Fields) -> Mapping:
@@ -94,29 +90,27 @@ def _one_of(name: str, choices: tuple[str, ...], params: Mapping, origin: Origin
     return params
 
 
-def _merge(params: Mapping, origin: Origin, fields: Fields) -> Mapping:
-    return {"dim": -2, **params}
+def _with_defaults(params: Mapping, origin: Origin, fields: Fields, **defaults: Any) -> Mapping:
+    return defaults | params
 
 
 _AS_GIVEN = "VariationalLatent AttentionPool AttentiveStatisticsPool L2Normalize AdditiveNoise LogitsToClass"
 _TYPES: dict[str, tuple[str, Callable[[Mapping, Origin, Fields], Mapping]]] = {
-    "NnModule": ("NnModule", _as_given),
-    "MergeLayer": ("Concat", _merge),
+    "NnModule": ("NnModule", _with_defaults),
+    "MergeLayer": ("Concat", partial(_with_defaults, dim=-2)),
     "AnomalyScore": (f"{NAMESPACE}AnomalyScore", partial(_one_of, "reduction", ("mean", "max"))),
     "TokenPool": (f"{NAMESPACE}TokenPool", partial(_one_of, "pooling_type", _POOLING_TYPES)),
     "ResNet": (f"{NAMESPACE}ResNet", _resnet),
     **{name: (NAMESPACE + name, _convolutional) for name in ("ConvolutionalEncoder", "ConvolutionalDecoder")},
-    **{name: (NAMESPACE + name, _as_given) for name in _AS_GIVEN.split()},
+    **{name: (NAMESPACE + name, _with_defaults) for name in _AS_GIVEN.split()},
 }
 
 
 def is_supported(name: str, version: Any, origin: Origin, fields: Fields) -> bool:
     known = [*_TYPES, *WRITTEN_AS_BLOCKS]
     if name not in known:
-        hint = (
-            suggest(name, [*known, *FOR_TRAINING])
-            or "write it as a block or register it as a layer, in a spec of our own notation"
-        )
+        hint = suggest(name, [*known, *FOR_TRAINING])
+        hint = hint or "write it as a block or register it as a layer, in a spec of our own notation"
         message = f"the NexuML component {name} is unknown here: its code is not part of modelkiln"
         fields.add(origin.at("type"), Code.UNKNOWN_TYPE, message, hint=hint)
     elif version not in ("1", 1, None):
@@ -131,7 +125,7 @@ def translate(name: str, params: Mapping, origin: Origin, fields: Fields) -> tup
 
 
 def _as_nexuml_imports(name: str, params: Mapping, origin: Origin, fields: Fields) -> Mapping:
-    """NexuML goes on in silence past a class that it cannot find. Trained weights fit only the model that it builds."""
+    """NexuML silently skips a class that it cannot find. Trained weights fit only the model that it builds."""
     for param in ("activation", "normalization"):
         path = params.get(param) if param in WRITTEN_AS_BLOCKS[name].model_fields else None
         if not isinstance(path, str) or "." in path or (name == "LinearEncoder" and path[:1].isupper()):

@@ -25,7 +25,7 @@ _MAX_STAGE_NAME = 200
 """It is repeated in every id."""
 
 
-class _Entry(NamedTuple):
+class _StageLayer(NamedTuple):
     id: str
     type: str
     data: Mapping
@@ -35,12 +35,12 @@ class _Entry(NamedTuple):
 def read_nexuml_model(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
     data = fields.known_keys(data, origin, "a NexuML configuration", _TOP_KEYS)
     section, place = fields.mapping(data, "data", origin), origin.at("data")
-    entries = list(_entries(data, origin, fields, fields.names(section, "skip_pipeline_stages", place)))
+    layers = list(_layers(data, origin, fields, fields.names(section, "skip_pipeline_stages", place)))
     inputs = _inputs(section, place, fields)
     pipeline = _Pipeline(inputs, section.get("num_classes") or _DEFAULT_CLASSES, fields)
-    for entry in entries:
-        pipeline.add(entry)
-    if not pipeline.nodes and not fields.has_errors:
+    for layer in layers:
+        pipeline.add(layer)
+    if not pipeline.nodes and not fields.errors:
         fields.add(origin.at("pipeline"), Code.NOT_A_SPEC, "the pipeline has no layer that belongs to a network")
     if sections := [name for name in _TRAINING_SECTIONS if data.get(name)]:
         message = f"only the pipeline and its input shapes are read, and not {', '.join(sections)}"
@@ -48,7 +48,7 @@ def read_nexuml_model(data: Mapping, origin: Origin, fields: Fields) -> ModelSpe
     used = {wire.ref for node in pipeline.nodes for wire in node.inputs or ()}
     return ModelSpec(
         name=fields.text(data, "name", origin),
-        inputs=tuple(item for item in inputs if item.name in used or fields.has_errors),
+        inputs=tuple(item for item in inputs if item.name in used or fields.errors),
         blocks=tuple(pipeline.blocks),
         nodes=tuple(pipeline.nodes),
         outputs=pipeline.outputs(),
@@ -56,7 +56,7 @@ def read_nexuml_model(data: Mapping, origin: Origin, fields: Fields) -> ModelSpe
     )
 
 
-def _entries(data: Mapping, root: Origin, fields: Fields, skipped: tuple[str, ...]) -> Iterator[_Entry]:
+def _layers(data: Mapping, root: Origin, fields: Fields, skipped: tuple[str, ...]) -> Iterator[_StageLayer]:
     section = fields.known_keys(fields.mapping(data, "pipeline", root), root.at("pipeline"), "a pipeline", ["stages"])
     stages = fields.mapping(section, "stages", root.at("pipeline"), "name each stage, and list its layers under it")
     origin, count = root.at("pipeline", "stages"), 0
@@ -77,14 +77,12 @@ def _entries(data: Mapping, root: Origin, fields: Fields, skipped: tuple[str, ..
                 hint = "resolve the scenario again with NexuML 0.2"
                 raise fields.fatal(place.at("type_key"), Code.UNKNOWN_VERSION, message, hint=hint)
             layer = fields.known_keys(layer, place, "a layer", _LAYER_KEYS)
-            component = fields.mapping(layer, "component", place)
-            component = fields.known_keys(
-                component, place.at("component"), "a component", _COMPONENT_KEYS, _PARAMS_HINT
-            )
+            component, inner = fields.mapping(layer, "component", place), place.at("component")
+            component = fields.known_keys(component, inner, "a component", _COMPONENT_KEYS, _PARAMS_HINT)
             if fields.require(layer, place, "a layer", "component", "keys_in", "keys_out"):
-                fields.require(component, place.at("component"), "a component", "type")
-            if kind := fields.name(component, "type", place.at("component")):
-                yield _Entry(f"stages/{stage}/{index:02}_{kind}", kind, {**layer, "component": component}, place)
+                fields.require(component, inner, "a component", "type")
+            if kind := fields.name(component, "type", inner):
+                yield _StageLayer(f"stages/{stage}/{index:02}_{kind}", kind, {**layer, "component": component}, place)
 
 
 def _inputs(section: Mapping, origin: Origin, fields: Fields) -> list[Input]:
@@ -133,106 +131,98 @@ class _Pipeline:
         inner = self._consumed - self._scored
         return tuple(output for output in self._written.values() if output.value not in inner)
 
-    def add(self, entry: _Entry) -> None:
-        keys_in, keys_out = self._keys_in(entry), self._fields.names(entry.data, "keys_out", entry.origin)
-        component, origin = entry.data["component"], entry.origin.at("component")
+    def add(self, layer: _StageLayer) -> None:
+        keys_in, keys_out = self._keys_in(layer), self._fields.names(layer.data, "keys_out", layer.origin)
+        component, origin = layer.data["component"], layer.origin.at("component")
         refs = [ref for key in keys_in if (ref := self._refs.get(key))]
         results: list[str] = []
         blocking, node_count, block_count = self._fields.blocking, len(self.nodes), len(self.blocks)
-        if entry.type in components.FOR_TRAINING:
+        if layer.type in components.FOR_TRAINING:
             self._scored.update(refs)
-            self._leave_out(entry, "it is for training")
-        elif components.is_supported(entry.type, component.get("version"), origin, self._fields):
+            self._report(layer, Code.LEFT_OUT, "is left out, since it is for training", "component")
+        elif components.is_supported(layer.type, component.get("version"), origin, self._fields):
             if unknown := [key for key in keys_in if key not in self._refs]:
                 message = f"reads the key {unknown[0]}, which is no input, and which no earlier layer writes"
-                self._report(entry, Code.UNKNOWN_REF, message, "keys_in", suggest(unknown[0], self._refs))
+                self._report(layer, Code.UNKNOWN_REF, message, "keys_in", suggest(unknown[0], self._refs))
             elif len(refs) < len(keys_in):
-                self._leave_out(entry, "it reads from a layer that is")
+                self._report(layer, Code.LEFT_OUT, "is left out, since it reads from a layer that is", "component")
             else:
-                results = self._add_nodes(entry, keys_in, keys_out)
-        if failed := self._fields.contain(blocking):
-            self.nodes[node_count:] = [Node(id=entry.id, inputs=(), origin=entry.origin)]
+                results = self._add_nodes(layer, keys_in, keys_out)
+        if failed := self._fields.recover(blocking):
+            self.nodes[node_count:] = [Node(id=layer.id, inputs=(), origin=layer.origin)]
             del self.blocks[block_count:]
-            results = [entry.id] * len(keys_out)
-        if (
-            results
-            and (failed or entry.type == "ConvolutionalEncoder")
-            and (shared := self._shared_name(entry, "meta_out"))
-        ):
-            self._feature_maps[shared] = f"{entry.id}.feature_map"
+            results = [layer.id] * len(keys_out)
+        may_be_encoder = failed or layer.type == "ConvolutionalEncoder"
+        if results and may_be_encoder and (shared := self._shared_name(layer, "meta_out")):
+            self._feature_maps[shared] = f"{layer.id}.feature_map"
         for position, key in enumerate(keys_out):
             self._refs[key] = ref = results[position] if position < len(results) else None
             self._written.pop(key, None)
             if ref:
-                self._written[key] = Output(name=key, value=ref, origin=entry.origin.at("keys_out", position))
+                self._written[key] = Output(name=key, value=ref, origin=layer.origin.at("keys_out", position))
 
-    def _add_nodes(self, entry: _Entry, keys_in: tuple[str, ...], keys_out: tuple[str, ...]) -> list[str]:
+    def _add_nodes(self, layer: _StageLayer, keys_in: tuple[str, ...], keys_out: tuple[str, ...]) -> list[str]:
         """The refs of the layer's results."""
-        first, wanted = self._node(entry), len(keys_out)
-        if entry.data.get("delay_epochs"):
-            self._report(
-                entry, Code.LEFT_OUT, "always runs, since delay_epochs is a matter of training", "delay_epochs"
-            )
-        ports = components.OUTPUT_PORTS.get(entry.type)
+        first, wanted = self._node(layer), len(keys_out)
+        if layer.data.get("delay_epochs"):
+            message = "always runs, since delay_epochs is a matter of training"
+            self._report(layer, Code.LEFT_OUT, message, "delay_epochs")
+        ports = components.OUTPUT_PORTS.get(layer.type)
         groups: list[tuple[str, ...]] = [(key,) for key in keys_in[:wanted]]
-        if entry.type in components.KEYS_READ_TOGETHER:
-            groups = [keys_in[: components.KEYS_READ_TOGETHER[entry.type]]]
-        self._fields.check_node_count(len(self.nodes) + len(groups), entry.origin)
+        if layer.type in components.KEYS_READ_TOGETHER:
+            groups = [keys_in[: components.KEYS_READ_TOGETHER[layer.type]]]
+        self._fields.check_node_count(len(self.nodes) + len(groups), layer.origin)
         results: list[str] = []
         just_written: dict[str, str] = {}  # Each key's result is stored before the next key is read.
         for position, group in enumerate(groups):
             name = f"{first.id}_{position + 1}" if position else str(first.id)
             refs = [just_written.get(key) or str(self._refs[key]) for key in group]
-            (self._scored if entry.type == "AnomalyScore" else self._consumed).update(refs)
+            (self._scored if layer.type == "AnomalyScore" else self._consumed).update(refs)
             just_written |= dict.fromkeys(keys_out[position : position + 1], name)
-            wires = (*map(Wire, refs), *self._feature_map(entry))
+            wires = (*map(Wire, refs), *self._feature_map(layer))
             share = f"./{first.id}" if len(groups) > 1 else None
             self.nodes.append(first._replace(id=name, inputs=wires, share=share))
             results += [f"{name}.{port}" for port in ports] if ports else [name]
         if wanted > len(results):
             message = f"has {wanted} keys_out, and gives {len(results)}"
-            self._report(entry, Code.WRONG_INPUTS, message, "keys_out")
+            self._report(layer, Code.WRONG_INPUTS, message, "keys_out")
         return results
 
-    def _node(self, entry: _Entry) -> Node:
-        origin = entry.origin.at("component")
-        written = self._fields.values(entry.data["component"], "params", origin)
+    def _node(self, layer: _StageLayer) -> Node:
+        origin = layer.origin.at("component")
+        written = self._fields.values(layer.data["component"], "params", origin)
         params = {name: value for name, value in written.items() if value is not None}
-        if entry.type == "LatentClassificationHead":
+        if layer.type == "LatentClassificationHead":
             params["num_outputs"] = self._classes
-        if entry.type in components.WRITTEN_AS_BLOCKS:
-            name = f"{components.NAMESPACE}{entry.type}_{len(self.blocks) + 1}"
-            self.blocks.append(components.write_block(entry.type, name, params, origin, self._fields))
+        if layer.type in components.WRITTEN_AS_BLOCKS:
+            name = f"{components.NAMESPACE}{layer.type}_{len(self.blocks) + 1}"
+            self.blocks.append(components.write_block(layer.type, name, params, origin, self._fields))
             self._stacked += len(self.blocks[-1].nodes)
             self._fields.check_node_count(self._stacked, origin)
-            return Node(id=entry.id, type=name, origin=origin)
-        kind, params = components.translate(entry.type, escape(params), origin, self._fields)
-        return Node(
-            id=f"{entry.id}/module" if kind == "NnModule" else entry.id, type=kind, params=params, origin=origin
-        )
+            return Node(id=layer.id, type=name, origin=origin)
+        kind, params = components.translate(layer.type, escape(params), origin, self._fields)
+        name = f"{layer.id}/module" if kind == "NnModule" else layer.id
+        return Node(id=name, type=kind, params=params, origin=origin)
 
-    def _feature_map(self, entry: _Entry) -> list[Wire]:
+    def _feature_map(self, layer: _StageLayer) -> list[Wire]:
         """NexuML hands a decoder the encoder's shape. Here it reads the tensor that has that shape."""
-        if entry.type != "ConvolutionalDecoder":
+        if layer.type != "ConvolutionalDecoder":
             return []
-        if ref := self._feature_maps.get(self._shared_name(entry, "meta_in") or ""):
+        if ref := self._feature_maps.get(self._shared_name(layer, "meta_in") or ""):
             return [Wire(ref)]
         hint = "name it in an earlier ConvolutionalEncoder's meta_out, and in this layer's meta_in"
-        self._report(entry, Code.MISSING_PARAM, "needs a decoder_shape", "meta_in", hint)
+        self._report(layer, Code.MISSING_PARAM, "needs a decoder_shape", "meta_in", hint)
         return []
 
-    def _shared_name(self, entry: _Entry, key: str) -> str | None:
-        names = self._fields.mapping(entry.data, key, entry.origin)
-        return self._fields.name(names, "decoder_shape", entry.origin.at(key))
+    def _shared_name(self, layer: _StageLayer, key: str) -> str | None:
+        names = self._fields.mapping(layer.data, key, layer.origin)
+        return self._fields.name(names, "decoder_shape", layer.origin.at(key))
 
-    def _keys_in(self, entry: _Entry) -> tuple[str, ...]:
-        if not isinstance(entry.data.get("keys_in"), dict):
-            return self._fields.names(entry.data, "keys_in", entry.origin)
-        named = self._fields.entries(entry.data, "keys_in", entry.origin)
+    def _keys_in(self, layer: _StageLayer) -> tuple[str, ...]:
+        if not isinstance(layer.data.get("keys_in"), dict):
+            return self._fields.names(layer.data, "keys_in", layer.origin)
+        named = self._fields.entries(layer.data, "keys_in", layer.origin)
         return tuple(self._fields.as_name(key, place) for _, key, place in named)
 
-    def _leave_out(self, entry: _Entry, reason: str) -> None:
-        self._report(entry, Code.LEFT_OUT, f"is left out, since {reason}", "component")
-
-    def _report(self, entry: _Entry, code: Code, message: str, key: str, hint: str = "") -> None:
-        self._fields.add(entry.origin.at(key), code, f"layer {entry.id} {message}", node=entry.id, hint=hint)
+    def _report(self, layer: _StageLayer, code: Code, message: str, key: str, hint: str = "") -> None:
+        self._fields.add(layer.origin.at(key), code, f"layer {layer.id} {message}", node=layer.id, hint=hint)

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from modelkiln_service.diagnostics import Origin
 from modelkiln_service.spec.model import Block, Node
-from modelkiln_service.spec.nexuml.stacks import Definition
+from modelkiln_service.spec.nexuml.stacks import BlockComponent
 
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 
@@ -26,7 +26,7 @@ def _mels(hertz: int) -> float:
     return _BEND_MELS + math.log(hertz / _BEND_HERTZ) / _LOG_STEP
 
 
-class LMBE(Definition):
+class LMBE(BlockComponent):
     sample_rate: Count = 16000
     n_mels: Count = 128
     n_fft: Annotated[int, Field(gt=1, le=16384)] = 1024
@@ -47,11 +47,8 @@ class LMBE(Definition):
 
     def block(self, name: str, origin: Origin) -> Block:
         formulas = self._spectrum() | self._filters() | self._energies()
-        return Block(
-            name=name,
-            nodes=tuple(Node(id=id, expr=text, origin=origin) for id, text in formulas.items()),
-            origin=origin,
-        )
+        nodes = tuple(Node(id=id, expr=text, origin=origin) for id, text in formulas.items())
+        return Block(name=name, nodes=nodes, origin=origin)
 
     def _spectrum(self) -> dict[str, str]:
         size, hop, length = self.n_fft, self.hop_length, self.win_length or self.n_fft
@@ -72,10 +69,8 @@ class LMBE(Definition):
         """Triangles of equal area, each reaching from the centre of the one before to that of the next."""
         low, high, last_bin = _mels(self.fmin), _mels(self.fmax), self.n_fft // 2
         above = f"{_BEND_HERTZ} * exp((mels - {_BEND_MELS}) * {_LOG_STEP!r})"
-        rise, fall = (
-            "(hertz - edges[:-2]) / (edges[1:-1] - edges[:-2])",
-            "(edges[2:] - hertz) / (edges[2:] - edges[1:-1])",
-        )
+        rise = "(hertz - edges[:-2]) / (edges[1:-1] - edges[:-2])"
+        fall = "(edges[2:] - hertz) / (edges[2:] - edges[1:-1])"
         return {
             "mels": f"{low!r} + arange({self.n_mels + 2}, dtype=float32) * {(high - low) / (self.n_mels + 1)!r}",
             "edges": f"where(mels < {_BEND_MELS}, mels * {_BEND_HERTZ / _BEND_MELS!r}, {above})",

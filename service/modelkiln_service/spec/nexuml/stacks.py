@@ -19,7 +19,7 @@ Depth = Annotated[int, Field(ge=1, le=1000)]
 Widths = Annotated[list[Width], Field(max_length=1000)]
 
 
-class Definition(BaseModel):
+class BlockComponent(BaseModel):
     """The params of a component whose block depends on them in ways that the spec language cannot say."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -32,7 +32,7 @@ class Definition(BaseModel):
     def block(self, name: str, origin: Origin) -> Block: ...
 
 
-class Stack(Definition):
+class DenseStack(BlockComponent):
     attribute: ClassVar[str] = "model"
     before: ClassVar[tuple[Step, ...]] = ()
     after: ClassVar[tuple[Step, ...]] = ()
@@ -59,7 +59,7 @@ def _by_path(path: str | None, *args: Value) -> Iterator[Step]:
         yield "NnModule", {"factory": escape(f"{module or 'torch.nn'}:{name}"), "args": list(args)}
 
 
-class LinearEncoder(Stack):
+class LinearEncoder(DenseStack):
     before = (("Flatten", {}),)
 
     hidden_dims: Widths = []
@@ -76,7 +76,7 @@ class LinearEncoder(Stack):
                 yield from _by_path(self.activation)
 
 
-class Head(Stack):
+class Head(DenseStack):
     attribute = "head"
     before = (("Flatten", {}),)
 
@@ -89,7 +89,7 @@ class Head(Stack):
         yield _linear(self.num_outputs)
 
 
-class Linear(Stack):
+class LinearStack(DenseStack):
     target_dim: Width
     hidden_dim: Width = 256
     hidden_dims: Widths | None = None
@@ -111,7 +111,7 @@ class Linear(Stack):
                 yield from _by_path(self.activation)
 
 
-class Conv1dProjector(Stack):
+class Conv1dProjector(DenseStack):
     before = after = (("Transpose", {"dim0": -1, "dim1": -2}),)
 
     target_dim: Width
@@ -128,7 +128,7 @@ class Conv1dProjector(Stack):
             yield from _by_path(self.activation)
 
 
-class LowRankProjector(Stack):
+class LowRankProjector(DenseStack):
     target_dim: Width
     rank: Width = 64
     bias: bool = True

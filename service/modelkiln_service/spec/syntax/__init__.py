@@ -1,4 +1,4 @@
-"""From bytes to plain data, with a way to find the line of each part. Nothing here knows what a model is."""
+"""YAML and JSON parsing: from bytes to plain data, with line numbers. Nothing here knows what a model is."""
 
 import re
 from typing import Any
@@ -25,10 +25,3 @@ def parse(document: Document, findings: Findings) -> tuple[Any, Origin]:
     from modelkiln_service.spec.syntax.yaml_text import parse_yaml  # JSON files need not wait for PyYAML's import
 
     return parse_yaml(text, document.name, findings)
-
-
-def parse_value(text: str, name: str, findings: Findings) -> tuple[Any, Origin]:
-    """One value as a person types it on a command line."""
-    from modelkiln_service.spec.syntax.yaml_text import parse_yaml
-
-    return parse_yaml(text, name, findings)

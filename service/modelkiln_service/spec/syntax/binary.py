@@ -1,4 +1,4 @@
-"""Binary files that are passed in place of a spec, told by their first bytes."""
+"""Detection, by magic number, of binary files that are passed in place of a spec."""
 
 import re
 

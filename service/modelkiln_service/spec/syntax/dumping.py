@@ -1,4 +1,4 @@
-"""From plain data to text, laid out as a person would: what is small goes on one line."""
+"""YAML and JSON serialisation, with short lists and mappings on one line."""
 
 import json
 from collections.abc import Iterator

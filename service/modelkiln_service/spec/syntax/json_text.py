@@ -1,4 +1,4 @@
-"""JSON by pydantic's native parser, which keeps no positions. A line is found afterwards, if it is asked for."""
+"""JSON parsing, with pydantic's native parser. That keeps no positions, so lines are looked up on demand."""
 
 import json
 import re

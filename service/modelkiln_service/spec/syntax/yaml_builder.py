@@ -58,7 +58,8 @@ class YamlBuilder:
             self._next_event = partial(_unmasked, yaml.CSafeLoader(text.translate(_MASK)))
         self.quoted: list[ScalarEvent] = []
         """The quoted and block scalars so far."""
-        self._plain_keys: set[str] = set()
+        self.plain: set[str] = set()
+        """The plain scalars so far."""
         self._text = text
         self._name = name
         self._is_flow = [False]
@@ -71,11 +72,6 @@ class YamlBuilder:
         self._duplicates: list[tuple[int, str, int]] = []
         # Readers hold blocks and values to max_nesting. A level of blocks takes up to three levels here.
         self._max_depth = 4 * findings.limits.max_nesting + 8
-
-    @property
-    def plain(self) -> set[str]:
-        """The plain scalars so far."""
-        return {*self._resolved, *self._plain_keys}
 
     def build(self) -> Built:
         data: Any = None
@@ -126,6 +122,7 @@ class YamlBuilder:
             raise self._error(event, f"the value {text[:80]} is cut short at a comma or a bracket", hint)
         if text not in self._resolved:
             self._resolved[text] = resolve(text)
+            self.plain.add(text)
             if in_flow and len(text) == 3:
                 self._warn_of_split_number(event)
         return self._resolved[text]
@@ -186,7 +183,7 @@ class YamlBuilder:
             if event.style:
                 self.quoted.append(event)
             else:
-                self._plain_keys.add(event.value)
+                self.plain.add(event.value)
             return str(event.value)
         key, _ = self._value(event, is_key=True)
         if isinstance(key, dict | list):
