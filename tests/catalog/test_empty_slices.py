@@ -1,5 +1,7 @@
 """Every layer after a slice that leaves an axis empty: what is accepted runs, with the shapes that were inferred."""
 
+import re
+
 import pytest
 
 from modelkiln_service.catalog import LAYERS
@@ -7,6 +9,13 @@ from tests.catalog.case import Case
 from tests.catalog.examples import example
 from tests.catalog.judge import run_both_ways
 from tests.support import analysed, module_of
+
+NEVER_EMPTY = re.compile(
+    r"(Lazy)?InstanceNorm.d|EmbeddingBag|ConvTranspose3d|MaxUnpool[12]d|Parameter|Buffer|Pixel.*|Fold"
+    r"|MultiheadAttention|Transformer.*|(RNN|GRU|LSTM)(Cell)?|AdaptiveLogSoftmaxWithLoss"
+    r"|(MSE|HingeEmbedding|Multi(Label)?Margin|CTC|CosineEmbedding|TripletMargin)Loss"
+)
+"""The layers whose example takes no empty axis. Every other must take one."""
 
 
 def sliced(case, port, axis):
@@ -19,12 +28,16 @@ def sliced(case, port, axis):
 
 
 def check(case):
+    assert analysed(case.spec()).valid
+    accepted = 0
     for port, shape in list(case.shapes.items())[:2]:
         for axis in range(len(shape)):
             analysis = analysed(sliced(case, port, axis))
             if analysis.valid:
+                accepted += 1
                 results = run_both_ways(module_of(analysis.plan), lambda m, x: m(*x.values()), case.tensors())
                 assert [result.shape for result in results] == [t.shape for t in analysis.plan.outputs.values()] * 2
+    assert accepted or NEVER_EMPTY.fullmatch(case.type)
 
 
 @pytest.mark.integration

@@ -77,6 +77,11 @@ def check(family, dice):
     shape = [*dice.choice([["B"], ["B"], []]), 2, "L", *[4] * (axes - 1)]
     dtype = dice.choice(["float32"] * 4 + ["float64", "bfloat16", "float16", "int64", "uint8", "bool"])
     cut = dice.choice(["...", "1:", ":, 1:", "..., 1:"])
+    return compare(kind, params, text, shape, dtype, cut)
+
+
+def compare(kind, params, text, shape, dtype="float32", cut="..."):
+    """Whether both were accepted at some sizes, and so judged by torch."""
     start = {"modelkiln": 1, "inputs": {"given": {"shape": shape, "dtype": dtype}}}
     layer, function = (
         analysed(start | {"nodes": [{"id": "x", "expr": f"given[{cut}]"}, node]})
@@ -85,19 +90,21 @@ def check(family, dice):
     about = f"{text} on {dtype}{shape}[{cut}]"
     assert layer.valid == function.valid, about
     if not layer.valid:
-        return
+        return False
     assert {each.code for each in layer.diagnostics} == {each.code for each in function.diagnostics}, about
-    module = module_of(function.plan)
+    module, judged = module_of(function.plan), False
     for batch, length in product((1, 2), (1, 2, 3, 4, 7)):
         sizes = {"B": batch, "L": length}
         assert holds_at(layer.plan, sizes) == holds_at(function.plan, sizes), (about, sizes)
         if holds_at(layer.plan, sizes):
+            judged = True
             given = (torch.rand([sizes.get(size, size) for size in shape]) * 4).to(getattr(torch, dtype))
             expected = oracle.evaluate(text, {"x": oracle.evaluate(f"given[{cut}]", {"given": given})})
             torch.testing.assert_close(module(given), expected)
             for (tensor,) in (layer.plan.outputs.values(), function.plan.outputs.values()):
                 inferred = [evaluate(size, sizes) for size in tensor.shape], f"torch.{tensor.dtype}"
                 assert inferred == (list(expected.shape), str(expected.dtype)), (about, sizes)
+    return judged
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -105,8 +112,12 @@ def check(family, dice):
 @pytest.mark.parametrize("family", [convolution, maximum, average, padding, resizing, others])
 def test_a_layer_and_its_function_agree(family, count):
     dice = random.Random(count)
-    for _ in range(count):
-        check(family, dice)
+    assert sum(check(family, dice) for _ in range(count)) >= count // 4
+
+
+@pytest.mark.parametrize(("kind", "params", "text"), OTHERS)
+def test_each_of_the_others_is_accepted_in_a_plain_use(kind, params, text):
+    assert compare(kind, params, text, ["B", 2, "L"])
 
 
 @pytest.mark.parametrize("node", [{"type": "Upsample", "params": {"scale_factor": 0.7}}, "interpolate(x, None, 0.7)"])

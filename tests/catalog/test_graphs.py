@@ -1,11 +1,10 @@
 """Random graphs of catalog entries over an input with free sizes, judged by torch at several values of them."""
 
 import os
+import random
 from functools import partial
 
 import torch
-from hypothesis import HealthCheck, given, note, settings
-from hypothesis import strategies as st
 from torch import nn
 
 from modelkiln_service.catalog import LAYERS
@@ -94,13 +93,14 @@ def spec_of(nodes):
     }
 
 
-def check(dice, note=note):
+def check(dice):
+    """Whether the graph was accepted at some sizes, and its results compared with torch's."""
     drawn = {"B": dice.int(2, 3), "H": dice.pick(8, 12, 9), "W": dice.pick(8, 6, 7)}
     nodes = grow(dice, [drawn["B"], 4, drawn["H"], drawn["W"]])
     if not nodes:
-        return
-    note(repr(spec_of(nodes)["nodes"]))
-    analysis = analysed(spec_of(nodes))
+        return False
+    print(repr(spec_of(nodes)["nodes"]))
+    analysis, compared = analysed(spec_of(nodes)), False
     for sizes in [
         drawn,
         *(
@@ -108,7 +108,7 @@ def check(dice, note=note):
             for _ in range(3)
         ),
     ]:
-        note(f"at {sizes}")
+        print(f"at {sizes}")
         is_valid, seen = analysis.valid and holds_at(analysis.plan, sizes), []
         tensors = {"x": torch.randn(sizes["B"], 4, sizes["H"], sizes["W"], generator=torch.Generator().manual_seed(0))}
         state, expected = verdict(partial(Network, nodes, seen), tensors)
@@ -117,9 +117,11 @@ def check(dice, note=note):
         elif is_valid:
             state = {key.replace(".layer", "", 1): tensor for key, tensor in state.items()}
             assert_agreement(analysis.plan, sizes, state, tensors, expected)
+            compared = True
         elif not refused_on_purpose(seen[0], expected) and not any(map(broadcasts, seen)):
             reasons = [d.message for d in analysis.diagnostics if d.is_error] or analysis.plan.constraints.describe()
             raise AssertionError(f"torch runs it, and it is refused: {reasons}")
+    return compared
 
 
 def broadcasts(case):
@@ -127,7 +129,5 @@ def broadcasts(case):
     return len(case.shapes) > 1 and any(1 in sizes for sizes in zip(*map(reversed, case.shapes.values()), strict=False))
 
 
-@settings(max_examples=GRAPHS, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(random=st.randoms(use_true_random=True))
-def test_constraints_hold_just_where_torch_runs_the_graph(random):
-    check(Dice(random))
+def test_constraints_hold_just_where_torch_runs_the_graph():
+    assert sum(check(Dice(random.Random(seed))) for seed in range(GRAPHS)) >= GRAPHS // 2

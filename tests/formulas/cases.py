@@ -7,7 +7,6 @@ A `{hole}` is drawn from its pool, and the first value of every pool makes a val
 import re
 
 import torch
-from hypothesis import strategies as st
 
 POOLS = {
     "dim": ["-1", "0", "1", "2", "-2", "-3", "4"],
@@ -27,7 +26,7 @@ POOLS = {
     "key": ["{bound}:{bound}", "{small}", "None", ":", "{bound}:{bound}:{count}", "j", "j[:, None]", "[0, -1]"],
     "mode": ["'nearest'", "'linear'", "'bilinear'", "'bicubic'", "'area'", "'nearest-exact'", "'cubic'"],
     "padding": ["'constant'", "'reflect'", "'replicate'", "'circular'"],
-    "reduction": ["'sum'", "'mean'", "'amax'", "'amin'", "'prod'", "'max'"],
+    "reduction": ["'sum'", "'mean'", "'amax'", "'amin'", "'prod'", "'most'"],
     "equation": [
         *("'...i,...i->...'", "'bij,bkj->bik'", "'ij,kj'", "'i,j->ji'", "'...ij,...kj'", "'bij,bij->'"),
         *("'ii,ij->j'", "'a...,a...->...a'", "'ij,ij->k'", "'abcd,abed->abce'"),
@@ -214,7 +213,7 @@ HOLE = re.compile(r"\{(\w+)\}")
 _DTYPES = (
     [torch.float32] * 5 + [torch.int64] * 2 + [torch.bool, torch.bfloat16, torch.float64, torch.int32, torch.uint8]
 )
-_SIZES = st.sampled_from([4, 2, 3, 1, 6])
+_SIZES = [4, 2, 3, 1, 6]
 
 
 def fill(template, choose):
@@ -238,20 +237,17 @@ def tensors_like(shapes, dtypes):
     return tensors
 
 
-@st.composite
-def cases(draw, name):
-    """A formula, and the tensors that it names."""
-    text = fill(draw(st.sampled_from(TEMPLATES[name])), lambda pool: draw(st.sampled_from(pool)))
-    shape = [draw(_SIZES) for _ in range(draw(st.sampled_from([3, 3, 4, 2, 1, 0])))]
-    dtype = draw(st.sampled_from(_DTYPES))
+def draw_case(name, dice):
+    """A formula, and the tensors that it names. Its holes often get their first values, which are valid."""
+    text = fill(dice.choice(TEMPLATES[name]), lambda pool: pool[0] if dice.random() < 0.25 else dice.choice(pool))
+    shape = dice.choices(_SIZES, k=dice.choice([3, 3, 4, 2, 1, 0]))
+    dtype = dice.choice(_DTYPES)
     shapes, dtypes = [shape], [dtype]
     for other in "yzmi":
-        change = (
-            draw(st.sampled_from([None] * 4 + ["size", "rank", "dtype"])) if re.search(rf"\b{other}\b", text) else None
-        )
+        change = dice.choice([None] * 4 + ["size", "rank", "dtype"]) if re.search(rf"\b{other}\b", text) else None
         shapes.append(shape[1:] if change == "rank" else list(shape))
         if change == "size" and shape:
-            shapes[-1][draw(st.integers(0, len(shape) - 1))] = draw(_SIZES)
-        dtypes.append(draw(st.sampled_from(_DTYPES)) if change == "dtype" else dtype)
+            shapes[-1][dice.randrange(len(shape))] = dice.choice(_SIZES)
+        dtypes.append(dice.choice(_DTYPES) if change == "dtype" else dtype)
     tensors = tensors_like(shapes, dtypes[:3])
     return text, {key: tensor for key, tensor in tensors.items() if key == "x" or re.search(rf"\b{key}\b", text)}

@@ -41,6 +41,28 @@ def _on_numbers_too(name):
     return lambda x: getattr(torch if isinstance(x, torch.Tensor) else math, name)(x)
 
 
+def _with_numeric_bounds(name):
+    """A bool bound counts as an integer, which matters only where the tensor is of bools too."""
+
+    def clamp(x, *bounds, **named):
+        def numeric(bound):
+            return int(bound) if isinstance(bound, bool) else bound
+
+        return getattr(torch, name)(x, *map(numeric, bounds), **{key: numeric(each) for key, each in named.items()})
+
+    return clamp
+
+
+def _casting_first(name):
+    """torch casts to `dtype` first too, but refuses an integer one where the floats need a gradient."""
+
+    def accumulate(x, *arguments, **named):
+        x = x if named.get("dtype", x.dtype).is_floating_point else x.detach()
+        return getattr(torch, name)(x, *arguments, **named)
+
+    return accumulate
+
+
 _METHODS = (
     "size numel dim reshape reshape_as view_as permute expand expand_as repeat tile unfold new_zeros new_ones new_full"
 )
@@ -51,6 +73,9 @@ _SPECIAL = {
     **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "tanh", "sigmoid")},
     **{function.__name__: function for function in (rope, with_self_loops, segment_softmax)},
     "scaled_dot_product_attention": scaled_dot_product_attention,
+    **{name: _with_numeric_bounds(name) for name in ("clamp", "clip", "clamp_min", "clamp_max")},
+    **{name: _casting_first(name) for name in ("sum", "prod", "cumsum", "cumprod")},
+    "squeeze": lambda x, dim=None: x.squeeze() if dim is None else x.squeeze(dim),
     "view": torch.Tensor.reshape,
     "len": len,
     "inf": math.inf,

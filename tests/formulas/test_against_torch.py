@@ -1,29 +1,29 @@
 """Every function, against torch: verdict, shape, dtype, values and gradients, and the same when scripted."""
 
 import ast
+import random
 import warnings
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from modelkiln import torch_compat
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
 from modelkiln_service.shapes import substitute
 from tests.formulas import oracle
-from tests.formulas.cases import HOLE, TEMPLATES, cases, fill, tensors_like
+from tests.formulas.cases import HOLE, TEMPLATES, draw_case, fill, tensors_like
 from tests.formulas.harness import Block
 
 SYMBOLS = {"A": 2, "B": 3, "C": 4, "D": 6}
+DRAWS_PER_ACCEPTED = 30
 
 
 def block_of(tensors, symbolic):
     names = {size: name for name, size in SYMBOLS.items()} if symbolic else {}
     block = Block()
     for name, tensor in tensors.items():
-        shape = [names.get(size, size) for size in tensor.shape]
+        shape = [size if name == "e" else names.get(size, size) for size in tensor.shape]  # An edge has two ends.
         block.tensor(name, *shape, dtype=str(tensor.dtype).removeprefix("torch."))
     return block
 
@@ -114,18 +114,21 @@ def test_keywords_that_torch_also_takes(text):
 
 
 def check_drawn_cases(name, examples, scripted):
-    @settings(
-        max_examples=examples if len(TEMPLATES[name]) > 1 or HOLE.search(TEMPLATES[name][0]) else examples // 2,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(cases(name), st.booleans())
-    def check(case, symbolic):
-        judge(*case, symbolic=symbolic, scripted=scripted)
-
-    check()
+    """Cases are drawn and judged until half of `examples` are accepted with fixed sizes, and half with symbols."""
+    varies = len(TEMPLATES[name]) > 1 or HOLE.search(TEMPLATES[name][0])
+    floor, dice = examples // (2 if varies else 4), random.Random(f"{name} {examples}")
+    for symbolic in (False, True):
+        accepted = 0
+        for _ in range(floor * DRAWS_PER_ACCEPTED):
+            text, tensors = draw_case(name, dice)
+            try:
+                accepted += judge(text, tensors, symbolic=symbolic, scripted=scripted)
+            except Exception as error:
+                error.add_note(f"{text} on { {key: (t.dtype, *t.shape) for key, t in tensors.items()} }, {symbolic=}")
+                raise
+            if accepted == floor:
+                break
+        assert accepted == floor, f"too few are accepted, with {symbolic=}"
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

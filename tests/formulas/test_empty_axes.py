@@ -16,9 +16,17 @@ MORE = [
     *("scaled_dot_product_attention(x[:1], y[:1], z)", "interpolate(x, scale_factor=2, mode='area')"),
     *("avg_pool2d(x[:, None], 2)", "max_pool2d(x[:, None], 2)", "gather(x, 0, ones([1, 1, 1], dtype=int64))"),
 ]
+NEVER_EMPTY = {
+    *("reshape_as", "view_as", "meshgrid", "conv1d", "conv2d", "conv3d", "avg_pool2d", "max_pool2d"),
+    *("pixel_shuffle", "pixel_unshuffle", "gather(x, 0, ones([1, 1, 1], dtype=int64))"),
+    *(f"pad(x, [1, 1, 1, 1], '{mode}')" for mode in ("reflect", "replicate")),
+}
+"""The functions and formulas that take no empty axis here. Every other must take one."""
 
 
 def check(text):
+    """The number of axes that may be empty, after running the formula with each."""
+    accepted = 0
     for axis in range(3):
         whole = tensors_like([[4, 6, 4]] * 5, [torch.float32] * 3)
         tensors = {
@@ -31,21 +39,23 @@ def check(text):
             formula = block.bind(text)
         except Problem:
             continue
+        accepted += 1
         result = run(block.module(formula), *(tensors[name] for name in formula.operands))
         assert text.startswith("with_self_loops") or result.shape == formula.type.shape, (text, axis)
         if result.requires_grad and not any(gap for _, gap in formula.flows[0]):
             result.sum().backward()
+    return accepted
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_function(name):
-    for template in TEMPLATES[name]:
-        check(fill(template, lambda pool: pool[0]))
+    accepted = sum(check(fill(template, lambda pool: pool[0])) for template in TEMPLATES[name])
+    assert bool(accepted) == (name not in NEVER_EMPTY)
 
 
 @pytest.mark.parametrize("text", MORE)
 def test_modes_that_refuse_more(text):
-    check(text)
+    assert bool(check(text)) == (text not in NEVER_EMPTY)
 
 
 @pytest.mark.parametrize(

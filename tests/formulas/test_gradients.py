@@ -12,13 +12,14 @@ from tests.formulas.test_against_torch import block_of, run
 
 
 def check(text, shapes):
+    """Whether the formula was accepted, after checking its gradients."""
     tensors = tensors_like(shapes, [torch.float32] * 3)
     tensors = {name: tensor for name, tensor in tensors.items() if name == "x" or re.search(rf"\b{name}\b", text)}
     block = block_of(tensors, symbolic=False)
     try:
         formula = block.bind(text)
     except Problem:
-        return
+        return False
     module, (flow, *_) = block.module(formula), formula.flows
     for trained in (name for name in formula.operands if tensors[name].is_floating_point()):
         operands = [tensors[name].clone().requires_grad_(name == trained) for name in formula.operands]
@@ -32,6 +33,7 @@ def check(text, shapes):
             except RuntimeError:
                 fails = True
             assert fails == any(gap for name, gap in flow if name == trained), (text, trained, shapes)
+    return True
 
 
 # Each piece of a function is taken to depend on all its arguments, which is not so only of meshgrid.
@@ -39,7 +41,8 @@ def check(text, shapes):
 def test_every_function_declares_its_derivative(name):
     dice = random.Random(name)
     for template in TEMPLATES[name]:
-        check(fill(template, lambda pool: pool[0]), [[3, 6, 4]] * 5)
+        accepted = check(fill(template, lambda pool: pool[0]), [[3, 6, 4]] * 5)
+        assert accepted or template != TEMPLATES[name][0]
         check(fill(template, dice.choice), [[3, 6, 4]] * 4 + [[3, 2, 4]])
 
 
@@ -54,4 +57,4 @@ def test_every_function_declares_its_derivative(name):
     ],
 )
 def test_gaps_count_only_where_the_gradient_goes(text):
-    check(text, [[3, 6, 4]] * 5)
+    assert check(text, [[3, 6, 4]] * 5)

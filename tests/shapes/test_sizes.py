@@ -41,6 +41,20 @@ def declared(*names):
     return constraints
 
 
+def narrowing(floor):
+    """Runs a property test, which gives `seen` its `Constraints`. At least `floor` must have accepted a constraint."""
+
+    def wrap(test):
+        def run():
+            results = []
+            test(seen=results.append)
+            assert sum(bool(constraints.describe()) for constraints in results) >= floor
+
+        return run
+
+    return wrap
+
+
 def holds(constraints, values):
     return all(eval(text, dict(values)) for text in constraints.describe())
 
@@ -71,9 +85,10 @@ def test_the_constraints_allow_just_the_values_that_meet_every_one(wanted):
         assert all(evaluate(plain, {"H": value}) == function({"H": value}) for value in sorted(allowed)[:8])
 
 
+@narrowing(20)
 @seeded
 @given(st.lists(st.tuples(arithmetic(["H", "W"]), arithmetic(["H", "W"])), min_size=1, max_size=2))
-def test_constraints_on_two_symbols_are_kept_exactly(pairs):
+def test_constraints_on_two_symbols_are_kept_exactly(seen, pairs):
     constraints, allowed = Constraints(), set(itertools.product(range(1, 14), repeat=2))
     symbols = {name: constraints.declare(name) for name in "HW"}
     for left, right in pairs:
@@ -81,6 +96,7 @@ def test_constraints_on_two_symbols_are_kept_exactly(pairs):
             allowed = {(h, w) for h, w in allowed if left({"H": h, "W": w}) == right({"H": h, "W": w})}
     found = {(h, w) for h, w in itertools.product(range(1, 14), repeat=2) if holds(constraints, {"H": h, "W": w})}
     assert found == allowed
+    seen(constraints)
 
 
 def test_equal_expressions_have_one_form():
@@ -118,9 +134,10 @@ def test_dtypes_promote_as_in_torch(left):
         assert getattr(torch, promote(left, right)) == torch.promote_types(getattr(torch, left), getattr(torch, right))
 
 
+@narrowing(20)
 @seeded
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 4), st.integers(1, 4)), min_size=4, max_size=4))
-def test_equal_products_are_kept_exactly(factors):
+def test_equal_products_are_kept_exactly(seen, factors):
     def sides(height, width):
         sizes = [(size + a) // b * c for size, (a, b, c) in zip([height, width] * 2, factors, strict=True)]
         return sizes[:2], sizes[2:]
@@ -130,6 +147,7 @@ def test_equal_products_are_kept_exactly(factors):
         for height, width in itertools.product(range(1, 14), repeat=2):
             left, right = map(math.prod, sides(height, width))
             assert holds(constraints, {"H": height, "W": width}) == (left == right)
+    seen(constraints)
 
 
 def test_cutting_an_image_into_patches_is_a_constraint_on_each_side():
@@ -155,15 +173,17 @@ def test_what_min_and_max_make_sure_of_is_known():
     assert constraints.describe() == ["H + W <= 16"]
 
 
+@narrowing(20)
 @seeded
 @given(*[arithmetic(["H", "W"])] * 3, st.booleans(), st.sampled_from(["equal", "at_least"]))
-def test_constraints_on_a_min_or_max_are_kept_exactly(first, second, other, is_min, method):
+def test_constraints_on_a_min_or_max_are_kept_exactly(seen, first, second, other, is_min, method):
     constraints, symbols = declared("H", "W"), {"H": H, "W": W}
     if getattr(constraints, method)(other(symbols), (minimum if is_min else maximum)(first(symbols), second(symbols))):
         for height, width in itertools.product(range(1, 10), repeat=2):
             values = {"H": height, "W": width}
             gap = other(values) - (min if is_min else max)(first(values), second(values))
             assert holds(constraints, values) == (gap == 0 if method == "equal" else gap >= 0)
+    seen(constraints)
 
 
 def test_an_example_is_found_past_a_symbol_that_is_free():
