@@ -25,41 +25,43 @@ LIMITS = Limits(max_spec_bytes=1 << 20, max_nodes=2000)
 ODD_VALUES = [None, True, 0, -1, 2**63, 1.5, 1e400, "", " ", "$x", "${", "a.b", "a/b", "\u00e9", [], {}, [[]], [None]]
 
 
-def check_file(content: bytes) -> None:
+def check_file(content: bytes) -> bool:
     """As a model, half of the time with itself for a library; and as a library."""
     document = Document("fuzzed.json", content)
-    _check(lambda: read_model(document, LIMITS, [document] if len(content) % 2 else []))
+    accepted = _check(lambda: read_model(document, LIMITS, [document] if len(content) % 2 else []))
     with suppress(DiagnosticError):
         read_library(document, LIMITS)
+    return accepted
 
 
-def check_request(content: bytes) -> None:
+def check_request(content: bytes) -> bool:
     try:
         source = compiler_pb2.ModelSource.FromString(content)
     except DecodeError:
-        return
-    _check(lambda: read_source(source, LIMITS, _find_preset))
+        return False
+    return _check(lambda: read_source(source, LIMITS, _find_preset))
 
 
 def _find_preset(name):
     return read_model(Document(name, (SEEDS / "everything.yaml").read_bytes()), LIMITS).spec
 
 
-def _check(read) -> None:
+def _check(read) -> bool:
     try:
         reading = read()
     except DiagnosticError as error:
         assert any(diagnostic.is_error for diagnostic in error.diagnostics)
         repr(error.diagnostics).encode()
-        return
+        return False
     for node in reading.spec.nodes:
         assert node.origin.at("params", "any").line >= 0
         write_value(node.params)
     if any(diagnostic.is_error for diagnostic in reading.diagnostics):
-        return
+        return False
     again = read_model(write_spec(reading.spec, "yaml"), Limits())
     assert not any(diagnostic.is_error for diagnostic in again.diagnostics), again.diagnostics
     assert write_spec(again.spec, "json") == write_spec(reading.spec, "json")
+    return True
 
 
 def mutate_tree(content: bytes, rng: random.Random) -> bytes:
@@ -111,7 +113,8 @@ def _requests() -> list[bytes]:
 
 
 class Target(NamedTuple):
-    check: Callable[[bytes], None]
+    check: Callable[[bytes], bool]
+    """Whether the bytes were read as a spec without errors."""
     seeds: Callable[[], list[bytes]]
 
 

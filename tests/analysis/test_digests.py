@@ -99,7 +99,9 @@ def family(seed):
     for mutate in (rewire, rewire, rewire, reorder, reorder, reorder, retype, constrain, require, repeat):
         specs.append(spec := copy.deepcopy(specs[0]))
         mutate(dice, spec, spec["nodes"])
-    return [(spec, analysis.plan) for spec in specs if (analysis := analysed(spec)).valid]
+    members = [(spec, analysis.plan) for spec in specs if (analysis := analysed(spec)).valid]
+    assert len(members) >= len(specs) // 2
+    return members
 
 
 def outputs_of(model):

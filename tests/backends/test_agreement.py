@@ -27,6 +27,11 @@ GROUPS = [NAMES[start : start + 8] for start in range(0, len(NAMES), 8)]
 
 # What docs/formats.md says that a format lacks, as patterns in a formula.
 NOT_HELD = {"torchscript": r"$^", "pt2": r"one_hot\(.*size", "onnx": r"erfinv|one_hot\(.*size|rand.*bfloat16"}
+LAYERS_NOT_HELD = {
+    "torchscript": set(),
+    "pt2": {"CTCLoss"},
+    "onnx": {"CTCLoss", "FractionalMaxPool2d", "FractionalMaxPool3d"},
+}
 # Where it says that ONNX Runtime may differ: a pattern in a formula or a layer's name, the inputs, and by how much.
 ONNX_LIMITS = [
     (r"rand|bernoulli|gumbel|dropout", MAGNITUDES, math.inf),
@@ -69,6 +74,8 @@ def test_functions_agree(tmp_path, family, format_name):
 @pytest.mark.parametrize("names", GROUPS, ids="-".join)
 def test_layers_agree(tmp_path, names, format_name):
     cases = [case for name in names if (case := catalog_cases.case_of(name, format_name, SEED))]
+    assert {*names} - {case.type for case in cases} <= LAYERS_NOT_HELD[format_name]
+    assert any(isinstance(size, str) for case in cases for shape in case.shapes.values() for size in shape)
     plan, inputs_at = catalog_cases.side_by_side(cases), partial(catalog_cases.inputs_at, cases)
     assert faults(plan, format_name, tmp_path, inputs_at, partial(allowance, format_name)) == []
 

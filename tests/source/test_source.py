@@ -71,17 +71,24 @@ def skeleton(source):
 PLAIN = skeleton(lower(planned(spec_with("i", "o", "Unit", "p", "a", "b", "c", "prose"), check_inputs=True)))
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
-@given(st.lists(texts, min_size=8, max_size=8, unique=True))
-def test_no_id_name_or_string_changes_the_structure(names):
-    analysis = analysed(spec_with(*names), check_inputs=True)
-    if not analysis.valid:
-        assert {each.code for each in analysis.diagnostics} <= {"duplicate-id", "invalid-value"}
-        return
-    source = lower(analysis.plan)
-    assert source.isascii()
-    assert skeleton(source) == PLAIN
-    assert module_of(analysis.plan)(torch.ones(3, 2)).shape == (3, 2)
+def test_no_id_name_or_string_changes_the_structure():
+    accepted = []
+
+    @settings(max_examples=100, derandomize=True, deadline=None, database=None)
+    @given(st.lists(texts, min_size=8, max_size=8, unique=True))
+    def check(names):
+        analysis = analysed(spec_with(*names), check_inputs=True)
+        if not analysis.valid:
+            assert {each.code for each in analysis.diagnostics} <= {"duplicate-id", "invalid-value"}
+            return
+        source = lower(analysis.plan)
+        assert source.isascii()
+        assert skeleton(source) == PLAIN
+        assert module_of(analysis.plan)(torch.ones(3, 2)).shape == (3, 2)
+        accepted.append(names)
+
+    check()
+    assert len(accepted) >= 50
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -12,6 +12,7 @@ from tests.support import ROOT
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_damaged_seed_gives_a_spec_or_a_diagnostic(name):
     rng, target = random.Random(0), TARGETS[name]
+    accepted = 0
     for seed in target.seeds():
         if target.check is check_file:
             read(seed)
@@ -19,7 +20,8 @@ def test_a_damaged_seed_gives_a_spec_or_a_diagnostic(name):
             damaged = bytearray(mutate_tree(seed, rng) if target.check is check_file else seed)
             if rng.random() < 0.3 or target.check is not check_file:
                 damaged[rng.randrange(len(damaged))] = rng.randrange(256)
-            target.check(bytes(damaged))
+            accepted += target.check(bytes(damaged))
+    assert accepted >= 3
 
 
 @pytest.mark.integration

@@ -17,17 +17,30 @@ from tests.spec.peer import assert_same_as_mlnode
 from tests.spec.random_mlnode import RandomFile
 from tests.support import document, planned
 
+SEEDS = range(int(os.environ.get("MODELKILN_TEST_CASES", "20")))
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MODELKILN_TEST_CASES", "20"))))
-def test_a_random_file_is_read_and_written_as_mlnode_runs_it(seed):
+
+def drawn(seed):
+    """A random file, its blocks for mlnode, our reading of it, and whether mlnode can be its judge."""
     file, registry = RandomFile(random.Random(seed)), BlockRegistry()
     for name, body in file.blocks.items():
         registry.register(name, BlockDefinition(**body))
     reading = read(file.model, *(document(body, f"{name}.json") for name, body in file.blocks.items()))
+    # mlnode refuses a block that opens with labelled attention.
+    judged = not reading.diagnostics and MLnodeModel.from_dict(file.model, block_registry=registry).validate().valid
+    return file, registry, reading, judged
+
+
+def test_mlnode_judges_most_random_files():
+    assert sum(drawn(seed)[-1] for seed in SEEDS) >= len(SEEDS) // 2
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_file_is_read_and_written_as_mlnode_runs_it(seed):
+    file, registry, reading, judged = drawn(seed)
     assert {diagnostic.code for diagnostic in reading.diagnostics} <= {"operand-order"}
     plan = planned(reading.spec)
-    # mlnode refuses a block that opens with labelled attention.
-    if not reading.diagnostics and MLnodeModel.from_dict(file.model, block_registry=registry).validate().valid:
+    if judged:
         assert_same_as_mlnode(plan, file.model, block_registry=registry)
     written = json.loads(write_spec(flatten(plan, with_shapes=True), "mlnode", regroup=True).content)
     assert_same_as_mlnode(plan, written)

@@ -2,14 +2,13 @@
 
 import json
 import pickle
+import random
 import struct
 from itertools import pairwise
 
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from mlnode import MLnodeModel
 from safetensors.torch import save, save_file, save_model
 
@@ -232,16 +231,17 @@ def test_a_dtype_that_cannot_be_read_is_named(saved):
         read_header(saved({"w": torch.zeros(2).to(torch.float8_e4m3fn)}).path)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(position=st.integers(0, 200), replacement=st.binary(min_size=1, max_size=2))
-def test_a_damaged_header_is_refused_or_stays_within_the_file(tmp_path_factory, position, replacement):
-    content = bytearray(save({"a": torch.zeros(2, 3), "b": torch.zeros(5)}, {"modelkiln": '{"aliases":{"c":"a"}}'}))
-    content[position : position + 1] = replacement
-    path = tmp_path_factory.getbasetemp() / "damaged.safetensors"
-    path.write_bytes(content)
-    try:
-        tensors = read_header(path).tensors
-    except DiagnosticError as error:
-        assert error.diagnostics[0].code is Code.INVALID_CHECKPOINT
-    else:
-        assert max(stored.offset_bytes + stored.size_bytes for stored in tensors.values()) == len(content)
+def test_a_damaged_header_is_refused_or_stays_within_the_file(tmp_path):
+    whole = save({"a": torch.zeros(2, 3), "b": torch.zeros(5)}, {"modelkiln": '{"aliases":{"c":"a"}}'})
+    path, dice, accepted = tmp_path / "damaged.safetensors", random.Random(0), 0
+    for position in range(len(whole)):
+        content = whole[:position] + dice.randbytes(dice.randint(1, 2)) + whole[position + 1 :]
+        path.write_bytes(content)
+        try:
+            tensors = read_header(path).tensors
+        except DiagnosticError as error:
+            assert error.diagnostics[0].code is Code.INVALID_CHECKPOINT
+        else:
+            assert max(stored.offset_bytes + stored.size_bytes for stored in tensors.values()) == len(content)
+            accepted += 1
+    assert accepted >= 10
