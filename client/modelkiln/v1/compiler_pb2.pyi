@@ -18,7 +18,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 @typing.final
 class Document(google.protobuf.message.Message):
     """A file, in any notation that the server reads: modelkiln's YAML or JSON, MLnode, or NexuML.
-    The notation is told from the content.
+    The notation is detected from the content.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -58,8 +58,8 @@ class ModelSource(google.protobuf.message.Message):
     def document(self) -> global___Document: ...
     @property
     def libraries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Document]:
-        """Files of blocks that the model may use. An MLnode `block_ref` finds a bare block by its file's name, up to
-        the first dot.
+        """Files of blocks that the model may use. An MLnode `block_ref` finds a file that holds a single block by the
+        file's name, up to the first dot.
         """
 
     @property
@@ -249,7 +249,7 @@ class Checkpoint(google.protobuf.message.Message):
     """
     @property
     def renames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyRename]:
-        """Applied to each key in the file; the first that fits wins. mlnode's keys are recognised without any."""
+        """Applied to each key in the file; the first that matches wins. mlnode's keys need no renames."""
 
     def __init__(
         self,
@@ -318,7 +318,7 @@ global___CompileResponse = CompileResponse
 
 @typing.final
 class Progress(google.protobuf.message.Message):
-    """For people to watch. Neither the stages nor their number are promised."""
+    """For display only. Neither the stages nor their number are promised."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -347,7 +347,7 @@ global___Progress = Progress
 @typing.final
 class FileStart(google.protobuf.message.Message):
     """Comes before a file's chunks. If it comes again for the same name, discard what you have of that file.
-    Discard too a file that the manifest does not list: its build failed after it had begun.
+    Also discard a file that the manifest does not list: its build failed partway.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -543,7 +543,7 @@ class ConvertRequest(google.protobuf.message.Message):
     EXPANDED_FIELD_NUMBER: builtins.int
     INCLUDE_WIRING_FIELD_NUMBER: builtins.int
     notation: builtins.str
-    """"yaml", "json" or "mlnode". MLnode's has its params worked out and its repeats written out."""
+    """"yaml", "json" or "mlnode". In MLnode, params are evaluated and repeats are unrolled."""
     expanded: builtins.bool
     """Writes one flat graph, with no blocks, params or repeats. State-dict keys and weights stay the same."""
     include_wiring: builtins.bool
@@ -578,8 +578,8 @@ class ConvertResponse(google.protobuf.message.Message):
     def diagnostics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[modelkiln.v1.report_pb2.Diagnostic]: ...
     @property
     def wiring(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockWiring]:
-        """For tools that edit a spec: the model's wiring, and that of each block at its top level. It describes the source,
-        and so the document too unless that is flat. A block that is never used, and cannot be wired, is left out.
+        """For tools that edit a spec: the model's wiring, and that of each block at its top level. It also describes the
+        document, unless that is expanded or MLnode. A block that is never used, and cannot be wired, is left out.
         Servers older than this field send none.
         """
 
@@ -597,7 +597,7 @@ global___ConvertResponse = ConvertResponse
 
 @typing.final
 class BlockWiring(google.protobuf.message.Message):
-    """A graph with its default ids, inputs and outputs worked out. Writing these into the spec keeps its meaning."""
+    """A graph with its default ids, inputs and outputs resolved. Writing these into the spec keeps its meaning."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -770,7 +770,7 @@ class ComponentInfo(google.protobuf.message.Message):
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PortInfo]: ...
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those that are known before params and inputs are."""
+        """The output ports that do not depend on params or inputs."""
 
     def __init__(
         self,
@@ -825,7 +825,7 @@ class LibraryInfo(google.protobuf.message.Message):
     fingerprint: builtins.str
     """Changes when the library does."""
     error: builtins.str
-    """Why it was set aside; empty if it works."""
+    """Why it was disabled; empty if it works."""
     component_count: builtins.int
     def __init__(
         self,
@@ -912,13 +912,13 @@ class GetServerInfoResponse(google.protobuf.message.Message):
 
     @property
     def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those that this server can build."""
+        """The formats that this server can build."""
 
     @property
     def dtypes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def limits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """By the name of the setting, which holds the unit: "max_spec_bytes", "max_nodes", "max_build_seconds", ..."""
+        """By the name of the setting, which includes the unit: "max_spec_bytes", "max_nodes", "max_build_seconds", ..."""
 
     @property
     def unavailable_formats(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:

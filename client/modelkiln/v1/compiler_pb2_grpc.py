@@ -36,10 +36,10 @@ class ModelCompilerStub(object):
     A digest is "sha256:" and 64 lower-case hex digits.
 
     If the server uses tokens, send the metadata "authorization: Bearer <token>" with every call. The metadata
-    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". The server makes
-    one up otherwise, and returns it in the trailing metadata.
+    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". Otherwise the
+    server generates one, and returns it in the trailing metadata.
 
-    What is wrong with a spec travels in a message's body, as diagnostics; a status holds only a short summary.
+    A spec's mistakes are sent as diagnostics in the reply; a status holds only a short summary.
     Reports and manifests grow with the model: raise your receive limit to GetServerInfo's "max_reply_bytes".
 
     Status codes, for every call:
@@ -48,13 +48,13 @@ class ModelCompilerStub(object):
     NOT_FOUND            No such digest or component. For a digest, compile or upload again.
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
     RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
-    retry after that long. Without it, the request passes a limit: do not retry.
+    retry after that long. Without it, the request exceeds a limit: do not retry.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
     Retry, with backoff and jitter.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
-    DEADLINE_EXCEEDED    Your deadline passed. A build stops once nobody waits for it.
-    INTERNAL             A fault in the server, such as a crashed worker. Other requests are unharmed.
+    DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
+    INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -113,10 +113,10 @@ class ModelCompilerServicer(object):
     A digest is "sha256:" and 64 lower-case hex digits.
 
     If the server uses tokens, send the metadata "authorization: Bearer <token>" with every call. The metadata
-    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". The server makes
-    one up otherwise, and returns it in the trailing metadata.
+    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". Otherwise the
+    server generates one, and returns it in the trailing metadata.
 
-    What is wrong with a spec travels in a message's body, as diagnostics; a status holds only a short summary.
+    A spec's mistakes are sent as diagnostics in the reply; a status holds only a short summary.
     Reports and manifests grow with the model: raise your receive limit to GetServerInfo's "max_reply_bytes".
 
     Status codes, for every call:
@@ -125,13 +125,13 @@ class ModelCompilerServicer(object):
     NOT_FOUND            No such digest or component. For a digest, compile or upload again.
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
     RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
-    retry after that long. Without it, the request passes a limit: do not retry.
+    retry after that long. Without it, the request exceeds a limit: do not retry.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
     Retry, with backoff and jitter.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
-    DEADLINE_EXCEEDED    Your deadline passed. A build stops once nobody waits for it.
-    INTERNAL             A fault in the server, such as a crashed worker. Other requests are unharmed.
+    DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
+    INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -150,8 +150,8 @@ class ModelCompilerServicer(object):
         Chunks may be sent while a file is still being made, so trust no byte until its digest matches the manifest.
         An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
         the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
-        A build that passes the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-        Equal requests in flight share one build.
+        A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
+        Identical concurrent requests share one build.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -159,22 +159,22 @@ class ModelCompilerServicer(object):
 
     def ReadArtifact(self, request, context):
         """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
-        A range that passes the end of the blob gives OUT_OF_RANGE.
+        A range that runs past the end of the blob gives OUT_OF_RANGE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WriteArtifact(self, request_iterator, context):
-        """Uploads a safetensors checkpoint to compile with. Anything else, a pickle above all, gives INVALID_ARGUMENT.
-        It is stored whole or not at all, and may be evicted like any other blob.
+        """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
+        It is stored atomically, and may be evicted like any other blob.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Convert(self, request, context):
-        """Writes a spec in another notation. A spec that is invalid, or that the notation cannot say, is an OK reply.
+        """Writes a spec in another notation. A spec that is invalid, or that the notation cannot express, is an OK reply.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -258,10 +258,10 @@ class ModelCompiler(object):
     A digest is "sha256:" and 64 lower-case hex digits.
 
     If the server uses tokens, send the metadata "authorization: Bearer <token>" with every call. The metadata
-    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". The server makes
-    one up otherwise, and returns it in the trailing metadata.
+    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". Otherwise the
+    server generates one, and returns it in the trailing metadata.
 
-    What is wrong with a spec travels in a message's body, as diagnostics; a status holds only a short summary.
+    A spec's mistakes are sent as diagnostics in the reply; a status holds only a short summary.
     Reports and manifests grow with the model: raise your receive limit to GetServerInfo's "max_reply_bytes".
 
     Status codes, for every call:
@@ -270,13 +270,13 @@ class ModelCompiler(object):
     NOT_FOUND            No such digest or component. For a digest, compile or upload again.
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
     RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
-    retry after that long. Without it, the request passes a limit: do not retry.
+    retry after that long. Without it, the request exceeds a limit: do not retry.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
     Retry, with backoff and jitter.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
-    DEADLINE_EXCEEDED    Your deadline passed. A build stops once nobody waits for it.
-    INTERNAL             A fault in the server, such as a crashed worker. Other requests are unharmed.
+    DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
+    INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """

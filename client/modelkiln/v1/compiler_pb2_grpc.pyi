@@ -23,10 +23,10 @@ class ModelCompilerStub:
     A digest is "sha256:" and 64 lower-case hex digits.
 
     If the server uses tokens, send the metadata "authorization: Bearer <token>" with every call. The metadata
-    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". The server makes
-    one up otherwise, and returns it in the trailing metadata.
+    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". Otherwise the
+    server generates one, and returns it in the trailing metadata.
 
-    What is wrong with a spec travels in a message's body, as diagnostics; a status holds only a short summary.
+    A spec's mistakes are sent as diagnostics in the reply; a status holds only a short summary.
     Reports and manifests grow with the model: raise your receive limit to GetServerInfo's "max_reply_bytes".
 
     Status codes, for every call:
@@ -35,13 +35,13 @@ class ModelCompilerStub:
       NOT_FOUND            No such digest or component. For a digest, compile or upload again.
       FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
       RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
-                           retry after that long. Without it, the request passes a limit: do not retry.
+                           retry after that long. Without it, the request exceeds a limit: do not retry.
       UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
                            Retry, with backoff and jitter.
       CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
       DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
-      DEADLINE_EXCEEDED    Your deadline passed. A build stops once nobody waits for it.
-      INTERNAL             A fault in the server, such as a crashed worker. Other requests are unharmed.
+      DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
+      INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -63,8 +63,8 @@ class ModelCompilerStub:
     Chunks may be sent while a file is still being made, so trust no byte until its digest matches the manifest.
     An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
     the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
-    A build that passes the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-    Equal requests in flight share one build.
+    A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
+    Identical concurrent requests share one build.
     """
 
     ReadArtifact: grpc.UnaryStreamMultiCallable[
@@ -72,22 +72,22 @@ class ModelCompilerStub:
         modelkiln.v1.compiler_pb2.ReadArtifactResponse,
     ]
     """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
-    A range that passes the end of the blob gives OUT_OF_RANGE.
+    A range that runs past the end of the blob gives OUT_OF_RANGE.
     """
 
     WriteArtifact: grpc.StreamUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.WriteArtifactRequest,
         modelkiln.v1.compiler_pb2.WriteArtifactResponse,
     ]
-    """Uploads a safetensors checkpoint to compile with. Anything else, a pickle above all, gives INVALID_ARGUMENT.
-    It is stored whole or not at all, and may be evicted like any other blob.
+    """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
+    It is stored atomically, and may be evicted like any other blob.
     """
 
     Convert: grpc.UnaryUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.ConvertRequest,
         modelkiln.v1.compiler_pb2.ConvertResponse,
     ]
-    """Writes a spec in another notation. A spec that is invalid, or that the notation cannot say, is an OK reply."""
+    """Writes a spec in another notation. A spec that is invalid, or that the notation cannot express, is an OK reply."""
 
     ListComponents: grpc.UnaryUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.ListComponentsRequest,
@@ -113,10 +113,10 @@ class ModelCompilerAsyncStub:
     A digest is "sha256:" and 64 lower-case hex digits.
 
     If the server uses tokens, send the metadata "authorization: Bearer <token>" with every call. The metadata
-    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". The server makes
-    one up otherwise, and returns it in the trailing metadata.
+    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". Otherwise the
+    server generates one, and returns it in the trailing metadata.
 
-    What is wrong with a spec travels in a message's body, as diagnostics; a status holds only a short summary.
+    A spec's mistakes are sent as diagnostics in the reply; a status holds only a short summary.
     Reports and manifests grow with the model: raise your receive limit to GetServerInfo's "max_reply_bytes".
 
     Status codes, for every call:
@@ -125,13 +125,13 @@ class ModelCompilerAsyncStub:
       NOT_FOUND            No such digest or component. For a digest, compile or upload again.
       FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
       RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
-                           retry after that long. Without it, the request passes a limit: do not retry.
+                           retry after that long. Without it, the request exceeds a limit: do not retry.
       UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
                            Retry, with backoff and jitter.
       CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
       DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
-      DEADLINE_EXCEEDED    Your deadline passed. A build stops once nobody waits for it.
-      INTERNAL             A fault in the server, such as a crashed worker. Other requests are unharmed.
+      DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
+      INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -152,8 +152,8 @@ class ModelCompilerAsyncStub:
     Chunks may be sent while a file is still being made, so trust no byte until its digest matches the manifest.
     An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
     the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
-    A build that passes the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-    Equal requests in flight share one build.
+    A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
+    Identical concurrent requests share one build.
     """
 
     ReadArtifact: grpc.aio.UnaryStreamMultiCallable[
@@ -161,22 +161,22 @@ class ModelCompilerAsyncStub:
         modelkiln.v1.compiler_pb2.ReadArtifactResponse,
     ]
     """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
-    A range that passes the end of the blob gives OUT_OF_RANGE.
+    A range that runs past the end of the blob gives OUT_OF_RANGE.
     """
 
     WriteArtifact: grpc.aio.StreamUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.WriteArtifactRequest,
         modelkiln.v1.compiler_pb2.WriteArtifactResponse,
     ]
-    """Uploads a safetensors checkpoint to compile with. Anything else, a pickle above all, gives INVALID_ARGUMENT.
-    It is stored whole or not at all, and may be evicted like any other blob.
+    """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
+    It is stored atomically, and may be evicted like any other blob.
     """
 
     Convert: grpc.aio.UnaryUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.ConvertRequest,
         modelkiln.v1.compiler_pb2.ConvertResponse,
     ]
-    """Writes a spec in another notation. A spec that is invalid, or that the notation cannot say, is an OK reply."""
+    """Writes a spec in another notation. A spec that is invalid, or that the notation cannot express, is an OK reply."""
 
     ListComponents: grpc.aio.UnaryUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.ListComponentsRequest,
@@ -202,10 +202,10 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
     A digest is "sha256:" and 64 lower-case hex digits.
 
     If the server uses tokens, send the metadata "authorization: Bearer <token>" with every call. The metadata
-    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". The server makes
-    one up otherwise, and returns it in the trailing metadata.
+    "x-request-id" names a call in the server's logs: up to 128 letters, digits and any of "_.:/=+@-". Otherwise the
+    server generates one, and returns it in the trailing metadata.
 
-    What is wrong with a spec travels in a message's body, as diagnostics; a status holds only a short summary.
+    A spec's mistakes are sent as diagnostics in the reply; a status holds only a short summary.
     Reports and manifests grow with the model: raise your receive limit to GetServerInfo's "max_reply_bytes".
 
     Status codes, for every call:
@@ -214,13 +214,13 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
       NOT_FOUND            No such digest or component. For a digest, compile or upload again.
       FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
       RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
-                           retry after that long. Without it, the request passes a limit: do not retry.
+                           retry after that long. Without it, the request exceeds a limit: do not retry.
       UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
                            Retry, with backoff and jitter.
       CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
       DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
-      DEADLINE_EXCEEDED    Your deadline passed. A build stops once nobody waits for it.
-      INTERNAL             A fault in the server, such as a crashed worker. Other requests are unharmed.
+      DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
+      INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -245,8 +245,8 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         Chunks may be sent while a file is still being made, so trust no byte until its digest matches the manifest.
         An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
         the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
-        A build that passes the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-        Equal requests in flight share one build.
+        A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
+        Identical concurrent requests share one build.
         """
 
     @abc.abstractmethod
@@ -256,7 +256,7 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[modelkiln.v1.compiler_pb2.ReadArtifactResponse], collections.abc.AsyncIterator[modelkiln.v1.compiler_pb2.ReadArtifactResponse]]:
         """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
-        A range that passes the end of the blob gives OUT_OF_RANGE.
+        A range that runs past the end of the blob gives OUT_OF_RANGE.
         """
 
     @abc.abstractmethod
@@ -265,8 +265,8 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[modelkiln.v1.compiler_pb2.WriteArtifactRequest],
         context: _ServicerContext,
     ) -> typing.Union[modelkiln.v1.compiler_pb2.WriteArtifactResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.WriteArtifactResponse]]:
-        """Uploads a safetensors checkpoint to compile with. Anything else, a pickle above all, gives INVALID_ARGUMENT.
-        It is stored whole or not at all, and may be evicted like any other blob.
+        """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
+        It is stored atomically, and may be evicted like any other blob.
         """
 
     @abc.abstractmethod
@@ -275,7 +275,7 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         request: modelkiln.v1.compiler_pb2.ConvertRequest,
         context: _ServicerContext,
     ) -> typing.Union[modelkiln.v1.compiler_pb2.ConvertResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.ConvertResponse]]:
-        """Writes a spec in another notation. A spec that is invalid, or that the notation cannot say, is an OK reply."""
+        """Writes a spec in another notation. A spec that is invalid, or that the notation cannot express, is an OK reply."""
 
     @abc.abstractmethod
     def ListComponents(

@@ -61,7 +61,7 @@ class Manifest(google.protobuf.message.Message):
     manifest_version: builtins.int
     """The version of this format: 1. Refuse a version that you do not know."""
     plan_digest: builtins.str
-    """Names the computation and its tensors, whatever the notation, the names of blocks, or how nodes are grouped."""
+    """Identifies the computation and its tensors. Notation, block names and the grouping of nodes do not affect it."""
     spec_json: builtins.str
     """The spec in modelkiln's JSON, with its libraries and overrides. Send it as a Document to build it again."""
     seed: builtins.int
@@ -81,7 +81,7 @@ class Manifest(google.protobuf.message.Message):
 
     @property
     def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """By package."""
+        """Package versions, by package name."""
 
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[modelkiln.v1.report_pb2.TensorInfo]: ...

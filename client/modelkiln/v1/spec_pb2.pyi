@@ -3,8 +3,8 @@
 isort:skip_file
 A neural network as data: components, and the graphs that join them.
 
-These messages spell the same language as modelkiln's YAML and JSON, and a model gets the same cache key in each.
-Order always lives in repeated fields. A name given twice in one list is an error.
+These messages express the same language as modelkiln's YAML and JSON, and a model gets the same cache key in each.
+Whatever is ordered is a repeated field, never a map. A name given twice in one list is an error.
 
 Wherever a Value holds a string, "$name" stands for a param's value and "$(...)" for the result of arithmetic over
 params, in Python's syntax. It is parsed and never evaluated as code. A leading "$$" is a literal "$".
@@ -73,7 +73,7 @@ class Block(google.protobuf.message.Message):
     DOC_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """What nodes call this block. A model's own name is for people, and is no part of the cache key."""
+    """The type name by which nodes use this block. A model's own name is for people, and is no part of the cache key."""
     role: builtins.str
     """The role whose contract this block meets, such as "feedforward". It can then fill a slot of that role."""
     doc: builtins.str
@@ -101,8 +101,8 @@ class Block(google.protobuf.message.Message):
     @property
     def init(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedValue]:
         """Initialisers for many parameters at once. Each name is a pattern, such as "layers.*.weight" or "@Linear.bias".
-        An exact name beats a pattern. Of exact names the outermost wins; of patterns the nearest, and within one list
-        the last.
+        An exact name beats a pattern. Among exact names the outermost block's wins. Among patterns the innermost
+        block's wins, and within one list the last.
         """
 
     @property
@@ -145,7 +145,7 @@ class Param(google.protobuf.message.Message):
     role: builtins.str
     """Makes this param a slot: its value names a layer of this role, as a string or as a map with "name" and params."""
     optional: builtins.bool
-    """Whether null is allowed. A node whose type is a null slot hands its first input on."""
+    """Whether null is allowed. A node whose type is a null slot passes its first input through."""
     doc: builtins.str
     @property
     def default(self) -> global___Value:
@@ -222,7 +222,7 @@ global___Output = Output
 
 @typing.final
 class Contract(google.protobuf.message.Message):
-    """What a tensor must be like."""
+    """The shape and dtype that a tensor must have."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -320,11 +320,11 @@ class Node(google.protobuf.message.Message):
     expr: builtins.str
     """A formula over refs, params and size names, such as "x * tanh(softplus(x))". Parsed, never evaluated."""
     chain: builtins.bool
-    """True, the default, feeds each copy's first output to the next copy's first input, as well as any output that is
-    named like an input. False gives all copies the same inputs.
+    """True, the default, feeds each copy's first output to the next copy's first input, and each other output to the
+    input of the same name, if there is one. False gives all copies the same inputs.
     """
     share: builtins.str
-    """Nodes and copies with the same name here use one module, model-wide; the first owns its keys.
+    """Nodes and copies with the same name here use one module, model-wide; the first owns its state-dict keys.
     A name that starts with "./" is local to one instance of the enclosing block.
     It may be a "$" value; one that is null shares nothing.
     """
@@ -346,11 +346,11 @@ class Node(google.protobuf.message.Message):
 
     @property
     def repeat(self) -> global___Value:
-        """That many copies, "id.0", "id.1", ...; the name `index` counts them in params."""
+        """That many copies, "id.0", "id.1", ...; in params, `index` is the copy's number."""
 
     @property
     def when(self) -> global___Value:
-        """If false, the node hands its first input on, and its params are not evaluated."""
+        """If false, the node passes its first input through, and its params are not evaluated."""
 
     @property
     def expect(self) -> global___Contract:
