@@ -28,7 +28,7 @@ from modelkiln.requests import (
 from modelkiln.result import CompileResult, Conversion
 from modelkiln.settings import Settings, StrPath
 from modelkiln.transport.builds import BuildFetcher
-from modelkiln.transport.call_context import CallContext, ProgressCallback
+from modelkiln.transport.call_context import CallContext, ProgressCallback, Request, Response, UnaryMethod
 from modelkiln.transport.connection import Connection
 from modelkiln.v1 import compiler_pb2, report_pb2
 
@@ -100,8 +100,7 @@ class Client:
 
         def ask(include_nodes: bool) -> report_pb2.Report:
             request.include_nodes = include_nodes
-            with self._context(timeout) as context:
-                return context.call(lambda stub: stub.Validate, request).report
+            return self._call(lambda stub: stub.Validate, request, timeout).report
 
         return Report.from_proto(ask(nodes), None if nodes else lambda: ask(True))
 
@@ -196,8 +195,7 @@ class Client:
         return Conversion(reply.document.content.decode(), list(map(Diagnostic.from_proto, reply.diagnostics)))
 
     def _convert(self, request: compiler_pb2.ConvertRequest, timeout: float | None) -> compiler_pb2.ConvertResponse:
-        with self._context(timeout) as context:
-            reply: compiler_pb2.ConvertResponse = context.call(lambda stub: stub.Convert, request)
+        reply: compiler_pb2.ConvertResponse = self._call(lambda stub: stub.Convert, request, timeout)
         if not reply.HasField("document"):
             diagnostics = list(map(Diagnostic.from_proto, reply.diagnostics))
             raise InvalidSpecError(f"the spec cannot be written as {request.notation}", diagnostics)
@@ -206,19 +204,16 @@ class Client:
     def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
         """What a node's type may name, and the presets; or only what can fill a slot of one role."""
         request = compiler_pb2.ListComponentsRequest(role=as_text(role or ""))
-        with self._context(timeout) as context:
-            return Registry.from_proto(context.call(lambda stub: stub.ListComponents, request))
+        return Registry.from_proto(self._call(lambda stub: stub.ListComponents, request, timeout))
 
     def get_component(self, name: str, *, timeout: float | None = None) -> ComponentInfo:
         """By "name", "role/name" or "name@version", with the JSON Schema of its params."""
         request = compiler_pb2.GetComponentRequest(name=as_text(name))
-        with self._context(timeout) as context:
-            return ComponentInfo.from_proto(context.call(lambda stub: stub.GetComponent, request).component)
+        return ComponentInfo.from_proto(self._call(lambda stub: stub.GetComponent, request, timeout).component)
 
     def server_info(self, *, timeout: float | None = None) -> ServerInfo:
         request = compiler_pb2.GetServerInfoRequest()
-        with self._context(timeout) as context:
-            return ServerInfo.from_proto(context.call(lambda stub: stub.GetServerInfo, request))
+        return ServerInfo.from_proto(self._call(lambda stub: stub.GetServerInfo, request, timeout))
 
     def close(self) -> None:
         """Closes the channel, and stops a private server. Results stay usable, by connecting again."""
@@ -237,15 +232,14 @@ class Client:
         """A spawned process gets a client with the same settings."""
         return partial(type(self), **asdict(self._connection.settings), **asdict(self._private)), ()
 
-    @contextmanager
-    def _context(self, timeout: float | None, progress: ProgressCallback | None = None) -> Iterator[CallContext]:
+    def _call(self, method: UnaryMethod[Request, Response], request: Request, timeout: float | None) -> Response:
         with self._connection.in_use():
-            yield CallContext(self._connection, timeout, progress)
+            return CallContext(self._connection, timeout, None).call(method, request)
 
     @contextmanager
     def _builds(self, timeout: float | None, progress: ProgressCallback | None) -> Iterator[BuildFetcher]:
-        with self._context(timeout, progress) as context:
-            yield BuildFetcher(context)
+        with self._connection.in_use():
+            yield BuildFetcher(CallContext(self._connection, timeout, progress))
 
     def _pinned(self, builds: BuildFetcher, manifest: Manifest | str) -> Manifest:
         """Memoises the last manifest, since a rank passes one digest to `load` and then to `fill`."""

@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+from modelkiln.report_data import from_fields
+
 if TYPE_CHECKING:
     from modelkiln.v1 import compiler_pb2
 
@@ -33,17 +35,9 @@ class ComponentInfo:
 
     @classmethod
     def from_proto(cls, message: compiler_pb2.ComponentInfo) -> Self:
-        return cls(
-            name=message.name,
-            version=message.version,
-            role=message.role,
-            kind=message.kind,
-            origin=message.origin,
-            doc=message.doc,
-            inputs=[PortInfo(port.name, port.optional, port.variadic) for port in message.inputs],
-            outputs=list(message.outputs),
-            params_schema=json.loads(message.params_schema_json or "{}"),
-        )
+        inputs = [from_fields(PortInfo, port) for port in message.inputs]
+        schema = json.loads(message.params_schema_json or "{}")
+        return from_fields(cls, message, inputs=inputs, outputs=list(message.outputs), params_schema=schema)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +56,8 @@ class Registry:
 
     @classmethod
     def from_proto(cls, message: compiler_pb2.ListComponentsResponse) -> Self:
-        return cls(
-            [ComponentInfo.from_proto(component) for component in message.components],
-            [LibraryInfo(each.name, each.fingerprint, each.error, each.component_count) for each in message.libraries],
-        )
+        components = [ComponentInfo.from_proto(component) for component in message.components]
+        return cls(components, [from_fields(LibraryInfo, library) for library in message.libraries])
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from modelkiln.diagnostics import Diagnostic
+    from modelkiln.report_data import Diagnostic
 
 
 class ModelkilnError(Exception):

@@ -10,15 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from modelkiln.digests import digest_of
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import read_file
-from modelkiln.report import Diagnostic, TensorInfo
+from modelkiln.report_data import Diagnostic, Record, TensorInfo
 from modelkiln.settings import StrPath
-
-Record = TypeVar("Record")
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _VERSION = 1

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from modelkiln.diagnostics import Diagnostic
 from modelkiln.errors import LoadError
-from modelkiln.report_data import Edge, NodeInfo, ReportData, Size, TensorInfo
+from modelkiln.report_data import Diagnostic, Edge, NodeInfo, ReportData, Size, TensorInfo
 
 __all__ = ["Diagnostic", "Edge", "NodeInfo", "Report", "Size", "TensorInfo"]
 

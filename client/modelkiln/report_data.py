@@ -1,4 +1,4 @@
-"""The data of a validation report, as immutable values: tensors, nodes, edges and totals."""
+"""The data of a validation report, as immutable values: diagnostics, tensors, nodes, edges and totals."""
 
 from __future__ import annotations
 
@@ -6,15 +6,60 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
-
-from modelkiln.diagnostics import Diagnostic
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 if TYPE_CHECKING:
     from modelkiln.v1 import report_pb2, spec_pb2
 
+Record = TypeVar("Record")
 Size = int | str
 """An integer, or a Python expression in the symbols of the model's inputs: "(H - 1) // 2 + 1"."""
+
+
+_SEVERITIES = {2: "warning", 3: "note"}
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnostic:
+    """Match on `code`, which is stable, and never on `message`."""
+
+    severity: str
+    """One of "error", "warning" and "note"."""
+    code: str
+    message: str
+    node: str = ""
+    file: str = ""
+    line: int = 0
+    field_path: str = ""
+    hint: str = ""
+    producer: str = ""
+    expected: str = ""
+    actual: str = ""
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_proto(cls, message: report_pb2.Diagnostic) -> Self:
+        severity = _SEVERITIES.get(message.severity, "error")
+        return from_fields(cls, message, severity=severity, notes=tuple(message.notes))
+
+    @property
+    def is_error(self) -> bool:
+        return self.severity == "error"
+
+    @property
+    def place(self) -> str:
+        """The file and line, or the field's path for a spec that is not from a file."""
+        if self.file and self.line:
+            return f"{self.file}:{self.line}"
+        return ": ".join(filter(None, [self.file, self.field_path]))
+
+    def lines(self) -> list[str]:
+        head = ": ".join(filter(None, [f"{self.severity}[{self.code}]", self.place, self.message]))
+        details = [*self.notes, f"hint: {self.hint}"] if self.hint else self.notes
+        return [head, *(f"  {detail}" for detail in details)]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,22 +109,15 @@ class NodeInfo:
 
     @classmethod
     def from_proto(cls, message: report_pb2.NodeInfo) -> Self:
-        return cls(
-            path=message.path,
-            parent=message.parent,
-            kind=message.kind,
-            type=message.type,
+        return from_fields(
+            cls,
+            message,
             params=_mapping(message.params),
             inputs=_edges(message.inputs),
             outputs=[TensorInfo.from_proto(output) for output in message.outputs],
             results=_edges(message.results),
-            parameter_count=message.parameter_count,
-            weight_bytes=message.weight_bytes,
             macs=_size(message.macs),
             contracts=list(message.contracts),
-            same_as_previous=message.same_as_previous,
-            line=message.line,
-            doc=message.doc,
         )
 
 
@@ -101,17 +139,14 @@ class ReportData:
     @classmethod
     def from_proto(cls, message: report_pb2.Report, with_nodes: Callable[[], report_pb2.Report] | None = None) -> Self:
         """If the message was asked for without its nodes, `with_nodes` asks for it again with them."""
-        return cls(
-            valid=message.valid,
+        return from_fields(
+            cls,
+            message,
             diagnostics=[Diagnostic.from_proto(diagnostic) for diagnostic in message.diagnostics],
-            name=message.name,
             inputs=[TensorInfo.from_proto(tensor) for tensor in message.inputs],
             outputs=[TensorInfo.from_proto(tensor) for tensor in message.outputs],
             constraints=list(message.constraints),
-            parameter_count=message.parameter_count,
-            weight_bytes=message.weight_bytes,
             macs=_size(message.macs),
-            frozen_parameter_count=message.frozen_parameter_count,
             _get_graph=with_nodes or (lambda: message),
         )
 
@@ -148,6 +183,12 @@ class ReportData:
     def __getstate__(self) -> dict[str, Any]:
         # A copy takes the nodes along, since it cannot take the connection that would fetch them.
         return vars(self) | {"_graph": self._graph, "_get_graph": None}
+
+
+def from_fields(kind: type[Record], message: object, **converted: Any) -> Record:
+    """A dataclass from a message. Each field that is not in `converted` is copied from the field of the same name."""
+    names = kind.__match_args__  # type: ignore[attr-defined]
+    return kind(*[converted[name] if name in converted else getattr(message, name) for name in names])
 
 
 def _plain(value: Any) -> Any:

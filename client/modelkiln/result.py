@@ -7,23 +7,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from modelkiln.diagnostics import Diagnostic
 from modelkiln.manifest import Manifest
+from modelkiln.report_data import Diagnostic
 from modelkiln.requests import CompileCall
 from modelkiln.settings import StrPath
 from modelkiln.transport.builds import BuildFetcher, BuildInfo
 from modelkiln.transport.call_context import ProgressCallback
 
+_OpenFetcher = Callable[[float | None, ProgressCallback | None], AbstractContextManager[BuildFetcher]]
+
 
 class CompileResult:
     """A build that the server holds. Its files stay there until they are saved."""
 
-    def __init__(
-        self,
-        build: BuildInfo,
-        order: CompileCall,
-        begin: Callable[[float | None, ProgressCallback | None], AbstractContextManager[BuildFetcher]],
-    ) -> None:
+    def __init__(self, build: BuildInfo, order: CompileCall, begin: _OpenFetcher) -> None:
         self._build, self._call, self._begin = build, order, begin
 
     @property

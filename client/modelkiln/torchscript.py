@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,14 +9,13 @@ from typing import TYPE_CHECKING
 from modelkiln import torch_compat
 from modelkiln.errors import LoadError
 from modelkiln.files import file_errors
+from modelkiln.settings import StrPath
 
 if TYPE_CHECKING:
     import torch
 
 
-def load_torchscript(
-    path: str | os.PathLike[str], map_location: str | torch.device | None = None
-) -> torch.jit.ScriptModule:
+def load_torchscript(path: StrPath, map_location: str | torch.device | None = None) -> torch.jit.ScriptModule:
     """Does what `torch.jit.load` did until torch removed it. `map_location` is the device for the weights.
 
     The file is code, so load only one that you trust.
@@ -34,5 +32,5 @@ def load_torchscript(
             module: torch.jit.ScriptModule = torch_compat.load(path, map_location)
     except RuntimeError as error:
         reason = str(error).strip().partition("\n")[0]
-        raise LoadError(f"torch {torch.__version__} cannot load {os.fspath(path)} as TorchScript: {reason}") from error
+        raise LoadError(f"torch {torch.__version__} cannot load {Path(path)} as TorchScript: {reason}") from error
     return module

@@ -20,6 +20,4 @@ def find_refs(text: str, shadowed: Container[str]) -> Iterator[tuple[str, str]]:
 
 def rename_refs(text: str, rename: Callable[[str], str]) -> str:
     """Renames only names with no selector: `lstm.h_n` is a different value from `lstm`."""
-    return _TOKEN.sub(
-        lambda token: rename(token["name"]) if token["name"] and not token["selector"] else token[0], text
-    )
+    return _TOKEN.sub(lambda each: rename(each["name"]) if each["name"] and not each["selector"] else each[0], text)

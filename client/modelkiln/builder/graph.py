@@ -6,7 +6,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from modelkiln.builder.formula_refs import find_refs, rename_refs
@@ -44,10 +44,8 @@ class Node(NamedTuple):
 
     def reads(self, names: Container[str]) -> list[Ref]:
         """Its wires, and then whichever of these names its formula has."""
-        return [
-            *(ref for _, ref in self.wires),
-            *dict.fromkeys(ref for ref in self.formula_refs() if ref.node in names),
-        ]
+        named = dict.fromkeys(ref for ref in self.formula_refs() if ref.node in names)
+        return [*(ref for _, ref in self.wires), *named]
 
     def rewired(self, moves: Mapping[Ref, Ref]) -> Node:
         def moved(name: str) -> str:
@@ -75,9 +73,7 @@ class Graph:
     def rewired(self, nodes: Iterable[Node], moves: Mapping[Ref, Ref], exempt: Container[str] = ()) -> Graph:
         """With these nodes, and with each reader of a ref in `moves` reading the other ref instead."""
         results = {name: moves.get(ref, ref) for name, ref in self.results.items()}
-        return replace(
-            self, nodes=tuple(node if node.id in exempt else node.rewired(moves) for node in nodes), results=results
-        )
+        return Graph(self.inputs, tuple(node if node.id in exempt else node.rewired(moves) for node in nodes), results)
 
     def refs(self) -> list[Ref]:
         names = self.names()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self, cast
 
@@ -119,6 +119,10 @@ class LayerCall:
     """Nodes are listed in the order that they were called in."""
 
 
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Tensor, Tensor | float], Tensor]:
+    return lambda self, other: _combine(other, symbol, self) if reflected else _combine(self, symbol, other)
+
+
 class Tensor:
     """A symbolic tensor: a layer's result, or an Input. Arithmetic on it makes a formula node."""
 
@@ -139,32 +143,11 @@ class Tensor:
             raise TypeError("an Input is one tensor, with no ports or copies")
         return Tensor(self._call, selector)
 
-    def __add__(self, other: Tensor | float) -> Tensor:
-        return _combine(self, "+", other)
-
-    def __radd__(self, other: float) -> Tensor:
-        return _combine(other, "+", self)
-
-    def __sub__(self, other: Tensor | float) -> Tensor:
-        return _combine(self, "-", other)
-
-    def __rsub__(self, other: float) -> Tensor:
-        return _combine(other, "-", self)
-
-    def __mul__(self, other: Tensor | float) -> Tensor:
-        return _combine(self, "*", other)
-
-    def __rmul__(self, other: float) -> Tensor:
-        return _combine(other, "*", self)
-
-    def __truediv__(self, other: Tensor | float) -> Tensor:
-        return _combine(self, "/", other)
-
-    def __rtruediv__(self, other: float) -> Tensor:
-        return _combine(other, "/", self)
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return _combine(self, "@", other)
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    __matmul__ = _operator("@")
 
     def __pow__(self, exponent: float) -> Tensor:
         return _combine(self, "**", exponent)

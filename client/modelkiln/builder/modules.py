@@ -14,10 +14,8 @@ Arguments = ParamSpec("Arguments")
 def nn_module(factory: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Layer:
     """The layer that `factory(*args, **kwargs)` makes on the server. The arguments must be plain, finite data."""
     name = _importable_name(factory)
-    for position, value in enumerate(args, start=1):
-        write_value(value, f"argument {position} of {factory.__name__}", finite=True)
-    for keyword, value in kwargs.items():
-        write_value(value, f"argument {keyword} of {factory.__name__}", finite=True)
+    for argument, value in [*enumerate(args, start=1), *kwargs.items()]:
+        write_value(value, f"argument {argument} of {factory.__name__}", finite=True)
     _check_signature(factory, args, kwargs)
     params: dict[str, Any] = {"factory": name, "args": args, "kwargs": kwargs}
     return Layer("NnModule@1", **params)

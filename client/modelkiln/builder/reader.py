@@ -61,11 +61,10 @@ def read_model(data: Data, wirings: Iterable[compiler_pb2.BlockWiring]) -> Model
     recursive = [read_block(name) for name in written if name not in blocks]
     model = Model._of(*_read_graph(data.get("name", ""), {**data, "blocks": unwired}, wiring[""], blocks))
     model._named_blocks = (*blocks.values(), *recursive)
-    overrides = data.get("overrides", [])
     model._request = spec_pb2.ModelSpec(
         version=SPEC_VERSION,
         libraries=[_read_verbatim(each.get("name", ""), each) for each in data.get("libraries", ())],
-        overrides=[each for group in listed(overrides) for each in write_values(group)],
+        overrides=[each for group in listed(data.get("overrides", [])) for each in write_values(group)],
     )
     return model
 

@@ -22,7 +22,7 @@ from modelkiln.errors import ModelkilnError
 from modelkiln.text import format_bytes, plural
 
 if TYPE_CHECKING:
-    from modelkiln.diagnostics import Diagnostic
+    from modelkiln.report_data import Diagnostic
     from modelkiln.result import CompileResult
 
 _CHECKPOINT = "Trained weights"

@@ -9,6 +9,7 @@ import typer
 from modelkiln.cli.options import ServerOptions, SpecArgument, SpecOptions, folder_error, only_one, read_spec
 from modelkiln.cli.output import print_diagnostics, write
 from modelkiln.errors import ModelkilnError
+from modelkiln.files import write_file
 
 
 class Notation(StrEnum):
@@ -32,8 +33,9 @@ def convert(
 ) -> None:
     """Write a spec in another notation."""
     output = only_one("--output", outputs, "convert once for each file")
-    if output is not None and str(output) != "-":
-        source.check_output(output, spec)
+    file = None if str(output) == "-" else output
+    if file:
+        source.check_output(file, spec)
     try:
         with server.connect() as kiln:
             conversion = kiln.convert(
@@ -43,12 +45,10 @@ def convert(
         raise folder_error(spec, error.diagnostics) or error from None
     print_diagnostics(conversion.warnings)
     content = conversion.text.encode()
-    if output is None or str(output) == "-":
-        write(content)
+    if file:
+        write_file(file, content)
     else:
-        from modelkiln.files import write_file
-
-        write_file(output, content)
+        write(content)
 
 
 def _notation_of(output: Path | None) -> Notation:

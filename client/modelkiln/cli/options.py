@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from modelkiln.errors import FileError, InvalidRequestError
+from modelkiln.files import check_not_an_input, file_errors
 from modelkiln.private_server import PrivateOptions, choose_server
 from modelkiln.settings import Settings
 
 if TYPE_CHECKING:
     from modelkiln import requests
     from modelkiln.client import Client
-    from modelkiln.diagnostics import Diagnostic
+    from modelkiln.report_data import Diagnostic
 
 Value = TypeVar("Value")
 
@@ -106,14 +107,11 @@ class SpecOptions:
 
     def check_output(self, output: Path, spec: str) -> None:
         """Refuses an output that is the spec or one of the libraries."""
-        from modelkiln.files import check_not_an_input
-
         inputs = {Path(library): "library" for library in self.libraries or ()}
         check_not_an_input(output, inputs | {Path("/dev/stdin" if spec == "-" else spec): "spec"})
 
 
 def read_spec(argument: str) -> "requests.Spec":
-    from modelkiln.files import file_errors
     from modelkiln.requests import Document
 
     if not argument:  # Usually a shell variable that is not set.

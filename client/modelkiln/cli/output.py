@@ -15,7 +15,7 @@ from modelkiln.errors import FileError, ModelkilnError
 from modelkiln.text import format_bytes, printable
 
 if TYPE_CHECKING:
-    from modelkiln.diagnostics import Diagnostic
+    from modelkiln.report_data import Diagnostic
     from modelkiln.transport.call_context import Progress, ProgressCallback
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}

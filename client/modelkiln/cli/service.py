@@ -1,6 +1,7 @@
 """`modelkiln serve` and `modelkiln library`. Each execs the service's own command, which parses the flags."""
 
 import os
+import sys
 from typing import Any
 
 import typer
@@ -15,13 +16,9 @@ PASS_THROUGH: dict[str, Any] = {
 
 def serve(context: typer.Context) -> None:
     """Run a server."""
-    _exec(service_command("server", *context.args))
+    os.execv(sys.executable, service_command("server", *context.args))
 
 
 def library(context: typer.Context) -> None:
     """Add, remove or list the plugin libraries of servers on this machine."""
-    _exec(service_command("registry", *context.args))
-
-
-def _exec(command: list[str]) -> None:
-    os.execv(command[0], command)
+    os.execv(sys.executable, service_command("registry", *context.args))

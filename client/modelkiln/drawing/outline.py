@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from modelkiln.diagnostics import Diagnostic
-from modelkiln.report_data import Edge, NodeInfo, ReportData, Size, TensorInfo
+from modelkiln.report_data import Diagnostic, Edge, NodeInfo, ReportData, Size, TensorInfo
 
 
 @dataclass(eq=False)

@@ -14,13 +14,12 @@ from collections import deque
 from string import Template
 from typing import Any
 
-from modelkiln.diagnostics import Diagnostic
 from modelkiln.drawing import labels
 from modelkiln.drawing.outline import Item, Outline, source_name
 from modelkiln.drawing.panels import Panels
 from modelkiln.drawing.picture import GAP, initially_unfolded
 from modelkiln.drawing.svg import asset, render_panel
-from modelkiln.report_data import ReportData
+from modelkiln.report_data import Diagnostic, ReportData
 from modelkiln.text import format_bytes
 
 _MAX_ITEMS = 25_000

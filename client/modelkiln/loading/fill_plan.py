@@ -42,13 +42,8 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor]) -> FillPlan:
     """Changes nothing. Raises `LoadError` unless every target can be given exactly its values."""
     locations = locate_modules(model, stored)
     # Before the state dict is asked for, which FSDP1 would answer with a collective.
-    raise_if_any(
-        [
-            f"{path or 'it'} {reason}"
-            for path, location in locations.items()
-            for reason in _wrapper_problems(location, stored)
-        ]
-    )
+    wrapped = ((path, reason) for path, each in locations.items() for reason in _wrapper_problems(each, stored))
+    raise_if_any([f"{path or 'it'} {reason}" for path, reason in wrapped])
     plan, mismatches = FillPlan([], {}, {}, {}), []
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
@@ -153,6 +148,5 @@ def _set_trained_copies_apart(plan: FillPlan) -> None:
 def _is_copy_of(copy: torch.Tensor, base: torch.Tensor | None) -> bool:
     if copy.is_meta or copy is base:
         return True
-    return (
-        base is not None and not base.is_meta and torch.equal(local := local_tensor(copy), local_tensor(base).to(local))
-    )
+    local = local_tensor(copy)
+    return base is not None and not base.is_meta and torch.equal(local, local_tensor(base).to(local))

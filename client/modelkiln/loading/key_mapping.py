@@ -61,14 +61,10 @@ def locate_modules(model: nn.Module, keys: Iterable[str]) -> dict[str, ModuleLoc
             outer = locations[path] = outer._replace(cut_list=path)
         is_peft = bool(named) and adapters.is_peft(outer.module)
         for name, module in named.items():
-            inner = join(path, name)
-            locations[inner] = build.with_recorded_key(
-                _child_location(outer, name, is_peft=is_peft)._replace(module=module), inner
-            )
+            inner, implied = join(path, name), _child_location(outer, name, is_peft=is_peft)
+            locations[inner] = build.with_recorded_key(implied._replace(module=module), inner)
     omitted = torch_compat.CHECKPOINTED_MODULE
-    return {
-        ".".join(part for part in path.split(".") if part != omitted): location for path, location in locations.items()
-    }
+    return {".".join(part for part in path.split(".") if part != omitted): each for path, each in locations.items()}
 
 
 def is_a(module: nn.Module, *class_names: str) -> bool:

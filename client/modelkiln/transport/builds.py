@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from modelkiln.diagnostics import Diagnostic
 from modelkiln.digests import digest_of
 from modelkiln.errors import BuildError, IntegrityError, InvalidSpecError, NotFoundError, ServerError
 from modelkiln.manifest import Manifest
+from modelkiln.report_data import Diagnostic
 from modelkiln.requests import CompileCall
 from modelkiln.transport.blobs import Blobs
 from modelkiln.transport.call_context import CallContext, Progress

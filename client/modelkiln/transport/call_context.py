@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import grpc
 
@@ -25,6 +25,9 @@ from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+UnaryMethod: TypeAlias = "Callable[[ModelCompilerStub], grpc.UnaryUnaryMultiCallable[Request, Response]]"
+UploadMethod: TypeAlias = "Callable[[ModelCompilerStub], grpc.StreamUnaryMultiCallable[Request, Response]]"
+StreamMethod: TypeAlias = "Callable[[ModelCompilerStub], grpc.UnaryStreamMultiCallable[Request, Response]]"
 
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 10.0
@@ -101,28 +104,16 @@ class CallContext:
         self._failures = 0
         self._busy_answers = 0
 
-    def call(
-        self,
-        method: Callable[[ModelCompilerStub], grpc.UnaryUnaryMultiCallable[Request, Response]],
-        request: Request,
-    ) -> Response:
+    def call(self, method: UnaryMethod[Request, Response], request: Request) -> Response:
         """One request and its reply, with retries."""
         return cast(Response, self._reply(method, lambda: request))
 
-    def send(
-        self,
-        method: Callable[[ModelCompilerStub], grpc.StreamUnaryMultiCallable[Request, Response]],
-        requests: Callable[[], Iterator[Request]],
-    ) -> Response:
+    def send(self, method: UploadMethod[Request, Response], requests: Callable[[], Iterator[Request]]) -> Response:
         """A stream of requests and its reply. A retry sends them all again."""
         return cast(Response, self._reply(method, requests))
 
     @contextmanager
-    def receive(
-        self,
-        method: Callable[[ModelCompilerStub], grpc.UnaryStreamMultiCallable[Request, Response]],
-        request: Request,
-    ) -> Iterator[Iterator[Response]]:
+    def receive(self, method: StreamMethod[Request, Response], request: Request) -> Iterator[Iterator[Response]]:
         """One try at a stream of replies. Use it within `attempt`: only the caller knows how to resume."""
         _keep_buffers_mapped()
         with self._watching(self._start(method(self._connection.stub()), request)) as call:

@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from modelkiln.diagnostics import Diagnostic
 from modelkiln.errors import ModelkilnError, ServerError
 from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors
 from modelkiln.manifest import FileInfo, Manifest
+from modelkiln.report_data import Diagnostic
 from modelkiln.transport.blobs import Blobs
 
 MANIFEST_NAME = "manifest.json"
@@ -70,10 +70,9 @@ class OutputFolder:
 
     def leftovers(self, manifest: Manifest, wanted: list[FileInfo]) -> list[Diagnostic]:
         """Warnings about files of an earlier build that remain in the folder, and could be mistaken for this one's."""
-        try:
+        earlier = None
+        with suppress(ModelkilnError):
             earlier = Manifest.read(self._path / MANIFEST_NAME) if (self._path / MANIFEST_NAME).is_file() else None
-        except ModelkilnError:
-            earlier = None
         if earlier is None:
             return []
         names, formats = {file.name for file in wanted}, {file.format for file in wanted}
