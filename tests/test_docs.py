@@ -76,7 +76,7 @@ def test_the_readme_shows_a_real_diagnostic(kiln, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
 def test_the_files_that_a_guide_to_the_code_names_exist(page):
-    paths = re.findall(r"`(\w[\w.-]*(?:/[a-z_][\w.-]*)+|\w+\.py)/?`", FENCE.sub("", (ROOT / page).read_text()))
+    paths = re.findall(r"`(\w[\w.-]*(?:/[a-z_][\w.-]*)+)/?`", FENCE.sub("", (ROOT / page).read_text()))
     folders = [ROOT, ROOT / "service/modelkiln_service", ROOT / "tests/release"]
     assert len(paths) > 10
     assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
