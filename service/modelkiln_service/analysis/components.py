@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from modelkiln_service.analysis.checks import text_values
 from modelkiln_service.analysis.checks.hints import hint_for
-from modelkiln_service.analysis.context import AnalysisContext, Inputs, Params, PathRule, TypedRef
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, PathRule, TypedRef
 from modelkiln_service.analysis.graph.ports import NodeOutputs, Wires, bind_ports
 from modelkiln_service.analysis.graph.wiring import WiredNode
 from modelkiln_service.analysis.layers import configure, use_layer
@@ -84,9 +84,10 @@ class ComponentAnalyser:
             use.kind = definition.name
             self.report(use, Problem(Code.TYPE_CASE, f"has its type written as {choice.name}", f"write {use.kind}"))
         params, target = self._params(use, definition), definition.target
-        # A slot value's params beat the node's, but not an override, which would then do nothing.
-        overridden = {rule.target for rule in use.overrides if rule.sets_param and rule.target in params}
-        chosen = {key: item for key, item in choice.params.items() if key not in overridden}
+        if chosen := choice.params:
+            # A slot value's params beat the node's, but not an override, which would then do nothing.
+            overridden = {rule.target for rule in use.overrides if rule.sets_param and rule.target in params}
+            chosen = {key: item for key, item in chosen.items() if key not in overridden}
         role = ROLES.get(definition.role or "")
         if role:
             use.inputs = _bind(use, role.inputs) if len(use.wires) <= len(role.inputs) else {}
@@ -114,7 +115,12 @@ class ComponentAnalyser:
         wanted = use.wired.wanted
         if names := use.wired.node.outputs:
             wanted |= {*component.output_ports[: len(names)], str(len(names) - 1)}
-        layer, warnings = use_layer(self.context, component, use.inputs, wanted, use.path_rules)
+        types, producers = {}, {}
+        for port, each in use.inputs.items():
+            if each.type is None:
+                raise AlreadyReported
+            types[port], producers[port] = each.type, each.producer
+        layer, warnings = use_layer(self.context, component, types, producers, wanted, use.path_rules)
         for warning in warnings:
             self.report(use, warning)
         return layer

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from time import thread_time
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from modelkiln_service.catalog.component import Component
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Problem
@@ -30,7 +30,8 @@ class AlreadyReported(Exception):
     """Something depends on a value that failed. The cause has its diagnostic, and this gets none."""
 
 
-class TypedRef(NamedTuple):
+@dataclass(slots=True)
+class TypedRef:
     """A ref to a value of the graph, with its type and its producer."""
 
     ref: Ref

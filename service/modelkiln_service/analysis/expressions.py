@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from modelkiln.syntax import ALL_COPIES
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, TypedRef
 from modelkiln_service.analysis.graph.ports import NodeOutputs
-from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, EVERY_COPY
+from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT
 from modelkiln_service.analysis.layers import check_size
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.diagnostics import Code, Problem
@@ -96,7 +97,7 @@ class FormulaScope:
             raise AlreadyReported
         if results is None or (results.copies is None and results.default):
             return None
-        rest = join(EVERY_COPY, port or "")
+        rest = join(ALL_COPIES, port or "")
         wires = results.read_all(rest)
         types = tuple(wired.type for wired in wires if wired.type and not wired.type.optional)
         if len(types) < len(wires):

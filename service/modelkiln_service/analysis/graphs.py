@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from modelkiln.syntax import ALL_COPIES
 from modelkiln_service.analysis.components import ComponentAnalyser
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, TypedRef
 from modelkiln_service.analysis.graph.ports import NodeOutputs
@@ -87,7 +88,7 @@ class BlockAnalyser:
         own: dict[str, TypedRef] = {}
         for name in (each.name for each in wiring.inputs):
             own[name] = (
-                inputs[name]._replace(ref=Ref(name)) if name in inputs else TypedRef(Ref(name), None, join(path, name))
+                replace(inputs[name], ref=Ref(name)) if name in inputs else TypedRef(Ref(name), None, join(path, name))
             )
         values = {name: NodeOutputs(name, {}, wired) for name, wired in own.items()}
         if block.init:
@@ -102,8 +103,6 @@ class BlockAnalyser:
                 nodes += step.operation.totals.nodes if step.operation else 1
                 if nodes > context.limits.max_nodes:
                     raise context.too_many_nodes(step.node.origin, join(path, step.id))
-            if wired_node.node.expect and not values[wired_node.id].ports:
-                contracts.mark_unbound(wired_node.node.expect, scope)
         steps = [_with_ties(context, step, steps, scope, path) if step.node.tie else step for step in steps]
         results: dict[str, TypedRef] = {}
         failed = len(wiring.outputs) < max(len(block.outputs), 1)
@@ -157,7 +156,7 @@ class BlockAnalyser:
                     actual = inputs[each.name].type
                     dtype = actual.dtype if actual else context.dtype
                     tensor = contracts.most_general(each, each.name, scope, dtype, extra_axes)
-                    general[each.name] = inputs[each.name]._replace(type=tensor, known=True)
+                    general[each.name] = replace(inputs[each.name], type=tensor, known=True)
                 trial.use_block(namespace, params, general, path_rules, path)
             except (Problem, AlreadyReported, DiagnosticError):
                 return
@@ -230,7 +229,7 @@ def _warn_of_hidden_params(context: AnalysisContext, block: Block, scope: Scope,
 def _output(
     context: AnalysisContext, output: Output, source: NodeOutputs, rest: str, scope: Scope, *, may_be_none: bool
 ) -> dict[str, TypedRef]:
-    wires = source.read_all(rest or ("" if source.default else "[:]"))
+    wires = source.read_all(rest or ("" if source.default else ALL_COPIES))
     for wired in wires:
         if not wired.known:
             raise AlreadyReported

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeGuard
 
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, PathRule
+from modelkiln_service.analysis.context import AnalysisContext, Params, PathRule
 from modelkiln_service.analysis.resolve.path_rules import PathRules, descend, matched
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
@@ -34,23 +34,21 @@ def configure(context: AnalysisContext, kind: type[Component], params: Params, p
 
 
 def use_layer(
-    context: AnalysisContext, component: Component, inputs: Inputs, wanted: frozenset[str], path_rules: PathRules
+    context: AnalysisContext,
+    component: Component,
+    types: Mapping[str, TensorType],
+    producers: Mapping[str, str],
+    wanted: frozenset[str],
+    path_rules: PathRules,
 ) -> tuple[Layer, list[Problem]]:
     """The layer and its warnings, memoised. `component` must come from `configure`, as its `id` is in the key."""
-    types, producers = {}, {}
-    for port, each in inputs.items():
-        if each.type is None:
-            raise AlreadyReported
-        types[port], producers[port] = each.type, each.producer
     key = (id(component), wanted, path_rules, *types.items())
     found = context.layers.get(key)
     if found is None:
         context.check_cost()
         if context.constraints.definitions:
             types = {port: context.simplified(tensor) for port, tensor in types.items()}
-        infer_context = InferContext(
-            constraints=context.constraints, dtype=context.dtype, inputs=types, producers=producers, wanted=wanted
-        )
+        infer_context = InferContext(context.constraints, context.dtype, types, producers, wanted)
         found = context.layers[key] = _infer(context, component, infer_context, path_rules), infer_context.warnings
     return found
 
@@ -61,41 +59,37 @@ def check_size(tensor: TensorType) -> None:
 
 
 def _infer(context: AnalysisContext, component: Component, infer_context: InferContext, path_rules: PathRules) -> Layer:
-    inferred = component.infer(infer_context)
+    outputs = component.infer(infer_context)
     if infer_context.filled:
         component = component.model_copy(update=infer_context.filled)
-    weights, dtype = tuple(component.weights()), context.dtype
-    rules = {w.name: rule for w in weights if (rule := _rule_for(context, w, path_rules))} if path_rules else None
-    schemes = {name: rule.value for name, rule in rules.items()} if rules else {}
-    if schemes:
-        weights = tuple(
-            replace(w, initialiser=schemes[w.name].initialiser(w.shape)) if w.name in schemes else w for w in weights
-        )
-    totals = _totals(context, weights, infer_context.macs, component.overwrites_weights)
+    weights = tuple(component.weights())
+    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, weights, _NO_COST, {})
+    if path_rules:
+        _apply_inits(context, layer, path_rules)
+    if weights or infer_context.macs:
+        layer.totals = _totals(context, layer, infer_context.macs)
     # The outputs follow a cast of the module if all its floating inputs do, or with none, if a weight does.
-    follows, reads_positions = None, False
-    for tensor in infer_context.inputs.values():
-        reads_positions |= tensor.counts_to is not None
+    dtype, follows = context.dtype, None
+    for tensor in layer.inputs.values():
+        if tensor.counts_to is not None:
+            layer.outputs = {port: each._replace(counts_to=None) for port, each in outputs.items()}
         if tensor.dtype in FLOATING and follows is not False:
-            follows = tensor.follows(dtype)
+            follows = tensor.dtype is dtype and not tensor.pinned
     if follows is None:
         follows = any(weight.dtype is None for weight in weights)
-    outputs = {}
-    for port, tensor in inferred.items():
+    is_unpinned = follows
+    for tensor in outputs.values():
         check_size(tensor)
-        outputs[port] = (tensor._replace(counts_to=None) if reads_positions else tensor).pinned_unless(follows, dtype)
-    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, weights, totals, schemes)
-    if rules:
-        context.init_rules[layer] = rules
+        is_unpinned &= not tensor.pinned
+    if not is_unpinned:
+        layer.outputs = {port: each.pinned_unless(follows, dtype) for port, each in layer.outputs.items()}
     return layer
 
 
-def _totals(context: AnalysisContext, weights: Sequence[Weight], macs: Cost, has_gaps: bool) -> Totals:
-    if not (weights or macs or has_gaps):
-        return _NO_COST
+def _totals(context: AnalysisContext, layer: Layer, macs: Cost) -> Totals:
     parameters = weight_bytes = 0
     has_frozen = False
-    for weight in weights:
+    for weight in layer.weights:
         count = math.prod(weight.shape)
         parameters += count * weight.trainable
         weight_bytes += count * (weight.dtype or context.dtype).size_bytes
@@ -103,7 +97,18 @@ def _totals(context: AnalysisContext, weights: Sequence[Weight], macs: Cost, has
     if weight_bytes > context.limits.max_artifact_bytes:
         message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
         raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_artifact_bytes:,}")
-    return Totals(1 + len(weights) // _WEIGHTS_PER_NODE, parameters, weight_bytes, macs, has_gaps, has_frozen)
+    nodes = 1 + len(layer.weights) // _WEIGHTS_PER_NODE
+    return Totals(nodes, parameters, weight_bytes, macs, layer.component.overwrites_weights, has_frozen)
+
+
+def _apply_inits(context: AnalysisContext, layer: Layer, path_rules: PathRules) -> None:
+    rules = {weight.name: rule for weight in layer.weights if (rule := _rule_for(context, weight, path_rules))}
+    context.init_rules[layer] = rules
+    layer.schemes = {name: rule.value for name, rule in rules.items()}
+    layer.weights = tuple(
+        replace(each, initialiser=layer.schemes[each.name].initialiser(each.shape)) if each.name in rules else each
+        for each in layer.weights
+    )
 
 
 def _rule_for(context: AnalysisContext, weight: Weight, path_rules: PathRules) -> PathRule | None:

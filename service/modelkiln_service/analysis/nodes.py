@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from modelkiln.syntax import DEFAULT_INPUT
 from modelkiln_service.analysis.checks import text_values
 from modelkiln_service.analysis.components import ComponentAnalyser, NodeInstance
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, TypedRef
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, TypedRef
 from modelkiln_service.analysis.expressions import FormulaScope
-from modelkiln_service.analysis.graph.ports import NodeOutputs, Wires, bind_ports
+from modelkiln_service.analysis.graph.ports import NodeOutputs
 from modelkiln_service.analysis.graph.skipped_nodes import passed_through, ports_if_it_ran
 from modelkiln_service.analysis.graph.weight_sharing import with_share_resolved
 from modelkiln_service.analysis.graph.wiring import WiredNode
@@ -49,38 +50,30 @@ class NodeAnalyser:
     values: dict[str, NodeOutputs]
 
     def add(self, wired: WiredNode) -> Step | None:
-        """The node's step, unless it only passes a value through."""
-        node, path = wired.node, f"{self.path}.{wired.id}" if self.path else wired.id
-        if not wired.builtin or wired.broken or self.path_rules or "$" in (params_repr := repr(node.params)):
+        """The node's step, unless it only passes a value through.
+
+        Most nodes of a large flat graph are a unary catalog layer with literal params, which leaves nothing to resolve.
+        """
+        node, name, context = wired.node, wired.id, self.context
+        path = f"{self.path}.{name}" if self.path else name
+        if not wired.unary or wired.broken or self.path_rules or "$" in (params_repr := repr(node.params)):
             return self._resolve_and_add(NodeInstance(wired, path, self.scope))
-        # Most nodes of a large flat graph have no name or setting to resolve.
-        inputs: Inputs = {}
+        (kind, port), source = wired.unary, self.values[wired.needs[0]].default
+        if source is None or (tensor := source.type) is None or tensor.optional:
+            return self._resolve_and_add(NodeInstance(wired, path, self.scope))
+        component = None
         try:
-            wires = self._wires(wired)
-            component = configure(self.context, wired.builtin, node.params, params_repr)
-            inputs = bind_ports(component.ports(), wires)
-            layer, warnings = use_layer(self.context, component, inputs, wired.wanted, ())
-        except (Problem, AlreadyReported) as error:
-            step, self.values[wired.id] = self._fail(NodeInstance(wired, path, self.scope, inputs=inputs), error)
+            component = configure(context, kind, node.params, params_repr)
+            layer, warnings = use_layer(context, component, {port: tensor}, {port: source.producer}, wired.wanted, ())
+        except Problem as problem:
+            use = NodeInstance(wired, path, self.scope, inputs={port: source} if component else {})
+            step, self.values[name] = self._fail(use, problem)
             return step
         if warnings or node.id is None:
-            self.components.warn(NodeInstance(wired, path, self.scope, inputs=inputs), layer, warnings)
-        operands = {}
-        for port, each in inputs.items():
-            operands[port] = each.ref
-        step = Step(wired.id, wired.attribute, layer, operands, node)
-        self.values[wired.id] = NodeOutputs.of(step, wired.id, path)
+            self.components.warn(NodeInstance(wired, path, self.scope, inputs={port: source}), layer, warnings)
+        step = Step(name, wired.attribute, layer, {port: source.ref}, node)
+        self.values[name] = NodeOutputs.of(step, name, path)
         return step
-
-    def _wires(self, wired: WiredNode) -> Wires:
-        wires = []
-        for name, rest, port in wired.links:
-            source = self.values[name]
-            if source.default and not rest:
-                wires.append((port, source.default))
-            else:
-                wires += [(port, each) for each in source.read_all(rest)]
-        return wires
 
     def _resolve_and_add(self, use: NodeInstance) -> Step | None:
         wired, node = use.wired, use.wired.node
@@ -88,7 +81,7 @@ class NodeAnalyser:
         try:
             if wired.broken:
                 raise AlreadyReported
-            use.wires = self._wires(wired)
+            use.wires = [(port, each) for name, rest, port in wired.links for each in self.values[name].read_all(rest)]
             if self.path_rules:
                 use.path_rules = descend(self.path_rules, wired.id, type_name(node.type, use.scope))
                 use.overrides = matched(use.path_rules, "override")
@@ -98,7 +91,9 @@ class NodeAnalyser:
                 self._check_expectation(use, self.values[wired.id])
         except (Problem, AlreadyReported) as error:
             failed, self.values[wired.id] = self._fail(use, error)
-            return step or failed
+            step = step or failed
+        if node.expect and not self.values[wired.id].ports:
+            contracts.mark_unbound(node.expect, self.scope)
         return step
 
     def _fail(self, use: NodeInstance, error: Exception, index: int | None = None) -> tuple[Step, NodeOutputs]:
@@ -120,7 +115,7 @@ class NodeAnalyser:
         return value
 
     def _setting(self, use: NodeInstance, name: str, value: Value) -> Value:
-        value = self._overridden(use, name, value)
+        value = self._overridden(use, name, value) if use.overrides else value
         return use.scope.resolve_fixed(value, name) if isinstance(value, str | dict) else value
 
     def _once(self, use: NodeInstance, index: int | None = None) -> tuple[Step | None, NodeOutputs]:
@@ -204,7 +199,7 @@ class NodeAnalyser:
         outputs = {port: each.type for port, each in last.ports.items() if each.type}
         repeat = Repeat(tuple(copies), outputs, total(copies))
         step = Step(wired.id, wired.attribute, repeat, copies[0].inputs, wired.node)
-        default = last.default and last.default._replace(producer=use.path)
+        default = last.default and replace(last.default, producer=use.path)
         return step, replace(last, default=default, copies=results if last.ports else None)
 
     def _passed_through(self, use: NodeInstance) -> NodeOutputs:
@@ -215,7 +210,7 @@ class NodeAnalyser:
     def _formula(self, use: NodeInstance) -> tuple[Expression | None, Operands]:
         wired = use.wired
         assert wired.formula
-        local = {port or "x": each for port, each in use.wires}
+        local = {port or DEFAULT_INPUT: each for port, each in use.wires}
         if len(local) < len(use.wires):
             raise Problem(Code.WRONG_INPUTS, "has several inputs without names", "name them: inputs: {a: ..., b: ...}")
         scope = FormulaScope(self.context, use.scope, self.values, local, self.inputs, self._chained(use, local))

@@ -50,7 +50,7 @@ class NeedsTorch(Exception):
     """A plugin must be imported to answer, which this process may not do. The server repeats the job in a worker."""
 
 
-@dataclass(kw_only=True)
+@dataclass
 class InferContext(Checker):
     """Where a component is used: what feeds it, and which of its results are read."""
 
@@ -66,6 +66,8 @@ class InferContext(Checker):
 
         `if_unfixed` is the hint where a size that varies more likely means that the wrong axis is being read.
         """
+        if given and given == actual:
+            return given
         producer = self.producer(port)
         actual = self.constraints.simplify(actual)
         if actual == 0:

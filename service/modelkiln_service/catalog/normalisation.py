@@ -179,7 +179,8 @@ class _LastAxesNorm(Builtin):
         given, shape = self.normalized_shape, checks.of_rank(context, "..., features").shape
         if given is None or len(given) == 1:
             size = context.size_param("normalized_shape", given[0] if given else None, shape[-1], "features")
-            context.filled["normalized_shape"] = (size,)
+            if given is None:
+                context.filled["normalized_shape"] = (size,)
         elif len(shape) < len(given) or not all(map(context.constraints.equal, shape[-len(given) :], given)):
             wants, hint = format_shape(("...", *given)), "normalized_shape lists the last sizes of the input"
             raise context.mismatch(

@@ -74,7 +74,7 @@ class Totals(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Layer:
-    """One component, for one set of input types. It is never changed, but a frozen class is slow to make."""
+    """One component, for one set of input types. Only analysis sets its fields: a frozen class is slow to make."""
 
     component: Component
     inputs: Mapping[str, TensorType]

@@ -15,7 +15,7 @@ from modelkiln_service.shapes.sizes import Size, cancel, divide_exactly, product
 from modelkiln_service.shapes.tensors import Shape, TensorType, format_shape
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Checker:
     """One node's view of the analysis. Its methods raise `Problem`."""
 
@@ -28,8 +28,8 @@ class Checker:
     """By port, for wired ports only. The wires of a variadic port are named "0", "1", ..."""
     producers: Mapping[str, str] = field(default_factory=dict)
     """By port, the name of what feeds it. For messages only."""
-    warnings: list[Problem] = field(default_factory=list)
-    macs: costs.Cost = 0
+    warnings: list[Problem] = field(default_factory=list, kw_only=True)
+    macs: costs.Cost = field(default=0, kw_only=True)
     """The multiply-accumulates of the node's matrix and convolution work."""
 
     def producer(self, port: str) -> str:

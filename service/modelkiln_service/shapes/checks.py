@@ -58,11 +58,13 @@ def of_rank(checker: Checker, *forms: str, port: str = "input", may_be_empty: bo
     In the others, no axis may be empty but the batch of images.
     """
     tensor = checker.inputs[port]
+    rank = len(tensor.shape)
     for form in forms:
-        named = form.count(",") + 1 if form else 0
-        if tensor.rank >= named - 1 if "..." in form else tensor.rank == named:
-            is_free = may_be_empty or "..." in form
-            return tensor if is_free else not_empty(checker, port, first_axis=int(form.startswith("N, C, ")))
+        if "..." in form:
+            if rank >= form.count(","):
+                return tensor
+        elif rank == (form.count(",") + 1 if form else 0):
+            return tensor if may_be_empty else not_empty(checker, port, first_axis=int(form.startswith("N, C, ")))
     wants = either(f"[{form}]" for form in forms)
     raise checker.mismatch(port, wants, expected=wants, actual=format_shape(tensor.shape), hint=checker.rank_hint)
 

@@ -40,7 +40,8 @@ class TensorType(NamedTuple):
         return product(self.shape)
 
     def with_shape(self, shape: Iterable[Size]) -> TensorType:
-        return TensorType(tuple(shape), self.dtype, pinned=self.pinned)
+        tensor = TensorType(tuple(shape), self.dtype)
+        return tensor._replace(pinned=True) if self.pinned else tensor
 
     def with_dtype(self, dtype: DType) -> TensorType:
         return TensorType(self.shape, dtype)

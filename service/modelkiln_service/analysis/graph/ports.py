@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from modelkiln.syntax import ALL_COPIES
 from modelkiln_service.analysis.context import TypedRef
-from modelkiln_service.analysis.graph.wiring import EVERY_COPY
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.plan.model import Expression, Graph, Layer, Ref, Step
@@ -16,13 +16,11 @@ Wires = Sequence[tuple[str | None, TypedRef]]
 
 def bind_ports(ports: Sequence[Port], wires: Wires) -> dict[str, TypedRef]:
     """The wires by port, in port order. An optional port that is given None counts as unwired."""
-    if len(ports) == 1 == len(wires):
-        named, only = wires[0]
-        if named is None and only.type and not only.type.optional and not ports[0].variadic:
-            return {ports[0].name: only}
-    if ports and ports[0].variadic:
-        ports = [Port(str(index)) for index in range(max(len(wires), 1))]
-        bound = {port.name: wired for port, (_, wired) in zip(ports, wires, strict=False)}
+    if len(ports) == 1 == len(wires) and wires[0][0] is None and not ports[0].variadic:
+        bound = {ports[0].name: wires[0][1]}
+    elif ports and ports[0].variadic:
+        bound = {str(index): wired for index, (_, wired) in enumerate(wires)}
+        ports = list(map(Port, bound or "0"))
     else:
         if usual := {other: port.name for port in ports for other in port.also}:
             wires = [(port and usual.get(port, port), wired) for port, wired in wires]
@@ -105,7 +103,7 @@ class NodeOutputs:
                 message = f"names {len(names)} outputs, and has {len(ports)}"
                 raise Problem(Code.UNKNOWN_PORT, message, expected=str(len(names)), actual=str(len(ports)))
             pairs = zip(names, ports.values(), strict=False)
-            results.other_names = {other: wired._replace(producer=f"{path}.{other}") for other, wired in pairs}
+            results.other_names = {other: replace(wired, producer=f"{path}.{other}") for other, wired in pairs}
         return results
 
     @property
@@ -131,7 +129,7 @@ class NodeOutputs:
 
     def read_all(self, rest: str) -> list[TypedRef]:
         """Like `read`, and `[:]` or `[:].port` gives every copy of a repeat, and `[:]` every piece of a split."""
-        if not rest.startswith(EVERY_COPY):
+        if not rest.startswith(ALL_COPIES):
             return [self.read(rest)]
         port = rest.partition(".")[2]
         if self.copies is not None:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import count
 
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.wiring import WiredNode, Wiring
@@ -19,22 +17,25 @@ from modelkiln_service.spec.model import Block
 
 def schedule(context: AnalysisContext, block: Block, wiring: Wiring, path: str) -> None:
     """Sets `wiring.order`: the written order, as far as the edges allow."""
-    position = dict(zip(wiring.nodes, count()))
     sizes = list(_size_edges(block, wiring, context.limits))
     wiring.order = list(wiring.nodes.values())
-    in_order = (position.get(need, -1) < at for at, wired in enumerate(wiring.order) for need in wired.needs)
-    if not (all(in_order) and all(position[binder] < position[user] for binder, user in sizes)):
-        wiring.order = _sorted(context, wiring, sizes, position, path)
+    waits_for = {name: wired.needs for name, wired in wiring.nodes.items()}
+    for binder, user in sizes:
+        waits_for[user] = [*waits_for[user], binder]
+    pending = set(wiring.nodes)
+    for name, needs in waits_for.items():
+        if not pending.isdisjoint(needs):
+            wiring.order = _sorted(context, wiring, sizes, path)
+            break
+        pending.remove(name)
     if not wiring.broken:
-        _warn_of_dead_nodes(context, wiring, sizes, path)
+        _warn_of_dead_nodes(context, wiring, waits_for, path)
 
 
-def _sorted(
-    context: AnalysisContext, wiring: Wiring, sizes: list[tuple[str, str]], position: Mapping[str, int], path: str
-) -> list[WiredNode]:
+def _sorted(context: AnalysisContext, wiring: Wiring, sizes: list[tuple[str, str]], path: str) -> list[WiredNode]:
     import networkx
 
-    nodes = wiring.nodes
+    nodes, position = wiring.nodes, {name: index for index, name in enumerate(wiring.nodes)}
     graph: networkx.DiGraph[str] = networkx.DiGraph()
     graph.add_nodes_from(nodes)
     graph.add_edges_from((need, name) for name, wired in nodes.items() for need in wired.needs if need in nodes)
@@ -79,18 +80,17 @@ def _report_cycle(context: AnalysisContext, cycle: list[str], first: WiredNode, 
     context.report_at(first.node.origin, join(path, first.id), Code.CYCLE, f"is on a cycle: {' -> '.join(shown)}", hint)
 
 
-def _warn_of_dead_nodes(context: AnalysisContext, wiring: Wiring, sizes: list[tuple[str, str]], path: str) -> None:
+def _warn_of_dead_nodes(
+    context: AnalysisContext, wiring: Wiring, waits_for: Mapping[str, list[str]], path: str
+) -> None:
     live = {link.name for _, link in wiring.outputs}
     read_by_dead: set[str] = set()
-    binders = defaultdict(list)
-    for binder, user in sizes:
-        binders[user].append(binder)
     targets = (target for wired in wiring.order if wired.node.tie for target in wired.node.tie.values())
     paths = [each.split(".") for target in targets for each in _paths_in(target, context.limits)]
     tied_to = {".".join(parts[:end]) for parts in paths for end in range(1, min(len(parts), 32) + 1)}
     for wired in reversed(wiring.order):
         if wired.id in live:
-            live.update(wired.needs + binders[wired.id] if binders else wired.needs)
+            live.update(waits_for[wired.id])
             continue
         read_by_dead.update(wired.needs)
         if wired.id not in read_by_dead and wired.id not in tied_to:

@@ -6,13 +6,15 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from operator import attrgetter
 
+from modelkiln.syntax import ALL_COPIES, DEFAULT_INPUT
 from modelkiln_service.analysis.checks import text_values
 from modelkiln_service.analysis.checks.formula_hints import local_name_hint, qualified_call_hint, unspellable_in
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
 from modelkiln_service.analysis.graph.scheduling import schedule
-from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, EVERY_COPY, Link, WiredNode, Wiring
+from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, Link, UnaryLayer, WiredNode, Wiring
 from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Namespace, find_quietly
 from modelkiln_service.catalog.builtin import Builtin
@@ -20,15 +22,32 @@ from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Origin, Problem, suggest
 from modelkiln_service.formulas import parse_formula
 from modelkiln_service.plan.model import join
-from modelkiln_service.spec.model import Block, Output, Wire
+from modelkiln_service.spec.model import Block, Node, Output, Wire
 from modelkiln_service.spec.respelling import respelled
 
+_settings = attrgetter("repeat", "when", "init", "expect", "outputs", "share")
+_NO_SETTINGS = _settings(Node())
 _JOINED_NAMES = re.compile(r"\b\w++(?:[-/]\w++)+")
 
 
 def wire(context: AnalysisContext, namespace: Namespace, path: str) -> Wiring:
     text_values.check_declarations(context, namespace.block)
     return _Wirer(context, namespace.block, path).wire(namespace)
+
+
+def _classify_types(context: AnalysisContext, namespace: Namespace) -> tuple[set[str], dict[str, UnaryLayer]]:
+    """Of the types as written: those that take no input, and those that are the exact name of a unary layer."""
+    sources, unary = set(), {}
+    for name in filter(None, {node.type for node in namespace.block.nodes}):
+        found = find_quietly(context, namespace, name)
+        if found and not isinstance(kind := found.target, Namespace):
+            ports = kind.input_ports
+            is_unary = len(ports) == 1 and not ports[0].variadic and kind.ports is Builtin.ports
+            if is_unary and found.name == name and not found.role and issubclass(kind, Builtin):
+                unary[name] = UnaryLayer(kind, ports[0].name)
+            elif not ports:
+                sources.add(name)
+    return sources, unary
 
 
 class _Wirer:
@@ -41,46 +60,29 @@ class _Wirer:
 
     def wire(self, namespace: Namespace) -> Wiring:
         self._name_nodes()
-        previous = self.wiring.inputs[0].name
-        sources, builtins = self._classify_types(namespace)
+        previous, origins = self.wiring.inputs[0].name, self.origins
+        sources, unary = _classify_types(self.context, namespace)
         stored = {name for name, wired in self.nodes.items() if wired.node.type in sources} if sources else set()
-        for wired in self.nodes.values():
+        for name, wired in self.nodes.items():
             node = wired.node
-            is_source = wired.id in stored
             wires = node.inputs
             if wires is None:
-                wires = (Wire(previous),) if node.expr is None and not is_source else ()
+                wires = (Wire(previous),) if node.expr is None and name not in stored else ()
             for ref, port in wires:
-                link = Link(ref, "", port) if ref in self.origins else self._link(ref, port, wired)
+                link = Link(ref, "", port) if ref in origins else self._link(ref, port, wired)
                 wired.links.append(link)
                 wired.needs.append(link.name)
             if node.expr is not None:
                 self._wire_formula(wired, node.expr, previous, stored)
             elif node.type is None:  # The reader has reported why it has neither.
                 wired.broken = self.wiring.broken = True
-            elif (
-                node.repeat is None
-                and node.when is True
-                and not (node.init or node.expect or node.outputs or node.share)
-            ):
-                wired.builtin = builtins.get(node.type)
-            if not is_source:
-                previous = wired.id
+            elif len(wires) == 1 and port is None and not link.rest and _settings(node) == _NO_SETTINGS:
+                wired.unary = unary.get(node.type)
+            if name not in stored:
+                previous = name
         self._wire_outputs()
         schedule(self.context, self.block, self.wiring, self.path)
         return self.wiring
-
-    def _classify_types(self, namespace: Namespace) -> tuple[set[str], dict[str, type[Builtin]]]:
-        """Of the types as written: those that take no input, and those that are a catalog layer's exact name."""
-        sources, builtins = set(), {}
-        for name in filter(None, {node.type for node in self.block.nodes}):
-            found = find_quietly(self.context, namespace, name)
-            if found and not isinstance(found.target, Namespace):
-                if not found.target.input_ports:
-                    sources.add(name)
-                if found.name == name and not found.role and issubclass(found.target, Builtin):
-                    builtins[name] = found.target
-        return sources, builtins
 
     def _fail(self, origin: Origin, code: Code, message: str, hint: str) -> None:
         self.wiring.broken = True
@@ -126,7 +128,7 @@ class _Wirer:
     def _split(self, ref: str, port: str | None = None) -> Link | None:
         if ref in self.origins:
             return Link(ref, "", port)
-        name, every, rest = ref.rpartition(EVERY_COPY)
+        name, every, rest = ref.rpartition(ALL_COPIES)
         if every and name in self.nodes and rest[:1] in ("", "."):
             self.nodes[name].wanted |= {rest[1:]} - {""}
             return Link(name, every + rest, port)
@@ -150,7 +152,7 @@ class _Wirer:
             return f"write {picked[1]}.{picked[2]}"
         if spelling := respelled(ref):
             return "leave it out" if spelling == "null" else f"write {spelling}"
-        if re.search(r"[(\[]| [-+*/@] ", ref.replace(EVERY_COPY, "")):
+        if re.search(r"[(\[]| [-+*/@] ", ref.replace(ALL_COPIES, "")):
             return "a ref only names a value: compute this in a node of its own, with `expr`"
         return suggest(ref, self.origins) if self.context.can_search(len(self.origins)) else ""
 
@@ -165,7 +167,7 @@ class _Wirer:
             self.context.report_node(problem, wired.node, join(self.path, wired.id), "formula", {}, {})
             wired.broken = self.wiring.broken = True
             return
-        local = {link.port or "x" for link in wired.links}
+        local = {link.port or DEFAULT_INPUT for link in wired.links}
         read = [name for name in wired.formula.names if name in self.origins and name not in local]
         wired.needs += read
         self._warn_of_split_ids(wired, text, read)

@@ -13,7 +13,6 @@ from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.formulas import ParsedFormula
 from modelkiln_service.spec.model import Input, Node, Output
 
-EVERY_COPY = "[:]"
 DEFAULT_OUTPUT = "output"
 
 
@@ -26,8 +25,17 @@ class Link(NamedTuple):
     """The port that it feeds."""
 
 
+class UnaryLayer(NamedTuple):
+    """A catalog layer that has one input whatever its params."""
+
+    kind: type[Builtin]
+    port: str
+
+
 @dataclass(slots=True)
 class WiredNode:
+    """A node with its refs resolved."""
+
     id: str
     attribute: str
     node: Node
@@ -39,8 +47,8 @@ class WiredNode:
     """What a formula with no wires passes through when it is skipped, and chains when it is repeated."""
     first_port: str = ""
     wanted: frozenset[str] = frozenset()
-    builtin: type[Builtin] | None = None
-    """The catalog layer that it names, if it has no `repeat`, `when`, `init`, `expect`, `outputs` or `share`."""
+    unary: UnaryLayer | None = None
+    """Set if it names such a layer, has one wire with no ports, and has no keys but its params."""
     broken: bool = False
 
 

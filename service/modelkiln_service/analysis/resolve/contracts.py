@@ -6,6 +6,7 @@ import keyword
 import unicodedata
 from collections.abc import Sequence
 
+from modelkiln.syntax import DEFAULT_INPUT
 from modelkiln_service.analysis.context import AlreadyReported
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.code import asciify
@@ -21,7 +22,7 @@ ANY_SIZE = "_"
 ANY_AXES = "..."
 
 _CLASSES = {"floating": Category.FLOATING, "integer": Category.INTEGER}
-_DEFAULT_INPUTS = (Input(name="x"),)
+_DEFAULT_INPUTS = (Input(name=DEFAULT_INPUT),)
 
 Dim = Size | str
 

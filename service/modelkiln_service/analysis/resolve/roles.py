@@ -70,7 +70,7 @@ def contract_params(
             raise AlreadyReported
         given = merged.get(role.input_width)
         if x.type and x.type.shape and (given is None or type(given) is int):
-            checker = InferContext(constraints=context.constraints, dtype=context.dtype, producers={"x": x.producer})
+            checker = InferContext(context.constraints, context.dtype, producers={"x": x.producer})
             merged[role.input_width] = checker.size_param(role.input_width, given, x.type.shape[-1], "features", "x")
     return merged
 

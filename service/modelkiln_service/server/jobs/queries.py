@@ -9,10 +9,11 @@ import json
 
 from grpc import StatusCode
 
+from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.analysis.graph.resolved_wiring import BlockWiring, resolved_wiring
-from modelkiln_service.analysis.graph.wiring import EVERY_COPY, Link
+from modelkiln_service.analysis.graph.wiring import Link
 from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import ROLES, ComponentRecord
@@ -64,7 +65,7 @@ def _wiring(wiring: BlockWiring) -> pb.BlockWiring:
 
 
 def _link(link: Link) -> pb.Link:
-    selector = link.rest if not link.rest or link.rest.startswith(EVERY_COPY) else f".{link.rest}"
+    selector = link.rest if not link.rest or link.rest.startswith(ALL_COPIES) else f".{link.rest}"
     return pb.Link(port=link.port or "", source=link.name, selector=selector)
 
 
