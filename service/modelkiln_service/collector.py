@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of the way."""
+"""Pauses Python's cyclic garbage collector."""
 
 import gc
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""What is wrong with a spec, where, and how to fix it.
+"""Diagnostics: error and warning codes, source locations, and the exceptions that carry them.
 
-A rule that finds a mistake raises a `Problem`, which knows nothing of files. Whoever knows the place turns it into a
-`Diagnostic`. Lines are looked up only then, so reading a correct file never pays for them.
+A check that finds a mistake raises a `Problem`, which has no location. The caller that knows the location turns it into
+a `Diagnostic`. Line numbers are looked up only then, so reading a correct file never pays for them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What one request may ask for. Each limit is checked by arithmetic, before anything is expanded or allocated."""
+"""Resource limits of one request. Each is checked by arithmetic, before anything is expanded or allocated."""
 
 from dataclasses import dataclass
 

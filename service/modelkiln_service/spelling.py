@@ -1,7 +1,7 @@
 """Spelling suggestions for unknown names.
 
-A suggestion that would compute something else is worse than none. So only a slip of the keys, a known synonym or a
-shortened name gets one, and a name that has a meaning of its own is never taken for a slip of another that has.
+A suggestion that would compute something else is worse than none. So only a typo, a known synonym or a shortened name
+gets one, and a real name is never taken for a typo of another real name.
 """
 
 import re
@@ -20,7 +20,7 @@ _OTHER_REAL_NAMES = """
     celoss bceloss maeloss msleloss mapeloss rmsnorm reflect replicate circular linear bilinear trilinear
     bicubic nearest fan_in fan_out fan_avg top_p top_k
 """
-"""The field's own, which torch does not export."""
+"""Established names that torch does not export."""
 
 _SYNONYMS = """
     linear dense fully_connected fc | cat concat concatenate | multiply mul | subtract sub | divide div
@@ -68,7 +68,7 @@ def likely_names(name: str, known: Iterable[str]) -> list[str]:
     others = [each for each in known if not (is_real and each.lower() in _real_names())]
     # Among many names, a first word says too little: `cosine` is not short for cosine_similarity.
     longer = [each for each in others if each.lower().startswith(f"{name.lower()}_")] if len(known) <= _FEW else []
-    return slips(name, others) or longer
+    return typos(name, others) or longer
 
 
 def same_names(name: str, known: Collection[str]) -> list[str]:
@@ -82,7 +82,7 @@ def same_names(name: str, known: Collection[str]) -> list[str]:
     return []
 
 
-def slips(name: str, known: Iterable[str]) -> list[str]:
+def typos(name: str, known: Iterable[str]) -> list[str]:
     """The nearest names within one edit, or two of a long name.
 
     People seldom mistype a first letter, and another number names another thing: `resnet18`, `log2`, `fc3`.

@@ -1,4 +1,4 @@
-"""Spec -> Plan: expand blocks, order each graph, infer and check every node."""
+"""Analysis, from Spec to Plan: expands blocks, orders each graph, and infers and checks every node."""
 
 from modelkiln_service.analysis.context import TooCostly
 from modelkiln_service.analysis.model import Analysis, Options, analyse

@@ -1,7 +1,5 @@
 """Resolves a node's type and params, binds its ports, and analyses it as a layer or a block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -59,8 +57,9 @@ class ComponentAnalyser:
         """Reports each problem, with the best hint that the block around the node allows."""
         node = use.wired.node
         if isinstance(error, Problem):
+            values = {rule.target: rule.value for rule in use.overrides}
             for problem in error:
-                problem.hint = hint_for(problem, node, use.overrides, self.context, self.namespace, use.scope)
+                problem.hint = hint_for(problem, node, values, self.context, self.namespace, use.scope)
             overrides = {rule.target: rule.origin for rule in use.overrides}
             kind = (node.type or "formula") if use.kind is None else use.kind
             self.context.report_node(error, node, use.path, kind, use.inputs, overrides)

@@ -23,11 +23,11 @@ _COSTLY_SECONDS = 0.4
 
 
 class TooCostly(Exception):
-    """The analysis passed the number of steps that its caller allowed."""
+    """The analysis exceeded the step or time budget that its caller set."""
 
 
 class AlreadyReported(Exception):
-    """Something depends on a value that failed. The cause has its diagnostic, and this gets none."""
+    """Suppresses a cascading error: the value that this depends on failed, and has its own diagnostic."""
 
 
 @dataclass(slots=True)
@@ -126,13 +126,7 @@ class AnalysisContext:
         self.report(origin, problem.code, problem.message, about=about, hint=problem.hint, **details)
 
     def report_node(
-        self,
-        problem: Problem,
-        node: Node,
-        path: str,
-        kind: str,
-        inputs: Mapping[str, TypedRef],
-        overrides: Mapping[str, Origin],
+        self, problem: Problem, node: Node, path: str, kind: str, inputs: Inputs, overrides: Mapping[str, Origin]
     ) -> None:
         for each in problem:
             if each.param in overrides:
@@ -156,11 +150,15 @@ class AnalysisContext:
             )
 
     def can_search(self, names: int) -> bool:
-        """Whether a hint may look at so many names, which is too slow in a huge file with a mistake on every line."""
+        """Whether a hint may search so many names, which is too slow in a huge file with a mistake on every line."""
         return self.report_count * names <= _SEARCH_BUDGET
 
     def simplified(self, tensor: TensorType) -> TensorType:
-        return tensor._replace(shape=tuple(map(self.constraints.simplify, tensor.shape)))
+        return tensor.map_sizes(self.constraints.simplify)
+
+    def substituted(self, tensor: TensorType) -> TensorType:
+        """As a shape rule should see it: simplified, once any symbol has a definition."""
+        return self.simplified(tensor) if self.constraints.definitions else tensor
 
     def check_cost(self) -> None:
         if self.max_steps is not None and (self.steps > self.max_steps or thread_time() - self.began > _COSTLY_SECONDS):

@@ -1,14 +1,12 @@
-"""One use of a formula: its names bound to the values of the graph around it."""
-
-from __future__ import annotations
+"""Analyses one use of a formula into an Expression, by binding its names to the values of the graph around it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from modelkiln.syntax import ALL_COPIES
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, TypedRef
-from modelkiln_service.analysis.graph.ports import NodeOutputs
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, TypedRef
+from modelkiln_service.analysis.graph.ports import Values
 from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT
 from modelkiln_service.analysis.layers import check_size
 from modelkiln_service.analysis.resolve.scope import Scope
@@ -30,15 +28,15 @@ _ATTRIBUTES = {
 
 @dataclass
 class FormulaScope:
-    """Answers a formula's questions, and remembers which values it asked for."""
+    """Resolves a formula's names, and records which values it reads."""
 
     context: AnalysisContext
     scope: Scope
-    values: Mapping[str, NodeOutputs]
-    local: Mapping[str, TypedRef]
-    """The node's own wires, which hide the block's names."""
+    values: Values
+    local: Inputs
+    """The node's own wires, which shadow the block's names."""
     inputs: Iterable[TypedRef]
-    chained: Mapping[str, TypedRef]
+    chained: Inputs
     """What the copy before feeds, by ref. It replaces that one value, and not the node's other ports or its list."""
     operands: dict[str, Operand] = field(default_factory=dict)
     read: dict[str, TypedRef] = field(default_factory=dict)
@@ -103,9 +101,7 @@ class FormulaScope:
         if len(types) < len(wires):
             raise Problem(Code.WRONG_INPUTS, f"reads {name}{rest}, which may hold None")
         self.operands[name + rest] = Copies(tuple(wired.ref for wired in wires))
-        return Variable(
-            name + rest, tuple(map(self.context.simplified, types)) if self.context.constraints.definitions else types
-        )
+        return Variable(name + rest, tuple(map(self.context.substituted, types)))
 
     def pieces(self, name: str) -> Iterable[str]:
         results = None if name in self.local else self.values.get(name)
@@ -129,11 +125,8 @@ class FormulaScope:
 
     def carrier(self, size: Symbolic) -> Variable | None:
         for wired in self.inputs:
-            if (
-                wired.type
-                and not wired.type.optional
-                and size in map(self.context.constraints.resolve, wired.type.shape)
-            ):
+            shape = wired.type.shape if wired.type and not wired.type.optional else ()
+            if size in map(self.context.constraints.resolve, shape):
                 return self._variable(f"({wired.producer})", wired)
         return None
 
@@ -158,6 +151,4 @@ class FormulaScope:
         if wired.type is None:
             return None
         self.operands[key], self.read[key] = wired.ref, wired
-        return Variable(
-            key, self.context.simplified(wired.type) if self.context.constraints.definitions else wired.type
-        )
+        return Variable(key, self.context.substituted(wired.type))

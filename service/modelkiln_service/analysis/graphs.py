@@ -55,7 +55,7 @@ class BlockAnalyser:
                 hint = f"the block {namespace.block.name} hides the layer of that name, even within itself: rename it"
             raise context.past_limit(namespace.block.origin, path, message, "max_nesting", hint)
         if graph is None:
-            is_as_written = all(path_rule.rule.kind == "init" for path_rule in path_rules)
+            is_as_written = all(match.rule.kind == "init" for match in path_rules)
             if is_as_written and definitions.min_nodes(context, namespace) > context.limits.max_nodes:
                 raise context.too_many_nodes(namespace.block.origin, path)
             scope = _scope_for(context, namespace, params)
@@ -139,7 +139,7 @@ class BlockAnalyser:
     def _blame_params(
         self, namespace: Namespace, params: Params, inputs: Inputs, path_rules: PathRules, path: str, first_new: int
     ) -> None:
-        """Marks the errors that every input within the contracts would give: the block is at fault, not its input."""
+        """Recodes the shape errors that the most general input gives too: the block's params are at fault."""
         context = self.context
         declared = [each for each in inputs_of(namespace.block) if each.name in inputs]
         if any(each.shape is None for each in declared):

@@ -1,7 +1,5 @@
 """Analyses one use of a component into a Layer: infers its outputs, and counts and initialises its weights."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -24,6 +22,7 @@ from modelkiln_service.shapes.dtypes import RANGES
 _WEIGHTS_PER_NODE = 16
 _NO_COST = Totals()
 _is_int: Callable[[object], TypeGuard[int]] = int.__instancecheck__  # type: ignore[assignment]
+"""Filters a shape with no Python call for each size."""
 
 
 def configure(context: AnalysisContext, kind: type[Component], params: Params, params_repr: str) -> Component:

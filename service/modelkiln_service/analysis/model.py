@@ -1,7 +1,5 @@
 """The entry point: analyses a model's params, overrides, inputs and graph, then runs the whole-model checks."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -23,7 +21,7 @@ from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Pro
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.model import Graph, Layer, Plan, Ref, Totals, join
 from modelkiln_service.registry import ROLES, Registry
-from modelkiln_service.shapes import Constraints, DType, TensorType, symbol
+from modelkiln_service.shapes import Constraints, DType, symbol
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.sizes import symbols_in
 from modelkiln_service.spec.model import ModelSpec
@@ -40,7 +38,7 @@ class Options:
 class Analysis:
     diagnostics: tuple[Diagnostic, ...]
     plan: Plan
-    """If the spec is invalid, as much as could be worked out: it can be drawn, and not built."""
+    """If the spec is invalid, as much as could be analysed: it can be drawn, and not built."""
 
     @property
     def valid(self) -> bool:
@@ -50,7 +48,7 @@ class Analysis:
 def analyse(
     spec: ModelSpec, registry: Registry, limits: Limits, options: Options | None = None, *, max_steps: int | None = None
 ) -> Analysis:
-    """Raises `TooCostly` after `max_steps` nodes, and `NeedsTorch` for a plugin that only a worker can ask."""
+    """Raises `TooCostly` after `max_steps` nodes, and `NeedsTorch` for a plugin that only a worker can probe."""
     options = options or Options()
     context = AnalysisContext(registry, limits, options.dtype, max_steps)
     root, sharing = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Sharing()
@@ -68,17 +66,13 @@ def analyse(
     if not any(diagnostic.is_error for diagnostic in context.diagnostics):
         _report_unmatched_rules(context, spec)
     sizes = _with_sizes(context, spec, options.sizes)
-
-    def simplified(tensors: Mapping[str, TensorType]) -> dict[str, TensorType]:
-        return {name: t._replace(shape=tuple(map(sizes.simplify, t.shape))) for name, t in tensors.items()}
-
     plan = Plan(
         name=spec.name,
         root=root,
         dtype=options.dtype,
         constraints=context.constraints,
-        inputs=simplified(root.inputs),
-        outputs=simplified(root.outputs),
+        inputs={name: each.map_sizes(sizes.simplify) for name, each in root.inputs.items()},
+        outputs={name: each.map_sizes(sizes.simplify) for name, each in root.outputs.items()},
         parameter_count=root.totals.parameters - sharing.saved_parameters,
         weight_bytes=root.totals.weight_bytes - sharing.saved_bytes,
         shared=sharing.shared,

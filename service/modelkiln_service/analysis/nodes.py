@@ -1,7 +1,5 @@
 """Analyses the nodes of a graph into steps, with their `when`, `repeat` and `expect`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,7 +18,7 @@ from modelkiln_service.analysis.resolve.initialisers import start_inits
 from modelkiln_service.analysis.resolve.params import read_choice, type_name
 from modelkiln_service.analysis.resolve.path_rules import PathRules, descend, matched
 from modelkiln_service.analysis.resolve.scope import Scope
-from modelkiln_service.catalog.linear import Identity
+from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import names_within
 from modelkiln_service.plan.model import (
@@ -72,7 +70,12 @@ class NodeAnalyser:
         if warnings or node.id is None:
             self.components.warn(NodeInstance(wired, path, self.scope, inputs={port: source}), layer, warnings)
         step = Step(name, wired.attribute, layer, {port: source.ref}, node)
-        self.values[name] = NodeOutputs.of(step, name, path)
+        if len(layer.outputs) == 1:
+            (output,) = layer.outputs
+            result = TypedRef(Ref(name, output), layer.outputs[output], path)
+            self.values[name] = NodeOutputs(name, {output: result}, result)
+        else:
+            self.values[name] = NodeOutputs.of(step, name, path)
         return step
 
     def _resolve_and_add(self, use: NodeInstance) -> Step | None:
@@ -155,7 +158,7 @@ class NodeAnalyser:
         """An Identity that stands for a skipped copy, so that the copies after it keep their numbers."""
         wired, passed = use.wired, self._passed_through(use)
         use.wires, use.previous = [(None, passed.read(""))], None
-        layer = self.components.layer(use, Identity, {})
+        layer = self.components.layer(use, LAYERS["Identity"], {})
         node = wired.node._replace(share=None, tie=None, outputs=())
         step = Step(str(index), str(index), layer, {port: each.ref for port, each in use.inputs.items()}, node)
         results = NodeOutputs.of(step, wired.id, use.path, index)

@@ -1,4 +1,4 @@
-"""What the built-in layers add to a component: checks across params, one spelling for each, and lazy aliases."""
+"""The base class of built-in layers: checks across params, canonical forms, and lazy aliases."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -47,11 +47,11 @@ class Builtin(Component):
         raise Problems(problems)
 
     def conflicts(self) -> Iterable[Problem]:
-        """The params that are at odds with each other, whatever the input."""
+        """The params that contradict each other, whatever the input."""
         return ()
 
     def canonical(self) -> Component:
-        """The same layer, in the one spelling that all its spellings share."""
+        """The same layer in canonical form, so that equivalent params give equal components."""
         return self
 
     def but(self, **params: object) -> Self:

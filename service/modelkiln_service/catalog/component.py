@@ -1,8 +1,8 @@
-"""How a layer is declared. One class says everything about it, and no other stage branches on its name.
+"""Component, the base class of layers. One class says all about a layer, and no other stage branches on its name.
 
 The class's fields are the layer's params. It then says what it reads (`ports`), what it gives (`infer`), what it holds
 (`weights`), and how it is written in Python (`constructor` and `call`). Nothing here may import torch, and `infer` must
-depend only on the params and the site: its answer is reused for equal nodes.
+depend only on the params and its `InferContext`: the result is memoised.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class NeedsTorch(Exception):
 
 @dataclass
 class InferContext(Checker):
-    """Where a component is used: what feeds it, and which of its results are read."""
+    """The argument of `infer`: a component's input types, and which of its outputs are read."""
 
     wanted: frozenset[str] = frozenset()
     """The output ports that something reads by name, such as `indices`, or that the node's `outputs` names."""
@@ -95,12 +95,12 @@ class InferContext(Checker):
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """What the code that runs a component is written from."""
+    """The argument of `Component.call`: the expressions for the module and its inputs."""
 
     module: Expr
     """`self.<id>`, if `constructor` gave a module."""
     inputs: Mapping[str, Expr]
-    """Keyed like `Site.inputs`, in port order."""
+    """Keyed like `InferContext.inputs`, in port order."""
     types: Mapping[str, TensorType]
     wanted: frozenset[str]
 
@@ -210,7 +210,7 @@ def param_problems(error: ValidationError, known: Iterable[str]) -> list[Problem
             actual = f"{detail['input']!r:.80}"
             expected = reason.removeprefix("should be ") if reason.startswith("should be ") else ""
             message, hint = f"has {param} {actual}, which {reason}", expected and f"make {param} {expected}"
-            hint = _respelling(detail["input"], expected) or hint
+            hint = _respelling(detail["input"], detail["type"]) or hint
             problem = Problem(Code.INVALID_PARAM, message, hint, param, expected=expected, actual=actual)
         else:
             problem = Problem(Code.INVALID_PARAM, reason)
@@ -220,13 +220,13 @@ def param_problems(error: ValidationError, known: Iterable[str]) -> list[Problem
     return [each for param, each in problems.items() if each.code is not Code.MISSING_PARAM or param not in meant]
 
 
-def _respelling(value: object, expected: str) -> str:
+def _respelling(value: object, error_type: str) -> str:
     """A hint for text that was meant as a value of another type."""
     if not isinstance(value, str):
         return ""
     if value.lower() in ("none", "null"):
         return "write null, without quotes, or leave it out"
-    if "boolean" in expected:
+    if error_type in ("bool_type", "bool_parsing"):
         return "write true or false, without quotes"
-    wants_number = "integer" in expected or "number" in expected
+    wants_number = error_type in ("int_type", "int_parsing", "float_type", "float_parsing")
     return "remove the quotes" if wants_number and re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value) else ""

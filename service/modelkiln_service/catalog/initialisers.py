@@ -1,4 +1,4 @@
-"""How a tensor gets its first values. Every named scheme comes down to one of these few distributions."""
+"""Weights, and the distributions of their initial values. Every named scheme reduces to one of these."""
 
 from __future__ import annotations
 

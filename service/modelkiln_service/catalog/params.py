@@ -1,4 +1,4 @@
-"""The types of layers' params. Each takes the spellings that people write, and keeps one of them.
+"""Pydantic types for layers' params. Each accepts the usual spellings, and normalises them to one.
 
 A whole float is an integer, since some JSON writers have no other way to say one. A bool or a string is never a number.
 """
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic_core import PydanticCustomError
 
 MAX_SIZE = 2**62
 MAX_WINDOW = 2**31 - 1
@@ -48,7 +49,7 @@ def integer(low: int, high: int = MAX_SIZE) -> Callable[[Any], int]:
     def read(value: Any) -> int:
         number = _whole(value)
         if type(number) is not int:
-            raise ValueError("should be an integer, or a list of them")
+            raise PydanticCustomError("int_type", "should be an integer, or a list of them")
         if not low <= number <= high:
             raise ValueError(f"should be at least {low}" if number < low else f"should be at most {high}")
         return number
@@ -59,7 +60,7 @@ def integer(low: int, high: int = MAX_SIZE) -> Callable[[Any], int]:
 def number(above: float = -1e308, below: float = 1e308) -> Callable[[Any], float]:
     def read(value: Any) -> float:
         if type(value) not in (int, float) or not abs(value) < 1e308:
-            raise ValueError("should be a finite number, or a list of them")
+            raise PydanticCustomError("float_type", "should be a finite number, or a list of them")
         if not above < value < below:
             raise ValueError(f"should be above {above:g}" if value <= above else f"should be below {below:g}")
         return float(value)
@@ -99,7 +100,8 @@ def per_axis(
     def validate(value: Any, info: ValidationInfo) -> object:
         if words and isinstance(value, str):
             if value not in words:
-                raise ValueError(f"should be {', '.join(words)}, an integer or a list of them")
+                listing = {"words": ", ".join(words)}
+                raise PydanticCustomError("int_type", "should be {words}, an integer or a list of them", listing)
             return value
         if not isinstance(value, list | tuple):
             return read(value)

@@ -1,1 +1,1 @@
-"""The Plan, its digest and its outline: what analysis hands on to the later stages."""
+"""The Plan, which analysis produces, and its views: the digest, the outline and the flat graph."""

@@ -1,7 +1,5 @@
 """The Plan's digest: a hash of what a model computes, whatever its notation and grouping."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re
@@ -23,9 +21,9 @@ def plan_digest(plan: Plan) -> str:
     that no output reads count only by their tensors, since whether they run depends on the grouping.
     """
     nodes, results = flat_graph(plan)
-    uses = _read_by(set(results.values()), nodes)
+    uses = _live_nodes(set(results.values()), nodes)
     digests = {name: _digest(name) for name in plan.root.inputs}
-    for use, turn in zip(uses, _turns(uses, plan), strict=True):
+    for use, turn in zip(uses, _effect_order(uses, plan), strict=True):
         sources = {port: digests[ref] for port, ref in use.inputs.items()}
         if isinstance(use.operation, Expression):
             terms: list[object] = [use.node.expr, list(sources.values()), *_squeezed(use.operation, plan)]
@@ -46,7 +44,7 @@ def plan_digest(plan: Plan) -> str:
     )
 
 
-def _read_by(refs: set[str], uses: Sequence[FlatNode]) -> list[FlatNode]:
+def _live_nodes(refs: set[str], uses: Sequence[FlatNode]) -> list[FlatNode]:
     live = []
     for use in reversed(uses):
         if not refs.isdisjoint(use.results.values()):
@@ -55,8 +53,8 @@ def _read_by(refs: set[str], uses: Sequence[FlatNode]) -> list[FlatNode]:
     return live[::-1]
 
 
-def _turns(uses: Sequence[FlatNode], plan: Plan) -> list[int | None]:
-    """For a node with an effect, its place among those. It is None where the wiring already says what that is."""
+def _effect_order(uses: Sequence[FlatNode], plan: Plan) -> list[int | None]:
+    """For a node with a side effect, its position among those. It is None where the edges already fix that."""
     turns: list[int | None] = []
     count, effects_before = 0, dict.fromkeys(plan.root.inputs, 0)
     for use, has_effect in zip(uses, _effects(uses, plan), strict=True):
@@ -78,7 +76,7 @@ def _effects(uses: Sequence[FlatNode], plan: Plan) -> list[bool]:
     updated = {stored(key, name) for key, layer in layers for name in updated_weights(layer)}
     contested = updated.intersection(plan.aliases.values())
     holders = {key: layer for key, layer in layers if any(stored(key, w.name) in contested for w in layer.weights)}
-    # A Parameter node hands on the tensor itself, so any later node may see it change.
+    # A Parameter node outputs the tensor itself, so any later node may see it change.
     is_exposed = any(not layer.inputs for layer in holders.values())
     return [is_exposed or use.key in holders or draws(use.operation) for use in uses]
 

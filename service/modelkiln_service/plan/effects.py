@@ -1,6 +1,4 @@
-"""Effects: what makes running a node twice, or in another order, differ from running it once."""
-
-from __future__ import annotations
+"""Side effects of nodes: random draws and updated weights, which make their number and order matter."""
 
 import ast
 

@@ -1,7 +1,5 @@
 """Flattens a Plan into one graph of layers and formulas, with no blocks, params or repeats."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,7 +10,7 @@ from modelkiln_service.plan.model import (
     Copies,
     Expression,
     Layer,
-    Operand,
+    Operands,
     Placed,
     Plan,
     Ref,
@@ -141,9 +139,7 @@ class _Flattener:
         return None if self.owners.isdisjoint(prefixes) else key
 
 
-def _formula_text(
-    expression: Expression, inputs: Mapping[str, Operand], refs: Mapping[Ref, str]
-) -> tuple[str, dict[str, str]]:
+def _formula_text(expression: Expression, inputs: Operands, refs: Mapping[Ref, str]) -> tuple[str, dict[str, str]]:
     """The formula over tensors alone, and its names for them by ref."""
     names: dict[str, str] = {}
 

@@ -1,4 +1,4 @@
-"""The Plan: a spec with everything worked out, and all that later stages need.
+"""The Plan: a fully resolved model, with all that later stages need. Nothing changes it after analysis.
 
 It is a tree of graphs, in which equal uses of a block are one object: thirty equal layers are analysed, and written
 out, once. `Plan.walk` and `Plan.tensors` give the expanded view.
@@ -63,7 +63,7 @@ class Totals(NamedTuple):
     weight_bytes: int = 0
     macs: Cost = 0
     has_gaps: bool = False
-    """Whether anything within may break backward."""
+    """Whether anything within may break the backward pass."""
     has_frozen: bool = False
     """Whether any parameter within is frozen."""
     has_sharing: bool = False
@@ -115,7 +115,7 @@ class Graph:
     inputs: Mapping[str, TensorType]
     """Without the optional inputs that are not wired."""
     steps: tuple[Step, ...]
-    """In running order. A node that hands its input on has no step."""
+    """In running order. A node that passes its input through has no step."""
     results: Mapping[str, Ref]
     outputs: Outputs
     totals: Totals

@@ -1,10 +1,9 @@
-"""Every node of the expanded model, with its shapes and costs: what reports list and pictures draw."""
-
-from __future__ import annotations
+"""The Plan's outline: a row for each node of the expanded model, with its shapes and costs, for reports."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from modelkiln_service.plan.model import (
@@ -13,7 +12,7 @@ from modelkiln_service.plan.model import (
     Expression,
     Graph,
     Layer,
-    Operand,
+    Operands,
     Plan,
     Ref,
     Repeat,
@@ -22,7 +21,7 @@ from modelkiln_service.plan.model import (
     describe_contract,
     join,
 )
-from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.costs import Cost, rewrite
 
 _KINDS = {Layer: "layer", Expression: "formula", Graph: "block", Repeat: "repeat", type(None): "unknown"}
@@ -69,25 +68,13 @@ def model_results(plan: Plan) -> list[Edge]:
 class _Outliner:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.sizes: dict[Size, Size] = {}
-        self.costs: dict[Cost, Cost] = {}
-        self.ids: dict[Graph, frozenset[str]] = {}
+        self._simplify = simplify = cache(plan.sizes.simplify)
+        self._cost = cache(lambda cost: rewrite(cost, simplify, plan.sizes))
+        self._ids = cache(lambda graph: frozenset(step.id for step in graph.steps))
 
-    def _plain(self, size: Size) -> Size:
-        if size not in self.sizes:
-            self.sizes[size] = self.plan.sizes.simplify(size)
-        return self.sizes[size]
-
-    def _cost(self, cost: Cost) -> Cost:
-        if cost not in self.costs:
-            self.costs[cost] = rewrite(cost, self._plain, self.plan.sizes)
-        return self.costs[cost]
-
-    def edges(self, inputs: Mapping[str, Operand], graph: Graph, path: str) -> list[Edge]:
-        if graph not in self.ids:
-            self.ids[graph] = frozenset(step.id for step in graph.steps)
+    def edges(self, inputs: Operands, graph: Graph, path: str) -> list[Edge]:
         return [
-            Edge(port, join(path, ref.node), ref.port) if ref.node in self.ids[graph] else Edge(port, "", ref.node)
+            Edge(port, join(path, ref.node), ref.port) if ref.node in self._ids(graph) else Edge(port, "", ref.node)
             for port, ref in _refs(inputs)
         ]
 
@@ -132,7 +119,7 @@ class _Outliner:
             type=name,
             params=params,
             inputs=inputs,
-            outputs={port: t._replace(shape=tuple(map(self._plain, t.shape))) for port, t in outputs.items()},
+            outputs={port: tensor.map_sizes(self._simplify) for port, tensor in outputs.items()},
             results=results,
             parameter_count=parameters + sum(child.parameter_count for child in children),
             weight_bytes=weight_bytes + sum(child.weight_bytes for child in children),
@@ -152,7 +139,7 @@ def _are_alike(step: Step, other: Step) -> bool:
     return first is second
 
 
-def _refs(inputs: Mapping[str, Operand]) -> Iterator[tuple[str, Ref]]:
+def _refs(inputs: Operands) -> Iterator[tuple[str, Ref]]:
     """The tensors among the operands. Reading a size or a device is no flow of data."""
     for port, operand in inputs.items():
         if isinstance(operand, Copies):

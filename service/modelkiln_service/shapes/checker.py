@@ -1,4 +1,4 @@
-"""The checks that the shape rules of layers and of formula functions have in common."""
+"""Checker: what a shape rule works with, for layers and formula functions alike."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from modelkiln_service.shapes.tensors import Shape, TensorType, format_shape
 
 @dataclass
 class Checker:
-    """One node's view of the analysis. Its methods raise `Problem`."""
+    """One node's inputs, with the model's constraints. Its methods raise `Problem`."""
 
     rank_hint: ClassVar[str] = "add axes with Unsqueeze or Unflatten, or remove them with Flatten or Squeeze"
 

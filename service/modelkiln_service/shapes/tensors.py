@@ -1,8 +1,8 @@
-"""What is known of a tensor before anything runs."""
+"""TensorType: a tensor's static shape and dtype."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
 from modelkiln_service.shapes.dtypes import DType, promote
@@ -42,6 +42,9 @@ class TensorType(NamedTuple):
     def with_shape(self, shape: Iterable[Size]) -> TensorType:
         tensor = TensorType(tuple(shape), self.dtype)
         return tensor._replace(pinned=True) if self.pinned else tensor
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> TensorType:
+        return self._replace(shape=tuple(map(change, self.shape)))
 
     def with_dtype(self, dtype: DType) -> TensorType:
         return TensorType(self.shape, dtype)

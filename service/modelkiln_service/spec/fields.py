@@ -8,7 +8,7 @@ from modelkiln_service.diagnostics import Code, Origin, suggest
 from modelkiln_service.spec.findings import Findings
 from modelkiln_service.spec.model import UNREADABLE_SIZE, Value
 from modelkiln_service.spec.respelling import WORDS
-from modelkiln_service.spelling import same_names, slips
+from modelkiln_service.spelling import same_names, typos
 
 INT64_LIMIT = 2**63
 UNREADABLE_NAME = "?"
@@ -51,7 +51,7 @@ class Fields(Findings):
     ) -> Mapping:
         """Reports the other keys. An obvious typo is read as the key that was meant, to avoid further errors."""
         for key in [key for key in owner if key not in known]:
-            meant = same_names(key[:40], known) or slips(key[:40], known)
+            meant = same_names(key[:40], known) or typos(key[:40], known)
             if synonyms and key in synonyms and synonyms[key] not in owner:
                 meant = [synonyms[key]]
             advice = f"did you mean {meant[0]}?" if meant else hint or suggest(key, known)

@@ -12,7 +12,7 @@ from modelkiln_service.spelling import same_names
 
 
 def function_hint(called: str) -> str:
-    """Empty where a slip, or nothing, is all that can be suggested."""
+    """Empty where a spelling correction, or nothing, is all that can be suggested."""
     if (plain := called.removesuffix("_")) != called and ALIASES.get(plain, plain) in FUNCTIONS:
         return f"a formula changes no tensor in place: use {plain}, which gives a new one"
     if called.islower() and same_names(called, FUNCTIONS):

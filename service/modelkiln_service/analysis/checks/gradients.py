@@ -1,4 +1,4 @@
-"""Finds where backward would fail, by building the graph that autograd would: from the parameters to the outputs."""
+"""Warnings where backward would fail, found by tracing the autograd graph from the parameters to the outputs."""
 
 from __future__ import annotations
 

@@ -1,13 +1,10 @@
-"""Hints that need the block around a node, which the rule that found the mistake does not see."""
-
-from __future__ import annotations
+"""Hints that need the block around a node, which the check that raised the problem does not see."""
 
 import ast
 import re
-from collections.abc import Sequence
 
 from modelkiln_service.analysis.checks.formula_hints import function_hint, local_name_hint, unspellable_in
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Params
 from modelkiln_service.analysis.resolve.contracts import inputs_of, size_names
 from modelkiln_service.analysis.resolve.definitions import Namespace
 from modelkiln_service.analysis.resolve.scope import Scope
@@ -20,24 +17,18 @@ from modelkiln_service.spelling import likely_names
 
 
 def hint_for(
-    problem: Problem,
-    node: Node,
-    overrides: Sequence[PathRule],
-    context: AnalysisContext,
-    namespace: Namespace,
-    scope: Scope,
+    problem: Problem, node: Node, overrides: Params, context: AnalysisContext, namespace: Namespace, scope: Scope
 ) -> str:
     """A better hint than the problem's own, or that one."""
     is_in_formula = problem.code in (Code.UNKNOWN_NAME, Code.INVALID_FORMULA) and not problem.param
     if node.expr and is_in_formula and (name := _unspellable_name(context, namespace, node.expr, problem)):
         return local_name_hint(name)
     if problem.code is Code.UNKNOWN_NAME:
-        return _whereabouts(context, namespace, problem.actual) or problem.hint
+        return _undefined_name_hint(context, namespace, problem.actual) or problem.hint
     has_xor = " ^ " in problem.subexpression and set("&|~").isdisjoint(problem.subexpression)
     if problem.code is Code.DTYPE_MISMATCH and problem.actual in FLOATING and has_xor:
         return "^ is exclusive or: write ** for a power"
-    written = {"type": node.type, "repeat": node.repeat, "when": node.when, **node.params}
-    written |= {rule.target: rule.value for rule in overrides}
+    written = {"type": node.type, "repeat": node.repeat, "when": node.when, **node.params, **overrides}
     if problem.code is Code.UNKNOWN_TYPE:
         kind = written["type"]
         is_name = isinstance(kind, str) and (kind in scope.names() or "$" in kind[1:])
@@ -88,7 +79,7 @@ def _unspellable_name(context: AnalysisContext, namespace: Namespace, formula: s
     return likely[0] if likely and set(likely) <= odd else ""
 
 
-def _whereabouts(context: AnalysisContext, namespace: Namespace, name: str) -> str:
+def _undefined_name_hint(context: AnalysisContext, namespace: Namespace, name: str) -> str:
     """Where a name that is not defined here is defined, if anywhere."""
     block = namespace.block
     if name == "index":

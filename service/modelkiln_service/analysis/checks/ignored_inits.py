@@ -1,6 +1,4 @@
-"""Warns of an init that matches a tied or shared key, since the owner of a tensor decides how it starts."""
-
-from __future__ import annotations
+"""Warnings for an init that matches a tied or shared key, and is ignored: a tensor's owner initialises it."""
 
 from collections.abc import Iterator, Sequence, Set
 

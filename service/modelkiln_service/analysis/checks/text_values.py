@@ -1,6 +1,4 @@
-"""Warnings for `None`, `no`, `off` and the like, which YAML 1.2 reads as text, where any text is accepted."""
-
-from __future__ import annotations
+"""Warnings for `None`, `no`, `off` and the like, which YAML 1.2 reads as strings, where a string is accepted."""
 
 import ast
 from collections.abc import Iterator, Mapping

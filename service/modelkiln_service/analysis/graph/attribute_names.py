@@ -1,10 +1,8 @@
-"""Ids -> the attribute names of modules, which are also the parts of state-dict keys.
+"""Module attribute names for node ids. They are also the parts of state-dict keys.
 
 An id keeps its spelling wherever torch and TorchScript allow it. A changed one depends on that id alone, unless it
 collides, so that editing other nodes does not change a key, and with it the weights.
 """
-
-from __future__ import annotations
 
 import keyword
 import re

@@ -1,4 +1,4 @@
-"""Matching a node's wires to the ports of what it computes, and its results to the refs that read them."""
+"""Port binding: from a node's wires to its input ports, and from refs to its outputs."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _by_name_then_position(names: Sequence[str], wires: Wires) -> dict[str, Type
 
 @dataclass(slots=True)
 class NodeOutputs:
-    """What can be read from one node or input."""
+    """The values that refs can read from one node or input."""
 
     name: str
     ports: Mapping[str, TypedRef]
@@ -83,10 +83,6 @@ class NodeOutputs:
         assert operation is not None
         outputs = operation.outputs
         if isinstance(operation, Layer):
-            if len(outputs) == 1 and not step.node.outputs:
-                (port,) = outputs
-                only = TypedRef(Ref(name, port, copy), outputs[port], path)
-                return cls(name, {port: only}, only)
             has_default = len(outputs) == 1 or operation.component.has_default_output
         elif isinstance(operation, Graph) and operation.failed:
             return cls.failed(name, path)
@@ -139,3 +135,7 @@ class NodeOutputs:
         if self.default and self.answers_any_port:
             return [self.default]
         raise Problem(Code.UNKNOWN_PORT, f"reads {self.name}{rest}, and {self.name} is not repeated")
+
+
+Values = Mapping[str, NodeOutputs]
+"""Those of a graph so far, by node id or input name."""

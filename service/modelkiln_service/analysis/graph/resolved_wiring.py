@@ -1,6 +1,4 @@
-"""A spec's default ids, inputs and outputs, worked out for the tools that edit it."""
-
-from __future__ import annotations
+"""A spec's wiring with default ids, inputs and outputs filled in, for the builder to edit."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

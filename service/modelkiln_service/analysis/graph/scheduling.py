@@ -1,7 +1,5 @@
 """Sorts a block's nodes topologically, and reports cycles and dead nodes."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator, Mapping
 

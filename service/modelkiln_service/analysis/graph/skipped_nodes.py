@@ -1,11 +1,9 @@
-"""What a node gives when it does not run: `when` is false, its slot is null, or `repeat` is 0."""
+"""The outputs of a skipped node: one whose `when` is false, whose slot is null, or whose `repeat` is 0."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, TypedRef
-from modelkiln_service.analysis.graph.ports import NodeOutputs, Wires
+from modelkiln_service.analysis.graph.ports import NodeOutputs, Values, Wires
 from modelkiln_service.analysis.graph.wiring import WiredNode
 from modelkiln_service.analysis.resolve import definitions
 from modelkiln_service.analysis.resolve.contracts import inputs_of
@@ -18,12 +16,7 @@ from modelkiln_service.registry import ROLES
 
 
 def passed_through(
-    node: WiredNode,
-    path: str,
-    wires: Wires,
-    ports: Sequence[str],
-    previous: NodeOutputs | None,
-    values: Mapping[str, NodeOutputs],
+    node: WiredNode, path: str, wires: Wires, ports: Sequence[str], previous: NodeOutputs | None, values: Values
 ) -> NodeOutputs:
     """Its first input, and each other input under its port's name. In a chain, what the copy before gave."""
     named = {port: each for port, each in wires if port}

@@ -1,6 +1,4 @@
-"""`tie` makes two parameters one, and `share` two modules. Either way one key owns the tensor and the rest alias it."""
-
-from __future__ import annotations
+"""Weight sharing: `tie` joins two parameters, and `share` two modules. One key owns a tensor, and the rest alias it."""
 
 import ast
 import math
@@ -30,7 +28,7 @@ def with_share_resolved(node: Node, scope: Scope) -> Node:
 
 
 def tie_targets(node: Node, scope: Scope) -> dict[str, str]:
-    """A node's `tie`, without the parameters whose target works out as null."""
+    """A node's `tie`, without the parameters whose target evaluates to null."""
     targets = {name: scope.resolve_fixed(target, "tie") for name, target in (node.tie or {}).items()}
     for name, target in targets.items():
         if not isinstance(target, str | None):
@@ -196,7 +194,7 @@ class _SharingResolver:
         return [(each.key, self._signature(each.step)) for each in inner if isinstance(each.operation, Layer)]
 
     def _signature(self, step: Step) -> int:
-        """Equal for steps that one module can serve."""
+        """An interned id of a step's module: equal for steps that can share one."""
         operation = step.operation
         if id(operation) not in self.signatures:
             described: object = [
@@ -229,7 +227,7 @@ class _SharingResolver:
             self.sharing.saved_bytes += math.prod(weight.shape) * (weight.dtype or self.context.dtype).size_bytes
 
     def _report_cycles(self) -> None:
-        """Ties that lead back to where they started leave no key to own the tensor."""
+        """A cycle of ties leaves no key to own the tensor."""
         unvisited = {tie.alias: (tie.target, path, node) for tie, path, node in self.ties if tie.alias != tie.target}
         for start in list(unvisited):
             trail, key = {}, start

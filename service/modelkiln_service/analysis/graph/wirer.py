@@ -1,7 +1,5 @@
 """Builds a block's Wiring: gives nodes their default ids and inputs, and resolves their refs."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -184,7 +182,7 @@ class _Wirer:
             wired.needs = [previous]
 
     def _unspellable_name_hint(self, text: str) -> str:
-        """For a formula that cannot be read, if the cause is a name such as `1st` or `my node`."""
+        """For a formula that cannot be parsed, if the cause is a name such as `1st` or `my node`."""
         names = self.origins if self.context.can_search(len(self.origins)) else ()
         odd = unspellable_in(text, names)
         with suppress(Problem):

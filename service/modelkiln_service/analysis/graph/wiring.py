@@ -3,8 +3,6 @@
 It is built once for a block, however often and with whatever params the block is used.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple

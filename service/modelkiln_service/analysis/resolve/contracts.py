@@ -1,6 +1,4 @@
-"""Contracts: the shapes and dtypes that a spec promises, and the size names that they bind."""
-
-from __future__ import annotations
+"""Contracts: checks the shapes and dtypes that a spec declares, and binds the size names in them."""
 
 import keyword
 import unicodedata
@@ -59,7 +57,7 @@ def check(contract: Contract, tensor: TensorType, ref: Ref, scope: Scope) -> str
 
 
 def mark_unbound(contract: Contract, scope: Scope) -> None:
-    """Notes that the size names in a contract will never be bound, so that their uses are not blamed."""
+    """Records that a contract's size names will never be bound, so that their uses get no diagnostics."""
     scope.unknown_sizes.update(size_names(contract))
 
 
@@ -69,7 +67,7 @@ def size_names(contract: Contract) -> list[str]:
 
 
 def conversion_hint(contract: Contract, tensor: TensorType, scope: Scope) -> str:
-    """How to mend a tensor's dtype, if that is what breaks the contract."""
+    """How to fix a tensor's dtype, if that is what breaks the contract."""
     wanted = _dtype(contract, scope)
     if wanted in (None, tensor.dtype, tensor.dtype.category):
         return ""

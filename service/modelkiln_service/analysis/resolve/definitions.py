@@ -85,10 +85,10 @@ def _library(context: AnalysisContext, model: Namespace, block: Block, *, from_r
 
 
 def find(context: AnalysisContext, namespace: Namespace, name: str, role: str | None = None) -> Definition:
-    """With a role, the name is a slot's value. The answer's name differs from `name` if its letter case was wrong."""
+    """With a role, the name is a slot's value. The result's name differs from `name` if its letter case was wrong."""
     if (name, role) not in namespace.definitions:
         try:
-            definition = _lookup_in_any_case(context, namespace, name, role) or _unknown(context, namespace, name, role)
+            definition = _lookup_any_case(context, namespace, name, role) or _unknown(context, namespace, name, role)
         except Problem:
             # Several roles may have a name, such as `identity`, that outside a slot means the torch layer.
             if role or not (namesakes := _torch_namesakes(name)):
@@ -109,7 +109,7 @@ def find(context: AnalysisContext, namespace: Namespace, name: str, role: str | 
 
 
 def best_fit(definition: Definition, params: Collection[str]) -> Definition:
-    """`linear` is a role's layer, but with `out_features` it can only be a slip for `Linear`."""
+    """`linear` is a role's layer, but with `out_features` it can only be a typo for `Linear`."""
     if set(params) <= set(definition.param_names):
         return definition
     namesakes = _torch_namesakes(definition.name)
@@ -121,7 +121,7 @@ def _torch_namesakes(name: str) -> list[Definition]:
 
 
 def min_nodes(context: AnalysisContext, namespace: Namespace, depth: int = 0) -> int:
-    """A number of nodes that a block has whatever its params, counted without expanding anything."""
+    """A lower bound on a block's expanded node count, whatever its params, found without expanding it."""
     if namespace.min_nodes is None:
         namespace.min_nodes = total = 0  # A block that contains itself is for `max_nesting` to refuse.
         blocks = ChainMap(*(outer.children for outer in _visible(namespace, None)))
@@ -137,7 +137,7 @@ def find_quietly(context: AnalysisContext, namespace: Namespace, name: str) -> D
     """None for a mistake, and for a `$` type, which is not known until the block is used."""
     if (name, None) not in namespace.definitions and not name.startswith("$"):
         with suppress(Problem):
-            if definition := _lookup_in_any_case(context, namespace, name, None):
+            if definition := _lookup_any_case(context, namespace, name, None):
                 namespace.definitions[name, None] = definition
     return namespace.definitions.get((name, None))
 
@@ -168,16 +168,13 @@ def _lookup(context: AnalysisContext, namespace: Namespace, name: str, role: str
     if not isinstance(entry.definition, Block):
         return Definition(name, entry.role or None, entry.definition)
     if entry.library is None:
-        raise Problem(
-            Code.UNKNOWN_TYPE, f"names {name}, which is a preset", "a preset is a whole model: compile it by name"
-        )
+        hint = "a preset is a whole model: compile it by name"
+        raise Problem(Code.UNKNOWN_TYPE, f"names {name}, which is a preset", hint)
     library = _library(context, namespace.root, entry.library, from_registry=True)
     return Definition(name, entry.role or None, library.children[entry.definition.name])
 
 
-def _lookup_in_any_case(
-    context: AnalysisContext, namespace: Namespace, name: str, role: str | None
-) -> Definition | None:
+def _lookup_any_case(context: AnalysisContext, namespace: Namespace, name: str, role: str | None) -> Definition | None:
     if definition := _lookup(context, namespace, name, role):
         return definition
     alike = [known for known in _likely_names(context, namespace, role) if known.casefold() == name.casefold()]

@@ -1,7 +1,5 @@
 """Reads an `init` into path rules, each with a checked initialisation scheme."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule

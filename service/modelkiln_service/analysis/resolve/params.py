@@ -1,6 +1,4 @@
-"""Giving a block's params their values, and checking these against what the block declares."""
-
-from __future__ import annotations
+"""Binds a block's params to values, and checks these against their declared types."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,7 +24,7 @@ _TYPES: Mapping[str, tuple[type, str]] = {
 
 
 class Choice(NamedTuple):
-    """What a `type` or a slot's value names."""
+    """The name and params that a `type`, or a slot's value, gives."""
 
     name: str
     params: Mapping[str, Value]
@@ -42,7 +40,7 @@ def read_choice(value: Value, what: str) -> Choice:
 
 
 def type_name(written: str | None, scope: Scope) -> str:
-    """Empty if the type cannot be worked out. That is reported elsewhere, if the node runs."""
+    """Empty if the type cannot be resolved. That is reported elsewhere, if the node runs."""
     try:
         return read_choice(scope.at(scope.index or 0).resolve(written), "type").name
     except (Problem, AlreadyReported):

@@ -7,8 +7,6 @@ In a pattern, `*` alone stands for one or more parts of a path, `**` for any num
 type at any depth. Within a part, `*` and `?` are as in file names.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -21,6 +19,8 @@ _SEPARATORS = re.compile(r"[./]")
 
 
 class PartialMatch(NamedTuple):
+    """A rule, and the parts of its pattern that are still to be matched."""
+
     rest: tuple[str, ...]
     rule: PathRule
 
@@ -42,23 +42,14 @@ def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
         return path_rules
     *outer, last = _SEPARATORS.split(name)
     for part, part_type in (*((part, "") for part in outer), (last, type_name)):
-        path_rules = tuple(
-            dict.fromkeys(
-                PartialMatch(r, path_rule.rule)
-                for path_rule in path_rules
-                for r in _after(path_rule.rest, part, part_type)
-            )
-        )
+        left = (PartialMatch(after, rule) for rest, rule in path_rules for after in _after(rest, part, part_type))
+        path_rules = tuple(dict.fromkeys(left))
     return path_rules
 
 
 def matched(path_rules: Iterable[PartialMatch], kind: str) -> list[PathRule]:
     """The rules whose pattern ends here, in order."""
-    ended = (
-        path_rule.rule
-        for path_rule in path_rules
-        if path_rule.rule.kind == kind and all(part == _ANY_PARTS for part in path_rule.rest)
-    )
+    ended = (rule for rest, rule in path_rules if rule.kind == kind and all(part == _ANY_PARTS for part in rest))
     return list(dict.fromkeys(ended))
 
 

@@ -1,8 +1,6 @@
-"""Holding a layer to its role's contract, where it is defined and wherever it is used."""
+"""Role checks: a layer must meet its role's contract where it is defined, and wherever it is used."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, TypedRef
 from modelkiln_service.analysis.resolve.contracts import inputs_of
@@ -14,7 +12,7 @@ from modelkiln_service.shapes import DType, Shape, TensorType, format_shape
 from modelkiln_service.spec.model import Block, Value
 
 # Unlike each other, so that a layer which confuses two of them is caught.
-_SAMPLE_PARAMS: Mapping[str, Value] = {
+_SAMPLE_PARAMS: Params = {
     "in_dim": 48,
     "dim": 48,
     "d_model": 48,

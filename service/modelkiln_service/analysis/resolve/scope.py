@@ -1,4 +1,4 @@
-"""What the names in a block stand for: `index`, the block's params, its size names, then the model's params."""
+"""Name lookup in a block: `index`, then the block's params, then its size names, then the model's params."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Scope:
         return roles.pop() if len(roles) == 1 else None
 
     def resolve(self, value: Value) -> Any:
-        """The value with its `$name` and `$(...)` worked out. Sizes in it may be symbolic."""
+        """The value with its `$name` and `$(...)` substituted. Sizes in it may be symbolic."""
         return resolve_value(value, self._require, self.limits) if "$" in repr(value) else value
 
     def resolve_fixed(self, value: Value, param: str) -> Value:

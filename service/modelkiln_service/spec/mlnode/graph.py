@@ -12,7 +12,7 @@ from typing import Any
 from modelkiln_service.diagnostics import Code, Origin, closest, suggest
 from modelkiln_service.spec.fields import UNREADABLE_NAME, Fields, Mapping
 from modelkiln_service.spec.mlnode.vocabulary import EXTENSION_KEY, TYPES
-from modelkiln_service.spelling import slips
+from modelkiln_service.spelling import typos
 
 NODE_KEYS = frozenset(
     {"id", "type", "params", "outputs", "shared_id", "reduction", "reduction_dim", EXTENSION_KEY}
@@ -99,7 +99,7 @@ def warn_of_typos(data: Mapping, origin: Origin, fields: Fields, known: frozense
     for key in data:
         if key in known or not fields.is_first("unknown key", key, at_most=100):
             continue
-        if meant := slips(key[:40], sorted(known)):
+        if meant := typos(key[:40], sorted(known)):
             fields.add(origin.at(key), Code.IGNORED_KEY, f"the key {key} is ignored", hint=f"did you mean {meant[0]}?")
 
 
