@@ -94,10 +94,6 @@ def _places(value) -> Iterator[tuple]:
         yield from _places(value[key])
 
 
-def _files(*names: str) -> Callable[[], list[bytes]]:
-    return lambda: [(SEEDS / name).read_bytes() for name in names]
-
-
 def _requests() -> list[bytes]:
     x = Input("x", [..., "D"], "floating", optional=True)
     layer = Layer("Linear", "fc", out_features="$D", odd=[1.5, {"a": None}]).init(weight="ones").tie(bias="b.bias")
@@ -119,8 +115,8 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "native": Target(check_file, _files("everything.yaml")),
-    "mlnode": Target(check_file, _files("everything.mlnode.json")),
-    "nexuml": Target(check_file, _files("everything.nexuml.yaml")),
+    "native": Target(check_file, lambda: [(SEEDS / "everything.yaml").read_bytes()]),
+    "mlnode": Target(check_file, lambda: [(SEEDS / "everything.mlnode.json").read_bytes()]),
+    "nexuml": Target(check_file, lambda: [(SEEDS / "everything.nexuml.yaml").read_bytes()]),
     "protobuf": Target(check_request, _requests),
 }

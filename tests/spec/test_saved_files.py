@@ -165,6 +165,26 @@ def test_a_broken_file_gets_one_message(content, message):
     assert found.startswith(message)
 
 
+INDENT = "(check the indentation, and quote text that has ': ' in it or starts with @, * or %)"
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "ending"),
+    [
+        ("a: [1, , 2]", 1, "while parsing a flow node"),
+        ("a: ]", 1, f"while parsing a block node {INDENT}"),
+        ("a: [expr: b, x:]", 1, f"while scanning a plain scalar {QUOTE}"),
+        ('a: "b\nc: 1', 1, "while scanning a quoted scalar; it is still open on line 2"),
+        ('a: 1\n"b"\nc: 2', 2, f"while scanning a simple key; it is still open on line 3 {INDENT}"),
+        ("a: |0\n b", 1, f"while scanning a block scalar {INDENT}"),
+    ],
+)
+def test_the_hint_for_malformed_yaml_suits_what_was_being_read(text, line, ending):
+    (found,) = refused(text)
+    assert found.startswith(f"{line}: syntax: the YAML is malformed")
+    assert found.endswith(ending)
+
+
 @pytest.mark.parametrize("start", ["", "a: ", '{"a": '])
 @pytest.mark.parametrize("opening", ["[", '{"a": ', "- "])
 def test_deep_nesting_is_refused(start, opening):
