@@ -207,7 +207,7 @@ class GLU(Builtin):
         return {"output": layout.glu(context, self.dim)}
 
 
-class _Normalising(Builtin):
+class _SoftmaxBase(Builtin):
     dim: Integer | None = None
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
@@ -222,15 +222,15 @@ class _Normalising(Builtin):
         return {"output": tensor}
 
 
-class Softmax(_Normalising):
+class Softmax(_SoftmaxBase):
     """`exp(x)`, scaled to sum to 1 along `dim`."""
 
 
-class Softmin(_Normalising):
+class Softmin(_SoftmaxBase):
     """`softmax(-x)`"""
 
 
-class LogSoftmax(_Normalising):
+class LogSoftmax(_SoftmaxBase):
     """`log(softmax(x))`"""
 
 

@@ -33,7 +33,7 @@ _GAUSSIAN_NLL = code.helper(
 )
 
 
-class _Elementwise(Loss):
+class _ElementwiseLoss(Loss):
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         dtype, shape = self.result_dtype(context), checks.broadcast(context, "input", "target")
         given, target = context.inputs["input"].shape, context.inputs["target"].shape
@@ -45,20 +45,20 @@ class _Elementwise(Loss):
         return self.reduced(shape, dtype)
 
 
-class L1Loss(_Elementwise):
+class L1Loss(_ElementwiseLoss):
     """The absolute error."""
 
     function = "F.l1_loss"
 
 
-class MSELoss(_Elementwise):
+class MSELoss(_ElementwiseLoss):
     """The squared error."""
 
     function = "F.mse_loss"
     target_dtypes = checks.ANY
 
 
-class SmoothL1Loss(_Elementwise):
+class SmoothL1Loss(_ElementwiseLoss):
     """The squared error below `beta`, and the absolute error above it."""
 
     function = "F.smooth_l1_loss"
@@ -66,7 +66,7 @@ class SmoothL1Loss(_Elementwise):
     beta: NonNegative = 1.0
 
 
-class HuberLoss(_Elementwise):
+class HuberLoss(_ElementwiseLoss):
     """The squared error below `delta`, and `delta` times the absolute error above it."""
 
     function = "F.huber_loss"
@@ -75,7 +75,7 @@ class HuberLoss(_Elementwise):
     delta: Positive = 1.0
 
 
-class KLDivLoss(_Elementwise):
+class KLDivLoss(_ElementwiseLoss):
     """The Kullback-Leibler divergence of the target from an input of log-probabilities."""
 
     function = "F.kl_div"
@@ -91,7 +91,7 @@ class KLDivLoss(_Elementwise):
         return super().infer(context)
 
 
-class PoissonNLLLoss(_Elementwise):
+class PoissonNLLLoss(_ElementwiseLoss):
     """The negative log-likelihood of counts, given their rates or log-rates."""
 
     function = "F.poisson_nll_loss"
@@ -101,7 +101,7 @@ class PoissonNLLLoss(_Elementwise):
     eps: Real = 1e-8
 
 
-class GaussianNLLLoss(_Elementwise):
+class GaussianNLLLoss(_ElementwiseLoss):
     """The negative log-likelihood of the target, given a mean and a variance."""
 
     input_ports = (*Loss.input_ports, Port("var"))
@@ -125,7 +125,7 @@ class GaussianNLLLoss(_Elementwise):
         return code.call(_GAUSSIAN_NLL, self.arguments(call), self.keywords())
 
 
-class HingeEmbeddingLoss(_Elementwise):
+class HingeEmbeddingLoss(_ElementwiseLoss):
     """The input where the target is 1, and its shortfall from `margin` where the target is -1."""
 
     function = "F.hinge_embedding_loss"

@@ -70,7 +70,7 @@ class _Recurrent(Builtin):
         return code.call(call.module, [tensor, *states])
 
 
-class _Stack(_Recurrent):
+class _RecurrentStack(_Recurrent):
     output_ports: ClassVar[tuple[str, ...]] = ("output", "h_n")
 
     num_layers: Depth = 1
@@ -108,19 +108,19 @@ class _Stack(_Recurrent):
                 yield from self._step_weights(inputs, state, f"_l{layer}{direction}")
 
 
-class RNN(_Stack):
+class RNN(_RecurrentStack):
     """An Elman network."""
 
     nonlinearity: Literal["tanh", "relu"] = "tanh"
 
 
-class GRU(_Stack):
+class GRU(_RecurrentStack):
     """Gated recurrent units."""
 
     gates = 3
 
 
-class LSTM(_Stack):
+class LSTM(_RecurrentStack):
     """Long short-term memory. Wire both first states, or neither."""
 
     input_ports = _TWO_STATES

@@ -1,7 +1,7 @@
 """Nodes that are themselves a tensor of the state dict, under their own id."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator
 
@@ -12,11 +12,7 @@ from modelkiln_service.catalog.initialisers import ZEROS, Weight
 from modelkiln_service.catalog.params import FixedShape
 from modelkiln_service.code import Expr
 from modelkiln_service.shapes import DType, TensorType
-from modelkiln_service.shapes.dtypes import DTYPE_NAMES
-
-
-def _named_dtype(value: Any) -> Any:
-    return DTYPE_NAMES.get(value, value) if isinstance(value, str) else value
+from modelkiln_service.shapes.dtypes import as_dtype
 
 
 class _State(Builtin):
@@ -44,7 +40,7 @@ class Parameter(_State):
 class Buffer(_State):
     """A tensor that is saved and not trained. It starts as zeros, unless the node has `init`."""
 
-    dtype: Annotated[DType, BeforeValidator(_named_dtype)] | None = None
+    dtype: Annotated[DType, BeforeValidator(as_dtype)] | None = None
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         return {"output": TensorType(self.shape, self.dtype or context.dtype)}

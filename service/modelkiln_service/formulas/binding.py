@@ -19,7 +19,7 @@ from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS, apply
 from modelkiln_service.formulas.grammar import ParsedFormula, listed_name, quote, too_long
 from modelkiln_service.formulas.names import BUILT_IN_NAMES, MODEL_DTYPE_MARKER, function_named, unknown_name
 from modelkiln_service.formulas.operands import Operands
-from modelkiln_service.formulas.scope import UNDEFINED, Scope, Variable
+from modelkiln_service.formulas.scope import UNDEFINED, FormulaScope, Variable
 from modelkiln_service.formulas.terms import Flow, Pieces, Term, describe, is_known, is_tensor, number_kind, type_of
 from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType, costs
@@ -45,7 +45,7 @@ class Formula:
     """For each tensor of the result, by the operands' keys."""
 
 
-def bind_formula(parsed: ParsedFormula, scope: Scope, checker: Checker) -> Formula:
+def bind_formula(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -> Formula:
     binder = _Binder(scope, checker, parsed.limits)
     result = binder.visit(parsed.tree)
     if result is None:
@@ -65,7 +65,7 @@ def bind_formula(parsed: ParsedFormula, scope: Scope, checker: Checker) -> Formu
 
 
 class _Binder(Evaluator):
-    def __init__(self, scope: Scope, checker: Checker, limits: Limits) -> None:
+    def __init__(self, scope: FormulaScope, checker: Checker, limits: Limits) -> None:
         super().__init__(self._lookup, limits)
         self.scope = scope
         self.checker = checker

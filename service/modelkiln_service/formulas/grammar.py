@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 
 from modelkiln.syntax import NAME, NUMBER, STRING
 from modelkiln_service.diagnostics import Code, Problem
@@ -19,6 +20,9 @@ from modelkiln_service.limits import Limits
 _TOKEN = re.compile(rf"(?P<string>{STRING})|(?P<number>{NUMBER})|(?P<name>{NAME})(?:\.(?P<port>(?:[0-9]+\.)?\w+))?|\s+")
 _KEYWORDS = {word: word for word in ("and", "or", "not", "if", "else", "is", "in", "for", "True", "False", "None")}
 _KEYWORDS |= {"true": "True", "false": "False", "null": "None"}
+
+_MOST_OPEN_BRACKETS = 200
+"""Past this, Python's tokenizer raises a plain SyntaxError."""
 
 _ALLOWED = (
     *(ast.Constant, ast.Name, ast.Attribute, ast.List, ast.Tuple, ast.Subscript, ast.Slice),
@@ -117,10 +121,10 @@ def _parse(text: str, originals: dict[str, str], limits: Limits) -> ast.expr:
     except (RecursionError, MemoryError):
         raise _too_deep(limits) from None
     except (SyntaxError, ValueError) as error:
-        reason = str(error.args[0]).split(". ")[0]
-        if "too many nested" in reason:
-            raise _too_deep(limits) from None
         bare = _TOKEN.sub(lambda token: "" if token["string"] else token[0], text)
+        if max(accumulate((char in "([{") - (char in ")]}") for char in bare), default=0) > _MOST_OPEN_BRACKETS:
+            raise _too_deep(limits) from None
+        reason = str(error.args[0]).split(". ")[0]
         hints = (hint for slip, hint in _SLIPS.items() if re.search(slip, bare))
         hint = next(hints, "write one expression, as in Python")
         raise Problem(Code.INVALID_FORMULA, f"cannot read {quote(text)}: {reason}", hint) from None

@@ -9,7 +9,7 @@ from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.evaluator import NUMBER_FUNCTIONS, blaming, unknown_function
 from modelkiln_service.formulas.functions import ALIASES, FUNCTIONS
 from modelkiln_service.formulas.grammar import ParsedFormula
-from modelkiln_service.formulas.scope import Scope
+from modelkiln_service.formulas.scope import FormulaScope
 from modelkiln_service.formulas.terms import Number, Term
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 
@@ -25,7 +25,7 @@ BUILT_IN_NAMES: dict[str, object] = {
 }
 
 
-def check_names(parsed: ParsedFormula, is_defined: Callable[[str], bool], scope: Scope) -> None:
+def check_names(parsed: ParsedFormula, is_defined: Callable[[str], bool], scope: FormulaScope) -> None:
     """For a formula that reads a failed node, and so cannot be bound: raises for a name that is sure to be wrong."""
     pending: list[ast.AST] = [parsed.tree]
     while pending:
@@ -50,7 +50,7 @@ def function_named(name: str) -> str:
     return name
 
 
-def unknown_name(name: str, scope: Scope) -> Problem:
+def unknown_name(name: str, scope: FormulaScope) -> Problem:
     hint = f"call it: {name}(...)" if name in FUNCTIONS else suggest(name, scope.names())
     return Problem(
         Code.UNKNOWN_NAME, f"uses {name}, which is not a node, an input, a param or a size", hint, actual=name

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterator
 from modelkiln_service import code
 from modelkiln_service.code import Expr
 from modelkiln_service.formulas import terms
-from modelkiln_service.formulas.scope import Scope, Variable
+from modelkiln_service.formulas.scope import FormulaScope, Variable
 from modelkiln_service.shapes import DType, TensorType
 
 
 class Operands:
-    def __init__(self, scope: Scope, model_dtype: DType) -> None:
+    def __init__(self, scope: FormulaScope, model_dtype: DType) -> None:
         self.scope = scope
         self.model_dtype = model_dtype
         self.variables: dict[str, Variable] = {}

@@ -17,7 +17,7 @@ class Variable(NamedTuple):
     type: TensorType | Symbolic | tuple[TensorType, ...]
 
 
-class Scope(Protocol):
+class FormulaScope(Protocol):
     def lookup(self, name: str, port: str | None = None) -> object:
         """A `Variable`, plain data, or `UNDEFINED`. An optional input that is not wired is None."""
 

@@ -70,6 +70,11 @@ RANGES: dict[DType, tuple[float, float]] = {
 _WIDENED = {Category.INTEGER: DType.INT16, Category.FLOATING: DType.FLOAT32}
 
 
+def as_dtype(value: object) -> object:
+    """The dtype that a string names. Any other value is returned as it is, for the caller to judge."""
+    return DTYPE_NAMES.get(value, value) if isinstance(value, str) else value
+
+
 def promote(*dtypes: DType) -> DType:
     """As `torch.promote_types`."""
     return reduce(_promote_pair, dtypes)

@@ -33,20 +33,11 @@ class _ArgumentChecker(Checker):
     def producer(self, port: str) -> str:
         return "the first tensor" if port == "0" else port
 
-    def mismatch(
-        self,
-        port: str,
-        wants: str,
-        *,
-        expected: object,
-        actual: object,
-        hint: str,
-        param: str = "",
-        code: Code = Code.SHAPE_MISMATCH,
-    ) -> Problem:
+    def mismatch(self, port: str, wants: str, *, expected: object, actual: object, hint: str, **_: object) -> Problem:
         if isinstance(actual, DType):
             return wrong_dtype(wants, actual)
-        return Problem(code, f"wants {wants}, and has {actual}", hint, expected=str(expected), actual=str(actual))
+        message = f"wants {wants}, and has {actual}"
+        return Problem(Code.SHAPE_MISMATCH, message, hint, expected=str(expected), actual=str(actual))
 
     @staticmethod
     def refuse(param: str, value: object, reason: str, hint: str = "") -> Problem:
@@ -141,8 +132,8 @@ def at_least(call: CallSite, size: Size, floor: Size, what: str) -> None:
         raise shape_error(f"wants {what} to be at least {floor}, and it is {size}")
 
 
-def not_empty(call: CallSite, tensor: TensorType, first_axis: int = 0) -> None:
-    if not all(map(call.constraints.not_empty, tensor.shape[first_axis:])):
+def not_empty(call: CallSite, tensor: TensorType) -> None:
+    if not all(map(call.constraints.not_empty, tensor.shape)):
         raise shape_error(f"wants a tensor that is not empty, and has {tensor}", "check the slices that lead to it")
 
 
@@ -152,7 +143,7 @@ def one_of(value: str, what: str, choices: Collection[str]) -> None:
 
 
 def probability(call: CallSite, argument: str) -> None:
-    """Also of each fixed number that it may be at run time, as in `0.1 if training else 0`."""
+    """Checks that an argument is from 0 to 1, as is each constant branch of `0.1 if training else 0`."""
     pending = [source_of(call.values.get(argument, 0.0))]
     while pending:
         match pending.pop():
@@ -178,7 +169,7 @@ def fits(value: object, dtype: DType) -> None:
 
 
 def axis_of(call: CallSite, tensor: TensorType, dim: int) -> int:
-    """An axis that must really be there."""
+    """The index of an axis. Unlike `Checker.axis`, it refuses a tensor without axes."""
     has_rank(tensor, "a tensor", 1)
     return call.checker.axis(dim, tensor.rank)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeAlias
 from modelkiln_service.formulas.numbers import as_arithmetic, as_float
 from modelkiln_service.formulas.terms import MOST_AXES, Number, number_kind, type_of
 from modelkiln_service.shapes import DType, Size, Symbolic, TensorType
-from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+from modelkiln_service.shapes.dtypes import as_dtype
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,6 @@ def _per_axis(*types: type) -> Callable[[Any], bool]:
 
 def _as_list(value: Any) -> Any:
     return value if value is None or isinstance(type_of(value), list) else [value]
-
-
-def _as_dtype(value: Any) -> Any:
-    return DTYPE_NAMES.get(value, value) if isinstance(value, str) else value
 
 
 def _is_dims(value: Any) -> bool:
@@ -96,5 +92,5 @@ Sections = Annotated[list[Size], ArgumentKind("a list of integers or sizes", _li
 Flag = Annotated[bool, ArgumentKind("True or False", _is(bool))]
 Condition = Annotated[bool | Number, ArgumentKind("a condition", lambda value: number_kind(value) is Number.BOOL)]
 Text = Annotated[str, ArgumentKind("a string", _is(str))]
-Dtype = Annotated[DType, ArgumentKind("a dtype", _is(DType), _as_dtype)]
+Dtype = Annotated[DType, ArgumentKind("a dtype", _is(DType), as_dtype)]
 Data = Annotated[Any, ArgumentKind("a number or a list", _is(bool, int, float, list))]
