@@ -98,9 +98,8 @@ def model_source(
 def validate_request(
     source: compiler_pb2.ModelSource, sizes: Mapping[str, int] | None, dtype: object, nodes: bool
 ) -> compiler_pb2.ValidateRequest:
-    checked = {
-        as_text(name): _integer(f"the size {name}", size, -(2**63), 2**63) for name, size in (sizes or {}).items()
-    }
+    given = (sizes or {}).items()
+    checked = {as_text(name): _integer(f"the size {name}", size, -(2**63), 2**63) for name, size in given}
     return compiler_pb2.ValidateRequest(source=source, sizes=checked, dtype=_dtype(dtype), include_nodes=nodes)
 
 

@@ -1,19 +1,16 @@
-"""Spec values: plain Python data written as protobuf messages, and small readers of a spec's JSON."""
+"""Spec values: plain Python data written as protobuf messages."""
 
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from modelkiln.syntax import DEFAULT_INPUT
 from modelkiln.v1 import spec_pb2
 
 Value: TypeAlias = "bool | int | float | str | Sequence[Value] | Mapping[str, Value] | None"
 Shape: TypeAlias = Sequence[int | str | EllipsisType] | str
 """Sizes, size names, `"_"` and `...`; or one `$` value that gives the whole list."""
-Data: TypeAlias = Mapping[str, Any]
-"""A model, block or node, in the JSON that Convert writes."""
 
 _MAX_NESTING = 32
 _NUMPY_BOOLS = {"numpy.bool", "numpy.bool_"}  # Unlike NumPy's numbers, they match none of Python's classes.
@@ -86,20 +83,3 @@ def write_contract(shape: Shape | None, dtype: str | None) -> spec_pb2.Contract:
             else:
                 raise TypeError(f"a size is an integer or a name, such as 'B', and this is {size!r}")
     return contract
-
-
-def read_wires(inputs: Any) -> list[tuple[str, str]]:
-    """The ports and refs in a node's `inputs`, as JSON spells them."""
-    return [wire for each in listed(inputs) for wire in (each.items() if isinstance(each, dict) else [("", each)])]
-
-
-def input_names(graph: Data) -> tuple[str, ...]:
-    return tuple(graph.get("inputs") or [DEFAULT_INPUT])
-
-
-def output_refs(graph: Data) -> dict[str, str]:
-    return {name: each["value"] if isinstance(each, dict) else each for name, each in graph.get("outputs", {}).items()}
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -13,23 +13,14 @@ from typing import TYPE_CHECKING, Unpack
 from modelkiln.builder.blocks import SPEC_VERSION, Block, Model, Param, write_param
 from modelkiln.builder.graph import Graph, Node, Ref
 from modelkiln.builder.layers import Layer, formula
+from modelkiln.builder.spec_json import Data, input_names, listed, output_refs, read_wires
 from modelkiln.builder.wiring_probe import check_same_graph, probe_wiring
-from modelkiln.requests import Document, model_source
+from modelkiln.requests import Document, SourceOptions, Spec, model_source
 from modelkiln.v1 import compiler_pb2, spec_pb2
-from modelkiln.values import (
-    Data,
-    input_names,
-    listed,
-    output_refs,
-    read_wires,
-    write_contract,
-    write_value,
-    write_values,
-)
+from modelkiln.values import write_contract, write_value, write_values
 
 if TYPE_CHECKING:
     from modelkiln.client import Client
-    from modelkiln.requests import SourceOptions, Spec
 
 
 def open_model(client: Client, spec: Spec, **options: Unpack[SourceOptions]) -> Model:

@@ -6,10 +6,10 @@ probe: a flat spec whose nodes only read backwards, and are therefore all listed
 
 from collections.abc import Callable, Iterator
 
+from modelkiln.builder.spec_json import Data, input_names, output_refs, read_wires
 from modelkiln.errors import ServerError
 from modelkiln.report import Edge, Report
 from modelkiln.v1.compiler_pb2 import BlockWiring, Link
-from modelkiln.values import Data, input_names, output_refs, read_wires
 
 _TOO_OLD = "the server is too old to open this spec in the builder: upgrade the server"
 

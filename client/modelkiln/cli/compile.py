@@ -22,7 +22,6 @@ from modelkiln.errors import ModelkilnError
 from modelkiln.text import format_bytes, plural
 
 if TYPE_CHECKING:
-    from modelkiln.report_data import Diagnostic
     from modelkiln.result import CompileResult
 
 _CHECKPOINT = "Trained weights"
@@ -110,7 +109,8 @@ def compile_spec(
     except ModelkilnError as error:
         cause = folder_error(spec, error.diagnostics) or error
         if as_json:
-            print_json({"file": spec, "ok": False, "error": cause.message, **_diagnostics(*cause.diagnostics)})
+            diagnostics = list(map(asdict, cause.diagnostics))
+            print_json({"file": spec, "ok": False, "error": cause.message, "diagnostics": diagnostics})
         raise cause from None
     print_diagnostics([*result.warnings, *result.failures])
     if as_json:
@@ -136,12 +136,8 @@ def _describe(result: "CompileResult") -> dict[str, Any]:
             for file in manifest.files
             if file.name in paths
         ],
-        **_diagnostics(*result.warnings, *result.failures),
+        "diagnostics": list(map(asdict, [*result.warnings, *result.failures])),
     }
-
-
-def _diagnostics(*diagnostics: "Diagnostic") -> dict[str, Any]:
-    return {"diagnostics": [asdict(diagnostic) for diagnostic in diagnostics]}
 
 
 def _print_result(result: "CompileResult") -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -45,7 +45,7 @@ def record_keys(model: nn.Module, manifest: Manifest) -> nn.Module:
     return model
 
 
-def locate_modules(model: nn.Module, keys: Iterable[str]) -> dict[str, ModuleLocation]:
+def locate_modules(model: nn.Module, keys: Collection[str]) -> dict[str, ModuleLocation]:
     """Each submodule's location, by its path in the state dict. `keys` are the build's."""
     modules = dict(model.named_modules(remove_duplicate=False))
     children: dict[str, dict[str, nn.Module]] = defaultdict(dict)
@@ -90,8 +90,7 @@ def _child_location(outer: ModuleLocation, name: str, *, is_peft: bool) -> Modul
 
 
 class _BuildKeys:
-    def __init__(self, keys: Iterable[str]) -> None:
-        keys = list(keys)
+    def __init__(self, keys: Collection[str]) -> None:
         self._digest = keys_digest(keys)
         self._numbered: dict[str, set[int]] = defaultdict(set)
         """By key, the positions in a list at which it has tensors."""
