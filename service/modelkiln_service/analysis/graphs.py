@@ -96,12 +96,12 @@ class BlockAnalyser:
         components = ComponentAnalyser(context, namespace, self.use_block)
         analyser = NodeAnalyser(context, components, scope, path, path_rules, list(own.values()), values)
         steps: list[Step] = []
-        nodes = 0
+        nodes, max_nodes = 0, context.limits.max_nodes
         for wired_node in wiring.order:
             if step := analyser.add(wired_node):
                 steps.append(step)
                 nodes += step.operation.totals.nodes if step.operation else 1
-                if nodes > context.limits.max_nodes:
+                if nodes > max_nodes:
                     raise context.too_many_nodes(step.node.origin, join(path, step.id))
         steps = [_with_ties(context, step, steps, scope, path) if step.node.tie else step for step in steps]
         results: dict[str, TypedRef] = {}

@@ -76,11 +76,11 @@ def _infer(context: AnalysisContext, component: Component, infer_context: InferC
             follows = tensor.dtype is dtype and not tensor.pinned
     if follows is None:
         follows = any(weight.dtype is None for weight in weights)
-    is_unpinned = follows
+    may_repin = not follows
     for tensor in outputs.values():
         check_size(tensor)
-        is_unpinned &= not tensor.pinned
-    if not is_unpinned:
+        may_repin |= tensor.pinned
+    if may_repin:
         layer.outputs = {port: each.pinned_unless(follows, dtype) for port, each in layer.outputs.items()}
     return layer
 

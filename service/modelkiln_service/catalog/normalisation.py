@@ -34,6 +34,7 @@ _SYNC_BATCH_NORM = code.helper(
             return F.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
     ''',
 )
+_BATCH_COUNT = Weight("num_batches_tracked", (), ZEROS, trainable=False, dtype=DType.INT64)
 
 
 def scale_and_shift(shape: tuple[int, ...], *, bias: bool, prefix: str = "") -> Iterator[Weight]:
@@ -75,7 +76,7 @@ class _RunningNorm(Builtin):
         if self.track_running_stats:
             yield Weight("running_mean", shape, ZEROS, trainable=False)
             yield Weight("running_var", shape, ONES, trainable=False)
-            yield Weight("num_batches_tracked", (), ZEROS, trainable=False, dtype=DType.INT64)
+            yield _BATCH_COUNT
 
     def _check_channels(self, context: InferContext, channels: Size) -> None:
         has_weights = self.affine or self.track_running_stats

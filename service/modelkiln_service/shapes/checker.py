@@ -59,7 +59,8 @@ class Checker:
 
     def count_macs(self, *factors: Size) -> None:
         """Adds the product of these. Give sizes one by one: multiplied out, they may pass the limit on a size."""
-        self.macs = costs.add(self.macs, costs.product(factors))
+        macs = costs.product(factors)
+        self.macs = costs.add(self.macs, macs) if self.macs else macs
 
     def check_causal(self, queries: Size, keys: Size, param: str = "is_causal") -> None:
         """Warns where torch's causal mask, which starts at the first key, is not the one that a cache needs."""

@@ -16,6 +16,7 @@ INDICES = frozenset([DType.INT32, DType.INT64])
 
 _DTYPE_CLASSES = {NUMERIC: "a numeric dtype", FLOATING: "a floating dtype"}
 _SPATIAL_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+_IMAGE_FORMS = {axes: (f"N, C, {form}", f"C, {form}") for axes, form in _SPATIAL_AXES.items()}
 
 
 def warn(checker: Checker, param: str, message: str, hint: str) -> None:
@@ -73,7 +74,7 @@ def not_empty(checker: Checker, port: str = "input", *, first_axis: int = 0) -> 
     """A slice such as `x[:, 1:]` may leave an axis empty, which torch's layers of images and sequences refuse."""
     tensor = checker.inputs[port]
     for size in tensor.shape[first_axis:]:
-        if not checker.constraints.not_empty(size):
+        if not (size > 0 if type(size) is int else checker.constraints.not_empty(size)):
             wants, hint = "a tensor that is not empty", "check the slices that lead to it"
             raise checker.mismatch(port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
     return tensor
@@ -92,7 +93,7 @@ def spatial_form(axes: int) -> str:
 
 def spatial(checker: Checker, axes: int, port: str = "input") -> tuple[Shape, Shape]:
     """An image-like input, batched or not: its sizes up to the channels, and its spatial ones."""
-    shape = of_rank(checker, f"N, C, {spatial_form(axes)}", f"C, {spatial_form(axes)}", port=port).shape
+    shape = of_rank(checker, *_IMAGE_FORMS[axes], port=port).shape
     return shape[:-axes], shape[-axes:]
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import sizes
@@ -48,10 +48,9 @@ def product(factors: Iterable[Size]) -> Cost:
 
 def add_up(counts: Mapping[Cost, int]) -> Cost:
     """The sum of costs, each taken so many times."""
-    plain = {cost: count for cost, count in counts.items() if not isinstance(cost, Factored)}
-    if len(plain) == len(counts):
+    if Factored not in map(type, counts):
         with suppress(Problem):
-            return sizes.add_up(plain)
+            return sizes.add_up(cast("Mapping[Size, int]", counts))
     terms: Counter[tuple[Size | Maximum, ...]] = Counter()
     for cost, count in counts.items():
         for factors, coefficient in cost.terms.items() if isinstance(cost, Factored) else [((cost,), 1)]:
