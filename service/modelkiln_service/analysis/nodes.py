@@ -69,10 +69,11 @@ class NodeAnalyser:
             return step
         if warnings or node.id is None:
             self.components.warn(NodeInstance(wired, path, self.scope, inputs={port: source}), layer, warnings)
-        step = Step(name, wired.attribute, layer, {port: source.ref}, node)
+        # `tuple.__new__` takes half the time of a named tuple's own constructor.
+        step = tuple.__new__(Step, (name, wired.attribute, layer, {port: source.ref}, node, ()))
         if len(layer.outputs) == 1:
             (output,) = layer.outputs
-            result = TypedRef(Ref(name, output), layer.outputs[output], path)
+            result = TypedRef(tuple.__new__(Ref, (name, output, None)), layer.outputs[output], path)
             self.values[name] = NodeOutputs(name, {output: result}, result)
         else:
             self.values[name] = NodeOutputs.of(step, name, path)

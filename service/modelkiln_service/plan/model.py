@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from modelkiln_service.catalog.component import Component, Plugin
@@ -261,7 +262,7 @@ def total(steps: Sequence[Step]) -> Totals:
     parts = [step.operation.totals for step in steps if step.operation]
     # The first row is the graph or repeat itself.
     nodes, parameters, weight_bytes, macs, gaps, frozen, sharing, depths = zip(Totals(), *parts, strict=True)
-    has_sharing = any(sharing) or any(step.ties or step.node.share for step in steps)
+    has_sharing = any(sharing) or any(map(attrgetter("ties"), steps)) or any(map(attrgetter("node.share"), steps))
     sums = sum(nodes), sum(parameters), sum(weight_bytes), add_up(Counter(macs))
     return Totals(*sums, any(gaps), any(frozen), has_sharing, max(depths))
 

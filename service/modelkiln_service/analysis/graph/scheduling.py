@@ -2,6 +2,8 @@
 
 import ast
 from collections.abc import Iterator, Mapping
+from itertools import chain
+from operator import attrgetter
 
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.wiring import WiredNode, Wiring
@@ -15,9 +17,10 @@ from modelkiln_service.spec.model import Block
 
 def schedule(context: AnalysisContext, block: Block, wiring: Wiring, path: str) -> None:
     """Sets `wiring.order`: the written order, as far as the edges allow."""
-    sizes = list(_size_edges(block, wiring, context.limits))
     wiring.order = list(wiring.nodes.values())
-    waits_for = {name: wired.needs for name, wired in wiring.nodes.items()}
+    waits_for = dict(zip(wiring.nodes, map(attrgetter("needs"), wiring.order), strict=True))
+    read = set(chain.from_iterable(waits_for.values()))
+    sizes = list(_size_edges(block, wiring, context.limits)) if any(map(attrgetter("expect"), block.nodes)) else []
     for binder, user in sizes:
         waits_for[user] = [*waits_for[user], binder]
     pending = set(wiring.nodes)
@@ -26,7 +29,7 @@ def schedule(context: AnalysisContext, block: Block, wiring: Wiring, path: str) 
             wiring.order = _sorted(context, wiring, sizes, path)
             break
         pending.remove(name)
-    if not wiring.broken:
+    if not wiring.broken and wiring.nodes.keys() - read - {link.name for _, link in wiring.outputs}:
         _warn_of_dead_nodes(context, wiring, waits_for, path)
 
 
@@ -61,7 +64,7 @@ def _size_edges(block: Block, wiring: Wiring, limits: Limits) -> Iterator[tuple[
     known = {size for each in wiring.inputs for size in size_names(each)}
     for size in known.union(param.name for param in block.params):
         binders.pop(size, None)
-    tensors = {*wiring.nodes, *(each.name for each in wiring.inputs)} if binders else ()
+    tensors = {*wiring.nodes, *(each.name for each in wiring.inputs)}
     for name, wired in wiring.nodes.items() if binders else ():
         node = wired.node
         values = [node.type, node.params, node.repeat, node.when, node.init, node.expect and node.expect.shape]

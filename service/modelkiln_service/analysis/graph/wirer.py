@@ -67,7 +67,7 @@ class _Wirer:
             if wires is None:
                 wires = (Wire(previous),) if node.expr is None and name not in stored else ()
             for ref, port in wires:
-                link = Link(ref, "", port) if ref in origins else self._link(ref, port, wired)
+                link = tuple.__new__(Link, (ref, "", port)) if ref in origins else self._link(ref, port, wired)
                 wired.links.append(link)
                 wired.needs.append(link.name)
             if node.expr is not None:
