@@ -38,15 +38,12 @@ class Format:
         """Whether torch makes the file from a live module."""
         return self.holds_code and self.holds_weights
 
-    def missing_package(self) -> Diagnostic | None:
+    def unavailability(self) -> Diagnostic | None:
+        """Why this server can write no model in this format. For a compiled format, finding out imports torch."""
         if absent := [package for package in self.packages if not installed_version(package)]:
             message = f"this server cannot write {self.name}, since it lacks {', '.join(absent)}"
             return Diagnostic(Code.MISSING_EXTRA, message, hint=f"install modelkiln[{self.extra}] on the server")
-        return None
-
-    def unavailability(self) -> Diagnostic | None:
-        """Why this server can write no model in this format. For a compiled format, finding out imports torch."""
-        return self.missing_package() or (_torch_incompatibility(self.name) if self.is_compiled else None)
+        return _torch_incompatibility(self.name) if self.is_compiled else None
 
     def needs_torch(self, job: BuildJob) -> bool:
         return self.is_compiled or (self.holds_weights and not job.plan.portable)

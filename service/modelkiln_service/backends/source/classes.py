@@ -10,10 +10,11 @@ import ast
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from modelkiln_service import code
 from modelkiln_service.backends.source.forward import write_forward
-from modelkiln_service.backends.source.input_checks import input_checks
+from modelkiln_service.backends.source.input_checks import write_input_checks
 from modelkiln_service.backends.source.marks import mark_layers
 from modelkiln_service.backends.source.members import (
     Construction,
@@ -105,7 +106,7 @@ class _ClassWriter:
         return self.constructions.get(operation)
 
     def draft(self, graph: Graph) -> _Draft:
-        checks = input_checks(self.plan) if graph is self.plan.root and self.plan.check_inputs else None
+        checks = partial(write_input_checks, self.plan) if graph is self.plan.root and self.plan.check_inputs else None
         initialisers = [statement for step in graph.steps for statement in write_initialisers(step)]
         members = list(members_of(graph, self._construct))
         return _Draft(graph, members, initialisers, write_forward(graph, self.plan.dtype, checks))

@@ -20,7 +20,7 @@ from modelkiln_service.code import Expr
 from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step
 from modelkiln_service.shapes import DType, TensorType
 
-InputChecks = Callable[[Mapping[str, str], Namer], list[ast.stmt]]
+_InputChecks = Callable[[Mapping[str, str], Namer], list[ast.stmt]]
 
 
 class _Line(NamedTuple):
@@ -37,7 +37,7 @@ class _Line(NamedTuple):
         return Ref(self.node, port, self.copy)
 
 
-def write_forward(graph: Graph, dtype: DType, checks: InputChecks | None = None) -> ast.FunctionDef:
+def write_forward(graph: Graph, dtype: DType, checks: _InputChecks | None = None) -> ast.FunctionDef:
     writer = _ForwardWriter(graph, dtype)
     function = writer.write(checks)
     fill_holes(function, graph, dtype, writer.namer)
@@ -110,7 +110,7 @@ class _ForwardWriter:
         self.body: list[ast.stmt] = []
         self.owners: list[str] = []
 
-    def write(self, checks: InputChecks | None) -> ast.FunctionDef:
+    def write(self, checks: _InputChecks | None) -> ast.FunctionDef:
         if checks:
             self.body += checks(self.arguments, self.namer)
         self._read_sizes(Ref(name) for name in self.arguments)

@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
-from functools import partial
 
 from modelkiln_service import code
-from modelkiln_service.backends.source.forward import InputChecks
 from modelkiln_service.backends.source.names import Namer
 from modelkiln_service.code import Expr
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.shapes import Size, Symbolic, TensorType, format_shape
 
 
-def input_checks(plan: Plan) -> InputChecks:
-    return partial(_write_checks, plan)
-
-
-def _write_checks(plan: Plan, arguments: Mapping[str, str], namer: Namer) -> list[ast.stmt]:
+def write_input_checks(plan: Plan, arguments: Mapping[str, str], namer: Namer) -> list[ast.stmt]:
     statements: list[ast.stmt] = []
     symbols: dict[str, Expr] = {}
     constraints = [ast.parse(text, mode="eval").body for text in plan.constraints.describe()]
