@@ -50,27 +50,30 @@ class NodeAnalyser:
     def add(self, wired: WiredNode) -> Step | None:
         """The node's step, unless it only passes a value through.
 
-        Most nodes of a large flat graph are a unary catalog layer with literal params, which leaves nothing to resolve.
+        Most nodes of a large flat graph are a catalog layer with literal params, which leaves nothing to resolve.
         """
         node, name, context = wired.node, wired.id, self.context
         path = f"{self.path}.{name}" if self.path else name
-        if not wired.unary or wired.broken or self.path_rules or "$" in (params_repr := repr(node.params)):
+        if not wired.plain or wired.broken or self.path_rules or "$" in (params_repr := repr(node.params)):
             return self._resolve_and_add(NodeInstance(wired, path, self.scope))
-        (kind, port), source = wired.unary, self.values[wired.needs[0]].default
-        if source is None or (tensor := source.type) is None or tensor.optional:
-            return self._resolve_and_add(NodeInstance(wired, path, self.scope))
+        kind, ports = wired.plain
+        types, producers, operands = {}, {}, {}
+        for port, need in zip(ports, wired.needs):  # noqa: B905 - the keyword would triple the cost of the call
+            source = self.values[need].default
+            if source is None or (tensor := source.type) is None or tensor.optional:
+                return self._resolve_and_add(NodeInstance(wired, path, self.scope))
+            types[port], producers[port], operands[port] = tensor, source.producer, source.ref
         component = None
         try:
             component = configure(context, kind, node.params, params_repr)
-            layer, warnings = use_layer(context, component, {port: tensor}, {port: source.producer}, wired.wanted, ())
+            layer, warnings = use_layer(context, component, types, producers, wired.wanted, ())
         except Problem as problem:
-            use = NodeInstance(wired, path, self.scope, inputs={port: source} if component else {})
-            step, self.values[name] = self._fail(use, problem)
+            step, self.values[name] = self._fail(self._plain_instance(wired, path, ports if component else ()), problem)
             return step
         if warnings or node.id is None:
-            self.components.warn(NodeInstance(wired, path, self.scope, inputs={port: source}), layer, warnings)
+            self.components.warn(self._plain_instance(wired, path, ports), layer, warnings)
         # `tuple.__new__` takes half the time of a named tuple's own constructor.
-        step = tuple.__new__(Step, (name, wired.attribute, layer, {port: source.ref}, node, ()))
+        step = tuple.__new__(Step, (name, wired.attribute, layer, operands, node, ()))
         if len(layer.outputs) == 1:
             (output,) = layer.outputs
             result = TypedRef(tuple.__new__(Ref, (name, output, None)), layer.outputs[output], path)
@@ -78,6 +81,10 @@ class NodeAnalyser:
         else:
             self.values[name] = NodeOutputs.of(step, name, path)
         return step
+
+    def _plain_instance(self, wired: WiredNode, path: str, ports: Sequence[str]) -> NodeInstance:
+        inputs = {port: self.values[need].read("") for port, need in zip(ports, wired.needs, strict=False)}
+        return NodeInstance(wired, path, self.scope, inputs=inputs)
 
     def _resolve_and_add(self, use: NodeInstance) -> Step | None:
         wired, node = use.wired, use.wired.node

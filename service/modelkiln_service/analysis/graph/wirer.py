@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from operator import attrgetter
 
 from modelkiln.syntax import ALL_COPIES, DEFAULT_INPUT
@@ -12,7 +13,7 @@ from modelkiln_service.analysis.checks.formula_hints import local_name_hint, qua
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
 from modelkiln_service.analysis.graph.scheduling import schedule
-from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, Link, UnaryLayer, WiredNode, Wiring
+from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, Link, PlainLayer, WiredNode, Wiring
 from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Namespace, find_quietly
 from modelkiln_service.catalog.builtin import Builtin
@@ -25,6 +26,7 @@ from modelkiln_service.spec.respelling import respelled
 
 _settings = attrgetter("repeat", "when", "init", "expect", "outputs", "share")
 _NO_SETTINGS = _settings(Node())
+_MOST_PLAIN_WIRES = 64
 _JOINED_NAMES = re.compile(r"\b\w++(?:[-/]\w++)+")
 
 
@@ -33,19 +35,27 @@ def wire(context: AnalysisContext, namespace: Namespace, path: str) -> Wiring:
     return _Wirer(context, namespace.block, path).wire(namespace)
 
 
-def _classify_types(context: AnalysisContext, namespace: Namespace) -> tuple[set[str], dict[str, UnaryLayer]]:
-    """Of the types as written: those that take no input, and those that are the exact name of a unary layer."""
-    sources, unary = set(), {}
+def _classify_types(context: AnalysisContext, namespace: Namespace) -> tuple[set[str], dict[str, type[Builtin]]]:
+    """Of the types as written: those that take no input, and the exact names of catalog layers with fixed ports."""
+    sources, layers = set(), {}
     for name in filter(None, {node.type for node in namespace.block.nodes}):
         found = find_quietly(context, namespace, name)
         if found and not isinstance(kind := found.target, Namespace):
-            ports = kind.input_ports
-            is_unary = len(ports) == 1 and not ports[0].variadic and kind.ports is Builtin.ports
-            if is_unary and found.name == name and not found.role and issubclass(kind, Builtin):
-                unary[name] = UnaryLayer(kind, ports[0].name)
-            elif not ports:
+            if not kind.input_ports:
                 sources.add(name)
-    return sources, unary
+            elif found.name == name and not found.role and issubclass(kind, Builtin) and kind.ports is Builtin.ports:
+                layers[name] = kind
+    return sources, layers
+
+
+@lru_cache(maxsize=1024)
+def _plain_layer(kind: type[Builtin], wires: int) -> PlainLayer | None:
+    """None unless so many positional wires fill the layer's required ports."""
+    ports = kind.input_ports
+    if ports[0].variadic:
+        return PlainLayer(kind, tuple(map(str, range(wires)))) if 0 < wires <= _MOST_PLAIN_WIRES else None
+    fits = 0 < wires <= len(ports) and all(port.optional for port in ports[wires:])
+    return PlainLayer(kind, tuple(port.name for port in ports[:wires])) if fits else None
 
 
 class _Wirer:
@@ -59,23 +69,26 @@ class _Wirer:
     def wire(self, namespace: Namespace) -> Wiring:
         self._name_nodes()
         previous, origins = self.wiring.inputs[0].name, self.origins
-        sources, unary = _classify_types(self.context, namespace)
+        sources, layers = _classify_types(self.context, namespace)
         stored = {name for name, wired in self.nodes.items() if wired.node.type in sources} if sources else set()
         for name, wired in self.nodes.items():
             node = wired.node
             wires = node.inputs
             if wires is None:
                 wires = (Wire(previous),) if node.expr is None and name not in stored else ()
+            names_a_port = False
             for ref, port in wires:
                 link = tuple.__new__(Link, (ref, "", port)) if ref in origins else self._link(ref, port, wired)
                 wired.links.append(link)
                 wired.needs.append(link.name)
+                if port is not None or link.rest:
+                    names_a_port = True
             if node.expr is not None:
                 self._wire_formula(wired, node.expr, previous, stored)
             elif node.type is None:  # The reader has reported why it has neither.
                 wired.broken = self.wiring.broken = True
-            elif len(wires) == 1 and port is None and not link.rest and _settings(node) == _NO_SETTINGS:
-                wired.unary = unary.get(node.type)
+            elif not names_a_port and node.type in layers and _settings(node) == _NO_SETTINGS:
+                wired.plain = _plain_layer(layers[node.type], len(wires))
             if name not in stored:
                 previous = name
         self._wire_outputs()

@@ -23,11 +23,11 @@ class Link(NamedTuple):
     """The port that it feeds."""
 
 
-class UnaryLayer(NamedTuple):
-    """A catalog layer that has one input whatever its params."""
+class PlainLayer(NamedTuple):
+    """A catalog layer, and the port that each of a node's wires feeds."""
 
     kind: type[Builtin]
-    port: str
+    ports: tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -45,8 +45,8 @@ class WiredNode:
     """What a formula with no wires passes through when it is skipped, and chains when it is repeated."""
     first_port: str = ""
     wanted: frozenset[str] = frozenset()
-    unary: UnaryLayer | None = None
-    """Set if it names such a layer, has one wire with no ports, and has no keys but its params."""
+    plain: PlainLayer | None = None
+    """Set if it names a catalog layer exactly, its wires fit and name no ports, and it has no keys but its params."""
     broken: bool = False
 
 

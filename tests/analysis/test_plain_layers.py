@@ -1,4 +1,4 @@
-"""A unary catalog layer with literal params skips resolution, and must come out as if it had not."""
+"""A catalog layer with literal params and positional inputs skips resolution, and must come out as if it had not."""
 
 import pytest
 
@@ -23,14 +23,15 @@ def assert_same(direct, resolved):
         assert plan_digest(direct.plan) == plan_digest(resolved.plan)
 
 
-def test_every_layer_is_analysed_alike():
+@pytest.mark.parametrize(("wires", "least"), [(1, 60), (2, 20), (3, 5)])
+def test_every_layer_is_analysed_alike(wires, least):
     accepted = 0
     for name, layer in LAYERS.items():
         params = {param: SIZES[param] for param in layer.param_names() if param in SIZES}
-        direct, resolved = both_ways({"type": name, "params": params})
+        direct, resolved = both_ways({"type": name, "params": params, "inputs": ["x"] * wires})
         assert_same(direct, resolved)
         accepted += direct.valid
-    assert accepted >= 60
+    assert accepted >= least
 
 
 @pytest.mark.parametrize(
