@@ -1,4 +1,4 @@
-"""The interface of a format's `build`: its job, its output and its refusal. Formats know nothing of the store."""
+"""What a format's `build` receives, writes to, and raises for an unsupported model. It never sees the store."""
 
 from __future__ import annotations
 

@@ -75,6 +75,8 @@ class LeakyReLU(_InPlace):
 class RReLU(_InPlace):
     """A leaky ReLU whose slope is random in training, and the mean of its bounds in evaluation."""
 
+    is_random = True
+
     lower: Real = 1 / 8
     upper: Real = 1 / 3
 

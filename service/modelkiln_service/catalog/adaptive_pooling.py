@@ -89,6 +89,8 @@ class _AdaptiveMaxPool(MaxPoolBase, _Adaptive):
 class _FractionalMaxPool(MaxPoolBase):
     """Maxima over windows at random steps, in training and evaluation alike."""
 
+    is_random = True
+
     kernel_size: Sizes
     output_size: Sizes | None = None
     output_ratio: Annotated[float | tuple[float, ...], per_axis(number(0, 1))] | None = None

@@ -113,6 +113,8 @@ class Component(BaseModel):
     """For the reference. What a node really has is what `infer` returns."""
     has_default_output: ClassVar[bool] = True
     """False where the results are equals, as the pieces of a split are, so that a ref must pick one."""
+    is_random: ClassVar[bool] = False
+    """Whether it draws from torch's generator, unless its `p` is 0. A `dropout` param says so by itself."""
 
     @classmethod
     def type_name(cls) -> str:

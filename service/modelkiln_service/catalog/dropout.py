@@ -10,6 +10,8 @@ from modelkiln_service.shapes import TensorType, checks, format_shape
 
 
 class _Dropout(InPlace):
+    is_random = True
+
     p: Probability = 0.5
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:

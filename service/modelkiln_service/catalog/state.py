@@ -1,4 +1,4 @@
-"""Nodes that are themselves a tensor of the state dict, under their own id."""
+"""Layers that hold one tensor of the state dict under their own id: parameters and buffers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated

@@ -4,10 +4,7 @@ import ast
 
 from modelkiln_service.plan.model import Expression, Layer
 
-# Layers that draw random numbers, by the start of their name. Tests hold both tables to torch's generator.
-_RANDOM_LAYERS = ("Dropout", "AlphaDropout", "FeatureAlphaDropout", "RReLU", "FractionalMaxPool")
-
-# Functions that do: always, or unless the argument with this position and name is 0, which it may be by default.
+# Functions that draw random numbers: always, or unless the argument with this position, name and default is 0.
 _RANDOM_FUNCTIONS: dict[str, tuple[int, str, float] | None] = {
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "bernoulli", "gumbel_softmax")),
     "dropout": (1, "p", 0.5),
@@ -21,7 +18,7 @@ def may_draw(operation: Layer | Expression) -> bool:
         text = operation.formula.text
         return any(name in text for name in _RANDOM_FUNCTIONS) and any(map(_is_draw, ast.walk(ast.parse(text))))
     layer = operation.component
-    if layer.type_name().startswith(_RANDOM_LAYERS) and getattr(layer, "p", None) != 0:
+    if layer.is_random and getattr(layer, "p", None) != 0:
         return True
     return layer.plugin() is not None or bool(getattr(layer, "dropout", 0))
 

@@ -1,4 +1,4 @@
-"""Escaping of `$` in imported values, and unique names, for notations in which neither is special."""
+"""Helpers for importing other notations: escaping `$` in strings, and making names unique."""
 
 from collections.abc import Callable, Container
 from itertools import count

@@ -1,4 +1,4 @@
-"""Hints that need the block around a node, which the check that raised the problem does not see."""
+"""Adds a hint to a node's error, from the block around the node, which the check that failed does not see."""
 
 import ast
 import re

@@ -1,4 +1,4 @@
-"""Warnings for an init that matches a tied or shared key, and is ignored: a tensor's owner initialises it."""
+"""Warns when an `init` has no effect, because its weight is tied to or shared with another."""
 
 from collections.abc import Iterator, Sequence, Set
 

@@ -1,4 +1,4 @@
-"""The kinds of argument. A rule declares each of its parameters with one of these, and gets only what fits."""
+"""The argument types that a formula function can declare, each with the check of what is passed for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

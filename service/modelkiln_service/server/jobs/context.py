@@ -49,6 +49,8 @@ class JobContext:
         self.emit = emit
         self._may_import = may_import
         self._max_steps = max_steps
+        self.retained: AnalysedSpec | None = None
+        """In a worker, the job's spec and Plan. They are freed after the reply is sent, so the caller does not wait."""
         self._last: tuple[object, AnalysedSpec] | None = None
 
     def analyse_source(
@@ -62,7 +64,10 @@ class JobContext:
         analysis = analyse(reading.spec, self.registry, self.settings.limits, options, max_steps=self._max_steps)
         if expands and self._max_steps and analysis.plan and analysis.plan.root.totals.nodes > self._max_steps:
             raise TooCostly
-        return AnalysedSpec((*reading.diagnostics, *analysis.diagnostics), reading.spec, analysis.plan)
+        analysed = AnalysedSpec((*reading.diagnostics, *analysis.diagnostics), reading.spec, analysis.plan)
+        if self._max_steps is None:
+            self.retained = analysed
+        return analysed
 
     def analyse_for_build(self, source: compiler_pb2.ModelSource, options: Options) -> AnalysedSpec:
         """Memoises the last Plan, and with it its source and digest: the next job is often another seed or format."""

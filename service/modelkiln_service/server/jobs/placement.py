@@ -1,4 +1,4 @@
-"""Where a query runs: a process that cannot finish one returns the kind of worker that can."""
+"""Placement of queries: tries one in this process, and returns its reply or the kind of worker that must run it."""
 
 from collections.abc import Callable
 from enum import Enum, auto

@@ -12,8 +12,10 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import nullcontext
 from typing import Any
 
+from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.registry.crashes import tracking_calls
 from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_garbage_collector
@@ -62,7 +64,10 @@ def main(descriptor: int, server_pid: int) -> None:
     gc.freeze()
     while job := receive():
         send(JobStarted())
-        send(_run(job, context))
+        # A collection would scan all that the job retains, just before it is freed. torch's garbage cannot wait.
+        with nullcontext() if setup.may_import else collector_paused():
+            send(_run(job, context))
+            context.retained = None
 
 
 def _run(job: Job[Any], context: JobContext) -> JobOutcome[Any]:

@@ -1,4 +1,4 @@
-"""Workarounds for params that mlnode runs correctly and validates wrongly, and their inverse.
+"""Rewrites valid params that mlnode's validator rejects, and restores them on reading.
 
 A note on the node keeps the original form. It is ignored once an edit makes the params disagree with it.
 """
