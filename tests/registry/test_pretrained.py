@@ -197,6 +197,7 @@ def test_a_config_with_an_infinity_opens(folder, tmp_path, infinity):
     ("params", "port"),
     [
         ({"config": "T5Config", **T5}, "decoder_input_ids"),
+        ({"config": "LxmertConfig", "hidden_size": 12, "l_layers": 1, "x_layers": 1, "r_layers": 1}, "visual_feats"),
         ({"config": "CLIPConfig", "text_config": SIZES, "vision_config": {"num_hidden_layers": 1}}, "pixel_values"),
     ],
 )

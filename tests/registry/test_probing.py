@@ -112,6 +112,11 @@ def test_a_module_that_runs_and_would_still_break_the_model_is_refused(worker, n
     assert message in error_of(direct(f"specimens:{name}"), worker).message
 
 
+def test_a_probe_leaves_no_fake_tensor_in_a_plugins_globals(worker, tmp_path):
+    plan = planned(direct("specimens:CachesATable"), registry=worker)
+    assert weights(plan, tmp_path)["n.offsets"].tolist() == [0, 1, 2, 3]
+
+
 def test_a_module_may_be_random_when_it_runs(worker):
     assert shapes_of(planned(direct("specimens:Noisy"), registry=worker)) == {"output": "float32[B, 4]"}
 

@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import cache
 
 import numpy
 import torch
@@ -199,3 +200,20 @@ class Thinned(LayerDefinition):
 
     def build(self, context):
         return Does("halved_in_numpy")
+
+
+@cache
+def offsets(width):
+    return torch.arange(width, dtype=torch.float32)
+
+
+class CachesATable(nn.Module):
+    """Fails on the meta device, before it fills a cache that outlives it."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.tensor(2.0).item()
+        self.register_buffer("offsets", offsets(4))
+
+    def forward(self, x):
+        return (x + self.offsets) * self.scale

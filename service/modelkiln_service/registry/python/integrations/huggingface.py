@@ -228,6 +228,8 @@ def _missing_input(error: BaseException | None, unwired: Collection[str]) -> str
     rejected = forwards == [last] and opname[last.f_code.co_code[last.f_lasti]] == "RAISE_VARARGS"
     is_missing = len(absent) == len(arguments) or read_none or rejected
     ports = [port for port in (*absent, *_DATA_INPUTS) if port in unwired and port in _DATA_INPUTS]
+    if rejected:  # An input that is particular to this model, such as `visual_feats`, is known only by being named.
+        ports += [port for port in unwired if port in re.findall(r"\w+", str(error)) and "embeds" not in port]
     return ports[0] if is_missing and ports else None
 
 

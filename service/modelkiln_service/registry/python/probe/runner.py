@@ -12,7 +12,7 @@ import math
 import random
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -177,21 +177,12 @@ class ProbedModule:
     @cached_property
     def _device(self) -> str:
         """Where the module is made for tracing: on meta, unless its constructor reads the tensors that it makes."""
-        if (error := self._construction_error(torch.device("meta"))) is None:
-            return "meta"
-        # An error that recurs on fake CPU tensors is not the device's fault, and is not worth allocating weights for.
-        fake_mode = torch_compat.FakeTensorMode(allow_non_fake_inputs=True)
-        if not isinstance(error, RuntimeError | TypeError) or repr(error) == repr(self._construction_error(fake_mode)):
-            raise error
-        return "cpu"
-
-    def _construction_error(self, mode: AbstractContextManager[object]) -> Exception | None:
         try:
-            with mode:
+            with torch.device("meta"):
                 construct(self.constructor)
-        except Exception as error:
-            return error
-        return None
+        except (RuntimeError, TypeError):  # What torch raises for reading one. Any other cause recurs on the CPU.
+            return "cpu"
+        return "meta"
 
     def _without_weights(self) -> nn.Module:
         with torch.device(self._device):
