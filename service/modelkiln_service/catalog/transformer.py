@@ -21,8 +21,8 @@ _TARGET = AttentionUse("tgt", "tgt", "tgt_mask", "tgt_key_padding_mask", "tgt_is
 _MEMORY = AttentionUse("tgt", "memory", "memory_mask", "memory_key_padding_mask", "memory_is_causal")
 _SOURCE = AttentionUse("src", "src", "src_mask", "src_key_padding_mask", "is_causal")
 
-_ENCODING = ("self_attn",)
-_DECODING = ("self_attn", "multihead_attn")
+_ATTENTIONS = ("self_attn", "multihead_attn")
+"""An encoder layer has the first, and a decoder layer has both."""
 
 
 def _ports(tensors: Iterable[str], uses: tuple[AttentionUse, ...]) -> tuple[Port, ...]:
@@ -72,17 +72,20 @@ class _Transformer(Builtin):
         checks.warn_if_batch_is_time(context, port, batch_first=self.batch_first)
         return {"output": context.inputs[port]}
 
-    def _layer_weights(self, attentions: tuple[str, ...]) -> Iterator[Weight]:
+    def weights(self) -> Iterator[Weight]:
+        return self._layer_weights(len(self.uses))
+
+    def _layer_weights(self, attentions: int) -> Iterator[Weight]:
         width = known(self.d_model)
         attention = MultiheadAttention.model_construct(embed_dim=width, num_heads=self.nhead, bias=self.bias)
-        for name in attentions:
+        for name in _ATTENTIONS[:attentions]:
             yield from _under(name, attention.weights())
         yield from dense_weights(width, self.dim_feedforward, bias=self.bias, prefix="linear1.")
         yield from dense_weights(self.dim_feedforward, width, bias=self.bias, prefix="linear2.")
-        for number in range(1, len(attentions) + 2):
+        for number in range(1, attentions + 2):
             yield from scale_and_shift((width,), bias=self.bias, prefix=f"norm{number}.")
 
-    def _layers_weights(self, attentions: tuple[str, ...], depth: int) -> Iterator[Weight]:
+    def _layers_weights(self, attentions: int, depth: int) -> Iterator[Weight]:
         layer = list(self._layer_weights(attentions))
         for index in range(depth):
             yield from _under(f"layers.{index}", layer)
@@ -116,9 +119,6 @@ class TransformerEncoderLayer(_Transformer):
 
     is_causal: Flag = False
 
-    def weights(self) -> Iterator[Weight]:
-        return self._layer_weights(_ENCODING)
-
 
 class TransformerDecoderLayer(_Transformer):
     """Self-attention, attention to `memory`, and a feed-forward network. It is causal only with `tgt_is_causal`."""
@@ -129,11 +129,10 @@ class TransformerDecoderLayer(_Transformer):
     tgt_is_causal: Flag = False
     memory_is_causal: Flag = False
 
-    def weights(self) -> Iterator[Weight]:
-        return self._layer_weights(_DECODING)
-
 
 class _Stack(_Transformer):
+    fixed_keywords: ClassVar[dict[str, object]] = {}
+
     num_layers: Depth = 6
     norm: Flag | None = False
 
@@ -143,15 +142,15 @@ class _Stack(_Transformer):
     def _depth(self, use: AttentionUse) -> int:
         return self.num_layers
 
-    def _stack_weights(self, attentions: tuple[str, ...]) -> Iterator[Weight]:
-        yield from self._layers_weights(attentions, self.num_layers)
+    def weights(self) -> Iterator[Weight]:
+        yield from self._layers_weights(len(self.uses), self.num_layers)
         if self.norm:
             yield from scale_and_shift((known(self.d_model),), bias=True, prefix="norm.")
 
-    def _stack(self, **keywords: object) -> Expr:
+    def _module(self) -> Expr:
         layer = torch_layer(f"{self.type_name()}Layer", **self._layer_keywords())
         norm = {"norm": torch_layer("LayerNorm", normalized_shape=self.d_model)} if self.norm else {}
-        return torch_layer(self.type_name(), layer, num_layers=self.num_layers, **norm, **keywords)
+        return torch_layer(self.type_name(), layer, num_layers=self.num_layers, **norm, **self.fixed_keywords)
 
 
 class TransformerEncoder(_Stack):
@@ -159,15 +158,10 @@ class TransformerEncoder(_Stack):
 
     uses = (_SOURCE._replace(mask="mask"),)
     input_ports = _ports(["src"], uses)
+    # Left on, torch would warn wherever it could not use nested tensors, which `unfused` rules out anyway.
+    fixed_keywords: ClassVar = {"enable_nested_tensor": False}
 
     is_causal: Flag = False
-
-    def weights(self) -> Iterator[Weight]:
-        return self._stack_weights(_ENCODING)
-
-    def _module(self) -> Expr:
-        # Left on, torch would warn wherever it could not use nested tensors, which `unfused` rules out anyway.
-        return self._stack(enable_nested_tensor=False)
 
 
 class TransformerDecoder(_Stack):
@@ -178,12 +172,6 @@ class TransformerDecoder(_Stack):
 
     tgt_is_causal: Flag = False
     memory_is_causal: Flag = False
-
-    def weights(self) -> Iterator[Weight]:
-        return self._stack_weights(_DECODING)
-
-    def _module(self) -> Expr:
-        return self._stack()
 
 
 class Transformer(_Transformer):
@@ -203,7 +191,7 @@ class Transformer(_Transformer):
         return self.num_encoder_layers if use.query == "src" else self.num_decoder_layers
 
     def weights(self) -> Iterator[Weight]:
-        sides = {"encoder": (_ENCODING, self.num_encoder_layers), "decoder": (_DECODING, self.num_decoder_layers)}
+        sides = {"encoder": (1, self.num_encoder_layers), "decoder": (2, self.num_decoder_layers)}
         for side, (attentions, depth) in sides.items():
             # Unlike its parts, torch's whole Transformer draws every matrix again, by Xavier's rule.
             for weight in _under(side, self._layers_weights(attentions, depth)):
