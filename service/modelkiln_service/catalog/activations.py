@@ -23,7 +23,7 @@ class _Elementwise(Builtin):
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         tensor = checks.of_dtype(context, self.dtypes)
         for param in self.converted:
-            checks.fits(context, param, getattr(self, param), tensor.dtype)
+            checks.fits(param, getattr(self, param), tensor.dtype)
         return {"output": tensor if self.keeps_integers else tensor.with_dtype(checks.floating_result(tensor.dtype))}
 
 
@@ -216,9 +216,8 @@ class _SoftmaxBase(Builtin):
         tensor = checks.of_dtype(context, checks.FLOATING)
         if self.dim is None:
             context.filled["dim"] = dim = 0 if tensor.rank in (0, 1, 3) else 1
-            checks.warn(
-                context, "dim", f"has no dim, so it works along axis {dim}, as torch would", "set dim, often to -1"
-            )
+            message = f"has no dim, so it works along axis {dim}, as torch would"
+            checks.warn(context, "dim", message, "set dim, often to -1")
         else:
             context.axis(self.dim, tensor.rank)
         return {"output": tensor}

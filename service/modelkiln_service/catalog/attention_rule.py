@@ -46,9 +46,8 @@ class AttentionUse(NamedTuple):
             if port in context.inputs:
                 checks.of_dtype(context, {DType.BOOL, context.dtype}, port)
         if self.padding_mask in context.inputs:
-            checks.of_shape(
-                context, self.padding_mask, (*batch, keys), "it marks the keys of each sample that are padding"
-            )
+            hint = "it marks the keys of each sample that are padding"
+            checks.of_shape(context, self.padding_mask, (*batch, keys), hint)
         if self.mask in context.inputs:
             shared, separate = (queries, keys), (product(batch) * heads, queries, keys)
             hint = f"it is {format_shape(shared)}, or {format_shape(separate)} for each head of each sample"

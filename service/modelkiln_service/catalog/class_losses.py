@@ -6,22 +6,12 @@ from itertools import pairwise
 from typing import Annotated
 
 from modelkiln_service import code
+from modelkiln_service.catalog import params
 from modelkiln_service.catalog.builtin import Builtin, dense_weights, known
 from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.catalog.loss import INTEGERS, ClassWeights, Loss
-from modelkiln_service.catalog.params import (
-    MAX_PARTS,
-    Count,
-    Flag,
-    Integer,
-    Natural,
-    Positive,
-    Probability,
-    Real,
-    integer,
-    listed,
-)
+from modelkiln_service.catalog.params import Count, Flag, Integer, Natural, Positive, Probability, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import DType, Shape, TensorType, checks
@@ -175,9 +165,8 @@ class CTCLoss(Loss):
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         dtype = checks.of_dtype(context, checks.FLOATING, "log_probs").dtype
         batch = checks.of_rank(context, "T, N, C", "T, C", port="log_probs").shape[1:-1]
-        checks.long_enough(
-            context, -1, self.blank + 1, param="blank", hint="blank is a class's index", port="log_probs"
-        )
+        hint = "blank is a class's index"
+        checks.long_enough(context, -1, self.blank + 1, param="blank", hint=hint, port="log_probs")
         checks.of_dtype(context, checks.INDICES, "targets")
         targets = checks.of_rank(context, *(("N, S", "S") if batch else ("S",)), port="targets")
         if targets.rank == 2:
@@ -202,7 +191,7 @@ class AdaptiveLogSoftmaxWithLoss(Builtin):
 
     in_features: Count | None = None
     n_classes: Count
-    cutoffs: Annotated[tuple[int, ...], listed(integer(1), most=MAX_PARTS)]
+    cutoffs: Annotated[tuple[int, ...], params.listed(params.integer(1), most=params.MAX_PARTS)]
     div_value: Positive = 4.0
     head_bias: Flag = False
 

@@ -116,9 +116,8 @@ class GaussianNLLLoss(_ElementwiseLoss):
             shared = [axis for axis, size in enumerate(var) if size == 1 and shape[axis] != 1]
             for axis in shared[:1]:
                 expected[axis] = 1
-        checks.of_shape(
-            context, "var", tuple(expected), "it may also lack the input's last axis, or have one axis of 1"
-        )
+        hint = "it may also lack the input's last axis, or have one axis of 1"
+        checks.of_shape(context, "var", tuple(expected), hint)
         return super().infer(context)
 
     def call(self, call: Call) -> Expr:
@@ -157,9 +156,8 @@ class _Binary(Loss):
     weight: ClassWeights | None = None
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        shape = checks.of_shape(
-            context, "target", context.inputs["input"].shape, "give one target for each value"
-        ).shape
+        hint = "give one target for each value"
+        shape = checks.of_shape(context, "target", context.inputs["input"].shape, hint).shape
         self.check_weights(context, "weight", -1, broadcasts=True)
         return self.reduced(shape, self.result_dtype(context))
 

@@ -65,14 +65,13 @@ class Embedding(_Table):
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         needed = context.inputs["input"].counts_to
         if needed is not None and not context.constraints.at_least(self.num_embeddings, needed):
-            wants, hint = f"positions below {self.num_embeddings}", f"raise num_embeddings to {needed}"
-            actual = f"positions up to {needed - 1}"
-            raise context.mismatch("input", wants, expected=wants, actual=actual, hint=hint, param="num_embeddings")
+            wants, actual = f"positions below {self.num_embeddings}", f"positions up to {needed - 1}"
+            hint = f"raise num_embeddings to {needed}"
+            raise context.mismatch("input", wants, actual=actual, hint=hint, param="num_embeddings")
         if self.sparse and self.padding_idx is not None:
             checks.of_rank(context, "..., indices")
-        return {
-            "output": TensorType((*checks.of_dtype(context, checks.INDICES).shape, self.embedding_dim), context.dtype)
-        }
+        indices = checks.of_dtype(context, checks.INDICES)
+        return {"output": TensorType((*indices.shape, self.embedding_dim), context.dtype)}
 
 
 class EmbeddingBag(_Table):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    from modelkiln_service.shapes import DType
+from modelkiln_service.shapes import DType
 
 
 @dataclass(frozen=True, slots=True)

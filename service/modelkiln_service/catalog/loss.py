@@ -31,9 +31,8 @@ class Loss(Function):
         for port in others:
             # Whether torch promotes for a tensor without axes differs from loss to loss, and by reduction.
             has_axes = context.inputs[first].shape and context.inputs[port].shape
-            checks.of_dtype(
-                context, (self.target_dtypes if has_axes else self.target_dtypes - checks.FLOATING) | {dtype}, port
-            )
+            allowed = self.target_dtypes if has_axes else self.target_dtypes - checks.FLOATING
+            checks.of_dtype(context, allowed | {dtype}, port)
         return promote(*(tensor.dtype for tensor in context.inputs.values()))
 
     def reduced(self, shape: Shape, dtype: DType) -> Mapping[str, TensorType]:

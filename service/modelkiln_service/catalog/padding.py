@@ -41,7 +41,7 @@ class _ConstantPad(_Pad):
     value: Real
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.fits(context, "value", self.value, context.inputs["input"].dtype)
+        checks.fits("value", self.value, context.inputs["input"].dtype)
         return super().infer(context)
 
 

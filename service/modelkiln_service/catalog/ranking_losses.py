@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.loss import INTEGERS, Loss
 from modelkiln_service.catalog.params import Flag, Positive, Real
-from modelkiln_service.shapes import Shape, TensorType, checks, format_shape
+from modelkiln_service.shapes import Shape, TensorType, checks
 
 _PAIR_AND_TARGET = (Port("input1"), Port("input2"), Port("target"))
 
@@ -15,8 +15,7 @@ def _broadcast_in_one_rank(context: InferContext, first: str, *others: str) -> S
     for port in others:
         if context.inputs[port].rank != rank:
             hint = f"it must have as many axes as {context.producer(first)}"
-            actual = format_shape(context.inputs[port].shape)
-            raise context.mismatch(port, f"{rank} axes", expected=rank, actual=actual, hint=hint)
+            raise context.mismatch(port, f"{rank} axes", expected=rank, hint=hint)
     return checks.broadcast(context, first, *others)
 
 

@@ -122,9 +122,8 @@ class Squeeze(Function):
         context.filled["dim"] = dropped = tuple(axis for axis, size in sizes.items() if axis in named and size == 1)
         for axis in () if self.dim is None else named:
             if sizes.get(axis, 1) != 1:
-                checks.warn(
-                    context, "dim", f"keeps axis {axis}, whose size is {sizes[axis]}", "only a size of 1 is dropped"
-                )
+                message = f"keeps axis {axis}, whose size is {sizes[axis]}"
+                checks.warn(context, "dim", message, "only a size of 1 is dropped")
         return {"output": tensor.with_shape(size for axis, size in enumerate(tensor.shape) if axis not in dropped)}
 
     def call(self, call: Call) -> Expr:
@@ -185,9 +184,8 @@ class Split(Function):
                 raise Problem(Code.SHAPE_MISMATCH, message, "read pieces by port, or list their sizes", param)
             hint = "an integer is the size of each piece, not their number"
             checks.long_enough(context, axis, (count - 1) * sections + 1, param=param, hint=hint)
-            sizes = [sections] * (count - 1) + [
-                context.constraints.minimum(shape[axis] - (count - 1) * sections, sections)
-            ]
+            last = context.constraints.minimum(shape[axis] - (count - 1) * sections, sections)
+            sizes = [sections] * (count - 1) + [last]
         return {str(n): tensor.with_shape((*shape[:axis], size, *shape[axis + 1 :])) for n, size in enumerate(sizes)}
 
     def call(self, call: Call) -> Expr:

@@ -36,20 +36,14 @@ class Checker:
         return self.producers.get(port, port)
 
     def mismatch(
-        self,
-        port: str,
-        wants: str,
-        *,
-        expected: object,
-        actual: object,
-        hint: str,
-        param: str = "",
-        code: Code = Code.SHAPE_MISMATCH,
+        self, port: str, wants: str, *, hint: str, expected: object = None, actual: object = None, param: str = ""
     ) -> Problem:
-        """The error for an input that is not what the op wants."""
+        """The error for an input that is not what the op wants. `actual` is by default the input's shape."""
+        actual = format_shape(self.inputs[port].shape) if actual is None else actual
+        code = Code.DTYPE_MISMATCH if isinstance(actual, DType) else Code.SHAPE_MISMATCH
         role = f" as its {port}" if port != "input" and not port.isdigit() else ""
         message = f"wants {wants}{role}, and {self.producer(port)} gives {actual}"
-        return Problem(code, message, hint, param, port, str(expected), str(actual))
+        return Problem(code, message, hint, param, port, str(wants if expected is None else expected), str(actual))
 
     @staticmethod
     def refuse(param: str, value: object, reason: str, hint: str = "") -> Problem:

@@ -32,7 +32,7 @@ def of_dtype(checker: Checker, allowed: Collection[DType], port: str = "input") 
     best = checker.dtype if checker.dtype in allowed else ordered[-1]
     cast = "model_dtype" if best is checker.dtype is not DType.FLOAT32 else best
     hint = f"make it {best} at its source, or cast it with the formula to({checker.producer(port)}, {cast})"
-    raise checker.mismatch(port, wants, expected=wants, actual=tensor.dtype, hint=hint, code=Code.DTYPE_MISMATCH)
+    raise checker.mismatch(port, wants, actual=tensor.dtype, hint=hint)
 
 
 def like_weights(checker: Checker, port: str = "input") -> TensorType:
@@ -45,7 +45,7 @@ def floating_result(dtype: DType) -> DType:
     return dtype if dtype.is_floating else DType.FLOAT32
 
 
-def fits(checker: Checker, param: str, value: float, dtype: DType) -> None:
+def fits(param: str, value: float, dtype: DType) -> None:
     """A param that torch converts to the input's dtype, refusing any overflow."""
     low, high = RANGES.get(dtype, (value, value))
     if not low <= value <= high:
@@ -66,8 +66,7 @@ def of_rank(checker: Checker, *forms: str, port: str = "input", may_be_empty: bo
                 return tensor
         elif rank == (form.count(",") + 1 if form else 0):
             return tensor if may_be_empty else not_empty(checker, port, first_axis=int(form.startswith("N, C, ")))
-    wants = either(f"[{form}]" for form in forms)
-    raise checker.mismatch(port, wants, expected=wants, actual=format_shape(tensor.shape), hint=checker.rank_hint)
+    raise checker.mismatch(port, either(f"[{form}]" for form in forms), hint=checker.rank_hint)
 
 
 def not_empty(checker: Checker, port: str = "input", *, first_axis: int = 0) -> TensorType:
@@ -75,8 +74,7 @@ def not_empty(checker: Checker, port: str = "input", *, first_axis: int = 0) -> 
     tensor = checker.inputs[port]
     for size in tensor.shape[first_axis:]:
         if not (size > 0 if type(size) is int else checker.constraints.not_empty(size)):
-            wants, hint = "a tensor that is not empty", "check the slices that lead to it"
-            raise checker.mismatch(port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+            raise checker.mismatch(port, "a tensor that is not empty", hint="check the slices that lead to it")
     return tensor
 
 
@@ -91,17 +89,16 @@ def spatial_form(axes: int) -> str:
     return _SPATIAL_AXES[axes]
 
 
-def spatial(checker: Checker, axes: int, port: str = "input") -> tuple[Shape, Shape]:
+def spatial(checker: Checker, axes: int) -> tuple[Shape, Shape]:
     """An image-like input, batched or not: its sizes up to the channels, and its spatial ones."""
-    shape = of_rank(checker, *_IMAGE_FORMS[axes], port=port).shape
+    shape = of_rank(checker, *_IMAGE_FORMS[axes]).shape
     return shape[:-axes], shape[-axes:]
 
 
 def of_shape(checker: Checker, port: str, shape: Shape, hint: str) -> TensorType:
     tensor = checker.inputs[port]
     if tensor.rank != len(shape) or not all(map(checker.constraints.equal, shape, tensor.shape)):
-        wants = format_shape(shape)
-        raise checker.mismatch(port, wants, expected=wants, actual=format_shape(tensor.shape), hint=hint)
+        raise checker.mismatch(port, format_shape(shape), hint=hint)
     return tensor
 
 
@@ -110,9 +107,8 @@ def present(checker: Checker, port: str, hint: str) -> TensorType:
     if port not in checker.inputs:
         raise Problem(Code.WRONG_INPUTS, f"needs the input {port}", hint, expected=port)
     if checker.inputs[port].optional:
-        raise Problem(
-            Code.WRONG_INPUTS, f"needs a tensor for {port}, and {checker.producer(port)} may be None", hint, port=port
-        )
+        message = f"needs a tensor for {port}, and {checker.producer(port)} may be None"
+        raise Problem(Code.WRONG_INPUTS, message, hint, port=port)
     return checker.inputs[port]
 
 

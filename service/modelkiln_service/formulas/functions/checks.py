@@ -4,6 +4,7 @@ import ast
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas.functions.declaration import CallSite
@@ -33,11 +34,12 @@ class _ArgumentChecker(Checker):
     def producer(self, port: str) -> str:
         return "the first tensor" if port == "0" else port
 
-    def mismatch(self, port: str, wants: str, *, expected: object, actual: object, hint: str, **_: object) -> Problem:
+    def mismatch(self, port: str, wants: str, *, actual: object = None, **details: Any) -> Problem:
         if isinstance(actual, DType):
             return wrong_dtype(wants, actual)
-        message = f"wants {wants}, and has {actual}"
-        return Problem(Code.SHAPE_MISMATCH, message, hint, expected=str(expected), actual=str(actual))
+        named = super().mismatch(port, wants, actual=actual, **details)
+        message = f"wants {wants}, and has {named.actual}"
+        return Problem(named.code, message, named.hint, expected=named.expected, actual=named.actual)
 
     @staticmethod
     def refuse(param: str, value: object, reason: str, hint: str = "") -> Problem:
@@ -71,15 +73,9 @@ def wrong_dtype(wanted: str, actual: DType, fix: DType | None = None) -> Problem
     return Problem(Code.DTYPE_MISMATCH, f"wants {wanted}, and has {actual}", hint, expected=wanted, actual=actual)
 
 
-def number_dtype(number: NumberType) -> DType:
-    kind = number_kind(number)
-    assert kind
-    return _NUMBER_DTYPES[kind]
-
-
 def promoted(*operands: TensorType | NumberType) -> DType:
     tensors = [operand for operand in operands if isinstance(operand, TensorType)]
-    return result_dtype(tensors, [number_dtype(o) for o in operands if not isinstance(o, TensorType)])
+    return result_dtype(tensors, [_NUMBER_DTYPES[kind] for kind in map(number_kind, operands) if kind])
 
 
 def broadcast(call: CallSite, *operands: TensorType | NumberType | None) -> Shape:
