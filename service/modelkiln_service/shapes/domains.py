@@ -40,11 +40,7 @@ class Domain:
         return self.low <= value <= self.high and value % self.modulus in self.residues
 
     def upward_from(self, start: int) -> Iterator[int]:
-        for value in count(max(start, self.low)):
-            if value > self.high:
-                return
-            if value in self:
-                yield value
+        return (value for value in range(max(start, self.low), self.high + 1) if value in self)
 
     def conditions(self, size: Size) -> Iterator[tuple[Size, bool]]:
         """What it takes for `size` to be a member: sizes that must be zero (True) or at least zero (False)."""

@@ -40,7 +40,8 @@ class Symbolic:
 
     @cached_property
     def symbols(self) -> frozenset[str]:
-        return frozenset().union(*(_atom_symbols(atom) for monomial in self.terms for atom in monomial))
+        atoms = (atom for monomial in self.terms for atom in monomial)
+        return frozenset().union(*(symbols_in(atom.operands) if atom.operands else [atom.text] for atom in atoms))
 
     def __repr__(self) -> str:
         return _format_terms(self.terms)
@@ -159,7 +160,7 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
         left, right = atom.operands
         return OPERATIONS[atom.kind](substitute(left, values), substitute(right, values))
 
-    return map_atoms(size, replace)
+    return sum(coefficient * product(map(replace, monomial)) for monomial, coefficient in size.terms.items())
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -168,13 +169,6 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     if not isinstance(result, int):
         raise KeyError(min(result.symbols))
     return result
-
-
-def map_atoms(size: Symbolic, replace: Callable[[Atom], Size]) -> Size:
-    total: Size = 0
-    for monomial, coefficient in size.terms.items():
-        total = total + coefficient * product(map(replace, monomial))
-    return total
 
 
 def terms_of(size: Size) -> Terms:
@@ -268,12 +262,6 @@ def _extremum(kind: Literal["min", "max"], left: Size, right: Size) -> Size:
 
 def _from_atom(atom: Atom) -> Symbolic:
     return _normalised({(atom,): 1})
-
-
-def _atom_symbols(atom: Atom) -> frozenset[str]:
-    if atom.kind == "symbol":
-        return frozenset([atom.text])
-    return symbols_in(atom.operands)
 
 
 def grouped(size: Size) -> str:
