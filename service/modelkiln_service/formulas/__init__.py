@@ -7,14 +7,13 @@ bound: constants are folded, shapes are inferred, and what is left becomes code 
 from modelkiln_service.formulas.binding import Formula, bind_formula
 from modelkiln_service.formulas.grammar import ParsedFormula, parse_formula
 from modelkiln_service.formulas.names import check_names
-from modelkiln_service.formulas.scope import UNDEFINED, FormulaScope, Variable
+from modelkiln_service.formulas.scope import UNDEFINED, Variable
 from modelkiln_service.formulas.substitution import names_within, resolve_value
 from modelkiln_service.formulas.terms import Pieces
 
 __all__ = [
     "UNDEFINED",
     "Formula",
-    "FormulaScope",
     "ParsedFormula",
     "Pieces",
     "Variable",

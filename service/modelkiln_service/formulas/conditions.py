@@ -108,9 +108,8 @@ def choose(
         raise Problem(Code.SHAPE_MISMATCH, message, hint="give both the same shape, with expand(...) if need be")
     optional = len(sides) == 1 or one.optional or other.optional
     result = one._replace(optional=optional, counts_to=None, pinned=one.pinned or other.pinned)
-    return replace(
-        compose(result, ast.IfExp, condition, first, second), flow=flow_of(_trained(condition, first, second))
-    )
+    flow = flow_of(_trained(condition, first, second))
+    return replace(compose(result, ast.IfExp, condition, first, second), flow=flow)
 
 
 def _trained(condition: Term, first: Any, second: Any) -> list[Any]:

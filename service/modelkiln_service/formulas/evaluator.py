@@ -154,7 +154,7 @@ class Evaluator(ast.NodeVisitor):
             case ast.Pow(), (int(base), int(exponent)) if abs(base) > 1 and exponent > 64:
                 raise _too_large()
             case ast.Mod(), (str(), _):
-                raise _unfit(operands)
+                raise unfit(operands)
         if isinstance(op, ast.operator) and any(isinstance(operand, Symbolic) for operand in operands):
             _require_whole(operands)
         return self.bounded(_attempt(OPERATORS[type(op)], *operands))
@@ -234,7 +234,7 @@ def unknown_function(name: str, known: Mapping[str, object]) -> Problem:
 
 def _require_whole(operands: Sequence[Any]) -> None:
     if not all(isinstance(operand, int | Symbolic) for operand in operands):
-        raise _unfit(operands[:8])
+        raise unfit(operands[:8])
 
 
 def _require_fixed(value: Any) -> None:
@@ -253,10 +253,10 @@ def _attempt(function: Callable[..., Any], *operands: Any) -> Any:
     except OverflowError:
         raise _too_large() from None
     except (TypeError, ValueError, AttributeError):
-        raise _unfit(operands) from None
+        raise unfit(operands) from None
 
 
-def _unfit(operands: Any) -> Problem:
+def unfit(operands: Any) -> Problem:
     sizes = any(isinstance(operand, Symbolic) for operand in operands)
     hint = "a size that is not fixed takes only + - * // % min max, with integers" if sizes else ""
     return Problem(Code.INVALID_FORMULA, f"cannot work with {' and '.join(map(describe, operands))}", hint)

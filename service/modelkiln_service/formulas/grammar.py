@@ -156,9 +156,8 @@ def _check(node: ast.AST) -> None:
         case ast.Call(func=ast.Attribute(value=ast.Name(id="torch" | "F" | "math"), attr=name)):
             raise _outside(f"the call {quote(node)}", f"functions have bare names: write {name}(...)", name)
         case ast.Call(func=ast.Attribute(attr=name)):
-            raise _outside(
-                f"the method call {quote(node)}", f"methods take the tensor first: write {name}(x, ...)", name
-            )
+            hint = f"methods take the tensor first: write {name}(x, ...)"
+            raise _outside(f"the method call {quote(node)}", hint, name)
         case ast.Call(func=function) if not isinstance(function, ast.Name):
             raise _outside(f"the call {quote(node)}", "only a function's name can be called")
         case ast.Attribute(value=owner) if not isinstance(owner, ast.Name) and not listed_name(owner):

@@ -52,6 +52,5 @@ def function_named(name: str) -> str:
 
 def unknown_name(name: str, scope: FormulaScope) -> Problem:
     hint = f"call it: {name}(...)" if name in FUNCTIONS else suggest(name, scope.names())
-    return Problem(
-        Code.UNKNOWN_NAME, f"uses {name}, which is not a node, an input, a param or a size", hint, actual=name
-    )
+    message = f"uses {name}, which is not a node, an input, a param or a size"
+    return Problem(Code.UNKNOWN_NAME, message, hint, actual=name)

@@ -13,7 +13,7 @@ from typing import Any
 
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.formulas.evaluator import OPERATORS
+from modelkiln_service.formulas.evaluator import OPERATORS, unfit
 from modelkiln_service.formulas.terms import Number, Term, compose, describe, in_pairs, number_kind, type_of
 from modelkiln_service.shapes import Constraints, Symbolic
 
@@ -34,7 +34,7 @@ def write_operation(op: ast.AST) -> Any:
 
 def operate(op: ast.AST, operands: list[Any], constraints: Constraints) -> Any:
     if not isinstance(op, (*_ON_SIZES, *_COMPARISONS, ast.Div, ast.Pow)) or not all(map(number_kind, operands)):
-        raise _unfit(operands)
+        raise unfit(operands)
     operands = [as_arithmetic(operand) for operand in operands]
     types = type_of(operands)
     if isinstance(op, ast.Div | ast.FloorDiv | ast.Mod):
@@ -134,7 +134,3 @@ def _require_divisor(divisor: Any, constraints: Constraints) -> None:
         nonzero = divisor != 0
     if not nonzero:
         raise Problem(Code.INVALID_FORMULA, "divides by zero")
-
-
-def _unfit(operands: list[Any]) -> Problem:
-    return Problem(Code.INVALID_FORMULA, f"cannot work with {' and '.join(map(describe, operands))}")

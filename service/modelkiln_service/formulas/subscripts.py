@@ -6,16 +6,8 @@ import ast
 from typing import Any
 
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.formulas.terms import (
-    Pieces,
-    Term,
-    code_of,
-    describe,
-    require_possible,
-    require_present,
-    source_of,
-    type_of,
-)
+from modelkiln_service.formulas import terms
+from modelkiln_service.formulas.terms import Pieces, Term, code_of, describe, source_of, type_of
 from modelkiln_service.shapes import Constraints, DType, Shape, Size, Symbolic, TensorType
 from modelkiln_service.shapes.checker import Checker
 
@@ -34,7 +26,7 @@ def index_pieces(value: Term, pieces: Pieces, keys: list[Any]) -> Any:
 
 
 def index_tensor(value: Term, tensor: TensorType, keys: list[Any], checker: Checker) -> Term:
-    require_present(tensor)
+    terms.require_present(tensor)
     spelled_out = _without_ellipsis(keys, tensor)
     axes = iter(enumerate(tensor.shape))
     shape: list[Size] = []
@@ -86,7 +78,7 @@ def _subscript(result: TensorType | Pieces, value: Term, keys: list[Any]) -> Ter
         return ast.Subscript(tree_of(value), key, ast.Load())
 
     if isinstance(result, TensorType):
-        require_possible(result)
+        terms.require_possible(result)
     flow = frozenset() if isinstance(result, TensorType) and not result.dtype.is_floating else value.flow
     return Term(result, write(code_of), write(source_of), flow=flow) if keys else value
 
@@ -136,7 +128,7 @@ def _lookup_shape(key: Any, size: Size, axis: int, constraints: Constraints) -> 
         return (len(key),)
     if not isinstance(key, TensorType):
         raise Problem(Code.INVALID_FORMULA, f"cannot index a tensor with {describe(key)}")
-    require_present(key)
+    terms.require_present(key)
     if key.dtype not in (DType.INT64, DType.INT32):
         masks = "a mask would make the shape depend on the data: use where or masked_fill"
         hint = masks if key.dtype is DType.BOOL else "convert it with to(index, int64)"

@@ -120,28 +120,21 @@ def number_kind(value: Any) -> Number | None:
     return {bool: Number.BOOL, int: Number.INT, Symbolic: Number.INT, float: Number.FLOAT}.get(type(seen))
 
 
-def code_of(value: Any) -> Expr:
-    return _written(value, as_source=False)
-
-
-def source_of(value: Any) -> Expr:
-    return _written(value, as_source=True)
-
-
-def _written(value: Any, *, as_source: bool) -> Expr:
+def code_of(value: Any, *, as_source: bool = False) -> Expr:
     match value:
         case Term():
             return value.source if as_source else value.code
         case list():
-            return ast.List([_written(item, as_source=as_source) for item in value], ast.Load())
+            return ast.List([code_of(item, as_source=as_source) for item in value], ast.Load())
         case slice(start=start, stop=stop, step=step):
-            lower, upper, stride = (
-                None if p is None else _written(p, as_source=as_source) for p in (start, stop, step)
-            )
-            return ast.Slice(lower, upper, stride)
+            return ast.Slice(*(None if p is None else code_of(p, as_source=as_source) for p in (start, stop, step)))
         case DType() if as_source:
             return code.name(value.value)
     return ast.Constant(...) if value is ... else code.literal(value)
+
+
+def source_of(value: Any) -> Expr:
+    return code_of(value, as_source=True)
 
 
 def compose(result: Type, write: Any, *operands: Any) -> Term:

@@ -54,9 +54,8 @@ def rope(call: CallSite, x: Tensor, theta: FixedFloat = 10000.0) -> TensorType:
     if not theta > 0:
         raise checks.invalid(f"has theta {theta}, which is not positive")
     if not call.constraints.divisible(x.shape[-1], 2):
-        raise checks.shape_error(
-            f"cannot rotate the halves of a last axis of size {x.shape[-1]}", "make that size even"
-        )
+        message = f"cannot rotate the halves of a last axis of size {x.shape[-1]}"
+        raise checks.shape_error(message, "make that size even")
     call.write("rotate(x, theta)", rotate=_ROPE)
     return x
 

@@ -86,15 +86,11 @@ def new_full(call: CallSite, input: Detached, size: Lengths, fill_value: Scalar)
 
 @FAMILY.declare(Api.TORCH, "arange")
 def arange_to(call: CallSite, end: Real, *, dtype: Dtype | None = None) -> TensorType:
-    return _range(call, 0, end, 1, dtype)
+    return arange(call, 0, end, dtype=dtype)
 
 
 @FAMILY.declare(Api.TORCH)
 def arange(call: CallSite, start: Real, end: Real, step: Real = 1, *, dtype: Dtype | None = None) -> TensorType:
-    return _range(call, start, end, step, dtype)
-
-
-def _range(call: CallSite, start: Any, end: Any, step: Any, dtype: DType | None) -> TensorType:
     result = _new(call, [_count(call, start, end, step)], dtype, start, end, step)
     if not result.dtype.is_floating and step == 1 and call.constraints.always_at_least(result.shape[0], 1):
         call.counts_to = end if isinstance(end, int | Symbolic) else None

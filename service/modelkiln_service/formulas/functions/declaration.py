@@ -18,21 +18,9 @@ from typing import Any, LiteralString, NamedTuple, TypeVar, get_args
 from modelkiln_service import code
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
+from modelkiln_service.formulas import terms
 from modelkiln_service.formulas.functions.kinds import MAY_BE_NONE, ArgumentKind
-from modelkiln_service.formulas.terms import (
-    Gap,
-    Number,
-    Pieces,
-    Term,
-    code_of,
-    describe,
-    flow_of,
-    number_kind,
-    require_possible,
-    require_present,
-    source_of,
-    type_of,
-)
+from modelkiln_service.formulas.terms import Gap, Number, Pieces, Term, code_of, source_of, type_of
 from modelkiln_service.shapes import Constraints, Size, TensorType
 from modelkiln_service.shapes.checker import Checker
 
@@ -94,22 +82,20 @@ class Overload:
             arguments = [*arguments[: len(positional) - 1], arguments[len(positional) - 1 :]]
         keywords = self._normalised_keywords(keywords)
         if unknown := [name for name in keywords if name not in self.parameters]:
-            raise SignatureMismatch(
-                f"gives {self.name} the unknown argument {unknown[0]}", suggest(unknown[0], self.parameters), matched=-2
-            )
+            message = f"gives {self.name} the unknown argument {unknown[0]}"
+            raise SignatureMismatch(message, suggest(unknown[0], self.parameters), matched=-2)
         try:
             given = self.signature.bind(*arguments, **keywords).arguments
         except TypeError as error:
             raise SignatureMismatch(f"calls {self.name} wrongly: {error}", matched=-1) from None
         bound = {}
         for position, (name, value) in enumerate(given.items()):
-            parameter = self.parameters[name]
-            value = parameter.kind.adapt(value)
-            if not (parameter.takes_none if value is None else parameter.kind.accepts(type_of(value))):
-                message = f"wants {parameter.kind.description} as {name} of {self.name}, and has {describe(value)}"
-                raise SignatureMismatch(message, _whole_number_hint(parameter, value), matched=position)
-            default = parameter.declared.default
-            if type(value) is not type(default) or value != default:
+            kind, takes_none, declared = self.parameters[name]
+            value = kind.adapt(value)
+            if not (takes_none if value is None else kind.accepts(type_of(value))):
+                message = f"wants {kind.description} as {name} of {self.name}, and has {terms.describe(value)}"
+                raise SignatureMismatch(message, _whole_number_hint(kind, value), matched=position)
+            if type(value) is not type(declared.default) or value != declared.default:
                 bound[name] = value
         return bound
 
@@ -128,11 +114,11 @@ class Overload:
         return [values[name] for name in required], {name: v for name, v in values.items() if name not in required}
 
 
-def _whole_number_hint(parameter: FormalParameter, value: Any) -> str:
+def _whole_number_hint(kind: ArgumentKind, value: Any) -> str:
     """For `d / 2` where `d // 2` would do."""
     items = type_of(value) if isinstance(value, list) else [type_of(value)]
-    whole = [1 if number_kind(item) is Number.FLOAT else item for item in items]
-    would_fit = parameter.kind.accepts(whole if isinstance(value, list) else whole[0])
+    whole = [1 if terms.number_kind(item) is Number.FLOAT else item for item in items]
+    would_fit = kind.accepts(whole if isinstance(value, list) else whole[0])
     return "write whole numbers: `/` gives a float, and `//` an integer" if would_fit else ""
 
 
@@ -194,15 +180,13 @@ class CallSite:
 
     def run(self) -> Any:
         for name, value in self.values.items():
-            seen = type_of(value)
-            for tensor in seen if isinstance(seen, list) else [seen]:
-                if isinstance(tensor, TensorType) and self._function.parameters[name].kind is not MAY_BE_NONE:
-                    require_present(tensor)
+            for tensor in () if self._function.parameters[name].kind is MAY_BE_NONE else _tensors_in(value):
+                terms.require_present(tensor)
         result = self._function.rule(self, **{name: type_of(value) for name, value in self.values.items()})
         if not isinstance(result, TensorType | Pieces):
             return result
         if isinstance(result, TensorType):
-            require_possible(result)
+            terms.require_possible(result)
             result = self._finished(result, self.counts_to)
         else:
             result = replace(result, types=tuple(self._finished(each, None) for each in result.types))
@@ -217,7 +201,7 @@ class CallSite:
 
     def _flow(self) -> Iterator[tuple[Hashable, Gap | None]]:
         for name, value in self.values.items():
-            for operand, gap in flow_of(value) if self._function.parameters[name].kind.differentiable else ():
+            for operand, gap in terms.flow_of(value) if self._function.parameters[name].kind.differentiable else ():
                 yield operand, gap
                 yield operand, self._gaps.get(name)
 
@@ -227,13 +211,15 @@ class CallSite:
         return code.call(code.attribute(owner, self.name), arguments, keywords)
 
 
+def _tensors_in(argument: Any) -> list[TensorType]:
+    seen = type_of(argument)
+    return [each for each in (seen if isinstance(seen, list) else [seen]) if isinstance(each, TensorType)]
+
+
 def _follows_model(values: Mapping[str, Any], checker: Checker) -> bool:
     if "dtype" in values:
         return isinstance(values["dtype"], Term)  # `model_dtype` is the only dtype that is not plain data.
-    seen = (
-        each for value in type_of(list(values.values())) for each in (value if isinstance(value, list) else [value])
-    )
-    floats = [each for each in seen if isinstance(each, TensorType) and each.dtype.is_floating]
+    floats = [tensor for value in values.values() for tensor in _tensors_in(value) if tensor.dtype.is_floating]
     return bool(floats) and all(each.follows(checker.dtype) for each in floats)
 
 

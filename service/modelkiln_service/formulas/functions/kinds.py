@@ -1,7 +1,9 @@
 """The argument types that a formula function can declare, each with the check of what is passed for it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 from modelkiln_service.formulas.numbers import as_arithmetic, as_float
@@ -26,12 +28,8 @@ def _is(*types: type) -> Callable[[Any], bool]:
     return lambda value: type(value) in types
 
 
-def _list_of(*types: type) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, list) and all(type(item) in types for item in value)
-
-
-def _per_axis(*types: type) -> Callable[[Any], bool]:
-    return lambda value: _list_of(*types)(value) and len(value) <= 2 * MOST_AXES
+def _list_of(*types: type, least: int = 0, most: float = math.inf) -> Callable[[Any], bool]:
+    return lambda value: type(value) is list and least <= len(value) <= most and set(map(type, value)) <= set(types)
 
 
 def _as_list(value: Any) -> Any:
@@ -39,12 +37,15 @@ def _as_list(value: Any) -> Any:
 
 
 def _is_dims(value: Any) -> bool:
-    return type(value) is int or (_list_of(int)(value) and bool(value))
+    return type(value) is int or _list_of(int, least=1)(value)
 
 
 def _is_operand(value: Any) -> bool:
     return isinstance(value, TensorType) or number_kind(value) is not None
 
+
+_some_tensors = _list_of(TensorType, least=1)
+_per_axis = partial(_list_of, most=2 * MOST_AXES)
 
 NumberType: TypeAlias = bool | int | float | Symbolic | Number
 
@@ -52,14 +53,8 @@ Tensor = Annotated[TensorType, ArgumentKind("a tensor", _is(TensorType))]
 Detached = Annotated[TensorType, ArgumentKind("a tensor", _is(TensorType), differentiable=False)]
 MAY_BE_NONE = ArgumentKind("a tensor", _is(TensorType))
 OptionalTensor = Annotated[TensorType, MAY_BE_NONE]
-Tensors = Annotated[
-    list[TensorType],
-    ArgumentKind("a list of tensors", lambda value: _list_of(TensorType)(value) and value),
-]
-SpreadTensors = Annotated[
-    list[TensorType],
-    ArgumentKind("tensors", lambda value: _list_of(TensorType)(value) and value, _as_list, gathers=True),
-]
+Tensors = Annotated[list[TensorType], ArgumentKind("a list of tensors", _some_tensors)]
+SpreadTensors = Annotated[list[TensorType], ArgumentKind("tensors", _some_tensors, _as_list, gathers=True)]
 Operand = Annotated[TensorType | NumberType, ArgumentKind("a tensor or a number", _is_operand)]
 Scalar = Annotated[NumberType, ArgumentKind("a number", number_kind)]
 Real = Annotated[NumberType, ArgumentKind("a number", number_kind, as_arithmetic)]

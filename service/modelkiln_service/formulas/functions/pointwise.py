@@ -14,26 +14,34 @@ MATHS = Family("Element-wise maths")
 ACTIVATIONS = Family("Activations")
 DTYPES = Family("Dtypes and gradients")
 
+
+def _floating(dtype: DType) -> DType:
+    return checks.floating(TensorType((), dtype)).dtype
+
+
 _TO_FLOATS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "sigmoid"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sinc"),
     *("erf", "erfc", "erfinv", "lgamma", "digamma"),
 )
-_RESULTS: Mapping[str, Callable[[DType], DType]] = {
+_MATHS: Mapping[str, Callable[[DType], DType]] = {
     **dict.fromkeys(_TO_FLOATS, floating_result),
     **dict.fromkeys(("abs", "sign", "square", "floor", "ceil", "round", "trunc"), checks.numeric),
     **dict.fromkeys(("isnan", "isinf", "isfinite", "logical_not"), lambda dtype: DType.BOOL),
+    "frac": _floating,
 }
+_ACTIVATIONS: Mapping[str, Callable[[DType], DType]] = {
+    **dict.fromkeys(("relu", "relu6"), checks.numeric),
+    **dict.fromkeys(("silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish"), _floating),
+    **dict.fromkeys(("softsign", "tanhshrink"), lambda dtype: floating_result(checks.numeric(dtype))),
+}
+_RESULTS = {**_MATHS, **_ACTIVATIONS}
 
 
-@MATHS.declare(Api.TORCH, *_RESULTS)
+@MATHS.declare(Api.TORCH, *_MATHS)
+@ACTIVATIONS.declare(Api.FUNCTIONAL, *_ACTIVATIONS)
 def unary(call: CallSite, input: Tensor) -> TensorType:
     return input.with_dtype(_RESULTS[call.name](input.dtype))
-
-
-@MATHS.declare(Api.TORCH)
-def frac(call: CallSite, input: Tensor) -> TensorType:
-    return checks.floating(input)
 
 
 @MATHS.declare(Api.TORCH)
@@ -50,21 +58,6 @@ def nan_to_num(
     neginf: FixedFloat | None = None,
 ) -> TensorType:
     return input
-
-
-@ACTIVATIONS.declare(Api.FUNCTIONAL, "relu", "relu6")
-def relu(call: CallSite, input: Tensor) -> TensorType:
-    return input.with_dtype(checks.numeric(input.dtype))
-
-
-@ACTIVATIONS.declare(Api.FUNCTIONAL, "silu", "mish", "selu", "logsigmoid", "hardsigmoid", "hardswish")
-def activation(call: CallSite, input: Tensor) -> TensorType:
-    return checks.floating(input)
-
-
-@ACTIVATIONS.declare(Api.FUNCTIONAL, "softsign", "tanhshrink")
-def activation_of_numbers(call: CallSite, input: Tensor) -> TensorType:
-    return input.with_dtype(floating_result(checks.numeric(input.dtype)))
 
 
 @ACTIVATIONS.declare(Api.FUNCTIONAL)

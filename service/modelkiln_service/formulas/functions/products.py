@@ -24,9 +24,8 @@ def matmul(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
     inner = other.shape[-min(other.rank, 2)]
     if not call.constraints.equal(input.shape[-1], inner):
         shapes = f"{format_shape(input.shape)} by {format_shape(other.shape)}"
-        raise checks.shape_error(
-            f"cannot multiply {shapes}: {input.shape[-1]} and {inner} differ", "transpose one side"
-        )
+        message = f"cannot multiply {shapes}: {input.shape[-1]} and {inner} differ"
+        raise checks.shape_error(message, "transpose one side")
     batch = call.checker.broadcast(input.shape[:-2], other.shape[:-2])
     shape = (*batch, *input.shape[-2:-1], *(other.shape[-1:] if other.rank > 1 else ()))
     call.checker.count_macs(*shape, inner)

@@ -31,15 +31,6 @@ def _accumulator(tensor: TensorType, dtype: DType | None) -> DType:
     return checks.numeric(dtype or (tensor.dtype if tensor.dtype.is_floating else DType.INT64))
 
 
-def _total(
-    call: CallSite, tensor: TensorType, dim: int | list[int] | None, keepdim: bool, dtype: DType | None
-) -> TensorType:
-    if dtype and tensor.dtype.is_floating and not dtype.is_floating:
-        # torch casts first too, but refuses to where the floats need a gradient.
-        call.pass_on(input=code.expr("x.to(dtype)", x=code_of(call.values["input"]), dtype=dtype))
-    return _reduce(call, tensor, dim, keepdim).with_dtype(_accumulator(tensor, dtype))
-
-
 def _with_indices(values: TensorType) -> Pieces:
     return Pieces((values, values.with_dtype(DType.INT64)), ("values", "indices"))
 
@@ -48,7 +39,10 @@ def _with_indices(values: TensorType) -> Pieces:
 def total(
     call: CallSite, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
 ) -> TensorType:
-    return _total(call, input, dim, keepdim, dtype)
+    if dtype and input.dtype.is_floating and not dtype.is_floating:
+        # torch casts first too, but refuses to where the floats need a gradient.
+        call.pass_on(input=code.expr("x.to(dtype)", x=code_of(call.values["input"]), dtype=dtype))
+    return _reduce(call, input, dim, keepdim).with_dtype(_accumulator(input, dtype))
 
 
 @FAMILY.declare(Api.METHOD)
@@ -60,12 +54,12 @@ def mean(
 
 @FAMILY.declare(Api.METHOD, "prod")
 def prod_of_all(call: CallSite, input: Tensor, *, dtype: Dtype | None = None) -> TensorType:
-    return _total(call, input, None, False, dtype)
+    return total(call, input, dtype=dtype)
 
 
 @FAMILY.declare(Api.METHOD)
 def prod(call: CallSite, input: Tensor, dim: Int, keepdim: Flag = False, *, dtype: Dtype | None = None) -> TensorType:
-    return _total(call, input, dim, keepdim, dtype)
+    return total(call, input, dim, keepdim, dtype=dtype)
 
 
 @FAMILY.declare(Api.METHOD, "var", "std")
