@@ -9,49 +9,37 @@ import json
 import textwrap
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from modelkiln_service.spec.literals import unique_name
+from modelkiln_service.spec.mlnode.vocabulary import OPS
 from modelkiln_service.spec.model import Node, Wire
 
 WHOLE, PART = "whole", "part"
 """The marks: a formula's last node, and a node within it."""
 
-
-class _Counterpart(NamedTuple):
-    name: str
-    params: tuple[str, ...] = ()
-    """In the order of its arguments, under the node's names for them."""
-    defaults: Mapping[str, int] = {}
-    """The function's, where the node has others."""
-
-
 _OPERATORS = {"Add": ast.Add, "Subtract": ast.Sub, "Multiply": ast.Mult, "Divide": ast.Div}
 _PLAIN = "ReLU ReLU6 SELU SiLU Mish Sigmoid Hardsigmoid LogSigmoid Tanh Tanhshrink Hardswish Softsign"
-_FUNCTIONS = {
-    **{kind: _Counterpart(kind.lower()) for kind in _PLAIN.split()},
-    "GELU": _Counterpart("gelu", ("approximate",)),
-    "ELU": _Counterpart("elu", ("alpha",)),
-    "CELU": _Counterpart("celu", ("alpha",)),
-    "LeakyReLU": _Counterpart("leaky_relu", ("negative_slope",)),
-    "Hardtanh": _Counterpart("hardtanh", ("min_val", "max_val")),
-    "Softplus": _Counterpart("softplus", ("beta", "threshold")),
-    "Softmax": _Counterpart("softmax", ("dim",)),
-    "LogSoftmax": _Counterpart("log_softmax", ("dim",)),
-    "Dropout": _Counterpart("dropout", ("p",)),
-    "Concat": _Counterpart("cat", ("dim",), {"dim": 0}),
-    "Stack": _Counterpart("stack", ("dim",)),
-    "Flatten": _Counterpart("flatten", ("start_dim", "end_dim"), {"start_dim": 0}),
-    "Reshape": _Counterpart("reshape", ("shape",)),
-    "Permute": _Counterpart("permute", ("dims",)),
-    "Transpose": _Counterpart("transpose", ("dim0", "dim1")),
-    "Squeeze": _Counterpart("squeeze", ("dim",)),
-    "Unsqueeze": _Counterpart("unsqueeze", ("dim",)),
+_PARAMS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_PLAIN.split(), ()),
+    **dict.fromkeys(("ELU", "CELU"), ("alpha",)),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), ("dim",)),
+    "GELU": ("approximate",),
+    "LeakyReLU": ("negative_slope",),
+    "Hardtanh": ("min_val", "max_val"),
+    "Softplus": ("beta", "threshold"),
+    "Dropout": ("p",),
+    # Not `view`: ours is a reshape, and mlnode's fails on some strides.
+    **{kind: params for kind, params in OPS.items() if kind not in ("View", "Split", *_OPERATORS)},
 }
-"""Not `view`: ours is a reshape, and mlnode's fails on some strides."""
+"""The node types that are functions, with their params in the order of the function's arguments."""
+_FUNCTIONS = {kind: kind.lower() for kind in _PARAMS}
+_FUNCTIONS |= {"LeakyReLU": "leaky_relu", "LogSoftmax": "log_softmax", "Concat": "cat"}
+_DEFAULTS = {"Concat": {"dim": 0}, "Flatten": {"start_dim": 0}}
+"""The function's, where the node has others."""
 _TAKE_A_LIST = ("Concat", "Stack")
 _TYPE_OF_OPERATOR: dict[type[ast.operator], str] = {operator: kind for kind, operator in _OPERATORS.items()}
-_TYPE_OF_FUNCTION = {function.name: kind for kind, function in _FUNCTIONS.items()}
+_TYPE_OF_FUNCTION = {function: kind for kind, function in _FUNCTIONS.items()}
 
 
 class NoSuchNode(Exception):
@@ -89,10 +77,9 @@ def _as_node(tree: ast.expr, tensors: Container[str | None]) -> tuple[str, dict[
                 return _TYPE_OF_OPERATOR[type(operator)], {}, [left, right]
         case ast.Call(ast.Name(id=name), [first, *rest], keywords) if name in _TYPE_OF_FUNCTION:
             kind = _TYPE_OF_FUNCTION[name]
-            function = _FUNCTIONS[kind]
-            given = dict(zip(function.params, rest, strict=False)) | {each.arg: each.value for each in keywords}
-            params = {**function.defaults, **{str(key): ast.literal_eval(value) for key, value in given.items()}}
-            is_known = len(rest) <= len(function.params) and params.keys() <= {*function.params}
+            given = dict(zip(_PARAMS[kind], rest, strict=False)) | {each.arg: each.value for each in keywords}
+            params = _DEFAULTS.get(kind, {}) | {str(key): ast.literal_eval(value) for key, value in given.items()}
+            is_known = len(rest) <= len(_PARAMS[kind]) and params.keys() <= {*_PARAMS[kind]}
             if is_known and (params or kind != "Squeeze"):  # With no dim, mlnode drops a batch of one too.
                 return kind, params, first.elts if isinstance(first, ast.List) else [first]
     raise ValueError
@@ -127,11 +114,10 @@ def _is_function(node: Node) -> bool:
         return False
     if node.type in _OPERATORS or node.type == "Identity":
         return not node.params and count == (1 if node.type == "Identity" else 2)
-    function = _FUNCTIONS.get(node.type or "")
     return (
-        function is not None
+        node.type in _PARAMS
         and (count == 1 or (count > 1 and node.type in _TAKE_A_LIST))
-        and function.defaults.keys() <= node.params.keys() <= {*function.params}
+        and _DEFAULTS.get(node.type, {}).keys() <= node.params.keys() <= {*_PARAMS[node.type]}
         and "$" not in json.dumps(node.params)
     )
 
@@ -151,7 +137,7 @@ def _joined(whole: Node, parts: Mapping[str | None, Node]) -> Node:
             return ast.BinOp(first, _OPERATORS[node.type](), others[0])
         keywords = [ast.keyword(name, ast.Constant(value)) for name, value in node.params.items()]
         argument = ast.List([first, *others]) if node.type in _TAKE_A_LIST else first
-        return ast.Call(ast.Name(_FUNCTIONS[str(node.type)].name), [argument], keywords)
+        return ast.Call(ast.Name(_FUNCTIONS[str(node.type)]), [argument], keywords)
 
     text = ast.unparse(tree(whole))
     return Node(id=whole.id, expr=text, inputs=tuple(Wire(*named) for named in names.items()), origin=whole.origin)

@@ -22,6 +22,7 @@ _WIDTHS = {
     **dict.fromkeys(("Conv", "ConvTranspose"), ("in_channels", 1)),
     "Linear": ("in_features", -1),
     "GroupNorm": ("num_channels", 1),
+    "MultiheadAttention": ("embed_dim", -1),
 }
 """The param that is compared with the input, and the axis."""
 
@@ -67,8 +68,6 @@ def _check(family: str, params: Mapping, inputs: list[Shape]) -> None:
         demands = [(inputs[0], param, axis, params[param])]
     elif family in ("LayerNorm", "RMSNorm") and len(sizes := params["normalized_shape"]) <= len(inputs[0]):
         demands = [(inputs[0], "normalized_shape", axis, size) for axis, size in enumerate(sizes, -len(sizes))]
-    elif family == "MultiheadAttention":
-        demands = [(inputs[0], "embed_dim", -1, params["embed_dim"])]
     elif family == "Bilinear":
         named = zip(inputs, ("in1_features", "in2_features"), strict=True)
         demands = [(shape, param, -1, params[param]) for shape, param in named]

@@ -131,9 +131,8 @@ def _as_nexuml_imports(name: str, params: Mapping, origin: Origin, fields: Field
         if not isinstance(path, str) or "." in path or (name == "LinearEncoder" and path[:1].isupper()):
             continue
         params = {**params, param: "ReLU" if name == "LinearEncoder" else None}
-        message = (
-            f"NexuML finds no class {path:.80}, and builds {name} with {params[param] or 'none'}; so does this model"
-        )
+        used = params[param] or "none"
+        message = f"NexuML finds no class {path:.80}, and builds {name} with {used}; so does this model"
         fields.add(origin.at(param), Code.SUSPICIOUS_PARAM, message, hint="write a whole path, such as torch.nn.GELU")
     return params
 

@@ -74,9 +74,8 @@ def _explain_failure(text: str, name: str, findings: Findings) -> DiagnosticErro
         message = f"the escape {lone[0]} is half of a character"
         return findings.fatal(at_offset(name, text, lone.start()), Code.ENCODING, message)
     if number := _LONG_NUMBER.search(text):
-        return findings.fatal(
-            at_offset(name, text, number.start()), Code.INVALID_VALUE, "an integer does not fit in 64 bits"
-        )
+        message = "an integer does not fit in 64 bits"
+        return findings.fatal(at_offset(name, text, number.start()), Code.INVALID_VALUE, message)
     return findings.too_deep(Origin(Source(name)), "lists and mappings")
 
 
