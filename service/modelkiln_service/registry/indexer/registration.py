@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from modelkiln.plugins import Contract, Declaration, LayerDefinition, declarations
@@ -65,8 +66,8 @@ def _describe(target: type, declaration: Declaration) -> dict[str, Any]:
         "doc": inspect.cleandoc(vars(target).get("__doc__") or ""),
         "schema": schema,
         "signature": signature,
-        "inputs": _as_data(inputs),
-        "outputs": _as_data(outputs),
+        "inputs": {port: asdict(contract) for port, contract in inputs.items()},
+        "outputs": {port: asdict(contract) for port, contract in outputs.items()},
         "names_outputs": declaration.outputs is not None,
         "output_shape": "function" if callable(shape) else shape,
     }
@@ -114,7 +115,3 @@ def _check_contracts(contracts: list[Contract], schema: Mapping[str, Any]) -> No
         for size in contract.shape or ():
             if isinstance(size, str) and size.startswith("$") and size[1:] not in schema["properties"]:
                 raise RegistrationError(f"declares the size {size}, and has no such param")
-
-
-def _as_data(contracts: Mapping[str, Contract]) -> dict[str, dict[str, Any]]:
-    return {port: {"shape": c.shape, "dtype": c.dtype, "optional": c.optional} for port, c in contracts.items()}

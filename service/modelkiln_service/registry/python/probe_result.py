@@ -12,18 +12,8 @@ from typing import Any, Literal, NamedTuple
 
 from modelkiln_service.catalog.component import Layout
 from modelkiln_service.catalog.initialisers import Constructed, Weight
-from modelkiln_service.shapes import (
-    Constraints,
-    DType,
-    Size,
-    Symbolic,
-    TensorType,
-    evaluate,
-    product,
-    substitute,
-    symbol,
-)
-from modelkiln_service.shapes.sizes import OPERATIONS, Atom, grouped, terms_of
+from modelkiln_service.shapes import Constraints, DType, Size, Symbolic, TensorType
+from modelkiln_service.shapes.sizes import OPERATIONS, Atom, evaluate, grouped, product, substitute, symbol, terms_of
 
 Types = Mapping[str, TensorType]
 Access = Literal["position", "key", "attribute"]
@@ -85,12 +75,12 @@ def rename_sizes(inputs: Types, constraints: Constraints) -> tuple[dict[str, Ten
         size = constraints.simplify(size)
         return size if isinstance(size, int) else symbol(names.setdefault(size, f"s{len(names)}"))
 
-    renamed = {port: tensor._replace(shape=tuple(map(rename, tensor.shape))) for port, tensor in inputs.items()}
+    renamed = {port: tensor.map_sizes(rename) for port, tensor in inputs.items()}
     return renamed, {name: size for size, name in names.items()}
 
 
 def with_sizes(types: Types, sizes: Mapping[str, Size]) -> dict[str, TensorType]:
-    return {port: t._replace(shape=tuple(substitute(size, sizes) for size in t.shape)) for port, t in types.items()}
+    return {port: tensor.map_sizes(lambda size: substitute(size, sizes)) for port, tensor in types.items()}
 
 
 def write_probe(probe: ProbeResult) -> dict[str, Any]:

@@ -121,9 +121,8 @@ class HuggingFace(PythonLayer):
             except Exception as error:
                 raise Problem(Code.INVALID_PARAM, f"has a config that fails: {summary(error)}") from None
 
-        return cls.manager.memoise(
-            ("architecture", version, base, generation, overrides, cls.causal_lm, pretrained), compute
-        )
+        key = ("architecture", version, base, generation, overrides, cls.causal_lm, pretrained)
+        return cls.manager.memoise(key, compute)
 
     def ports(self) -> tuple[Port, ...]:
         return tuple(Port(*port) for port in self.architecture["ports"])

@@ -56,17 +56,17 @@ def _power(base: _Ratio, exponent: _Ratio) -> _Ratio:
 
 # By the names of sympy's and torch's classes.
 _UNARY: Mapping[str, Callable[[_Ratio], _Ratio]] = {
-    "floor FloorToInt TruncToInt": lambda value: _Ratio(value.floor()),
-    "ceiling CeilToInt": lambda value: _Ratio(-(-value.numerator // value.denominator)),
-    "ToFloat Identity": lambda value: value,
+    **dict.fromkeys(("floor", "FloorToInt", "TruncToInt"), lambda value: _Ratio(value.floor())),
+    **dict.fromkeys(("ceiling", "CeilToInt"), lambda value: _Ratio(-(-value.numerator // value.denominator))),
+    **dict.fromkeys(("ToFloat", "Identity"), lambda value: value),
 }
 _VARIADIC: Mapping[str, Callable[[_Ratio, _Ratio], _Ratio]] = {
     "Add": _sum,
     "Mul": lambda left, right: _Ratio(left.numerator * right.numerator, left.denominator * right.denominator),
-    "Pow PowByNatural": _power,
-    "FloorDiv CleanDiv": lambda left, right: _Ratio(left.over(right).floor()),
-    "IntTrueDiv FloatTrueDiv": _Ratio.over,
-    "Mod PythonMod": lambda left, right: _Ratio(_whole(left) % _whole(right)),
+    **dict.fromkeys(("Pow", "PowByNatural"), _power),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda left, right: _Ratio(left.over(right).floor())),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), _Ratio.over),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda left, right: _Ratio(_whole(left) % _whole(right))),
     "Min": lambda left, right: _Ratio(minimum(_whole(left), _whole(right))),
     "Max": lambda left, right: _Ratio(maximum(_whole(left), _whole(right))),
 }
@@ -85,12 +85,10 @@ def _to_ratio(expression: Any, symbols: Symbols) -> _Ratio:
     if expression.is_Float and (exact := Fraction(float(expression))).denominator <= _LARGEST_DENOMINATOR:
         return _Ratio(exact.numerator, exact.denominator)
     kind, operands = type(expression).__name__, (_to_ratio(argument, symbols) for argument in expression.args)
-    for kinds, function in _UNARY.items():
-        if kind in kinds.split():
-            return function(*operands)
-    for kinds, operator in _VARIADIC.items():
-        if kind in kinds.split():
-            return reduce(operator, operands)
+    if kind in _UNARY:
+        return _UNARY[kind](*operands)
+    if kind in _VARIADIC:
+        return reduce(_VARIADIC[kind], operands)
     raise Inexpressible
 
 
