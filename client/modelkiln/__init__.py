@@ -9,6 +9,8 @@ Each name below is imported when it is first used, so that the command line can 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from modelkiln import errors
+
 if TYPE_CHECKING:
     from modelkiln.aio import AsyncClient as AsyncClient
     from modelkiln.builder import Block as Block
@@ -51,20 +53,7 @@ _NAMES = {
     "builder": ["Block", "Input", "Layer", "Model", "Output", "Param", "formula", "nn_module"],
     "client": ["Client"],
     "components": ["ComponentInfo", "Registry", "ServerInfo"],
-    "errors": [
-        "AuthenticationError",
-        "BuildError",
-        "DeadlineError",
-        "FileError",
-        "IntegrityError",
-        "InvalidRequestError",
-        "InvalidSpecError",
-        "LoadError",
-        "ModelkilnError",
-        "NotFoundError",
-        "ServerError",
-        "UnavailableError",
-    ],
+    "errors": [name for name in vars(errors) if name.endswith("Error")],
     "manifest": ["Manifest"],
     "report": ["Diagnostic", "NodeInfo", "Report", "TensorInfo"],
     "requests": ["Document"],

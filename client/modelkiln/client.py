@@ -9,22 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
+from modelkiln import requests
 from modelkiln.components import ComponentInfo, Registry, ServerInfo
 from modelkiln.errors import InvalidSpecError
 from modelkiln.manifest import Manifest
 from modelkiln.private_server import PrivateOptions, PrivateServer, choose_server
 from modelkiln.report import Diagnostic, Report
-from modelkiln.requests import (
-    BuildOptions,
-    SourceOptions,
-    Spec,
-    as_text,
-    compile_call,
-    is_digest,
-    model_source,
-    pinned_call,
-    validate_request,
-)
+from modelkiln.requests import BuildOptions, SourceOptions, Spec
 from modelkiln.result import CompileResult, Conversion
 from modelkiln.settings import Settings, StrPath
 from modelkiln.transport.builds import BuildFetcher
@@ -96,7 +87,7 @@ class Client:
         With `sizes`, such as {"B": 8}, the constraints are checked and shapes come back in integers.
         `nodes=True` fetches `report.nodes` in this call, and not when they are first accessed.
         """
-        request = validate_request(model_source(spec, **options), sizes, dtype, nodes)
+        request = requests.validate_request(requests.model_source(spec, **options), sizes, dtype, nodes)
 
         def ask(include_nodes: bool) -> report_pb2.Report:
             request.include_nodes = include_nodes
@@ -120,7 +111,7 @@ class Client:
         is fetched, and `result.save()` gets the files. A manifest or its digest, as `spec`, means exactly that build.
         If only some formats can be built, `result.failures` says why.
         """
-        call = compile_call(spec, formats, options)
+        call = requests.compile_call(spec, formats, options)
         with self._builds(timeout, progress) as builds:
             build = builds.use(call, lambda build: build) if output is None else builds.save(call, Path(output))
         self._last_manifest = build.manifest
@@ -142,7 +133,7 @@ class Client:
         from modelkiln.loading.load import load
 
         with self._builds(timeout, progress) as builds:
-            return load(builds, self._pinned(builds, spec) if is_digest(spec) else spec, device, options)
+            return load(builds, self._pinned(builds, spec) if requests.is_digest(spec) else spec, device, options)
 
     def fill(
         self,
@@ -190,7 +181,8 @@ class Client:
         **options: Unpack[SourceOptions],
     ) -> Conversion:
         """The spec as "yaml", "json" or "mlnode". `expanded` writes one flat graph, with no blocks or repeats."""
-        request = compiler_pb2.ConvertRequest(source=model_source(spec, **options), notation=to, expanded=expanded)
+        source = requests.model_source(spec, **options)
+        request = compiler_pb2.ConvertRequest(source=source, notation=to, expanded=expanded)
         reply = self._convert(request, timeout)
         return Conversion(reply.document.content.decode(), list(map(Diagnostic.from_proto, reply.diagnostics)))
 
@@ -203,12 +195,12 @@ class Client:
 
     def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
         """What a node's type may name, and the presets; or only what can fill a slot of one role."""
-        request = compiler_pb2.ListComponentsRequest(role=as_text(role or ""))
+        request = compiler_pb2.ListComponentsRequest(role=requests.as_text(role or ""))
         return Registry.from_proto(self._call(lambda stub: stub.ListComponents, request, timeout))
 
     def get_component(self, name: str, *, timeout: float | None = None) -> ComponentInfo:
         """By "name", "role/name" or "name@version", with the JSON Schema of its params."""
-        request = compiler_pb2.GetComponentRequest(name=as_text(name))
+        request = compiler_pb2.GetComponentRequest(name=requests.as_text(name))
         return ComponentInfo.from_proto(self._call(lambda stub: stub.GetComponent, request, timeout).component)
 
     def server_info(self, *, timeout: float | None = None) -> ServerInfo:
@@ -247,5 +239,5 @@ class Client:
             return manifest
         known = self._last_manifest
         if known is None or known.digest != manifest:
-            known = self._last_manifest = builds.compile(pinned_call(manifest)).manifest
+            known = self._last_manifest = builds.compile(requests.pinned_call(manifest)).manifest
         return known

@@ -7,16 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from modelkiln.cli.options import (
-    DtypeOption,
-    JsonOption,
-    ServerOptions,
-    SpecOptions,
-    folder_error,
-    only_one,
-    parse_pairs,
-    read_spec,
-)
+from modelkiln.cli import options
+from modelkiln.cli.options import DtypeOption, JsonOption, ServerOptions, SpecOptions
 from modelkiln.cli.output import print_diagnostics, print_json, print_line, progress_bars
 from modelkiln.errors import ModelkilnError
 from modelkiln.text import format_bytes, plural
@@ -25,19 +17,12 @@ if TYPE_CHECKING:
     from modelkiln.result import CompileResult
 
 _CHECKPOINT = "Trained weights"
+_FILE_FIELDS = ("name", "format", "digest", "size_bytes")
 
 
-class Format(StrEnum):
-    SAFETENSORS = "safetensors"
-    TORCHSCRIPT = "torchscript"
-    PT2 = "pt2"
-    ONNX = "onnx"
-    PYTHON = "python"
-
-
-class Mode(StrEnum):
-    TRAIN = "train"
-    EVAL = "eval"
+Mode = StrEnum("Mode", ["TRAIN", "EVAL"])
+Format = StrEnum("Format", ["SAFETENSORS", "TORCHSCRIPT", "PT2", "ONNX", "PYTHON"])
+_FORMAT_HELP = f"Any of {', '.join(Format)}; the first by default."
 
 
 def compile_spec(
@@ -47,10 +32,7 @@ def compile_spec(
     ],
     source: SpecOptions,
     server: ServerOptions,
-    formats: Annotated[
-        list[Format] | None,
-        typer.Option("--format", "-f", metavar="FORMAT", help=f"Any of {', '.join(Format)}; the first by default."),
-    ] = None,
+    formats: Annotated[list[Format] | None, typer.Option("--format", "-f", metavar="FORMAT", help=_FORMAT_HELP)] = None,
     outputs: Annotated[
         list[Path] | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write; out by default.")
     ] = None,
@@ -77,23 +59,23 @@ def compile_spec(
     as_json: JsonOption = False,
 ) -> None:
     """Build a model, and write its files and manifest.json."""
-    output = only_one("--output", outputs, "copy the folder afterwards") or Path("out")
-    weights = only_one("--weights", checkpoints, "merge the shards of a checkpoint into one file")
+    output = options.only_one("--output", outputs, "copy the folder afterwards") or Path("out")
+    weights = options.only_one("--weights", checkpoints, "merge the shards of a checkpoint into one file")
     if seed is not None and not 0 <= seed < 2**64:
         raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
     if weights is None and (rename or partial):
         raise typer.BadParameter("it needs --weights", param_hint="--rename" if rename else "--partial")
     if str(output) == "-":
         raise typer.BadParameter("it takes a folder, since a build has several files", param_hint="--output")
-    renames = parse_pairs("--rename", "OLD=NEW", rename, may_be_blank=True)
+    renames = options.parse_pairs("--rename", "OLD=NEW", rename, may_be_blank=True)
     for old in renames:
         rules = [rule for rule in rename or () if rule.partition("=")[0].strip() == old]
-        only_one("--rename", rules, "a prefix can have only one new name")
+        options.only_one("--rename", rules, "a prefix can have only one new name")
     seeding: dict[str, Any] = {} if seed is None else {"seed": seed}  # A digest takes none, not even 0.
     try:
         with server.connect() as kiln, progress_bars() as progress:
             result = kiln.compile(
-                read_spec(spec),
+                options.read_spec(spec),
                 formats,
                 output=output,
                 progress=progress,
@@ -107,7 +89,7 @@ def compile_spec(
                 **source.arguments(),
             )
     except ModelkilnError as error:
-        cause = folder_error(spec, error.diagnostics) or error
+        cause = options.folder_error(spec, error.diagnostics) or error
         if as_json:
             diagnostics = list(map(asdict, cause.diagnostics))
             print_json({"file": spec, "ok": False, "error": cause.message, "diagnostics": diagnostics})
@@ -123,19 +105,13 @@ def compile_spec(
 
 def _describe(result: "CompileResult") -> dict[str, Any]:
     manifest, paths = result.manifest, {path.name: str(path) for path in result.paths}
+    saved = [file for file in manifest.files if file.name in paths]
     return {
         "ok": not result.failures,
         "cache_hit": result.cache_hit,
         "manifest_digest": manifest.digest,
         "parameter_count": manifest.parameter_count,
-        "files": [
-            {
-                "path": paths[file.name],
-                **{key: getattr(file, key) for key in ("name", "format", "digest", "size_bytes")},
-            }
-            for file in manifest.files
-            if file.name in paths
-        ],
+        "files": [{"path": paths[file.name], **{key: getattr(file, key) for key in _FILE_FIELDS}} for file in saved],
         "diagnostics": list(map(asdict, [*result.warnings, *result.failures])),
     }
 

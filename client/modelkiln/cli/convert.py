@@ -11,11 +11,7 @@ from modelkiln.cli.output import print_diagnostics, write
 from modelkiln.errors import ModelkilnError
 from modelkiln.files import write_file
 
-
-class Notation(StrEnum):
-    YAML = "yaml"
-    JSON = "json"
-    MLNODE = "mlnode"
+Notation = StrEnum("Notation", ["YAML", "JSON", "MLNODE"])
 
 
 def convert(
@@ -38,9 +34,8 @@ def convert(
         source.check_output(file, spec)
     try:
         with server.connect() as kiln:
-            conversion = kiln.convert(
-                read_spec(spec), to or _notation_of(output), expanded=expanded, **source.arguments()
-            )
+            notation = to or _notation_of(output)
+            conversion = kiln.convert(read_spec(spec), notation, expanded=expanded, **source.arguments())
     except ModelkilnError as error:
         raise folder_error(spec, error.diagnostics) or error from None
     print_diagnostics(conversion.warnings)

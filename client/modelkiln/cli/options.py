@@ -24,13 +24,7 @@ if TYPE_CHECKING:
     from modelkiln.report_data import Diagnostic
 
 Value = TypeVar("Value")
-
-
-class Dtype(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-    FLOAT64 = "float64"
+Dtype = StrEnum("Dtype", ["FLOAT32", "BFLOAT16", "FLOAT16", "FLOAT64"])
 
 
 SPEC_HELP = "A file, - for standard input, or a preset's name."

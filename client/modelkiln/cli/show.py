@@ -7,16 +7,8 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.cli.options import (
-    DtypeOption,
-    ServerOptions,
-    SizeOption,
-    SpecArgument,
-    SpecOptions,
-    only_one,
-    parse_sizes,
-    read_spec,
-)
+from modelkiln.cli import options
+from modelkiln.cli.options import DtypeOption, ServerOptions, SizeOption, SpecArgument, SpecOptions
 from modelkiln.cli.output import print_diagnostics, print_line, write
 from modelkiln.files import write_file
 from modelkiln.report import Report
@@ -39,14 +31,14 @@ def show(
     ] = None,
 ) -> None:
     """Show each node's shape, parameters and work, as a tree or a picture. An invalid spec is shown too."""
-    output = only_one("--output", outputs, "draw once for each file")
+    output = options.only_one("--output", outputs, "draw once for each file")
     if output and output.suffix.lower() not in _SUFFIXES:
         raise typer.BadParameter(f"{output.name!r} must end with .html or .svg", param_hint="--output")
     if output:
         source.check_output(output, spec)
-    sizes = parse_sizes(size)
+    sizes = options.parse_sizes(size)
     with server.connect() as kiln:
-        report = kiln.validate(read_spec(spec), sizes=sizes, dtype=dtype, nodes=True, **source.arguments())
+        report = kiln.validate(options.read_spec(spec), sizes=sizes, dtype=dtype, nodes=True, **source.arguments())
     if output:
         _draw(report, output)
     else:

@@ -4,17 +4,8 @@ from typing import Annotated
 
 import typer
 
-from modelkiln.cli.options import (
-    SPEC_HELP,
-    DtypeOption,
-    JsonOption,
-    ServerOptions,
-    SizeOption,
-    SpecOptions,
-    folder_error,
-    parse_sizes,
-    read_spec,
-)
+from modelkiln.cli import options
+from modelkiln.cli.options import SPEC_HELP, DtypeOption, JsonOption, ServerOptions, SizeOption, SpecOptions
 from modelkiln.cli.output import print_diagnostics, print_json, print_line
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.report import Diagnostic, Report
@@ -32,13 +23,13 @@ def validate(
     """Check specs, and report every mistake in them."""
     if specs.count("-") > 1:
         raise typer.BadParameter("standard input can be read only once", param_hint="SPEC")
-    sizes, all_valid = parse_sizes(size), True
+    sizes, all_valid = options.parse_sizes(size), True
     with server.connect() as kiln:
-        options = source.arguments()
+        arguments = source.arguments()
         for spec in specs:
             try:
-                report = kiln.validate(read_spec(spec), sizes=sizes, dtype=dtype, nodes=as_json, **options)
-                if folder := folder_error(spec, report.diagnostics):
+                report = kiln.validate(options.read_spec(spec), sizes=sizes, dtype=dtype, nodes=as_json, **arguments)
+                if folder := options.folder_error(spec, report.diagnostics):
                     raise folder
             except (FileError, InvalidRequestError) as error:  # The other files are still worth checking.
                 code = "unreadable-file" if isinstance(error, FileError) else "invalid-request"

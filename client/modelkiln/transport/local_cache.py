@@ -7,7 +7,7 @@ at any time.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,11 +25,9 @@ class LocalCache:
 
     def open(self, file: FileInfo) -> BinaryIO | None:
         path = self._path(file)
-        with file_errors("read", path):
-            try:
-                return path.open("rb")
-            except FileNotFoundError:
-                return None
+        with file_errors("read", path), suppress(FileNotFoundError):
+            return path.open("rb")
+        return None
 
     def ensure(self, file: FileInfo, download: Callable[[PartialFile], None]) -> None:
         path = self._path(file)
@@ -57,13 +55,10 @@ class LocalCache:
 
         lock = FileLock(path.with_suffix(".lock"), blocking=False)
         while not lock.is_locked:
-            with file_errors("write to", self._folder):
+            with file_errors("write to", self._folder), suppress(Timeout):
                 self._folder.mkdir(parents=True, exist_ok=True)
-                try:
-                    lock.acquire()
-                    break
-                except Timeout:
-                    pass
+                lock.acquire()
+                break
             self._context.sleep(_LOCK_POLL_SECONDS)
         try:
             yield
