@@ -9,6 +9,7 @@ from modelkiln_service.catalog.component import NeedsTorch
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
+from modelkiln_service.registry.python.probe.meta_device import construction_device
 from modelkiln_service.shapes import DType, evaluate
 from tests.backends.support import eager, weights
 from tests.registry.helpers import direct, error_of, shapes_of
@@ -115,6 +116,29 @@ def test_a_module_that_runs_and_would_still_break_the_model_is_refused(worker, n
 def test_a_probe_leaves_no_fake_tensor_in_a_plugins_globals(worker, tmp_path):
     plan = planned(direct("specimens:CachesATable"), registry=worker)
     assert weights(plan, tmp_path)["n.offsets"].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.sum().item(),
+        lambda x: bool(x[0]),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: x.cpu(),
+        lambda x: x.nonzero(),
+        lambda x: x.unique(),
+        lambda x: x[x > 0],
+        lambda x: torch.equal(x, x),
+        lambda x: torch.zeros(x.long()[0]),
+        lambda x: x.long().repeat_interleave(x.long()),
+        lambda x: x + torch.ones(3, device="cpu"),
+        lambda x: torch.cat([x, torch.ones(3, device="cpu")]),
+    ],
+)
+def test_a_constructor_that_needs_real_tensors_gets_them(use):
+    assert construction_device(lambda: torch.ones(3).exp()) == "meta"
+    assert construction_device(lambda: use(torch.ones(3))) == "cpu"
 
 
 def test_a_module_may_be_random_when_it_runs(worker):

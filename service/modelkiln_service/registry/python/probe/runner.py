@@ -31,6 +31,7 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.example_inputs import Recipe, example_inputs
 from modelkiln_service.registry.python.probe.macs import MacCounter
+from modelkiln_service.registry.python.probe.meta_device import construction_device
 from modelkiln_service.registry.python.probe.outputs import OutputInfo, describe, dtype_of, plain_size, unpack
 from modelkiln_service.registry.python.probe.precision import CastExceptions, find_cast_exceptions
 from modelkiln_service.registry.python.probe.strict_fake_tensors import StrictChecks
@@ -176,13 +177,7 @@ class ProbedModule:
 
     @cached_property
     def _device(self) -> str:
-        """Where the module is made for tracing: on meta, unless its constructor reads the tensors that it makes."""
-        try:
-            with torch.device("meta"):
-                construct(self.constructor)
-        except (RuntimeError, TypeError):  # What torch raises for reading one. Any other cause recurs on the CPU.
-            return "cpu"
-        return "meta"
+        return construction_device(lambda: construct(self.constructor))
 
     def _without_weights(self) -> nn.Module:
         with torch.device(self._device):
