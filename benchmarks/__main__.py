@@ -15,7 +15,7 @@ from benchmarks.harness import Bench, server
 from modelkiln import Client
 
 ROWS = {
-    "validate-resnet": (validating.resnet50, 31),
+    "validate-resnet": (validating.resnet50, 201),
     "validate-chain": (validating.chain, 15),
     "validate-depth": (validating.depth, 31),
     "command": (validating.command, 11),

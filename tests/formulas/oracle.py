@@ -29,6 +29,8 @@ def segment_softmax(x, index, n):
 
 
 def scaled_dot_product_attention(query, key, value, attn_mask=None, is_causal=False, **options):
+    # torch's plain kernel refuses unequal lengths, and its fused one does not look.
+    assert key.shape[-2] == value.shape[-2]
     if attn_mask is not None and is_causal:
         F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
         past = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
