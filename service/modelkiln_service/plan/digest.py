@@ -1,11 +1,11 @@
 """The Plan's digest: a hash of what a model computes, whatever its notation and grouping."""
 
-import hashlib
 import json
 import re
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
+from modelkiln.digests import digest_of
 from modelkiln_service.plan.effects import may_draw, updated_weights
 from modelkiln_service.plan.flatten import FlatNode, flat_graph
 from modelkiln_service.plan.model import Expression, Layer, Plan, join
@@ -99,4 +99,4 @@ def _shared_plugins(uses: Sequence[FlatNode]) -> list[list[int]]:
 
 
 def _digest(data: object) -> str:
-    return "sha256:" + hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+    return digest_of(json.dumps(data, sort_keys=True).encode())

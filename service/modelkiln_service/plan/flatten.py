@@ -17,6 +17,7 @@ from modelkiln_service.plan.model import (
     join,
 )
 from modelkiln_service.shapes import TensorType
+from modelkiln_service.spec.literals import escape
 from modelkiln_service.spec.model import Contract, Input, ModelSpec, Node, Output, Value, Wire
 
 _PLACEHOLDER = re.compile(r"\b_(\d+)\b(\[-?\d+\])?")
@@ -70,14 +71,6 @@ def _dims(tensor: TensorType) -> tuple[int | str, ...]:
     return tuple(s if isinstance(s, int) else str(s) if str(s).isidentifier() else f"$({s})" for s in tensor.shape)
 
 
-def _escaped(value: Value) -> Value:
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    return f"${value}" if isinstance(value, str) and value.startswith("$") else value
-
-
 class _Flattener:
     def __init__(self, plan: Plan, with_shapes: bool) -> None:
         self.plan, self.with_shapes = plan, with_shapes
@@ -110,7 +103,7 @@ class _Flattener:
 
     def _node(self, layer: Layer, name: str, key: str, inputs: Mapping[str, str], origin: Origin) -> Node:
         if layer not in self.params:
-            self.params[layer] = _escaped(layer.component.params())
+            self.params[layer] = escape(layer.component.params())
         ports = layer.component.ports()
         in_order = not ports or ports[0].variadic or list(inputs) == [port.name for port in ports[: len(inputs)]]
         share = self._share(key) if layer.weights or layer.component.plugin() else None

@@ -1,4 +1,4 @@
-"""Helpers for importing other notations: escaping `$` in strings, and making names unique."""
+"""Helpers for writing values and names into a spec: escaping `$` in strings, and making names unique."""
 
 from collections.abc import Callable, Container
 from itertools import count
@@ -10,7 +10,7 @@ def map_strings(change: Callable[[str], str], value: Any) -> Any:
     kind = type(value)
     if kind is dict:
         return {key: item if type(item) is int else map_strings(change, item) for key, item in value.items()}
-    if kind is list:
+    if kind is list or kind is tuple:
         return [map_strings(change, item) for item in value]
     return change(value) if kind is str else value
 

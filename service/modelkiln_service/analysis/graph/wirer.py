@@ -4,14 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache
 from operator import attrgetter
 
 from modelkiln.syntax import ALL_COPIES, DEFAULT_INPUT
 from modelkiln_service.analysis.checks import text_values
 from modelkiln_service.analysis.checks.formula_hints import local_name_hint, qualified_call_hint, unspellable_in
-from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.context import AnalysisContext, TypedRef
 from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
+from modelkiln_service.analysis.graph.ports import bind_ports
 from modelkiln_service.analysis.graph.scheduling import schedule
 from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, Link, PlainLayer, WiredNode, Wiring
 from modelkiln_service.analysis.resolve.contracts import inputs_of
@@ -20,13 +21,13 @@ from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Origin, Problem, suggest
 from modelkiln_service.formulas import parse_formula
-from modelkiln_service.plan.model import join
+from modelkiln_service.plan.model import Ref, join
 from modelkiln_service.spec.model import Block, Node, Output, Wire
 from modelkiln_service.spec.respelling import respelled
 
 _settings = attrgetter("repeat", "when", "init", "expect", "outputs", "share")
 _NO_SETTINGS = _settings(Node())
-_MOST_PLAIN_WIRES = 64
+_ANY_WIRE = None, TypedRef(Ref(""), None, "", known=False)
 _JOINED_NAMES = re.compile(r"\b\w++(?:[-/]\w++)+")
 
 
@@ -48,14 +49,11 @@ def _classify_types(context: AnalysisContext, namespace: Namespace) -> tuple[set
     return sources, layers
 
 
-@lru_cache(maxsize=1024)
 def _plain_layer(kind: type[Builtin], wires: int) -> PlainLayer | None:
-    """None unless so many positional wires fill the layer's required ports."""
-    ports = kind.input_ports
-    if ports[0].variadic:
-        return PlainLayer(kind, tuple(map(str, range(wires)))) if 0 < wires <= _MOST_PLAIN_WIRES else None
-    fits = 0 < wires <= len(ports) and all(port.optional for port in ports[wires:])
-    return PlainLayer(kind, tuple(port.name for port in ports[:wires])) if fits else None
+    """None unless so many positional wires fit the layer's ports."""
+    with suppress(Problem):
+        return PlainLayer(kind, tuple(bind_ports(kind.input_ports, [_ANY_WIRE] * wires)))
+    return None
 
 
 class _Wirer:
@@ -70,6 +68,7 @@ class _Wirer:
         self._name_nodes()
         previous, origins = self.wiring.inputs[0].name, self.origins
         sources, layers = _classify_types(self.context, namespace)
+        plain_layer = cache(_plain_layer)
         stored = {name for name, wired in self.nodes.items() if wired.node.type in sources} if sources else set()
         for name, wired in self.nodes.items():
             node = wired.node
@@ -87,8 +86,8 @@ class _Wirer:
                 self._wire_formula(wired, node.expr, previous, stored)
             elif node.type is None:  # The reader has reported why it has neither.
                 wired.broken = self.wiring.broken = True
-            elif not names_a_port and node.type in layers and _settings(node) == _NO_SETTINGS:
-                wired.plain = _plain_layer(layers[node.type], len(wires))
+            elif wires and not names_a_port and node.type in layers and _settings(node) == _NO_SETTINGS:
+                wired.plain = plain_layer(layers[node.type], len(wires))
             if name not in stored:
                 previous = name
         self._wire_outputs()

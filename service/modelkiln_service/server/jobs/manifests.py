@@ -7,7 +7,6 @@ known later. Both protobuf and JSON let the two parts be joined as bytes, so a c
 from __future__ import annotations
 
 import base64
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from modelkiln.digests import digest_of
 from modelkiln.v1 import manifest_pb2 as pb
 from modelkiln.v1 import report_pb2
 from modelkiln_service.server.jobs.reports import write_diagnostics
@@ -57,9 +57,7 @@ def finish_manifest(draft: ManifestDraft, entries: Mapping[str, CacheEntry]) -> 
         late.files.extend(_file(format_name, name, blob) for name, blob in entry.files.items())
     late.warnings.extend(write_diagnostics(dict.fromkeys(each for _, entry in ordered for each in entry.warnings)))
     text = b"{\n%b,\n%b\n}\n" % (draft.json, _members(late, _LATE_FIELDS))
-    return SerializedManifest(
-        draft.message + late.SerializeToString(), text, f"sha256:{hashlib.sha256(text).hexdigest()}"
-    )
+    return SerializedManifest(draft.message + late.SerializeToString(), text, digest_of(text))
 
 
 def read_manifest(text: bytes) -> pb.Manifest:

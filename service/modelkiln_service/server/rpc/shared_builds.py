@@ -44,7 +44,7 @@ class SharedBuild(Flight[CacheEntry]):
         self.files: list[GrowingFile] = []
         self.changed = asyncio.Event()
         """Set, and replaced, whenever the stage or the files change, and at the end."""
-        self._task = task
+        self._build_task = task
         self._store = store
         self._pool = pool
         self._admitted = admitted
@@ -53,10 +53,10 @@ class SharedBuild(Flight[CacheEntry]):
         self.task.add_done_callback(lambda _: self._notify())
 
     async def _find_or_build(self, held: ExitStack) -> CacheEntry:
-        if entry := await self._store.lookup(self._task.key):
+        if entry := await self._store.lookup(self._build_task.key):
             return entry
         self._notify("queued")
-        checkpoint = await self._checkpoint(held) if self._task.checkpoint else Path()
+        checkpoint = await self._checkpoint(held) if self._build_task.checkpoint else Path()
         with self._store.disk.scratch() as scratch:
             entry, paths = await self._build(held, scratch, checkpoint)
             self._notify("storing")
@@ -64,18 +64,18 @@ class SharedBuild(Flight[CacheEntry]):
                 held.enter_context(self._store.disk.add_blob(paths[name], blob))
         for file in self.files:
             file.digest = entry.files[file.name].digest
-        return await self._store.publish(self._task.key, entry)
+        return await self._store.publish(self._build_task.key, entry)
 
     async def _checkpoint(self, held: ExitStack) -> Path:
         try:
-            reader = held.enter_context(await self._store.open(self._task.checkpoint))
+            reader = held.enter_context(await self._store.open(self._build_task.checkpoint))
         except BlobLost:  # Even if the object store is only down: another upload gets the build going.
-            raise BlobMissing(f"this server has no checkpoint {self._task.checkpoint}: upload it") from None
+            raise BlobMissing(f"this server has no checkpoint {self._build_task.checkpoint}: upload it") from None
         await asyncio.to_thread(reader.verify)
         return reader.path
 
     async def _build(self, held: ExitStack, scratch: Path, checkpoint: Path) -> tuple[CacheEntry, dict[str, Path]]:
-        task, outcome = self._task, "error"
+        task, outcome = self._build_task, "error"
         try:
             built = await self._pool.run(
                 partial(build, task, scratch, checkpoint),
