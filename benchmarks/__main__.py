@@ -10,11 +10,15 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, crowd, running, validating
+from benchmarks import building, crowd, initialising, running, validating
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 
 ROWS = {
+    "load": (initialising.whole, 5),
+    "rank": (initialising.rank, 7),
+    "generator": (initialising.generator, 11),
+    "read-tensors": (initialising.read_tensors, 1),
     "validate-resnet": (validating.resnet50, 201),
     "validate-chain": (validating.chain, 15),
     "validate-depth": (validating.depth, 31),

@@ -58,7 +58,7 @@ def weights(bench: Bench) -> Iterator[Line]:
     millions = bench.kiln.validate(write(bench.scratch, 0)).parameter_count / 1e6
     peer_name = "mlnode's `build` + `save_file`"
     yield compared(f"{millions:.0f}M parameters to a stored artifact, cold", stored, saved, peer_name, 0.5)
-    yield compared("The same, to a verified file at the client, cold", delivered, saved, peer_name, 1)
+    yield compared("The same, to a verified file at the client, cold", delivered, saved, peer_name, 0.9)
 
 
 def cached(bench: Bench) -> Iterator[Line]:

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -40,6 +40,7 @@ class Bench:
     """Shrinks the models, to show only that each row runs."""
     serials: Iterator[int]
     """Numbers to build into a spec, so that no cache has seen it."""
+    _pauses: list[float] = field(default_factory=list)
 
     @property
     def downloads(self) -> Path:
@@ -50,6 +51,13 @@ class Bench:
         shutil.rmtree(self.downloads, ignore_errors=True)
         self.downloads.mkdir()
         os.sync()
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Leaves a part of a run out of its time."""
+        start = time.perf_counter()
+        yield
+        self._pauses.append(time.perf_counter() - start)
 
     def on_new_file(self, write: Callable[[Path, int], Path], run: Callable[[Path], object]) -> Trial:
         return lambda: partial(run, write(self.scratch, next(self.serials)))
@@ -66,9 +74,11 @@ class Bench:
                 if not brief:
                     self.settle()
                     gc.collect()
+                self._pauses.clear()
                 start = time.perf_counter()
-                run()
-                taken.append(time.perf_counter() - start)
+                result = run()
+                taken.append(time.perf_counter() - start - sum(self._pauses))
+                del result  # Only now, since freeing a model takes a while.
         return [statistics.median(taken[1:]) for taken in seconds]
 
 

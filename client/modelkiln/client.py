@@ -26,6 +26,8 @@ from modelkiln.v1 import compiler_pb2, report_pb2
 if TYPE_CHECKING:
     import torch
 
+    from modelkiln.loading.sources import WeightSources
+
 Module = TypeVar("Module", bound="torch.nn.Module")
 
 
@@ -37,7 +39,8 @@ class Client:
     `cache_dir`, `allow_factories` ("package.module:Class") and `allow_models` (hub ids, folders) are for that one.
 
     Any certificate turns TLS on, and `tls=True` does so with the default roots. `timeout` is in seconds, and covers
-    the whole of a method, retries included. `local_cache` is a folder in which the processes of one host share files.
+    the whole of a method, retries included. `local_cache` is a folder in which the processes of one host share files,
+    up to `max_local_cache_bytes`. `threads` generate seeded weights; by default, the cores that fall to this rank.
     """
 
     def __init__(
@@ -52,6 +55,8 @@ class Client:
         timeout: float | None = None,
         retries: int | None = None,
         local_cache: StrPath | None = None,
+        max_local_cache_bytes: int | str | None = None,
+        threads: int | None = None,
         cache_dir: StrPath | None = None,
         allow_factories: Iterable[str] = (),
         allow_models: Iterable[str] = (),
@@ -67,8 +72,11 @@ class Client:
             timeout=timeout,
             retries=retries,
             local_cache=local_cache,
+            max_local_cache_bytes=max_local_cache_bytes,
+            threads=threads,
         )
         self._last_manifest: Manifest | None = None
+        self._last_sources: WeightSources | None = None
         self._private = PrivateOptions(cache_dir, tuple(allow_factories), tuple(allow_models))
         self._connection = Connection(settings, started or choose_server(settings, self._private))
 
@@ -144,7 +152,7 @@ class Client:
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> Module:
-        """Gives a module a build's weights, in place, fetching only what this rank holds of each.
+        """Gives a module a build's weights, in place, making or fetching only what this rank holds of each.
 
         The module may be sharded by FSDP2 or tensor parallelism, be a stage of a pipeline, or be wrapped by peft. One
         that cannot be given exactly its values raises `LoadError`, unchanged. Tensors on meta get memory on `device`,
@@ -153,23 +161,26 @@ class Client:
         from modelkiln.loading.weights import fill
 
         with self._builds(timeout, progress) as builds:
-            fill(model, self._pinned(builds, manifest), builds.blobs, device)
+            fill(model, self._sources(builds, manifest), builds.blobs, device)
         return model
 
     def read_tensors(
         self,
         manifest: Manifest | str,
-        keys: Iterable[str] | Mapping[str, slice | None],
+        keys: Iterable[str] | Mapping[str, slice | tuple[slice, ...] | None],
         *,
         timeout: float | None = None,
         progress: ProgressCallback | None = None,
     ) -> dict[str, torch.Tensor]:
-        """Some of a build's tensors by their state-dict keys, or runs of their rows: {"head.weight": slice(0, 8)}."""
-        from modelkiln.loading.weights import read_rows
+        """Some of a build's tensors by their state-dict keys, or boxes of them.
+
+        A slice selects rows, and a tuple has a slice for each leading axis: {"head.weight": (slice(None), slice(8))}.
+        """
+        from modelkiln.loading.weights import read_tensors
 
         wanted = keys if isinstance(keys, Mapping) else dict.fromkeys([keys] if isinstance(keys, str) else keys)
         with self._builds(timeout, progress) as builds:
-            return read_rows(self._pinned(builds, manifest), wanted, builds.blobs)
+            return read_tensors(self._sources(builds, manifest), wanted, builds.blobs)
 
     def convert(
         self,
@@ -240,4 +251,13 @@ class Client:
         known = self._last_manifest
         if known is None or known.digest != manifest:
             known = self._last_manifest = builds.compile(requests.pinned_call(manifest)).manifest
+        return known
+
+    def _sources(self, builds: BuildFetcher, manifest: Manifest | str) -> WeightSources:
+        """Memoises the last recipe, since a program may read a build's tensors one call at a time."""
+        from modelkiln.loading.sources import find_sources
+
+        pinned, known = self._pinned(builds, manifest), self._last_sources
+        if known is None or known.manifest.digest != pinned.digest:
+            known = self._last_sources = find_sources(builds, pinned)
         return known

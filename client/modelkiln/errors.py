@@ -53,6 +53,10 @@ class ServerError(ModelkilnError):
     """A fault in the server, such as a crashed worker."""
 
 
+class UnimplementedError(ServerError):
+    """The server is older than the call that was made."""
+
+
 class UnavailableError(ModelkilnError, ConnectionError):
     """The server cannot be reached or started, or stayed busy through every retry."""
 

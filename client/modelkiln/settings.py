@@ -1,4 +1,4 @@
-"""Client settings: address, token, TLS, timeout and retries. Each defaults to its MODELKILN_* variable."""
+"""Client settings: address, token, TLS, timeout, retries and more. Each defaults to its MODELKILN_* variable."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ from modelkiln.errors import InvalidRequestError
 
 StrPath = str | os.PathLike[str]
 
+_SIZE_WANTED = "a size, such as 1048576, 500MB or 20GiB"
+_UNITS = {"": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1000), ("i", 1024))
+}
 _TRUTHS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -27,6 +33,8 @@ class Settings:
     timeout: float | None = None
     retries: int = 6
     local_cache: Path | None = None
+    max_local_cache_bytes: int = 64 << 30
+    threads: int | None = None
 
     @classmethod
     def resolve(cls, **given: Any) -> Self:
@@ -73,14 +81,21 @@ def full_path(value: StrPath) -> Path:
     return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path.expanduser raises
 
 
+def parse_size(value: int | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgtp]i?)?b?", str(value).strip().lower())
+    if not match or not 1 <= (size := float(match[1]) * _UNITS[match[2] or ""]) < 1 << 63:
+        raise ValueError(_SIZE_WANTED)
+    return int(size)
+
+
 def _seconds(value: float | str) -> float:
     if not float(value) > 0:
         raise ValueError
     return float(value)
 
 
-def _count(value: int | str) -> int:
-    if int(value) < 0:
+def _count(value: int | str, least: int = 0) -> int:
+    if int(value) < least:
         raise ValueError
     return int(value)
 
@@ -95,4 +110,6 @@ _PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "timeout": (_seconds, "a number of seconds above 0"),
     "retries": (_count, "a whole number, 0 or more"),
     "local_cache": (full_path, "a path"),
+    "max_local_cache_bytes": (parse_size, _SIZE_WANTED),
+    "threads": (lambda value: _count(value, 1), "a whole number, 1 or more"),
 }

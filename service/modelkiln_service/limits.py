@@ -17,5 +17,7 @@ class Limits:
     """Operations within operations, in a formula or a `$(...)`."""
     max_value_items: int = 100_000
     """List items and characters that one formula, or the `$` values of one key, may produce."""
+    max_model_bytes: int = 1 << 50
+    """A model's weights, whether or not they are ever written."""
     max_artifact_bytes: int = 64 << 30
     max_torchscript_nodes: int = 20_000

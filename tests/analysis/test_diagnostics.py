@@ -175,8 +175,8 @@ DOUBLING = "".join(f"  D{n}: {{params: {{k: 0}}, nodes: {USES.replace('NEXT', f'
             "max_nodes",
         ),
         ("blocks: {U: {nodes: [{type: U}, {type: U}]}}\nnodes: [{type: U}]", "max_nesting"),
-        ("nodes: [{id: a, type: Linear, params: {out_features: 1000000}, repeat: 2}]", "max_artifact_bytes"),
-        ("nodes: [{id: a, type: Linear, params: {out_features: 50000}, repeat: 20}]", "max_artifact_bytes"),
+        ("nodes: [{id: a, type: Linear, params: {out_features: 100000000}, repeat: 2}]", "max_model_bytes"),
+        ("nodes: [{id: a, type: Linear, params: {out_features: 5000000}, repeat: 20}]", "max_model_bytes"),
     ],
 )
 def test_a_limit_is_named(text, limit):

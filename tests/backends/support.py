@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from modelkiln import torch_compat
+from modelkiln.digests import digest_of
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.verification.sizes import least_sizes, typical_sizes
@@ -38,6 +39,9 @@ class Folder:
 
     def adopt(self, path):
         self.files.append(path)
+
+    def digest(self, name):
+        return digest_of((self.scratch / name).read_bytes())
 
 
 def build(plan, format_name, folder, limits=None, **options):

@@ -17,8 +17,10 @@ SIZE = 12 * MIB
 
 
 @pytest.fixture(scope="module")
-def manifest(kiln):
-    return kiln.compile(LARGE, ["safetensors", "python"]).manifest
+def manifest(kiln, tmp_path_factory):
+    """Of a checkpoint, since seeded weights would not cross the network."""
+    checkpoint = kiln.compile(LARGE, output=tmp_path_factory.mktemp("checkpoint")).paths[0]
+    return kiln.compile(LARGE, ["safetensors", "python"], weights=checkpoint).manifest
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,7 @@ def test_lasting_damage_is_an_error_and_the_old_files_stay(kiln, server_address,
         with pytest.raises(IntegrityError, match=r"model\.safetensors does not have the digest"):
             unlucky.compile(manifest, output=tmp_path)
         proxy.flip_at = [proxy.total + each * MIB // 4 for each in range(1, 40)]
-        with pytest.raises(IntegrityError, match=r"model\.safetensors fails its checksum at byte \d+"):
+        with pytest.raises(IntegrityError, match="the tensors that the server sent fail their check at byte 0"):
             unlucky.read_tensors(manifest, {"second.weight": slice(200)})
     assert_saved(tmp_path, old)
 

@@ -75,8 +75,8 @@ def test_fill_follows_a_strided_shard(kiln, pair):
     assert torch.equal(model.up.weight.to_local(), pair.stored["up.weight"][[0, 1, 2, 5, 6, 7]])
 
 
-def test_a_strided_shard_fetches_only_its_rows(kiln, server_address):
-    manifest = kiln.compile(LARGE).manifest
+def test_a_strided_shard_fetches_only_its_rows(kiln, server_address, tmp_path):
+    manifest = kiln.compile(LARGE, weights=kiln.compile(LARGE, output=tmp_path).paths[0]).manifest
     with as_rank(1, 2), Proxy(server_address) as proxy, Client(proxy.address) as rank:
         blank = torch.empty(2048, 1024, device="meta")
         second = holding(weight=spread(blank, init_device_mesh("cpu", (2,)), [StridedShard(0, split_factor=2)]))

@@ -157,8 +157,9 @@ def test_fill_refuses_to_leave_an_unstored_buffer_without_values(kiln):
         kiln.fill(model, manifest)
 
 
-def test_only_the_tensors_and_rows_that_are_wanted_are_fetched(kiln, server_address):
-    manifest, whole = kiln.compile(LARGE).manifest, kiln.load(LARGE)
+def test_only_the_tensors_and_rows_that_are_wanted_are_fetched(kiln, server_address, tmp_path):
+    checkpoint = kiln.compile(LARGE, output=tmp_path).paths[0]
+    manifest, whole = kiln.compile(LARGE, weights=checkpoint).manifest, kiln.load(LARGE)
     with Proxy(server_address) as proxy, Client(proxy.address) as rank:
         stage = rank.fill(torch.nn.ModuleDict({"first": torch.nn.Linear(1024, 1024, device="meta")}), manifest)
         assert proxy.total < 1.02 * stage.first.weight.nbytes
@@ -177,8 +178,9 @@ def test_rows_may_be_empty_or_overlap_and_must_exist(kiln, llama, stored):
     )
     with pytest.raises(NotFoundError, match=r"no tensor named head\.weight"):
         kiln.read_tensors(llama.manifest, ["head.weight"])
-    with pytest.raises(InvalidRequestError, match="is not a run of rows"):
-        kiln.read_tensors(llama.manifest, {"lm_head.weight": slice(0, 8, 2)})
+    for index in (slice(8, 0, -1), slice(0, 8, 0), slice(0.5), 3, (slice(1),) * 3, [slice(1)], (..., slice(1))):
+        with pytest.raises(InvalidRequestError, match=r"is not a box of lm_head\.weight, whose shape is \[64, 32\]"):
+            kiln.read_tensors(llama.manifest, {"lm_head.weight": index})
 
 
 PLUGIN = """

@@ -11,6 +11,7 @@ import torch
 
 from tests.backends.support import LOADERS, assert_agrees
 from tests.client.helpers import MISH, ROOT, run, serving, succeed
+from tests.weights import test_golden
 
 pytestmark = pytest.mark.integration
 
@@ -27,6 +28,14 @@ PLUGGED = {
         "nodes": [{"type": "pyg_gcn", "params": {"out_dim": 3}, "inputs": ["x", "edges"]}],
     },
 }
+FOLLOW_THE_RECIPE = """
+from pathlib import Path
+from modelkiln.weights import batches, boxes, recipe
+tensors = dict.fromkeys(recipe.read_recipe(Path("recipe.binpb").read_bytes()).values())
+parts = [batches.Part(boxes.Box.of(each.shape), each.dtype, each.filler()) for each in tensors]
+made = b"".join(map(batches.batch_content, batches.batches(parts, 1 << 20)))
+assert made and recipe.gives_known_answers(tensors) and Path("model.safetensors").read_bytes().endswith(made)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +52,7 @@ class Environment:
         self.folder = folder
         self.python, self.modelkiln = folder / "venv" / "bin" / "python", folder / "venv" / "bin" / "modelkiln"
         (folder / "mish.yaml").write_bytes(MISH.read_bytes())
+        (folder / "golden.yaml").write_text(test_golden.SPEC)
 
     def pip(self, *arguments):
         return succeed(sys.executable, "-m", "pip", "--python", self.python, *arguments, timeout=900)
@@ -67,9 +77,14 @@ def weights(kiln, tmp_path_factory):
 
 def test_the_thin_client_needs_no_torch_and_works_on_old_and_new_protobuf(wheel, server_address, weights, tmp_path):
     thin = Environment(tmp_path)
-    thin.install(f"modelkiln @ {wheel}", "protobuf==5.26.1", "grpcio==1.74.0", "typer==0.16.0")
-    assert not {"torch", "numpy", "pydantic"} & thin.versions().keys()
+    thin.install(f"modelkiln @ {wheel}", "protobuf==5.26.1", "grpcio==1.74.0", "typer==0.16.0", "numpy==1.26.0")
+    assert not {"torch", "pydantic"} & thin.versions().keys()
     assert thin.compiled_weights("--server", server_address) == weights
+
+    formats = ["-f", "recipe", "-f", "safetensors", "--server", server_address]
+    for dtype in ("float32", "bfloat16", "float16", "float64"):
+        succeed(thin.modelkiln, "compile", "golden.yaml", *formats, "--dtype", dtype, "-o", "both", cwd=tmp_path)
+        succeed(thin.python, "-c", FOLLOW_THE_RECIPE, cwd=tmp_path / "both")
 
     thin.install("--upgrade", "--force-reinstall", f"modelkiln @ {GIT_URL}")
     assert int(thin.versions()["protobuf"].partition(".")[0]) > 5

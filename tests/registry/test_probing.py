@@ -7,7 +7,6 @@ import torch
 
 from modelkiln_service.catalog.component import NeedsTorch
 from modelkiln_service.diagnostics import Code
-from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
 from modelkiln_service.registry.python.probe.meta_device import construction_device
 from modelkiln_service.shapes import DType, evaluate
@@ -162,7 +161,7 @@ def test_multiply_accumulates_are_counted_where_a_formula_gives_them(worker, nod
 
 def test_a_large_module_is_not_allocated_to_be_validated(worker):
     spec = direct("specimens:Projection", 10**6, 10**6, bias=False, shape=["B", 10**6])
-    plan = planned(spec, registry=worker, limits=Limits(max_artifact_bytes=1 << 50))
+    plan = planned(spec, registry=worker)
     assert (plan.parameter_count, shapes_of(plan)) == (10**12, {"output": "float32[B, 1000000]"})
 
 

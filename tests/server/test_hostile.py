@@ -19,7 +19,7 @@ BOMBS = {
     "weights": (
         "modelkiln: 1\ninputs: {x: {shape: [B, 1000000000]}}\n"
         "nodes: [{id: fc, type: Linear, params: {in_features: 1000000000, out_features: 1000000000}}]",
-        "max_artifact_bytes",
+        "max_model_bytes",
     ),
     "power": (HEAD + "nodes: [{id: fc, type: Linear, params: {out_features: $(9**9**9)}}]", "64 bits"),
     "size": ("#" * ((32 << 20) + 1), "max_spec_bytes"),

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import nn
 
-from modelkiln_service.weights.quantiles import normal_quantiles
+from modelkiln.weights.quantiles import normal_quantiles
 from tests.backends.support import weights
 from tests.weights.support import chain, parameters
 
@@ -43,12 +43,17 @@ def test_values_follow_their_distribution(tmp_path, init, distribution):
     assert abs(np.corrcoef(values[:-1], values[1:])[0, 1]) < 4 / math.sqrt(COUNT)
 
 
+def drawn(bits):
+    normal_quantiles().draw(bits.copy(), values := np.empty(len(bits), np.float32))
+    return values
+
+
 def test_the_table_gives_the_true_quantile_out_to_the_farthest_tail():
     magnitudes = np.unique(np.geomspace(1, 2**31 - 1, 200_000).astype(np.int32))
     exact = stats.norm.ppf(magnitudes / 2**32)
-    assert np.abs(normal_quantiles().draw(magnitudes) - exact).max() < 1e-5
-    assert np.abs(normal_quantiles().draw(-magnitudes) + exact).max() < 1e-5
-    ends = normal_quantiles().draw(np.array([0, -(2**31)], np.int32))
+    assert np.abs(drawn(magnitudes) - exact).max() < 1e-5
+    assert np.abs(drawn(-magnitudes) + exact).max() < 1e-5
+    ends = drawn(np.array([0, -(2**31)], np.int32))
     np.testing.assert_allclose(ends, [exact[0], 0], atol=1e-5)
 
 

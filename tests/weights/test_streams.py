@@ -10,8 +10,8 @@ import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from safetensors import safe_open
 
+from modelkiln.weights.elements import STORAGE, encode
 from modelkiln_service.shapes import DType
-from modelkiln_service.weights.elements import STORAGE, encode
 from modelkiln_service.weights.layout import layout
 from modelkiln_service.weights.sources import Sources
 from modelkiln_service.weights.stream import stream

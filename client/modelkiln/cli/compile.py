@@ -21,7 +21,7 @@ _FILE_FIELDS = ("name", "format", "digest", "size_bytes")
 
 
 Mode = StrEnum("Mode", ["TRAIN", "EVAL"])
-Format = StrEnum("Format", ["SAFETENSORS", "TORCHSCRIPT", "PT2", "ONNX", "PYTHON"])
+Format = StrEnum("Format", ["SAFETENSORS", "TORCHSCRIPT", "PT2", "ONNX", "PYTHON", "RECIPE"])
 _FORMAT_HELP = f"Any of {', '.join(Format)}; the first by default."
 
 

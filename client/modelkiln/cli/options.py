@@ -56,6 +56,9 @@ class ServerOptions:
     local_cache: Annotated[
         Path | None, _server_option("MODELKILN_LOCAL_CACHE", "DIR", "Share downloads with this host's processes.")
     ] = None
+    max_local_cache_bytes: Annotated[
+        str | None, _server_option("MODELKILN_MAX_LOCAL_CACHE_BYTES", "SIZE", "Past this it evicts; 64GiB.")
+    ] = None
     cache_dir: Annotated[
         Path | None, _server_option("MODELKILN_CACHE_DIR", "DIR", "Where a private server keeps its builds.")
     ] = None

@@ -10,9 +10,9 @@ from torch import nn
 
 from modelkiln.errors import LoadError
 from modelkiln.loading import adapters
+from modelkiln.loading.destinations import dtype_of
 from modelkiln.loading.key_mapping import ModuleLocation, PeftRole, is_a, join, locate_modules
 from modelkiln.loading.shards import UnknownSharding, check_fsdp_order, local_tensor, shard_slices
-from modelkiln.loading.tensor_reader import dtype_of
 from modelkiln.manifest import StoredTensor
 
 _MISMATCHES_SHOWN = 20

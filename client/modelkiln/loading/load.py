@@ -1,30 +1,35 @@
-"""`Client.load`: fetches model.py, constructs the module on the meta device, and fills its weights."""
+"""`Client.load`: fetches model.py and the recipe, constructs the module on the meta device, and fills its weights."""
 
 from __future__ import annotations
 
 import logging
+from functools import partial
 
 import torch
 from torch import nn
 
-from modelkiln.errors import BuildError, LoadError
+from modelkiln.errors import BuildError, InvalidRequestError
+from modelkiln.loading.companions import use_companion
 from modelkiln.loading.modules import Device, construct
+from modelkiln.loading.sources import find_sources
 from modelkiln.loading.weights import fill
 from modelkiln.manifest import Manifest
-from modelkiln.requests import BuildOptions, Document, Spec, compile_call
+from modelkiln.requests import BuildOptions, Spec, compile_call
 from modelkiln.transport.builds import BuildFetcher, BuildInfo
 
 log = logging.getLogger("modelkiln")
 
+_OLDER_SERVER = "there is no format 'recipe'"
+
 
 def load(builds: BuildFetcher, spec: Spec | Manifest, device: Device, options: BuildOptions) -> nn.Module:
     on_meta = torch.device(device).type == "meta"
-    call = compile_call(spec, ["python"] if on_meta else ["python", "safetensors"], options)
+    call = compile_call(spec, ["python"] if on_meta else ["python", "recipe"], options)
 
     def make(manifest: Manifest) -> nn.Module:
         model = construct(_source(builds, manifest), manifest, on_meta=on_meta)
         if not on_meta:
-            fill(model, manifest, builds.blobs, device)
+            fill(model, find_sources(builds, manifest), builds.blobs, device)
             # The caller gets only the module, which does not show that weights were seeded, or became infinite.
             for warning in manifest.warnings:
                 if warning.code.startswith("checkpoint-"):
@@ -36,21 +41,18 @@ def load(builds: BuildFetcher, spec: Spec | Manifest, device: Device, options: B
             raise BuildError("the model could not be built", build.failures)
         return make(build.manifest)
 
-    return make(spec) if isinstance(spec, Manifest) else builds.use(call, make_if_built)
+    if isinstance(spec, Manifest):
+        return make(spec)
+    try:
+        return builds.use(call, make_if_built)
+    except InvalidRequestError as error:
+        if not error.message.startswith(_OLDER_SERVER):
+            raise
+    call.request.formats[-1] = "safetensors"
+    return builds.use(call, make_if_built)
 
 
 def _source(builds: BuildFetcher, manifest: Manifest) -> bytes:
     if (file := manifest.file("python")) is not None:
         return builds.blobs.read_whole(file)
-
-    # A pinned build that was compiled without its source. The source follows from the spec, which the manifest holds.
-    def read(build: BuildInfo) -> bytes:
-        if build.manifest.plan_digest != manifest.plan_digest:
-            raise LoadError(
-                f"the build {manifest.digest} has no model.py, and this server makes another model of its spec\n"
-                '  hint: compile with formats=["python", "safetensors"] to pin both'
-            )
-        return _source(builds, build.manifest)
-
-    options = BuildOptions(dtype=manifest.dtype, check_inputs=manifest.check_inputs)
-    return builds.use(compile_call(Document(manifest.spec_json, "manifest.json"), ["python"], options), read)
+    return use_companion(builds, manifest, "python", partial(_source, builds))

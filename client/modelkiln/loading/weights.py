@@ -4,69 +4,96 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 
 import torch
 from torch import nn
 
-from modelkiln.errors import InvalidRequestError, LoadError, NotFoundError
+from modelkiln.errors import InvalidRequestError, NotFoundError
 from modelkiln.loading import buffers
+from modelkiln.loading.destinations import Destination, dtype_of
 from modelkiln.loading.fill_plan import FillPlan, FillTarget, plan_fill, raise_if_any
+from modelkiln.loading.memory import check_fits
 from modelkiln.loading.modules import Device, materialize
 from modelkiln.loading.shards import is_distributed, local_tensor, shard_slices
-from modelkiln.loading.tensor_reader import TensorSlice, dtype_of, read_slices
+from modelkiln.loading.sources import WeightSources
 from modelkiln.loading.tied_weights import broken_ties, retie, tie_mismatches
-from modelkiln.manifest import FileInfo, Manifest, StoredTensor
+from modelkiln.manifest import Manifest, StoredTensor
 from modelkiln.transport.blobs import Blobs
+from modelkiln.weights.boxes import Box
 
 log = logging.getLogger("modelkiln")
 
 
-def fill(model: nn.Module, manifest: Manifest, blobs: Blobs, device: Device | None) -> None:
+def fill(model: nn.Module, sources: WeightSources, blobs: Blobs, device: Device | None) -> None:
     """A module that does not fit is refused before anything in it changes."""
     if device is not None and torch.device(device).type == "meta":
         raise InvalidRequestError("the device meta cannot hold weights; give fill a real device, or none")
-    file = _weights_file(manifest)
-    plan = plan_fill(model, _by_key(manifest))
+    plan = plan_fill(model, _by_key(sources.manifest))
     raise_if_any([*tie_mismatches(plan.targets), *_uninitialised_buffers(plan)])
+    tensors = [target.tensor for target in plan.targets]
+    ties = [tie for tie in broken_ties(plan.targets) if tie.can_be_retied]
+    if device is None and any(tensor.is_meta for tensor in tensors):
+        device = _default_device(tensors)
+    if device is not None:
+        dropped = {id(tie.alias.tensor) for tie in ties}
+        kept = {id(tensor): tensor for tensor in tensors if id(tensor) not in dropped}
+        _check_fits(kept.values(), torch.device(device))
     for warning in _warnings(plan):
         log.warning("%s", warning)
 
-    tensors = [target.tensor for target in plan.targets]
-    retie(model, [tie for tie in broken_ties(plan.targets) if tie.can_be_retied])
+    retie(model, ties)
     may_be_wiped = _may_have_been_emptied(plan)
     for module, name in plan.unstored.values():
         if may_be_wiped or getattr(module, name).is_meta:
             buffers.restore(module, name)
-    if device is not None or any(tensor.is_meta for tensor in tensors):
-        adapters = set(map(id, plan.adapters.values()))
-        materialize(model, _default_device(tensors) if device is None else device, staying_on_meta=adapters)
+    if device is not None:
+        materialize(model, device, staying_on_meta=set(map(id, plan.adapters.values())))
 
     state = model.state_dict(keep_vars=True)
     distinct = {id(state[each.name]): each._replace(tensor=state[each.name]) for each in plan.targets}
-    with torch.no_grad():
-        read_slices([part for target in distinct.values() for part in _parts(target)], manifest, file, blobs)
+    sources.write([each for target in distinct.values() for each in _destinations(target)], blobs)
 
 
-def read_rows(manifest: Manifest, wanted: Mapping[str, slice | None], blobs: Blobs) -> dict[str, torch.Tensor]:
-    by_key = _by_key(manifest)
-    parts = {}
-    for key, rows in wanted.items():
-        if (stored := by_key.get(key)) is None:
-            raise NotFoundError(f"this build has no tensor named {key}")
-        runs = [range(size) for size in stored.shape]
-        if rows is not None:
-            if not runs or rows.step not in (None, 1):
-                raise InvalidRequestError(f"{rows} is not a run of rows of {key}, whose shape is {stored.shape}")
-            runs[0] = runs[0][rows]
-        destination = torch.empty(list(map(len, runs)), dtype=dtype_of(stored), device="cpu")
-        parts[key] = TensorSlice(stored, tuple(slice(run.start, run.stop) for run in runs), destination)
-    read_slices(parts.values(), manifest, _weights_file(manifest), blobs)
-    return {key: part.destination for key, part in parts.items()}
+def read_tensors(sources: WeightSources, wanted: Mapping[str, object], blobs: Blobs) -> dict[str, torch.Tensor]:
+    by_key = _by_key(sources.manifest)
+    if absent := [key for key in wanted if key not in by_key]:
+        raise NotFoundError(f"this build has no tensor named {absent[0]}")
+    boxes = {key: (by_key[key], _box(key, by_key[key], index)) for key, index in wanted.items()}
+    size_bytes = sum(box.size * dtype_of(stored).itemsize for stored, box in boxes.values())
+    check_fits(size_bytes, torch.device("cpu"), "read fewer tensors at a time, or slices of them")
+    destinations = {
+        key: Destination(stored, box, torch.empty(box.shape, dtype=dtype_of(stored), device="cpu"))
+        for key, (stored, box) in boxes.items()
+    }
+    sources.write(destinations.values(), blobs)
+    return {key: each.tensor for key, each in destinations.items()}
 
 
-def _parts(target: FillTarget) -> list[TensorSlice]:
-    local = local_tensor(target.tensor)
-    return [TensorSlice(target.stored, box.whole, local[box.local]) for box in shard_slices(target.tensor)]
+def _box(key: str, stored: StoredTensor, index: object) -> Box:
+    slices = () if index is None else index if isinstance(index, tuple) else (index,)
+    if len(slices) <= len(stored.shape) and all(isinstance(each, slice) for each in slices):
+        with suppress(TypeError, ValueError):
+            box = Box.of(stored.shape, slices)
+            if all(axis.step > 0 for axis in box.ranges):
+                return box
+    raise InvalidRequestError(
+        f"{index!r} is not a box of {key}, whose shape is {stored.shape}\n"
+        "  hint: give a slice of its rows, or a tuple of slices for its leading axes; steps must be positive"
+    )
+
+
+def _destinations(target: FillTarget) -> list[Destination]:
+    stored, local = target.stored, local_tensor(target.tensor)
+    torch.autograd.graph.increment_version(local)  # Autograd would not see writes to its memory.
+    return [
+        Destination(stored, Box.of(stored.shape, each.whole), local[each.local]) for each in shard_slices(target.tensor)
+    ]
+
+
+def _check_fits(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    size_bytes = sum(local.nbytes for local in map(local_tensor, tensors) if local.device.type != device.type)
+    check_fits(size_bytes, device, 'load the model with device="meta", shard it among more ranks, and then fill it')
 
 
 def _uninitialised_buffers(plan: FillPlan) -> Iterator[str]:
@@ -108,12 +135,6 @@ def _default_device(tensors: Iterable[torch.Tensor]) -> torch.device:
             return torch.device(tensor.device_mesh.device_type)
         device = device if tensor.is_meta else tensor.device
     return device
-
-
-def _weights_file(manifest: Manifest) -> FileInfo:
-    if (file := manifest.file("safetensors")) is None:
-        raise LoadError('this build has no weights to read; compile it with the format "safetensors"')
-    return file
 
 
 def _by_key(manifest: Manifest) -> dict[str, StoredTensor]:

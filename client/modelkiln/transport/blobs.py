@@ -30,7 +30,7 @@ _RANGES_PER_CALL = 1024
 
 class Blobs:
     def __init__(self, context: CallContext) -> None:
-        self._context = context
+        self.context = context
         folder = context.settings.local_cache
         self.cache = None if folder is None else LocalCache(folder, context)
 
@@ -46,12 +46,12 @@ class Blobs:
                 for chunk in read_chunks(path):
                     yield WriteArtifactRequest(data=chunk)
                     sent += len(chunk)
-                    self._context.report_progress(Progress("uploading", path.name, sent, total))
+                    self.context.report_progress(Progress("uploading", path.name, sent, total))
             except Exception as error:  # From the file or the callback. This is gRPC's thread, which would only log it.
                 failures.append(error)
 
         try:
-            self._context.send(lambda stub: stub.WriteArtifact, requests)
+            self.context.send(lambda stub: stub.WriteArtifact, requests)
         finally:
             if failures:
                 raise failures[0]
@@ -112,10 +112,10 @@ class Blobs:
             for offset, data in chunks:
                 yield offset, data
                 done += len(data)
-                self._context.report_progress(Progress("reading" if cached else "downloading", file.name, done, total))
+                self.context.report_progress(Progress("reading" if cached else "downloading", file.name, done, total))
 
     def _read_remote(self, file: FileInfo, ranges: list[range]) -> Generator[Chunk]:
-        context, left = self._context, deque(filter(None, ranges))
+        context, left = self.context, deque(filter(None, ranges))
         while left:
             asked = [
                 ByteRange(offset_bytes=each.start, size_bytes=len(each)) for each in islice(left, _RANGES_PER_CALL)

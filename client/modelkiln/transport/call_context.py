@@ -50,7 +50,7 @@ class Progress:
     """For people to watch. Neither the stages nor their order are promised."""
 
     stage: str
-    """Such as "queued", "building", "uploading" or "downloading"."""
+    """Such as "queued", "building", "uploading", "downloading" or "generating"."""
     subject: str = ""
     """A format, or a file's name."""
     done_bytes: int = 0
@@ -132,6 +132,11 @@ class CallContext:
         """Resets the retry count when new bytes arrive, so each interruption of a download gets every retry."""
         self._failures = 0
 
+    def check(self) -> None:
+        """Raises if the call was cancelled or its deadline has passed, for long work that makes no RPC."""
+        self._check_cancelled()
+        self._seconds_left()
+
     def sleep(self, seconds: float) -> None:
         self._cancellation.requested.wait(min(seconds, self._seconds_left() or seconds))
         self._check_cancelled()
@@ -184,6 +189,8 @@ class CallContext:
         if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
             problem = "refused the token" if server.metadata else "wants a token"
             return errors.AuthenticationError(f"{server} {problem}; set MODELKILN_TOKEN to one that it knows")
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return errors.UnimplementedError(f"{server} does not have this call, and may need an upgrade: {details}")
         if code in _ERRORS:
             return _ERRORS[code](details)
         return errors.ServerError(f"{server} failed with {code.name}: {details}{server.log_tail()}")

@@ -1,4 +1,4 @@
-"""The local cache: whole files by digest, shared by the ranks of a host so that only one downloads each.
+"""The local cache: an LRU cache of whole files by digest, shared by the ranks of a host so that one downloads each.
 
 Nothing in it is trusted: whoever reads a file checks it, and discards it if it is damaged. So any file may be deleted
 at any time.
@@ -6,6 +6,8 @@ at any time.
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,51 +18,85 @@ from modelkiln.manifest import FileInfo
 from modelkiln.transport.call_context import CallContext
 
 _LOCK_POLL_SECONDS = 0.05
+_OWN_FILE = re.compile(r"[0-9a-f]{64}|\.(?P<partial_of>[0-9a-f]{64})\.\w+\.partial")
 
 
 class LocalCache:
     def __init__(self, folder: Path, context: CallContext) -> None:
         self._folder = folder / "v1" / "sha256"
+        self._capacity_bytes = context.settings.max_local_cache_bytes
         self._context = context
+
+    def has(self, file: FileInfo) -> bool:
+        return self._path(file).exists()
+
+    def can_hold(self, file: FileInfo) -> bool:
+        return file.size_bytes <= self._capacity_bytes
 
     def open(self, file: FileInfo) -> BinaryIO | None:
         path = self._path(file)
+        with suppress(OSError):  # It may be absent, or another user's.
+            os.utime(path)
         with file_errors("read", path), suppress(FileNotFoundError):
             return path.open("rb")
         return None
 
     def ensure(self, file: FileInfo, download: Callable[[PartialFile], None]) -> None:
+        """Leaves out a file that is larger than the whole cache."""
         path = self._path(file)
-        if path.exists():
+        if path.exists() or not self.can_hold(file):
             return
-        with self._locked(path):
-            if not path.exists():
-                for abandoned in self._folder.glob(f".{path.name}.*.partial"):
-                    abandoned.unlink(missing_ok=True)
-                with closing(PartialFile(path)) as partial:
-                    download(partial)
-                    partial.publish()
+        while True:
+            with self._try_lock(path.name) as is_locked:
+                if is_locked:
+                    if not path.exists():
+                        self._add(path, file.size_bytes, download)
+                    return
+            self._context.sleep(_LOCK_POLL_SECONDS)
 
     def discard(self, file: FileInfo) -> None:
         with file_errors("remove", self._path(file)):
             self._path(file).unlink(missing_ok=True)
 
+    def _add(self, path: Path, size_bytes: int, download: Callable[[PartialFile], None]) -> None:
+        for abandoned in self._folder.glob(f".{path.name}.*.partial"):
+            abandoned.unlink(missing_ok=True)
+        self._evict_down_to(self._capacity_bytes - size_bytes)
+        with closing(PartialFile(path)) as partial:
+            download(partial)
+            partial.publish()
+        self._evict_down_to(self._capacity_bytes)  # Other files may have arrived meanwhile.
+
+    def _evict_down_to(self, allowed_bytes: int) -> None:
+        """A rank that is reading an evicted file can finish, and one that is downloading is left alone."""
+        files = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                if own := _OWN_FILE.fullmatch(path.name):
+                    status = path.stat()
+                    files.append((status.st_mtime_ns, status.st_size, path, own["partial_of"] or path.name))
+        used_bytes = sum(size_bytes for _, size_bytes, _, _ in files)
+        for _, size_bytes, path, name in sorted(files):
+            if used_bytes <= allowed_bytes:
+                return
+            with suppress(OSError), self._try_lock(name) as is_locked:
+                if is_locked:
+                    path.unlink(missing_ok=True)
+                    used_bytes -= size_bytes
+
     def _path(self, file: FileInfo) -> Path:
         return self._folder / file.digest.removeprefix("sha256:")
 
     @contextmanager
-    def _locked(self, path: Path) -> Iterator[None]:
+    def _try_lock(self, name: str) -> Iterator[bool]:
         """The lock is the kernel's, so a rank that dies with it holds nobody up."""
         from filelock import FileLock, Timeout
 
-        lock = FileLock(path.with_suffix(".lock"), blocking=False)
-        while not lock.is_locked:
-            with file_errors("write to", self._folder), suppress(Timeout):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                lock.acquire()
-                break
-            self._context.sleep(_LOCK_POLL_SECONDS)
+        lock = FileLock(self._folder / f"{name}.lock", blocking=False)
+        with file_errors("write to", self._folder), suppress(Timeout):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
         try:
-            yield
+            yield lock.is_locked
         finally:
             lock.release()

@@ -22,6 +22,7 @@ FILE_NAMES = {
     "torchscript": ("model.pt",),
     "pt2": ("model.pt2",),
     "onnx": ("model.onnx", "model.onnx.data"),
+    "recipe": ("recipe.binpb", "recipe.data"),
 }
 """The files of each format, so that an output that would replace an input is refused before the build."""
 

@@ -186,6 +186,7 @@ class CompileRequest(google.protobuf.message.Message):
     OMIT_CHUNKS_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     CHECK_INPUTS_FIELD_NUMBER: builtins.int
+    OMIT_CONSTRUCTED_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     """Serves exactly the build that this manifest describes, whatever version the server runs, or gives NOT_FOUND.
     No `report` is sent. `formats` picks the files to send, all by default, and the result holds the whole manifest
@@ -205,11 +206,17 @@ class CompileRequest(google.protobuf.message.Message):
     """Build and store only: send no `file` or `chunk` events."""
     check_inputs: builtins.bool
     """Builds the contracts of the model's inputs into the module, so that a wrong call names the input and the size."""
+    omit_constructed: builtins.bool
+    """Leaves the tensors that plugins' constructors make out of the format "recipe", so that none has to run.
+    It is for a client that has another source for them, such as a pinned model.safetensors.
+    """
     @property
     def source(self) -> global___ModelSource: ...
     @property
     def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """"safetensors" (the default), "torchscript", "pt2", "onnx" or "python". GetServerInfo lists those that work here."""
+        """"safetensors" (the default), "torchscript", "pt2", "onnx", "python" or "recipe" (see recipe.proto).
+        GetServerInfo lists those that work here.
+        """
 
     @property
     def checkpoint(self) -> global___Checkpoint:
@@ -227,9 +234,10 @@ class CompileRequest(google.protobuf.message.Message):
         omit_chunks: builtins.bool = ...,
         checkpoint: global___Checkpoint | None = ...,
         check_inputs: builtins.bool = ...,
+        omit_constructed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "manifest_digest", b"manifest_digest", "source", b"source", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "dtype", b"dtype", "formats", b"formats", "manifest_digest", b"manifest_digest", "mode", b"mode", "omit_chunks", b"omit_chunks", "seed", b"seed", "source", b"source", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "dtype", b"dtype", "formats", b"formats", "manifest_digest", b"manifest_digest", "mode", b"mode", "omit_chunks", b"omit_chunks", "omit_constructed", b"omit_constructed", "seed", b"seed", "source", b"source", "target", b"target"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["source", "manifest_digest"] | None: ...
 
 global___CompileRequest = CompileRequest
@@ -493,6 +501,105 @@ class ReadArtifactResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "offset_bytes", b"offset_bytes"]) -> None: ...
 
 global___ReadArtifactResponse = ReadArtifactResponse
+
+@typing.final
+class ReadTensorsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MANIFEST_DIGEST_FIELD_NUMBER: builtins.int
+    BOXES_FIELD_NUMBER: builtins.int
+    OFFSET_BYTES_FIELD_NUMBER: builtins.int
+    manifest_digest: builtins.str
+    """From CompileResult."""
+    offset_bytes: builtins.int
+    """To resume an interrupted call, send it again with the number of bytes that you have. It must not split an element."""
+    @property
+    def boxes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorBox]:
+        """At most 10,000, sent in this order. Each is sent as little-endian elements of its tensor's dtype, in row-major
+        order, with no padding.
+        """
+
+    def __init__(
+        self,
+        *,
+        manifest_digest: builtins.str = ...,
+        boxes: collections.abc.Iterable[global___TensorBox] | None = ...,
+        offset_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["boxes", b"boxes", "manifest_digest", b"manifest_digest", "offset_bytes", b"offset_bytes"]) -> None: ...
+
+global___ReadTensorsRequest = ReadTensorsRequest
+
+@typing.final
+class TensorBox(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RANGES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A tensor's name, or one of its aliases."""
+    @property
+    def ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AxisRange]:
+        """One for each of the leading axes. The other axes are whole, so with none the box is the whole tensor."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        ranges: collections.abc.Iterable[global___AxisRange] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "ranges", b"ranges"]) -> None: ...
+
+global___TensorBox = TensorBox
+
+@typing.final
+class AxisRange(google.protobuf.message.Message):
+    """The positions from `start` up to, and not including, `stop`. It is empty if they are equal."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    stop: builtins.int
+    step: builtins.int
+    """Takes every `step`-th position. Zero means 1."""
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        stop: builtins.int = ...,
+        step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["start", b"start", "step", b"step", "stop", b"stop"]) -> None: ...
+
+global___AxisRange = AxisRange
+
+@typing.final
+class ReadTensorsResponse(google.protobuf.message.Message):
+    """The next bytes: at most 2 MiB, in order, with no gaps. They may belong to several boxes, and never split an element."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFFSET_BYTES_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    CHECKSUM_FIELD_NUMBER: builtins.int
+    offset_bytes: builtins.int
+    """From the start of the first box."""
+    data: builtins.bytes
+    checksum: builtins.int
+    """The CRC-32 (zlib's) of `data`. If it differs, resume from `offset_bytes`."""
+    def __init__(
+        self,
+        *,
+        offset_bytes: builtins.int = ...,
+        data: builtins.bytes = ...,
+        checksum: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "data", b"data", "offset_bytes", b"offset_bytes"]) -> None: ...
+
+global___ReadTensorsResponse = ReadTensorsResponse
 
 @typing.final
 class WriteArtifactRequest(google.protobuf.message.Message):

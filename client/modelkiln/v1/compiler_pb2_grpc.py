@@ -80,6 +80,11 @@ class ModelCompilerStub(object):
                 request_serializer=modelkiln_dot_v1_dot_compiler__pb2.ReadArtifactRequest.SerializeToString,
                 response_deserializer=modelkiln_dot_v1_dot_compiler__pb2.ReadArtifactResponse.FromString,
                 _registered_method=True)
+        self.ReadTensors = channel.unary_stream(
+                '/modelkiln.v1.ModelCompiler/ReadTensors',
+                request_serializer=modelkiln_dot_v1_dot_compiler__pb2.ReadTensorsRequest.SerializeToString,
+                response_deserializer=modelkiln_dot_v1_dot_compiler__pb2.ReadTensorsResponse.FromString,
+                _registered_method=True)
         self.WriteArtifact = channel.stream_unary(
                 '/modelkiln.v1.ModelCompiler/WriteArtifact',
                 request_serializer=modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactRequest.SerializeToString,
@@ -158,8 +163,20 @@ class ModelCompilerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadArtifact(self, request, context):
-        """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
+        """Sends a stored blob, or ranges of it. Use it to resume a download.
         A range that runs past the end of the blob gives OUT_OF_RANGE.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadTensors(self, request, context):
+        """Sends boxes of a build's tensors, such as one rank's share of the weights: exactly their bytes, end to end.
+
+        The build must have the format "recipe" or "safetensors", or the call gives FAILED_PRECONDITION. With "recipe"
+        alone, seeded elements are made as they are sent, so a model of any size needs no stored file.
+        A name that the build lacks gives NOT_FOUND, and a range past the end of its axis OUT_OF_RANGE.
+        Servers older than this call give UNIMPLEMENTED: use ReadArtifact with the offsets in the manifest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -218,6 +235,11 @@ def add_ModelCompilerServicer_to_server(servicer, server):
                     servicer.ReadArtifact,
                     request_deserializer=modelkiln_dot_v1_dot_compiler__pb2.ReadArtifactRequest.FromString,
                     response_serializer=modelkiln_dot_v1_dot_compiler__pb2.ReadArtifactResponse.SerializeToString,
+            ),
+            'ReadTensors': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadTensors,
+                    request_deserializer=modelkiln_dot_v1_dot_compiler__pb2.ReadTensorsRequest.FromString,
+                    response_serializer=modelkiln_dot_v1_dot_compiler__pb2.ReadTensorsResponse.SerializeToString,
             ),
             'WriteArtifact': grpc.stream_unary_rpc_method_handler(
                     servicer.WriteArtifact,
@@ -352,6 +374,33 @@ class ModelCompiler(object):
             '/modelkiln.v1.ModelCompiler/ReadArtifact',
             modelkiln_dot_v1_dot_compiler__pb2.ReadArtifactRequest.SerializeToString,
             modelkiln_dot_v1_dot_compiler__pb2.ReadArtifactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadTensors(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/modelkiln.v1.ModelCompiler/ReadTensors',
+            modelkiln_dot_v1_dot_compiler__pb2.ReadTensorsRequest.SerializeToString,
+            modelkiln_dot_v1_dot_compiler__pb2.ReadTensorsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -71,8 +71,20 @@ class ModelCompilerStub:
         modelkiln.v1.compiler_pb2.ReadArtifactRequest,
         modelkiln.v1.compiler_pb2.ReadArtifactResponse,
     ]
-    """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
+    """Sends a stored blob, or ranges of it. Use it to resume a download.
     A range that runs past the end of the blob gives OUT_OF_RANGE.
+    """
+
+    ReadTensors: grpc.UnaryStreamMultiCallable[
+        modelkiln.v1.compiler_pb2.ReadTensorsRequest,
+        modelkiln.v1.compiler_pb2.ReadTensorsResponse,
+    ]
+    """Sends boxes of a build's tensors, such as one rank's share of the weights: exactly their bytes, end to end.
+
+    The build must have the format "recipe" or "safetensors", or the call gives FAILED_PRECONDITION. With "recipe"
+    alone, seeded elements are made as they are sent, so a model of any size needs no stored file.
+    A name that the build lacks gives NOT_FOUND, and a range past the end of its axis OUT_OF_RANGE.
+    Servers older than this call give UNIMPLEMENTED: use ReadArtifact with the offsets in the manifest.
     """
 
     WriteArtifact: grpc.StreamUnaryMultiCallable[
@@ -160,8 +172,20 @@ class ModelCompilerAsyncStub:
         modelkiln.v1.compiler_pb2.ReadArtifactRequest,
         modelkiln.v1.compiler_pb2.ReadArtifactResponse,
     ]
-    """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
+    """Sends a stored blob, or ranges of it. Use it to resume a download.
     A range that runs past the end of the blob gives OUT_OF_RANGE.
+    """
+
+    ReadTensors: grpc.aio.UnaryStreamMultiCallable[
+        modelkiln.v1.compiler_pb2.ReadTensorsRequest,
+        modelkiln.v1.compiler_pb2.ReadTensorsResponse,
+    ]
+    """Sends boxes of a build's tensors, such as one rank's share of the weights: exactly their bytes, end to end.
+
+    The build must have the format "recipe" or "safetensors", or the call gives FAILED_PRECONDITION. With "recipe"
+    alone, seeded elements are made as they are sent, so a model of any size needs no stored file.
+    A name that the build lacks gives NOT_FOUND, and a range past the end of its axis OUT_OF_RANGE.
+    Servers older than this call give UNIMPLEMENTED: use ReadArtifact with the offsets in the manifest.
     """
 
     WriteArtifact: grpc.aio.StreamUnaryMultiCallable[
@@ -255,8 +279,22 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         request: modelkiln.v1.compiler_pb2.ReadArtifactRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[modelkiln.v1.compiler_pb2.ReadArtifactResponse], collections.abc.AsyncIterator[modelkiln.v1.compiler_pb2.ReadArtifactResponse]]:
-        """Sends a stored blob, or ranges of it. Use it to resume a download, or to fetch one rank's share of the weights.
+        """Sends a stored blob, or ranges of it. Use it to resume a download.
         A range that runs past the end of the blob gives OUT_OF_RANGE.
+        """
+
+    @abc.abstractmethod
+    def ReadTensors(
+        self,
+        request: modelkiln.v1.compiler_pb2.ReadTensorsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[modelkiln.v1.compiler_pb2.ReadTensorsResponse], collections.abc.AsyncIterator[modelkiln.v1.compiler_pb2.ReadTensorsResponse]]:
+        """Sends boxes of a build's tensors, such as one rank's share of the weights: exactly their bytes, end to end.
+
+        The build must have the format "recipe" or "safetensors", or the call gives FAILED_PRECONDITION. With "recipe"
+        alone, seeded elements are made as they are sent, so a model of any size needs no stored file.
+        A name that the build lacks gives NOT_FOUND, and a range past the end of its axis OUT_OF_RANGE.
+        Servers older than this call give UNIMPLEMENTED: use ReadArtifact with the offsets in the manifest.
         """
 
     @abc.abstractmethod

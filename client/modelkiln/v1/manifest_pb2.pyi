@@ -178,7 +178,9 @@ class StoredTensor(google.protobuf.message.Message):
     """Its key in the state dict."""
     dtype: builtins.str
     offset_bytes: builtins.int
-    """From the start of model.safetensors. Elements are little-endian, in row-major order."""
+    """From the start of model.safetensors, whether or not the build has that file.
+    Elements are little-endian, in row-major order.
+    """
     size_bytes: builtins.int
     trainable: builtins.bool
     """True for a parameter, even a frozen one, and false for a buffer."""

@@ -93,9 +93,9 @@ def _totals(context: AnalysisContext, layer: Layer, macs: Cost) -> Totals:
         parameters += count * weight.trainable
         weight_bytes += count * (weight.dtype or context.dtype).size_bytes
         has_frozen |= weight.frozen
-    if weight_bytes > context.limits.max_artifact_bytes:
-        message = f"has {weight_bytes:,} bytes of weights, past the limit max_artifact_bytes"
-        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_artifact_bytes:,}")
+    if weight_bytes > context.limits.max_model_bytes:
+        message = f"has {weight_bytes:,} bytes of weights, past the limit max_model_bytes"
+        raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_model_bytes:,}")
     nodes = 1 + len(layer.weights) // _WEIGHTS_PER_NODE
     return Totals(nodes, parameters, weight_bytes, macs, layer.component.overwrites_weights, has_frozen)
 

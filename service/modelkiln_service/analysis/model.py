@@ -56,9 +56,9 @@ def analyse(
         with collector_paused():
             root = _build(context, spec)
             sharing = resolve_sharing(context, root) if root.totals.has_sharing else sharing
-        if (weight_bytes := root.totals.weight_bytes - sharing.saved_bytes) > limits.max_artifact_bytes:
-            message = f"has {weight_bytes:,} bytes of weights, more than {limits.max_artifact_bytes:,}"
-            raise context.past_limit(spec.origin, "", message, "max_artifact_bytes")
+        if (weight_bytes := root.totals.weight_bytes - sharing.saved_bytes) > limits.max_model_bytes:
+            message = f"has {weight_bytes:,} bytes of weights, more than {limits.max_model_bytes:,}"
+            raise context.past_limit(spec.origin, "", message, "max_model_bytes")
     except DiagnosticError as error:
         context.diagnostics += error.diagnostics
     except Problem as problem:

@@ -29,6 +29,8 @@ class Format:
     name: str
     holds_code: bool = True
     holds_weights: bool = True
+    stores_weights: bool = True
+    """Whether its files have the bytes of every weight, and so grow with the model."""
     packages: tuple[str, ...] = ()
     """The packages on whose versions the file depends, besides modelkiln and the plugins."""
     extra: str = "server"
@@ -63,6 +65,8 @@ class Format:
             key |= {"plan": plan_digest(plan), "seed": job.seed}
         if self.holds_weights and checkpoint:
             key["checkpoint"] = (checkpoint.digest, checkpoint.renames, checkpoint.partial, dict(plan.renamed))
+        if self.holds_weights and not self.stores_weights:
+            key["omit_constructed"] = job.omit_constructed and not plan.portable
         if self.is_compiled:
             key |= {
                 "mode": job.mode,
@@ -99,6 +103,14 @@ class Format:
 
     def obstacles(self, job: BuildJob) -> Iterator[Unsupported]:
         """What is known, without trying, to keep the model out of this format."""
+        size_bytes, allowed_bytes = job.plan.weight_bytes, job.limits.max_artifact_bytes
+        if self.stores_weights and size_bytes > allowed_bytes:
+            excess = (
+                f"has {size_bytes:,} bytes of weights, and max_artifact_bytes is {allowed_bytes:,}; "
+                "the format recipe, which load and fill use, needs no file of weights"
+            )
+            yield Unsupported(excess, code=Code.LIMIT_EXCEEDED)
+            return
         if not self.holds_code:
             return
         nodes, limit = job.plan.root.totals.nodes, job.limits.max_torchscript_nodes
@@ -121,10 +133,11 @@ FORMATS: Mapping[str, Format] = {
     each.name: each
     for each in (
         Format(name="safetensors", holds_code=False),
-        Format(name="python", holds_weights=False),
+        Format(name="python", holds_weights=False, stores_weights=False),
         Format(name="torchscript", packages=("torch",)),
         Format(name="pt2", packages=("torch",)),
         Format(name="onnx", packages=("torch", "onnx", "onnxruntime", "onnxscript"), extra="onnx"),
+        Format(name="recipe", holds_code=False, stores_weights=False),
     )
 }
 

@@ -24,6 +24,8 @@ class BuildJob:
     checkpoint: Checkpoint | None = None
     threads: int = 1
     """How many generate the weights, whose values do not depend on it."""
+    omit_constructed: bool = False
+    """Leaves what plugins' constructors make out of the recipe."""
 
 
 class Sink(Protocol):
@@ -43,6 +45,9 @@ class BuildOutput(Protocol):
 
     def adopt(self, path: Path) -> None:
         """Takes over a finished file in `scratch`, under its own name."""
+
+    def digest(self, name: str) -> str:
+        """Of a file that is finished."""
 
 
 @dataclass(eq=False)

@@ -17,11 +17,11 @@ import torch
 from torch import nn
 
 from modelkiln.loading.source import Rewrite, execute_source
+from modelkiln.weights.elements import STORAGE, Array
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Plan, Tensor
-from modelkiln_service.weights.elements import STORAGE, Array
 from modelkiln_service.weights.sources import Sources
 from modelkiln_service.weights.stream import fill_arrays
 

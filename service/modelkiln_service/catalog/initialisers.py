@@ -5,34 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from modelkiln.weights.initialisers import Constant as Constant
+from modelkiln.weights.initialisers import Distribution
+from modelkiln.weights.initialisers import Normal as Normal
+from modelkiln.weights.initialisers import TruncatedNormal as TruncatedNormal
+from modelkiln.weights.initialisers import Uniform as Uniform
 from modelkiln_service.shapes import DType
-
-
-@dataclass(frozen=True, slots=True)
-class Constant:
-    value: float
-
-
-@dataclass(slots=True, unsafe_hash=True)
-class Uniform:
-    low: float
-    high: float
-
-
-@dataclass(frozen=True, slots=True)
-class Normal:
-    mean: float = 0.0
-    std: float = 1.0
-
-
-@dataclass(frozen=True, slots=True)
-class TruncatedNormal:
-    """As in torch, `low` and `high` are values, not multiples of `std`."""
-
-    mean: float
-    std: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +18,7 @@ class Constructed:
     """The values are whatever a plugin's own constructor gives: see `Component.constructed_tensors`."""
 
 
-Initialiser: TypeAlias = Constant | Uniform | Normal | TruncatedNormal | Constructed
+Initialiser: TypeAlias = Distribution | Constructed
 
 ZEROS = Constant(0.0)
 ONES = Constant(1.0)
@@ -48,7 +26,7 @@ ONES = Constant(1.0)
 
 @dataclass(slots=True, unsafe_hash=True)
 class Weight:
-    """An entry of a module's state dict. It and `Uniform` are never changed, but frozen classes are slow to make."""
+    """An entry of a module's state dict. It is never changed, but frozen classes are slow to make."""
 
     name: str
     """Its key within the module, such as `out_proj.bias`; empty where the node is itself the tensor."""

@@ -47,8 +47,12 @@ class FileLayout:
     size_bytes: int
 
 
+def in_file_order(plan: Plan) -> list[Tensor]:
+    return sorted(plan.tensors, key=lambda tensor: -tensor.dtype.size_bytes)
+
+
 def layout(plan: Plan) -> FileLayout:
-    tensors = sorted(plan.tensors, key=lambda tensor: -tensor.dtype.size_bytes)
+    tensors = in_file_order(plan)
     offsets = [0, *accumulate(tensor.size_bytes for tensor in tensors)]
     aliases = {alias: tensor.name for tensor in tensors for alias in tensor.aliases}
     # Hugging Face's loaders refuse metadata that does not name its framework.

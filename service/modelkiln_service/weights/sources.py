@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modelkiln_service.catalog.initialisers import Constant, Constructed
+from modelkiln.weights.batches import Part
+from modelkiln.weights.boxes import Box, Runs
+from modelkiln.weights.elements import STORAGE, Array, Filler, decode
+from modelkiln.weights.keystream import stream_key
+from modelkiln.weights.recipe import RecipeTensor, Seeded, SourceFile, Stored
+from modelkiln.weights.seeded import with_zero_row
+from modelkiln.weights.stored import stored_filler
+from modelkiln_service.catalog.initialisers import Constructed
 from modelkiln_service.diagnostics import Code, Diagnostic, Problem
 from modelkiln_service.plan.model import Layer, Plan, Tensor
 from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.shapes import DType, format_shape
-from modelkiln_service.weights import seeded
 from modelkiln_service.weights.checkpoint import Checkpoint, CheckpointMatch, check_ties, match, overflow_warning
-from modelkiln_service.weights.elements import STORAGE, Array, Filler, decode, encode
-from modelkiln_service.weights.header import StoredTensor
 
 
 class Sources:
@@ -36,7 +40,7 @@ class Sources:
         self._plugin_warnings: list[Diagnostic] = []
         self._awaited: defaultdict[str, set[str]] = defaultdict(set)
         for tensor in plan.tensors:
-            if isinstance(tensor.weight.initialiser, Constructed) and tensor.name not in self._match.found:
+            if self.source(tensor) is None:
                 self._awaited[tensor.owner.key].add(tensor.weight.name)
 
     @property
@@ -45,19 +49,39 @@ class Sources:
         overflows = [overflow_warning(sorted(self._overflowed), self._dtype)] if self._overflowed else []
         return (*self._match.warnings, *self._plugin_warnings, *overflows)
 
-    def filler(self, tensor: Tensor) -> Filler:
+    def source(self, tensor: Tensor) -> Seeded | Stored | None:
+        """None for a tensor that only a plugin's constructor can make."""
         if self._checkpoint and (copies := self._match.found.get(tensor.name)):
+            file = SourceFile("the checkpoint", self._checkpoint.digest, self._checkpoint.path.stat().st_size)
+            stored = next(iter(copies.values()))
+            return Stored(file, stored.offset_bytes, stored.dtype)
+        weight = tensor.weight
+        if isinstance(weight.initialiser, Constructed):
+            return None
+        return Seeded(weight.initialiser, self._seed, _zero_row(tensor))
+
+    def may_overflow(self, tensor: Tensor) -> bool:
+        """Whether converting it from the checkpoint may make a value infinite, which only filling it will show."""
+        if not isinstance(source := self.source(tensor), Stored) or source.dtype == tensor.dtype:
+            return False
+        return tensor.dtype.is_floating and tensor.dtype.size_bytes <= DType(source.dtype).size_bytes
+
+    def parts(self, tensors: Iterable[Tensor]) -> Iterator[Part]:
+        return (Part(Box.of(tensor.weight.shape), tensor.dtype, self._filler(tensor)) for tensor in tensors)
+
+    def _filler(self, tensor: Tensor) -> Filler:
+        if (source := self.source(tensor)) is None:
+            content, row = self._construct(tensor).view(np.uint8).data, _zero_row(tensor)
+            filler = stored_filler(lambda start, stop: content[start:stop], 0, tensor.dtype, tensor.dtype)
+            return filler if row is None else with_zero_row(filler, row, tensor.weight.shape)
+        read = partial(_read, self._checkpoint.path if self._checkpoint else Path())
+        described = recipe_tensor(tensor, source)
+        filler = described.filler(lambda file: read)
+        if isinstance(source, Stored) and self.may_overflow(tensor):
+            unconverted = described._replace(dtype=source.dtype)
             on_overflow = partial(self._overflowed.add, tensor.name)
-            return _read(self._checkpoint.path, next(iter(copies.values())), tensor.dtype, on_overflow)
-        match tensor.weight.initialiser:
-            case Constructed():
-                filler = _copy(self._construct(tensor))
-            case Constant() as initialiser:
-                filler = seeded.constant(initialiser, tensor.dtype)
-            case initialiser:
-                filler = seeded.random(initialiser, tensor, self._seed)
-        row = tensor.weight.zero_row
-        return filler if row is None else seeded.with_zero_row(filler, row, tensor.weight.shape)
+            return _watched(filler, tensor.dtype, unconverted.filler(lambda file: read), source.dtype, on_overflow)
+        return filler
 
     def _construct(self, tensor: Tensor) -> Array:
         """A node is constructed for the first of its tensors, and released after the last."""
@@ -66,7 +90,7 @@ class Sources:
         node = tensor.owner
         assert isinstance(node.operation, Layer)
         if node.key not in self._constructed:
-            seed = int.from_bytes(seeded.stream_key(self._seed, node.key)[:8], "little")
+            seed = int.from_bytes(stream_key(self._seed, node.key)[:8], "little")
             component = node.operation.component
             library = plugin.library if (plugin := component.plugin()) else "torch"
             try:
@@ -89,27 +113,34 @@ class Sources:
             )
             hint = "a constructor must give the same names and shapes each time"
             raise Problem(Code.PLUGIN_FAILED, message, hint).in_build_of(node.path, node.step.node.origin)
-        flat = made.detach().to("cpu", getattr(torch, tensor.dtype)).reshape(-1)
+        flat = made.detach().to("cpu", getattr(torch, tensor.dtype)).reshape(-1).contiguous()
         elements: Array = (flat.view(torch.uint16) if tensor.dtype is DType.BFLOAT16 else flat).numpy()
         return elements
 
 
-def _copy(elements: Array) -> Filler:
-    return lambda start, out: np.copyto(out, elements[start : start + len(out)])
+def recipe_tensor(tensor: Tensor, source: Seeded | Stored) -> RecipeTensor:
+    return RecipeTensor(tensor.name, tensor.aliases, tensor.dtype.value, tensor.weight.shape, source)
 
 
-def _read(path: Path, stored: StoredTensor, dtype: DType, on_overflow: Callable[[], None]) -> Filler:
+def _zero_row(tensor: Tensor) -> int | None:
+    return None if (row := tensor.weight.zero_row) is None else row % tensor.weight.shape[0]
+
+
+def _read(path: Path, start: int, stop: int) -> bytes:
     """By plain reads: the pages of a mapped file would count towards the worker's memory."""
-    may_overflow = dtype.is_floating and dtype.size_bytes <= stored.dtype.size_bytes
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
 
-    def fill(start: int, out: Array) -> None:
-        offset = stored.offset_bytes + start * stored.dtype.size_bytes
-        elements = np.fromfile(path, STORAGE[stored.dtype], len(out), offset=offset).reshape(out.shape)
-        if stored.dtype is dtype:
-            np.copyto(out, elements)
-            return
-        encode(values := decode(elements, stored.dtype), dtype, out)
-        if may_overflow and (infinite := np.isinf(decode(out, dtype))).any() and np.isfinite(values[infinite]).any():
-            on_overflow()
+
+def _watched(
+    filler: Filler, dtype: str, original: Filler, original_dtype: str, on_overflow: Callable[[], None]
+) -> Filler:
+    def fill(runs: Runs, out: Array) -> None:
+        filler(runs, out)
+        if (infinite := np.isinf(decode(out, dtype))).any():
+            original(runs, before := np.empty(len(out), STORAGE[original_dtype]))
+            if np.isfinite(decode(before, original_dtype)[infinite]).any():
+                on_overflow()
 
     return fill

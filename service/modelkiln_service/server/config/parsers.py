@@ -6,13 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln.settings import full_path
+from modelkiln.settings import full_path, parse_size
 
-_UNITS = {"": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgt", start=1)
-    for suffix, base in (("", 1000), ("i", 1024))
-}
 _TRUTHS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
@@ -37,13 +32,6 @@ def _address(text: str) -> Address:
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ValueError("HOST:PORT, such as 127.0.0.1:50051")
     return Address(host.strip("[]"), int(port))
-
-
-def _bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", text.lower())
-    if not match or not 1 <= (size := int(float(match[1]) * _UNITS[match[2] or ""])) < 1 << 63:
-        raise ValueError("a size, such as 1048576, 500MB or 20GiB")
-    return size
 
 
 def _whole(least: int) -> Callable[[str], int]:
@@ -90,6 +78,6 @@ class ValueType(NamedTuple):
 
 ADDRESS, URL, LEVEL = ValueType(_address, "HOST:PORT"), ValueType(str, "URL"), ValueType(_log_level, "LEVEL")
 FILE, FOLDER, SWITCH = ValueType(full_path, "FILE"), ValueType(full_path, "DIR"), ValueType(_switch, "")
-BYTES, SECONDS = ValueType(_bytes, "SIZE"), ValueType(_seconds, "SECONDS")
+BYTES, SECONDS = ValueType(parse_size, "SIZE"), ValueType(_seconds, "SECONDS")
 COUNT, POSITIVE = ValueType(_whole(0), "N"), ValueType(_whole(1), "N")
 NAMES, PATHS = ValueType(_names, "NAME", is_list=True), ValueType(_paths, "PATH", is_list=True)

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
+from modelkiln import resources
 from modelkiln_service.folders import user_cache_dir
 from modelkiln_service.limits import Limits
-from modelkiln_service.server.config import cgroups
 from modelkiln_service.server.config.parsers import (
     ADDRESS,
     BYTES,
@@ -32,6 +32,7 @@ from modelkiln_service.server.config.parsers import (
 
 _LOOPBACK = Address("127.0.0.1", 50051)
 _BUILD_WORKERS = 2
+_SHOWN_UNITS = {"PiB": 50, "GiB": 30, "MiB": 20}
 
 
 class SettingsError(Exception):
@@ -59,7 +60,9 @@ class NetworkSettings:
 @dataclass(frozen=True, slots=True)
 class Settings:
     cache_dir: Annotated[Path, FOLDER, "The disk cache, which servers on one machine may share.", "~/.cache/modelkiln"]
-    worker_threads: Annotated[int, POSITIVE, "Threads for each build.", "the cores available"]
+    worker_threads: Annotated[
+        int, POSITIVE, "Threads for each build, and for all ReadTensors calls.", "the cores available"
+    ]
     max_worker_memory_bytes: Annotated[int, BYTES, "What one worker may hold.", "80% of memory / build_workers"]
     max_cache_bytes: Annotated[int, BYTES, "Past this, what was used longest ago is evicted from disk."] = 20 << 30
     store: Annotated[str, URL, "An object store that replicas share, such as s3://bucket/prefix."] = ""
@@ -106,7 +109,7 @@ class Option(NamedTuple):
         if self.default_text or self.default in (None, "", ()):
             return self.default_text or "none"
         if self.kind is BYTES:
-            return f"{self.default >> 30}GiB" if self.default >> 30 else f"{self.default >> 20}MiB"
+            return next(f"{self.default >> bits}{unit}" for unit, bits in _SHOWN_UNITS.items() if self.default >> bits)
         return str(self.default).lower()
 
 
@@ -117,6 +120,7 @@ _LIMITS = {
     "max_formula_chars": (POSITIVE, "The length of one formula."),
     "max_formula_depth": (POSITIVE, "Operations within operations, in one formula."),
     "max_value_items": (POSITIVE, "List items and characters that one formula or `$` value may produce."),
+    "max_model_bytes": (BYTES, "A model's weights, even if only its source or recipe is asked for."),
     "max_artifact_bytes": (BYTES, "The size of one built or uploaded file."),
     "max_torchscript_nodes": (POSITIVE, "Nodes in a model that is built as TorchScript."),
 }
@@ -142,8 +146,8 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
 
     values = given(Settings)
     values.setdefault("cache_dir", user_cache_dir(environment))
-    values.setdefault("worker_threads", cgroups.cpu_count())
-    share_bytes = cgroups.memory_bytes() * 4 // 5 // values.get("build_workers", _BUILD_WORKERS)
+    values.setdefault("worker_threads", resources.cpu_count())
+    share_bytes = resources.memory_bytes() * 4 // 5 // values.get("build_workers", _BUILD_WORKERS)
     values.setdefault("max_worker_memory_bytes", share_bytes)
     if flags.private:
         values["prewarm"] = False

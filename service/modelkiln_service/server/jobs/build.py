@@ -44,7 +44,8 @@ def build(task: BuildTask, scratch: Path, checkpoint: Path, context: JobContext)
         raise StatusError(StatusCode.UNAVAILABLE, "a library changed during this call: send it again")
     output = _Output(scratch, context)
     warnings = FORMATS[task.format].build(job, output)
-    return CacheEntry(output.blobs, tuple(map(without_location, warnings))), output.paths
+    files = dict(sorted(output.blobs.items()))  # A format's main file comes first, whenever it was written.
+    return CacheEntry(files, tuple(map(without_location, warnings))), output.paths
 
 
 class _Output:
@@ -69,6 +70,9 @@ class _Output:
     def adopt(self, path: Path) -> None:
         self._check_size(path.name, path.stat().st_size)
         self.paths[path.name], self.blobs[path.name] = path, hash_file(path)
+
+    def digest(self, name: str) -> str:
+        return self.blobs[name].digest
 
     def _check_size(self, name: str, size_bytes: int) -> None:
         if size_bytes > (allowed := self._context.settings.limits.max_artifact_bytes):

@@ -39,7 +39,9 @@ def build_job(request: pb.CompileRequest, plan: Plan, settings: Settings, checkp
         renames = tuple((each.from_prefix, each.to_prefix) for each in request.checkpoint.renames)
         checkpoint = Checkpoint(request.checkpoint.digest, checkpoint_path, renames, request.checkpoint.partial)
     mode = cast(Literal["train", "eval"] | None, request.mode or None)
-    return BuildJob(plan, settings.limits, request.seed, mode, checkpoint, settings.worker_threads)
+    return BuildJob(
+        plan, settings.limits, request.seed, mode, checkpoint, settings.worker_threads, request.omit_constructed
+    )
 
 
 def cache_key(format_name: str, job: BuildJob) -> str:

@@ -71,6 +71,17 @@ class ArtifactHandler:
                 await append(pb.WriteArtifactRequest.FromString(message).data)
 
 
+async def stored_manifest(store: Store, digest: str) -> bytes:
+    """The text of a manifest.json."""
+    from modelkiln_service.server.jobs.manifests import OPENING
+
+    with await store.open(digest) as reader:
+        size_bytes = reader.blob.size_bytes
+        if size_bytes < len(OPENING) or reader.read(0, len(OPENING)) != OPENING:
+            raise invalid(f"{digest} is the digest of a file, and not of a manifest")
+        return await asyncio.to_thread(reader.read, 0, size_bytes)
+
+
 def _span(wanted: pb.ByteRange, size_bytes: int) -> tuple[int, int]:
     start = wanted.offset_bytes
     stop = start + wanted.size_bytes if wanted.size_bytes else max(start, size_bytes)

@@ -19,10 +19,11 @@ from modelkiln_service.server.jobs import manifests
 from modelkiln_service.server.jobs.build_task import BuildTask
 from modelkiln_service.server.jobs.prepare import PreparedCompile, prepare
 from modelkiln_service.server.jobs.reports import write_diagnostics
+from modelkiln_service.server.rpc.artifacts import stored_manifest
 from modelkiln_service.server.rpc.dispatcher import Dispatcher
 from modelkiln_service.server.rpc.file_streaming import chunk_event, send_pieces
 from modelkiln_service.server.rpc.middleware import RpcContext
-from modelkiln_service.server.rpc.shared_builds import GrowingFile, SharedBuild
+from modelkiln_service.server.rpc.shared_builds import GrowingFile, SharedBuild, missing_checkpoint
 from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.store.blobs import BlobLost, pieces
@@ -64,6 +65,9 @@ class _ResponseStream:
         await self._context.write(prepared.report_event)
         if prepared.draft is None:
             raise invalid(prepared.rejection)
+        # A recipe points into the checkpoint, so even a cached one needs it.
+        if prepared.checkpoint and "recipe" in prepared.keys and not await self._store.has(prepared.checkpoint):
+            raise missing_checkpoint(prepared.checkpoint)
         entries: dict[str, CacheEntry] = {}
         failures = list(prepared.failures)
         # Every build is held to the end, so that making room for one format does not evict another.
@@ -81,11 +85,7 @@ class _ResponseStream:
             await self._send_result(manifest, failures)
 
     async def send_pinned_build(self, digest: str, formats: list[str]) -> None:
-        with await self._store.open(digest) as reader:
-            size_bytes = reader.blob.size_bytes
-            if size_bytes < len(manifests.OPENING) or reader.read(0, len(manifests.OPENING)) != manifests.OPENING:
-                raise invalid(f"{digest} is the digest of a file, and not of a manifest")
-            text = await asyncio.to_thread(reader.read, 0, size_bytes)
+        text = await stored_manifest(self._store, digest)
         manifest = await asyncio.to_thread(manifests.read_manifest, text)
         built = sorted({file.format for file in manifest.files})
         if absent := [name for name in formats if name not in built]:

@@ -1,9 +1,13 @@
-"""File streaming: reads and checks each piece of a file on a thread while the one before is on the wire."""
+"""Streaming of files and tensors: reads or makes each piece on a thread while the one before is on the wire."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from functools import partial
+
+from zlib_ng.zlib_ng import crc32
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.server.rpc.middleware import RpcContext
@@ -24,6 +28,12 @@ def artifact_piece(offset_bytes: int, data: bytes) -> bytes:
     return head + _field_head(pb.ReadArtifactResponse.DATA_FIELD_NUMBER, len(data)) + data
 
 
+def tensors_piece(offset_bytes: int, data: memoryview) -> bytes:
+    """A serialized ReadTensorsResponse, likewise."""
+    head = pb.ReadTensorsResponse(offset_bytes=offset_bytes, checksum=crc32(data)).SerializeToString()
+    return head + _field_head(pb.ReadTensorsResponse.DATA_FIELD_NUMBER, len(data)) + data
+
+
 def _field_head(number: int, size_bytes: int) -> bytes:
     """What opens a length-delimited field numbered below 16: its tag, and its size as a varint."""
     head = [number << 3 | 2]
@@ -36,19 +46,31 @@ def _field_head(number: int, size_bytes: int) -> bytes:
 async def send_pieces(
     context: RpcContext, pieces: Iterable[tuple[int, int]], message_for: Callable[[int, int], bytes], method: str
 ) -> None:
+    messages = ((partial(message_for, start, stop), stop - start) for start, stop in pieces)
+    await send_messages(context, messages, method)
+
+
+async def send_messages(
+    context: RpcContext,
+    messages: Iterable[tuple[Callable[[], bytes], int]],
+    method: str,
+    threads: Executor | None = None,
+) -> None:
+    """Each message is a function that makes it, and the size of its payload."""
+
     async def send(message: bytes, size_bytes: int) -> None:
         await context.write(message)
         metrics.SENT_BYTES.labels(method).inc(size_bytes)
 
     loop = asyncio.get_running_loop()
     waiting: tuple[bytes, int] | None = None
-    for start, stop in pieces:
-        reading = loop.run_in_executor(None, message_for, start, stop)
+    for make, size_bytes in messages:
+        making = loop.run_in_executor(threads, make)
         try:
             if waiting:
                 await send(*waiting)
-            waiting = await reading, stop - start
+            waiting = await making, size_bytes
         finally:
-            discard(reading)
+            discard(making)
     if waiting:
         await send(*waiting)

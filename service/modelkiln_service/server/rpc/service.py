@@ -23,6 +23,7 @@ from modelkiln_service.store.tiered_store import Store
 if TYPE_CHECKING:
     from modelkiln_service.server.rpc.compile import CompileHandler
     from modelkiln_service.server.rpc.server_info import ServerInfoHandler
+    from modelkiln_service.server.rpc.tensors import TensorHandler
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["ModelCompiler"]
 SERVICE_NAME: str = _DESCRIPTOR.full_name
@@ -32,7 +33,7 @@ MAX_REPLY_BYTES = 1 << 30
 
 
 class Service:
-    """What only Compile needs is imported at its first call, so a private server that validates never pays for it."""
+    """What only one RPC needs is imported at its first call, so a private server that validates never pays for it."""
 
     def __init__(self, settings: Settings) -> None:
         self.store = _open_store(settings)
@@ -55,6 +56,7 @@ class Service:
             "Validate": (unary, self._dispatched(queries.validate)),
             "Compile": (streaming, lambda request, context: self._compiler.compile(request, context)),
             "ReadArtifact": (streaming, artifacts.read),
+            "ReadTensors": (streaming, lambda request, context: self._tensors.read(request, context)),
             "WriteArtifact": (grpc.stream_unary_rpc_method_handler, artifacts.write),
             "Convert": (unary, self._dispatched(queries.convert)),
             "ListComponents": (unary, self._dispatched(queries.list_components)),
@@ -72,6 +74,12 @@ class Service:
         from modelkiln_service.server.rpc.compile import CompileHandler
 
         return CompileHandler(self.dispatcher, self.store, self.pools["build"])
+
+    @cached_property
+    def _tensors(self) -> TensorHandler:
+        from modelkiln_service.server.rpc.tensors import TensorHandler
+
+        return TensorHandler(self.store, self._settings.worker_threads)
 
     @cached_property
     def server_info(self) -> ServerInfoHandler:

@@ -35,6 +35,10 @@ class GrowingFile:
     digest: str = ""
 
 
+def missing_checkpoint(digest: str) -> BlobMissing:
+    return BlobMissing(f"this server has no checkpoint {digest}: upload it")
+
+
 class SharedBuild(Flight[CacheEntry]):
     """The lookup or build of one cache key, with the progress that each waiting call passes on."""
 
@@ -70,7 +74,7 @@ class SharedBuild(Flight[CacheEntry]):
         try:
             reader = held.enter_context(await self._store.open(self._build_task.checkpoint))
         except BlobLost:  # Even if the object store is only down: another upload gets the build going.
-            raise BlobMissing(f"this server has no checkpoint {self._build_task.checkpoint}: upload it") from None
+            raise missing_checkpoint(self._build_task.checkpoint) from None
         await asyncio.to_thread(reader.verify)
         return reader.path
 

@@ -27,7 +27,7 @@ def export(address: Address, store: Store, methods: Sequence[str]) -> Iterator[A
     metrics.start_at_zero(metrics.BUILDS, FORMATS, ("ok", "failed", "error", "cancelled"))
     metrics.start_at_zero(metrics.CACHE_HITS, FORMATS)
     metrics.start_at_zero(metrics.CACHE_MISSES, FORMATS)
-    metrics.start_at_zero(metrics.SENT_BYTES, ("Compile", "ReadArtifact"))
+    metrics.start_at_zero(metrics.SENT_BYTES, ("Compile", "ReadArtifact", "ReadTensors"))
     try:
         server, _ = prometheus_client.start_http_server(address.port, address.host, metrics.REGISTRY)
     except OSError as error:

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modelkiln_service.weights.elements import Array
+from modelkiln.weights.elements import Array, scratch
 
 _NEGATIVE = 0x8000
 _FIRST_LINE, _LAST_LINE = 0x3F80, 0x4F00  # The upper halves of 1.0 and of 2.0**31.
@@ -34,13 +34,13 @@ class Quantiles(NamedTuple):
     intercepts: Array
     slopes: Array
 
-    def draw(self, bits: Array) -> Array:
-        """A float32 for each random int32."""
-        values: Array = bits.astype(np.float32)
-        lines = np.right_shift(values.view(np.uint32), 16, dtype=np.uint32).astype(np.intp)
-        values *= self.slopes.take(lines, mode="wrap")
-        values += self.intercepts.take(lines, mode="wrap")
-        return values
+    def draw(self, bits: Array, out: Array) -> None:
+        """Writes a float32 for each random int32, and reuses the memory of those."""
+        np.copyto(out, bits, casting="unsafe")
+        lines = np.right_shift(out.view(np.uint32), 16, out=scratch("lines", len(out), np.intp))
+        # Every line is in the table, and "wrap" is the mode that checks that fastest.
+        out *= self.slopes.take(lines, out=bits.view(np.float32), mode="wrap")
+        out += self.intercepts.take(lines, out=bits.view(np.float32), mode="wrap")
 
 
 @lru_cache(maxsize=32)

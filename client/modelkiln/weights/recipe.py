@@ -1,0 +1,144 @@
+"""Recipe: the source of each of a build's tensors, and its file format, which recipe.proto specifies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, fields
+from typing import NamedTuple, TypeAlias
+
+from modelkiln.manifest import Manifest
+from modelkiln.v1 import recipe_pb2 as pb
+from modelkiln.weights.elements import STORAGE, Filler
+from modelkiln.weights.initialisers import Constant, Distribution, Normal, TruncatedNormal, Uniform
+from modelkiln.weights.seeded import KnownAnswer, known_answer, seeded_filler, with_zero_row
+from modelkiln.weights.stored import Read, stored_filler
+
+_VERSION = 1
+_RANDOM_KINDS = {"uniform": Uniform, "normal": Normal, "truncated_normal": TruncatedNormal}
+
+
+class SourceFile(NamedTuple):
+    name: str
+    digest: str
+    size_bytes: int
+
+
+class Seeded(NamedTuple):
+    initialiser: Distribution
+    seed: int
+    zero_row: int | None = None
+    known_answer: KnownAnswer | None = None
+    """What the writer of a recipe file made of this initialiser."""
+
+
+class Stored(NamedTuple):
+    file: SourceFile
+    offset_bytes: int
+    dtype: str
+
+
+class RecipeTensor(NamedTuple):
+    name: str
+    aliases: tuple[str, ...]
+    dtype: str
+    shape: tuple[int, ...]
+    source: Seeded | Stored
+
+    def filler(self, reader: Callable[[SourceFile], Read] | None = None) -> Filler:
+        """A stored tensor needs `reader`."""
+        if isinstance(source := self.source, Stored):
+            assert reader is not None
+            return stored_filler(reader(source.file), source.offset_bytes, source.dtype, self.dtype)
+        filler = seeded_filler(source.initialiser, self.dtype, source.seed, self.name)
+        return filler if source.zero_row is None else with_zero_row(filler, source.zero_row, self.shape)
+
+
+Recipe: TypeAlias = Mapping[str, RecipeTensor]
+"""By state-dict key, aliases included."""
+
+
+def safetensors_recipe(manifest: Manifest) -> Recipe | None:
+    """The recipe that takes every tensor from a build's model.safetensors, if it has one."""
+    if (found := manifest.file("safetensors")) is None:
+        return None
+    file = SourceFile(found.name, found.digest, found.size_bytes)
+    return _by_key(
+        RecipeTensor(t.name, tuple(t.aliases), t.dtype, tuple(t.shape), Stored(file, t.offset_bytes, t.dtype))
+        for t in manifest.tensors
+    )
+
+
+def gives_known_answers(tensors: Iterable[RecipeTensor]) -> bool:
+    """Whether this machine's arithmetic agrees with that of the recipe's writer, for these tensors' initialisers."""
+    sources = {(t.source._replace(zero_row=None), t.dtype) for t in tensors if isinstance(t.source, Seeded)}
+    return all(known_answer(each.initialiser, dtype, each.seed) == each.known_answer for each, dtype in sources)
+
+
+def write_recipe(tensors: Iterable[RecipeTensor], seed: int) -> bytes:
+    message = pb.Recipe(recipe_version=_VERSION, seed=seed)
+    initialisers: dict[tuple[str, str], int] = {}
+    files: dict[SourceFile, int] = {}
+    for tensor in tensors:
+        entry = message.tensors.add(name=tensor.name, aliases=tensor.aliases, dtype=tensor.dtype, shape=tensor.shape)
+        match tensor.source:
+            case Seeded(initialiser=initialiser, zero_row=zero_row):
+                # By repr, since 0.0 and -0.0 are equal.
+                index = initialisers.setdefault((repr(initialiser), tensor.dtype), len(initialisers))
+                if index == len(message.initialisers):
+                    message.initialisers.append(_write_initialiser(initialiser, tensor.dtype, seed))
+                entry.seeded.CopyFrom(pb.SeededSource(initialiser=index, zero_row=zero_row))
+            case Stored(file, offset_bytes, dtype):
+                index = files.setdefault(file, len(files))
+                entry.stored.CopyFrom(pb.StoredSource(file=index, offset_bytes=offset_bytes, dtype=dtype))
+    message.files.extend(pb.SourceFile(**file._asdict()) for file in files)
+    return message.SerializeToString(deterministic=True)
+
+
+def read_recipe(content: bytes) -> Recipe:
+    """Leaves out the tensors that only a newer release knows how to make: all of them, if the version is newer."""
+    message = pb.Recipe.FromString(content)
+    if message.recipe_version != _VERSION:
+        return {}
+    initialisers = list(map(_read_initialiser, message.initialisers))
+    answers = [KnownAnswer(each.known_values, each.known_checksum) for each in message.initialisers]
+    files = [SourceFile(file.name, file.digest, file.size_bytes) for file in message.files]
+
+    def source(tensor: pb.RecipeTensor) -> Seeded | Stored | None:
+        seeded, stored = tensor.seeded, tensor.stored
+        if tensor.HasField("seeded") and (initialiser := initialisers[seeded.initialiser]):
+            zero_row = seeded.zero_row if seeded.HasField("zero_row") else None
+            return Seeded(initialiser, message.seed, zero_row, answers[seeded.initialiser])
+        if tensor.HasField("stored") and {stored.dtype, tensor.dtype} <= STORAGE.keys():
+            return Stored(files[stored.file], stored.offset_bytes, stored.dtype)
+        return None
+
+    return _by_key(
+        RecipeTensor(each.name, tuple(each.aliases), each.dtype, tuple(each.shape), known)
+        for each in message.tensors
+        if (known := source(each))
+    )
+
+
+def _by_key(tensors: Iterable[RecipeTensor]) -> Recipe:
+    return {key: tensor for tensor in tensors for key in (tensor.name, *tensor.aliases)}
+
+
+def _write_initialiser(initialiser: Distribution, dtype: str, seed: int) -> pb.Initialiser:
+    values, checksum = known_answer(initialiser, dtype, seed)
+    message = pb.Initialiser(dtype=dtype, known_values=values, known_checksum=checksum)
+    if isinstance(initialiser, Constant):
+        message.constant = initialiser.value
+    else:
+        (name,) = (name for name, kind in _RANDOM_KINDS.items() if isinstance(initialiser, kind))
+        getattr(message, name).CopyFrom(type(getattr(message, name))(**asdict(initialiser)))
+    return message
+
+
+def _read_initialiser(message: pb.Initialiser) -> Distribution | None:
+    if (name := message.WhichOneof("kind")) is None or message.dtype not in STORAGE:
+        return None
+    if name == "constant":
+        return Constant(message.constant)
+    kind, numbers = _RANDOM_KINDS[name], getattr(message, name)
+    initialiser: Distribution = kind(*(getattr(numbers, field.name) for field in fields(kind)))
+    return initialiser

@@ -1,0 +1,103 @@
+"""The ReadTensors RPC: boxes of a build's tensors, made from its recipe or gathered from its files as they are sent."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+
+from cachetools import LRUCache
+from grpc import StatusCode
+
+from modelkiln.manifest import Manifest
+from modelkiln.transport.tensors import BOXES_PER_CALL
+from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln.weights.batches import Part, Piece, batch_content, batches
+from modelkiln.weights.boxes import Box
+from modelkiln.weights.elements import STORAGE
+from modelkiln.weights.recipe import Recipe, RecipeTensor, Stored, gives_known_answers, read_recipe, safetensors_recipe
+from modelkiln_service.server.errors import StatusError, checked_digest, invalid
+from modelkiln_service.server.rpc.artifacts import stored_manifest
+from modelkiln_service.server.rpc.file_streaming import send_messages, tensors_piece
+from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.store.blobs import PIECE_BYTES
+from modelkiln_service.store.single_flight import Flight, SingleFlight
+from modelkiln_service.store.tiered_store import Store
+
+_CACHED_KEYS = 200_000
+
+
+class TensorHandler:
+    def __init__(self, store: Store, threads: int) -> None:
+        self._store = store
+        # Its own, so that a crowd of ranks does not hold up the short reads of other calls.
+        self._threads = ThreadPoolExecutor(threads, "tensors")
+        self._recipes: LRUCache[str, Recipe] = LRUCache(_CACHED_KEYS, lambda recipe: min(len(recipe) + 1, _CACHED_KEYS))
+        self._readings: SingleFlight[Flight[Recipe]] = SingleFlight()
+
+    async def read(self, data: bytes, context: RpcContext) -> None:
+        request = pb.ReadTensorsRequest.FromString(data)
+        if len(request.boxes) > BOXES_PER_CALL:
+            raise invalid(f"the request has {len(request.boxes):,} boxes, and one call takes {BOXES_PER_CALL:,}")
+        recipe = await self._recipe(checked_digest(request.manifest_digest))
+        boxes = await asyncio.get_running_loop().run_in_executor(self._threads, _checked_boxes, request, recipe)
+        files = {tensor.source.file for tensor, _ in boxes if isinstance(tensor.source, Stored)}
+        with ExitStack() as held:
+            reads = {file: held.enter_context(await self._store.open(file.digest)).read for file in files}
+            parts = (Part(box, tensor.dtype, tensor.filler(reads.__getitem__)) for tensor, box in boxes)
+            messages = _messages(batches(parts, PIECE_BYTES, request.offset_bytes), request.offset_bytes)
+            await send_messages(context, messages, "ReadTensors", self._threads)
+
+    async def _recipe(self, digest: str) -> Recipe:
+        if (recipe := self._recipes.get(digest)) is None:
+            with self._readings.join(digest, lambda: Flight(lambda _: self._read_recipe(digest))) as reading:
+                recipe = self._recipes[digest] = await reading.result()
+        return recipe
+
+    async def _read_recipe(self, digest: str) -> Recipe:
+        manifest = await asyncio.to_thread(Manifest.parse, await stored_manifest(self._store, digest))
+        if (recipe := await asyncio.to_thread(safetensors_recipe, manifest)) is not None:
+            return recipe
+        if (file := manifest.file("recipe")) is None:
+            raise StatusError(StatusCode.FAILED_PRECONDITION, 'that build has no weights: add the format "recipe"')
+        with await self._store.open(file.digest) as reader:
+            recipe = await asyncio.to_thread(lambda: read_recipe(reader.read(0, file.size_bytes)))
+        if not await asyncio.to_thread(gives_known_answers, recipe.values()):
+            raise StatusError(StatusCode.INTERNAL, "this server's arithmetic disagrees with the recipe's known values")
+        return recipe
+
+
+def _checked_boxes(request: pb.ReadTensorsRequest, recipe: Recipe) -> list[tuple[RecipeTensor, Box]]:
+    boxes, skipped_bytes = [], request.offset_bytes
+    for wanted in request.boxes:
+        if (tensor := recipe.get(wanted.name)) is None:
+            raise StatusError(StatusCode.NOT_FOUND, f"that build has no tensor named {wanted.name!r:.200}")
+        boxes.append((tensor, box := _checked_box(wanted, tensor)))
+        element_bytes = STORAGE[tensor.dtype].itemsize
+        if skipped_bytes < box.size * element_bytes and skipped_bytes % element_bytes:
+            raise invalid(f"offset_bytes is {request.offset_bytes:,}, which splits an element of {tensor.name}")
+        skipped_bytes = max(skipped_bytes - box.size * element_bytes, 0)
+    if skipped_bytes:
+        raise StatusError(StatusCode.OUT_OF_RANGE, f"offset_bytes is {skipped_bytes:,} past the end of the boxes")
+    return boxes
+
+
+def _checked_box(wanted: pb.TensorBox, tensor: RecipeTensor) -> Box:
+    of_tensor = f"of {wanted.name}, whose shape is {list(tensor.shape)}"
+    if len(wanted.ranges) > len(tensor.shape):
+        raise invalid(f"there are {len(wanted.ranges):,} ranges for the axes {of_tensor}")
+    for axis, (each, size) in enumerate(zip(wanted.ranges, tensor.shape, strict=False)):
+        if not each.start <= each.stop <= size:
+            raise StatusError(StatusCode.OUT_OF_RANGE, f"{each.start} to {each.stop} is not on axis {axis} {of_tensor}")
+    return Box.of(tensor.shape, [slice(each.start, each.stop, each.step or 1) for each in wanted.ranges])
+
+
+def _messages(cut: Iterator[list[Piece]], offset_bytes: int) -> Iterator[tuple[Callable[[], bytes], int]]:
+    def message(offset_bytes: int, batch: list[Piece]) -> bytes:
+        return tensors_piece(offset_bytes, batch_content(batch))
+
+    for batch in cut:
+        yield partial(message, offset_bytes, batch), (size_bytes := sum(piece.size_bytes for piece in batch))
+        offset_bytes += size_bytes
