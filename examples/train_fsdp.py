@@ -1,4 +1,4 @@
-"""Trains a language model under FSDP2. The server builds it once, and each rank fetches only its own rows.
+"""Trains a language model under FSDP2. The server writes a recipe, and each rank makes its own rows.
 
 export MODELKILN_SERVER=kiln.ml.svc:50051
 torchrun --nproc-per-node 2 examples/train_fsdp.py llama --set depth=2 --set vocab=1024
@@ -21,7 +21,7 @@ def load_sharded(spec: str, overrides: dict[str, int], seed: int, device_type: s
         # The digest pins every rank to rank 0's build, even if the servers are being upgraded meanwhile.
         digest = [""]
         if distributed.get_rank() == 0:
-            digest = [kiln.compile(spec, ["python", "safetensors"], seed=seed, overrides=overrides).manifest.digest]
+            digest = [kiln.compile(spec, ["python", "recipe"], seed=seed, overrides=overrides).manifest.digest]
         distributed.broadcast_object_list(digest)
 
         model = kiln.load(digest[0], device="meta")

@@ -17,9 +17,16 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not CORPUS.is_dir():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("corpus")])
-        items[:] = [item for item in items if not item.get_closest_marker("corpus")]
+    for marker, is_available in {"corpus": CORPUS.is_dir, "cuda": has_cuda}.items():
+        if (marked := [item for item in items if item.get_closest_marker(marker)]) and not is_available():
+            config.hook.pytest_deselected(items=marked)
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+def has_cuda():
+    import torch
+
+    return torch.cuda.is_available()
 
 
 @pytest.hookimpl(wrapper=True)

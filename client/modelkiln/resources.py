@@ -19,8 +19,9 @@ def cpu_count() -> int:
 
 def rank_cpu_count() -> int:
     """The cores that fall to this rank. MPI and Slurm may have bound it to its share already, and torchrun has not."""
-    tasks = max(map(_leading_count, _LOCAL_TASKS))
-    return max(min(cpu_count(), (os.cpu_count() or 1) // tasks) // _leading_count("LOCAL_WORLD_SIZE"), 1)
+    tasks, ranks = max(map(_leading_count, _LOCAL_TASKS)), _leading_count("LOCAL_WORLD_SIZE")
+    task_cores = min(cpu_count(), (os.cpu_count() or 1) // tasks)
+    return max(task_cores // max(ranks // tasks, 1), 1)
 
 
 def memory_bytes() -> int:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from modelkiln import LoadError, Manifest
-from tests.client.helpers import LLAMA, TINY_LLAMA
+from tests.client.helpers import LLAMA, TINY_LLAMA, chain
 
 TOKENS = torch.arange(12).reshape(2, 6)
 
@@ -31,6 +31,56 @@ def saved_build(kiln, folder, spec=LLAMA, **options):
     stored = load_file(folder / "model.safetensors")
     stored |= {alias: stored[tensor.name] for tensor in manifest.tensors for alias in tensor.aliases}
     return Build(manifest, stored, folder / "model.py")
+
+
+def holding(**tensors):
+    module = torch.nn.Module()
+    for name, tensor in tensors.items():
+        module.register_parameter(name, torch.nn.Parameter(tensor))
+    return module
+
+
+def assert_same_bytes(actual, expected):
+    """Unlike equality, this tells 0.0 from -0.0, and takes a NaN for itself."""
+    assert actual.keys() == expected.keys()
+    for key, tensor in actual.items():
+        assert (tensor.shape, tensor.dtype) == (expected[key].shape, expected[key].dtype), key
+        ours, theirs = (
+            each.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            for each in (tensor, expected[key])
+        )
+        assert torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8)), key
+
+
+def random_tables(dice):
+    """A spec with every kind of initialiser on tensors of many ranks, a padding row and an integer scalar."""
+    inits = [
+        *("uniform", "normal", "truncated_normal", "ones", -0.0, 0.0, 0.1),
+        {"name": "uniform", "a": -3, "b": 0.25},
+        {"name": "normal", "mean": 2, "std": 3e4},
+        {"name": "normal", "std": 1e-7},
+        {"name": "truncated_normal", "mean": -1, "a": 4, "b": 9},
+    ]
+    shapes = [[dice.choice([1, 2, 3, 4, 7, 8, 13]) for _ in range(dice.randint(1, 5))] for _ in inits]
+    tables = [*zip(shapes, inits, strict=True), ([601, 503], "normal"), ([2, 3, 60_001], "uniform")]
+    nodes = [{"id": f"t{n}", "type": "Parameter", "params": {"shape": s}, "init": i} for n, (s, i) in enumerate(tables)]
+    sizes = {"num_embeddings": 9, "embedding_dim": 7, "padding_idx": dice.randrange(-9, 9)}
+    nodes += [
+        {"id": "embed", "type": "Embedding", "inputs": "x", "params": sizes},
+        {"id": "norm", "type": "BatchNorm1d"},
+    ]
+    return chain(*nodes, outputs={node["id"]: node["id"] for node in nodes}) | {
+        "inputs": {"x": {"shape": ["B"], "dtype": "int64"}}
+    }
+
+
+def random_box(dice, shape):
+    def part(size):
+        start = dice.randrange(size)
+        stop = dice.randint(start + (dice.random() > 0.05), size)
+        return dice.choice([slice(None), slice(start, stop), slice(start, stop, dice.choice([2, 3, 4, 1000]))])
+
+    return tuple(map(part, shape[: dice.randint(max(len(shape) - 1, 0), len(shape))]))
 
 
 def refusal(kiln, model, manifest):

@@ -49,6 +49,12 @@ def succeed(*command, **options):
     return done.stdout
 
 
+def torchrun(*arguments, server, ranks=2):
+    launcher = Path(__file__).with_name("loopback_torchrun.py")
+    environment = {"MODELKILN_SERVER": server, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return succeed(sys.executable, launcher, f"--nproc-per-node={ranks}", *arguments, env=environment)
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

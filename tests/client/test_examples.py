@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from modelkiln import Client
-from tests.client.helpers import EXAMPLES, MISH, Proxy, chain, linear, run, serving, succeed
+from tests.client.helpers import EXAMPLES, MISH, Proxy, chain, linear, run, serving, succeed, torchrun
 
 pytestmark = pytest.mark.integration
 
@@ -46,24 +46,18 @@ def train(optimizer, steps, loss_at):
     return losses
 
 
-def torchrun(*arguments, server):
-    launcher = Path(__file__).with_name("loopback_torchrun.py")
-    environment = {"MODELKILN_SERVER": server, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    return succeed(sys.executable, launcher, "--nproc-per-node=2", *arguments, env=environment)
-
-
 def test_the_demo_trains_through_a_private_server(tmp_path):
     losses = losses_in(succeed(sys.executable, EXAMPLES / "demo.py", env={"MODELKILN_CACHE_DIR": str(tmp_path)}))
     assert losses[-1] < losses[0] / 4
 
 
-def test_two_fsdp_ranks_train_as_one_process_does_on_half_the_bytes_each(tmp_path):
+def test_two_fsdp_ranks_train_as_one_process_does_and_download_no_weights(tmp_path):
     script = EXAMPLES / "train_fsdp.py"
     settings = [f"--set={key}={value}" for key, value in SCALED_DOWN.items()]
     with serving(tmp_path, "--metrics-listen=127.0.0.1:0") as server, Client(server["address"]) as kiln:
         with Proxy(server["address"]) as proxy:
             sharded = losses_in(torchrun(script, "llama", "--steps=6", *settings, server=proxy.address))
-        result = kiln.compile("llama", ["python", "safetensors"], overrides=SCALED_DOWN)
+        result = kiln.compile("llama", ["python", "recipe"], overrides=SCALED_DOWN)
         model = kiln.load(result.manifest)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{server['metrics_address']}/metrics") as reply:
@@ -79,9 +73,8 @@ def test_two_fsdp_ranks_train_as_one_process_does_on_half_the_bytes_each(tmp_pat
     assert [count for count in map(float, builds) if count] == [1, 1]  # Once for each of the two formats.
     weight_bytes = sum(tensor.size_bytes for tensor in result.manifest.tensors)
     shares = [received / weight_bytes for received in proxy.received]  # All that a rank's connection carried.
-    print("shares of the weight bytes:", shares)
     assert len(shares) == 2
-    assert all(0.49 < share <= 0.55 for share in shares)
+    assert all(0 < share < 0.03 for share in shares)
 
 
 def test_fill_under_tensor_parallelism_and_load_under_ddp(server_address):

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from modelkiln import Client
 from modelkiln.torch_compat import StridedShard
-from tests.client.filling import as_rank, refusal, saved_build
+from tests.client.filling import as_rank, holding, refusal, saved_build
 from tests.client.helpers import LARGE, Proxy, chain, linear
 
 SHAPES = [[1], [7], [12], [5, 3], [8, 8], [2, 13], [3, 4, 5], [6, 1, 10]]
@@ -35,13 +35,6 @@ def pair(kiln, tmp_path_factory):
 
 def spread(tensor, mesh, placements):
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
-
-
-def holding(**tensors):
-    module = nn.Module()
-    for name, tensor in tensors.items():
-        module.register_parameter(name, nn.Parameter(tensor))
-    return module
 
 
 @pytest.mark.parametrize("mesh_shape", [(1,), (2,), (3,), (5,), (2, 2), (3, 2), (2, 1, 3)], ids=str)

@@ -14,9 +14,9 @@ import torch
 from modelkiln import Client, ServerError
 from modelkiln.builder import open_model
 from modelkiln.version import VERSION
-from modelkiln_service.backends import FORMATS
 from tests.builder.test_reopening import EXAMPLE_SPECS, draw_defaults
-from tests.client.helpers import MISH, chain, succeed
+from tests.client.helpers import MISH, chain, succeed, torchrun
+from tests.release import sharded_ranks
 from tests.release.use_the_client import PLUGIN, assert_right
 from tests.server.harness import Server
 from tests.support import ROOT
@@ -24,6 +24,7 @@ from tests.support import ROOT
 pytestmark = pytest.mark.integration
 
 RELEASED_VERSION, RELEASED_COMMIT = "0.1.0", "e8d256d42a65771559b353c68a41b3082c7c66a2"
+RELEASED_FORMATS = ("python", "torchscript", "pt2", "onnx", "safetensors")
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +68,22 @@ def test_the_new_client_works_with_the_released_server(released, tmp_path):
         assert use_the_client(ROOT, server, tmp_path) == f"{ROOT} {RELEASED_VERSION}\n"
 
 
+def test_gloo_ranks_in_every_layout_gather_the_releases_weights(released, tmp_path):
+    with serving(released, tmp_path / "old") as old, serving(ROOT, tmp_path / "new") as new:
+        with Client(old.address) as kiln:
+            for dtype in sharded_ranks.DTYPES:
+                kiln.compile(sharded_ranks.SPEC, output=tmp_path / dtype, dtype=dtype, seed=sharded_ranks.SEED)
+        printed = torchrun(sharded_ranks.__file__, tmp_path, server=new.address, ranks=4)
+        assert printed.count("identical") == 4 * len(sharded_ranks.DTYPES) * len(sharded_ranks.LAYOUTS)
+        assert (
+            new.metric("builds_total", format="safetensors") == new.metric("requests_total", method="ReadTensors") == 0
+        )
+
+        # The same program, compiling as released programs do, downloads its shards from the released server.
+        printed = torchrun(sharded_ranks.__file__, tmp_path, "safetensors", server=old.address, ranks=4)
+        assert printed.count("identical") == 4 * len(sharded_ranks.DTYPES) * len(sharded_ranks.LAYOUTS)
+
+
 def test_the_builder_opens_a_spec_unchanged_with_the_released_server_or_says_to_upgrade(released, tmp_path):
     drawn = [draw_defaults(random.Random(seed)) for seed in range(40)]
     # The release has no message for a block that is called with nothing.
@@ -85,7 +102,7 @@ def test_nothing_that_the_release_cached_answers_a_new_request(released, tmp_pat
     """Some of its files and probes were wrong. Each version still serves the builds that the other made."""
     plugin = chain({"type": "NnModule", "params": {"factory": PLUGIN}})
     # The release cannot write TorchScript with a torch that no longer exports `script`.
-    formats = [name for name in FORMATS if name != "torchscript" or hasattr(torch.jit, "script")]
+    formats = [name for name in RELEASED_FORMATS if name != "torchscript" or hasattr(torch.jit, "script")]
 
     def compile_each(server):
         with Client(server.address, local_cache=tmp_path / "local") as kiln:

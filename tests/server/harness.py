@@ -186,6 +186,14 @@ class Server:
         replies = self.stub.ReadArtifact(pb.ReadArtifactRequest(digest=digest, ranges=ranges), timeout=PATIENCE_SECONDS)
         return b"".join(reply.data for reply in replies)
 
+    def read_tensors(self, manifest_digest, *boxes, offset_bytes=0):
+        """The replies. A box is a name, and then the arguments of `range` for each axis."""
+        request = pb.ReadTensorsRequest(manifest_digest=manifest_digest, offset_bytes=offset_bytes)
+        for name, *axes in boxes:
+            ranges = [pb.AxisRange(**dict(zip(("start", "stop", "step"), axis, strict=False))) for axis in axes]
+            request.boxes.add(name=name, ranges=ranges)
+        return list(self.stub.ReadTensors(request, timeout=PATIENCE_SECONDS))
+
     def upload(self, data, digest=""):
         parts = [data[start : start + (1 << 20)] for start in range(0, len(data), 1 << 20)]
         messages = (pb.WriteArtifactRequest(data=part, digest=digest) for part in parts)

@@ -1,0 +1,77 @@
+"""The host's cache stays under its cap, and evicts what was used longest ago."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import load_file
+
+from modelkiln import Client, InvalidRequestError
+from tests.client.helpers import LARGE, Proxy, chain, linear
+
+MEGABYTE = chain(linear("fc", 1000, bias=False), shape=("B", 250))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "cache/v1/sha256"
+
+
+def cached(folder):
+    return {path.name for path in folder.iterdir() if path.suffix != ".lock"}
+
+
+def test_the_file_used_longest_ago_goes_first(server_address, folder, tmp_path):
+    clock = itertools.count(1)
+
+    def save(seed):
+        for path in sorted(folder.glob("*"), key=lambda path: path.stat().st_mtime_ns):
+            os.utime(path, (0, next(clock)))  # So that the order does not rest on the file system's resolution.
+        return kiln.compile(MEGABYTE, seed=seed, output=tmp_path / "out").manifest.files[0].digest[7:]
+
+    with Client(server_address, local_cache=tmp_path / "cache", max_local_cache_bytes="2.5MB") as kiln:
+        first, second = save(1), save(2)
+        assert cached(folder) == {first, second}
+        save(1)
+        assert {first, save(3)} == cached(folder)
+
+
+def test_a_file_larger_than_the_cache_passes_it_by(server_address, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELKILN_MAX_LOCAL_CACHE_BYTES", "2MiB")
+    with Client(server_address, local_cache=tmp_path / "cache") as kiln:
+        small = kiln.compile(MEGABYTE, output=tmp_path / "small").manifest.files[0]
+        assert len(load_file(kiln.compile(LARGE, output=tmp_path / "large").paths[0])) == 4
+    assert cached(folder) == {small.digest[7:]}
+
+
+def test_abandoned_downloads_are_evicted_and_running_ones_and_strangers_are_not(server_address, folder, tmp_path):
+    folder.mkdir(parents=True)
+    abandoned, running = (f".{digit * 64}.0123abcd.partial" for digit in "ab")
+    for name in (abandoned, running, "notes.txt"):
+        (folder / name).write_bytes(bytes(600_000))
+    with (
+        FileLock(folder / f"{'b' * 64}.lock"),
+        Client(server_address, local_cache=tmp_path / "cache", max_local_cache_bytes=1_700_000) as kiln,
+    ):
+        (file,) = kiln.compile(MEGABYTE, output=tmp_path / "out").manifest.files
+    assert cached(folder) == {running, "notes.txt", file.digest[7:]}
+
+
+def test_ranks_that_load_a_checkpoint_download_it_once(kiln, server_address, tmp_path):
+    checkpoint = kiln.compile(LARGE, seed=7, output=tmp_path / "out").paths[0]
+    manifest = kiln.compile(LARGE, ["python", "recipe"], weights=checkpoint, dtype="float64").manifest
+    with Proxy(server_address) as proxy:
+        for _ in range(3):
+            with Client(proxy.address, local_cache=tmp_path / "cache") as rank:
+                torch.testing.assert_close(
+                    rank.load(manifest).float().state_dict(), load_file(checkpoint), rtol=0, atol=0
+                )
+    assert 1 < proxy.total / checkpoint.stat().st_size < 1.05
+
+
+@pytest.mark.parametrize("setting", [{"max_local_cache_bytes": "lots"}, {"max_local_cache_bytes": 0}, {"threads": 0}])
+def test_a_wrong_setting_is_named(setting):
+    with pytest.raises(InvalidRequestError, match=f"^{next(iter(setting))} must be "):
+        Client("127.0.0.1:1", **setting)
