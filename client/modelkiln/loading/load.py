@@ -10,6 +10,7 @@ from torch import nn
 
 from modelkiln.errors import BuildError, InvalidRequestError
 from modelkiln.loading.companions import use_companion
+from modelkiln.loading.memory import check_fits
 from modelkiln.loading.modules import Device, construct
 from modelkiln.loading.sources import find_sources
 from modelkiln.loading.weights import fill
@@ -27,6 +28,7 @@ def load(builds: BuildFetcher, spec: Spec | Manifest, device: Device, options: B
     call = compile_call(spec, ["python"] if on_meta else ["python", "recipe"], options)
 
     def make(manifest: Manifest) -> nn.Module:
+        check_fits(sum(tensor.size_bytes for tensor in manifest.tensors), torch.device(device))
         model = construct(_source(builds, manifest), manifest, on_meta=on_meta)
         if not on_meta:
             fill(model, find_sources(builds, manifest), builds.blobs, device)

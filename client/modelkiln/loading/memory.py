@@ -9,9 +9,10 @@ from modelkiln.errors import LoadError
 from modelkiln.text import format_bytes
 
 _UNCHECKED_BYTES = 64 << 20
+_SHARD_IT = 'load the model with device="meta", shard it among more ranks, and then fill it'
 
 
-def check_fits(size_bytes: int, device: torch.device, hint: str) -> None:
+def check_fits(size_bytes: int, device: torch.device, hint: str = _SHARD_IT) -> None:
     """Only the CPU and CUDA are checked. Other devices raise their own errors."""
     if size_bytes <= _UNCHECKED_BYTES or device.type not in ("cpu", "cuda"):
         return

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Container
 
 import torch
 from torch import nn
@@ -13,7 +12,9 @@ from torch import nn
 from modelkiln.errors import LoadError
 from modelkiln.loading.buffers import keep_unstored_buffers
 from modelkiln.loading.key_mapping import record_keys
+from modelkiln.loading.meta_build import build_on_meta
 from modelkiln.loading.source import import_source
+from modelkiln.loading.swapping import swap_data, tensor_attributes
 from modelkiln.manifest import Manifest
 from modelkiln.torch_compat import jit_script_exported
 
@@ -32,18 +33,10 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
                 f"cannot be imported here: {error}\n  hint: install it at the client as it is at the server"
             ) from error
     kind: Callable[[], nn.Module] = import_source(source).Model
-    if not manifest.plugins:
-        with torch.device("meta"):
-            return record_keys(_in_stored_dtypes(kind(), manifest), manifest)
-    # A plugin may compute buffers that are not stored, which only a real constructor gives values to.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        model = record_keys(_in_stored_dtypes(kind(), manifest), manifest)
-    keep_unstored_buffers(model)
-    if not on_meta:
-        return model
-    stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-    _convert(model, lambda tensor: tensor.to("meta") if id(tensor) in stored else tensor)
-    return model
+    model = build_on_meta(lambda: _in_stored_dtypes(kind(), manifest), plugins_too=on_meta and bool(manifest.plugins))
+    if manifest.plugins:
+        keep_unstored_buffers(model)
+    return record_keys(model, manifest)
 
 
 def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int]) -> None:
@@ -55,13 +48,6 @@ def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int
         return tensor if id(tensor) in staying_on_meta else torch.empty_like(tensor, device=device)
 
     _convert(model, moved)
-
-
-def tensor_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
-    """Every parameter and buffer, once for each attribute that holds it."""
-    for module in model.modules():
-        for members in (module.named_parameters, module.named_buffers):
-            yield from [(module, *member) for member in members(recurse=False, remove_duplicate=False)]
 
 
 def _in_stored_dtypes(model: nn.Module, manifest: Manifest) -> nn.Module:
@@ -87,8 +73,4 @@ def _convert(model: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) 
 
 def _in_place_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """Keeps a tensor's identity as it enters or leaves meta, since a plugin may hold a reference to it."""
-    if old.is_meta != new.is_meta and type(old) in (torch.Tensor, nn.Parameter):
-        with suppress(RuntimeError):  # One that has views or weak references cannot be swapped, and is replaced.
-            torch.utils.swap_tensors(old, nn.Parameter(new, old.requires_grad) if type(old) is nn.Parameter else new)
-            return old
-    return new
+    return old if old.is_meta != new.is_meta and swap_data(old, new) else new

@@ -9,6 +9,7 @@ import linecache
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from importlib.abc import SourceLoader
 from importlib.util import module_from_spec, spec_from_loader
 from types import ModuleType
@@ -16,6 +17,7 @@ from typing import Any
 
 from torch import nn
 
+from modelkiln.loading.meta_build import plugin_modules, wrap_plugin_calls
 from modelkiln.torch_compat import jit_script_exported
 
 Rewrite = Callable[[ast.Module], ast.Module]
@@ -56,7 +58,9 @@ def import_source(source: bytes) -> ModuleType:
     name = f"modelkiln_model_{hashlib.sha256(source).hexdigest()[:24]}"
     with _IMPORTING:
         if name not in sys.modules:
-            _register_pickling(execute_source(name, f"{name}/model.py", source), source)
+            modules = plugin_modules(source.decode())
+            rewrite = partial(wrap_plugin_calls, modules=modules) if modules else None
+            _register_pickling(execute_source(name, f"{name}/model.py", source, rewrite), source)
         return sys.modules[name]
 
 

@@ -10,8 +10,8 @@ from torch import nn
 
 from modelkiln.loading.fill_plan import FillTarget
 from modelkiln.loading.key_mapping import PeftRole
-from modelkiln.loading.modules import tensor_attributes
 from modelkiln.loading.shards import is_distributed
+from modelkiln.loading.swapping import tensor_attributes
 
 
 class BrokenTie(NamedTuple):

@@ -93,7 +93,7 @@ def _destinations(target: FillTarget) -> list[Destination]:
 
 def _check_fits(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     size_bytes = sum(local.nbytes for local in map(local_tensor, tensors) if local.device.type != device.type)
-    check_fits(size_bytes, device, 'load the model with device="meta", shard it among more ranks, and then fill it')
+    check_fits(size_bytes, device)
 
 
 def _uninitialised_buffers(plan: FillPlan) -> Iterator[str]:

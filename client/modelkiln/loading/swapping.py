@@ -1,0 +1,61 @@
+"""Swaps a tensor's data into or out of meta while it stays the same object, since a plugin may hold it elsewhere."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+
+def tensor_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """Every parameter and buffer, once for each attribute that holds it."""
+    for module in model.modules():
+        for members in (module.named_parameters, module.named_buffers):
+            yield from [(module, *member) for member in members(recurse=False, remove_duplicate=False)]
+
+
+def stored_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """The distinct dense tensors of its state dict."""
+    state = module.state_dict(keep_vars=True).values()
+    dense = (each for each in state if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    return list({id(each): each for each in dense if not nn.parameter.is_lazy(each)}.values())
+
+
+def release(module: nn.Module, is_chosen: Callable[[torch.Tensor], bool]) -> None:
+    """Gives stored tensors new storage on meta, except those whose storage another tensor would go on using."""
+    stored = stored_tensors(module)
+    users = Counter(id(each.untyped_storage()) for each in stored)
+    chosen = {id(each) for each in stored if is_chosen(each) and users[id(each.untyped_storage())] == 1}
+
+    def released(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in chosen:
+            storage, layout = weakref.ref(tensor.untyped_storage()), (tensor.shape, tensor.stride())
+            offset, blank = tensor.storage_offset(), torch.empty_strided(*layout, dtype=tensor.dtype, device="meta")
+            if swap_data(tensor, blank) and (shared := storage()) is not None:
+                swap_data(
+                    tensor, torch.empty(0, dtype=tensor.dtype, device=shared.device).set_(shared, offset, *layout)
+                )
+        return tensor
+
+    module._apply(released)  # Recurrent layers override it, to drop their weak references meanwhile.
+
+
+def swap_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """False for a tensor that has views or weak references, or whose class may keep its data elsewhere."""
+    kind = type(tensor)
+    if not (kind is torch.Tensor or issubclass(kind, nn.Parameter)) or nn.parameter.is_lazy(tensor):
+        return False
+    twin = data.detach() if kind is torch.Tensor else nn.Parameter(data.detach(), requires_grad=False)
+    twin.requires_grad_(tensor.requires_grad).__class__ = kind
+    vars(twin).update(vars(tensor))
+    try:
+        torch.utils.swap_tensors(tensor, twin)
+    except RuntimeError:
+        return False
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # The Python object has kept them, and autograd has not.
+    return True
