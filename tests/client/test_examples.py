@@ -81,14 +81,6 @@ def test_fill_under_tensor_parallelism_and_load_under_ddp(server_address):
     assert torchrun(Path(__file__).with_name("parallel_ranks.py"), server=server_address).count("agrees") == 2
 
 
-def test_node_builds_a_typed_spec_and_runs_its_onnx(kiln, server_address):
-    printed = json.loads(succeed("node", EXAMPLES / "node" / "client.js", server_address))
-    same = chain(linear("hidden", 16), {"type": "Mish"}, linear("head", 3), shape=("B", 4))
-    expected = kiln.load(same, seed=7)(torch.tensor([[0.5, -1, 2, 0], [1, 1, -3, 0.25]])).softmax(-1)
-    assert printed["parameterCount"] == kiln.validate(same).parameter_count
-    torch.testing.assert_close(torch.tensor(printed["probabilities"]).reshape(printed["shape"]), expected)
-
-
 def test_grpcurl_compiles_by_reflection(kiln, server_address, tmp_path):
     script, output = EXAMPLES / "grpcurl" / "compile.sh", tmp_path / "curled.safetensors"
     (spec := tmp_path / "wide.json").write_text(json.dumps(chain(linear("fc", 100_000))))

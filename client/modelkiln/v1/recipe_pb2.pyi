@@ -20,6 +20,8 @@ class Recipe(google.protobuf.message.Message):
     Elements are little-endian, and are numbered from 0 in row-major order. Converting a number to a dtype rounds to
     nearest, ties to even, and what is too large becomes infinite. "float16" and "bfloat16" are reached by way of
     "float32", and a NaN in "bfloat16" is 0x7FC0. Converting to an integer truncates, and any non-zero is a true "bool".
+    The dtypes are "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8" and "bool",
+    which is one byte, 0 or 1. Integers and "bool" do not go by way of "float32", and are seeded only with a constant.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -30,7 +32,9 @@ class Recipe(google.protobuf.message.Message):
     INITIALISERS_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     recipe_version: builtins.int
-    """The version of this format: 1. If you do not know the version, or a tensor's source, use ReadTensors."""
+    """The version of this format: 1. If you do not know the version, or a tensor's source or kind of initialiser,
+    use ReadTensors.
+    """
     seed: builtins.int
     @property
     def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RecipeTensor]:
@@ -99,9 +103,11 @@ class SeededSource(google.protobuf.message.Message):
     INITIALISER_FIELD_NUMBER: builtins.int
     ZERO_ROW_FIELD_NUMBER: builtins.int
     initialiser: builtins.int
-    """An index into Recipe.initialisers."""
+    """An index into Recipe.initialisers. That initialiser has the tensor's dtype."""
     zero_row: builtins.int
-    """The elements at this position of the first axis are +0, whatever the initialiser gives."""
+    """The elements at this position of the first axis are +0, whatever the initialiser gives. They still use up their
+    random bits, so no other element changes.
+    """
     def __init__(
         self,
         *,
@@ -167,14 +173,16 @@ class Initialiser(google.protobuf.message.Message):
     """A distribution, for one dtype.
 
     Random bits. A tensor's key is the first 16 bytes of the SHA-256 of the seed (8 bytes, little-endian) followed by
-    the tensor's `name` (UTF-8). Element i has r, the little-endian int32 at byte 4 * (i % 4) of the AES-128 encryption
-    of i / 4 as a 16-byte big-endian number. So the elements, in order, take the AES-CTR keystream from counter 0.
+    the tensor's `name` (UTF-8), never an alias. Element i has r, the little-endian int32 at byte 4 * (i % 4) of the
+    AES-128 encryption of floor(i / 4) as a 16-byte big-endian number. So the elements, in order, take the AES-CTR
+    keystream from counter 0.
 
     Values. Each random kind gives a float32 `draw` from r, and the doubles `scale` and `shift`. The working precision
-    is float64 for that dtype, and otherwise float32. Convert `draw`, `scale`, `shift` and any bounds to it, and then:
+    is float64 if `dtype` is "float64", and otherwise float32. Convert `draw`, `scale`, `shift` and any bounds to it.
+    Then:
       value = draw * scale
-      value = value + shift                 unless shift, as a double, is 0
-      value = min(max(value, low), high)    for a truncated normal
+      value = value + shift                                  unless shift, as a double, is 0
+      value = low if value < low, or high if value > high    for a truncated normal; so a zero keeps its sign
     Last, convert the value to the dtype. Here and below, every operation is IEEE 754's, rounded by itself, from left to
     right: none may be fused or reordered, and subnormals are kept.
 
@@ -191,7 +199,8 @@ class Initialiser(google.protobuf.message.Message):
       knot(k)   = the float32 whose bits are k << 16
       d(k)      = (Q(knot(k + 1) / 2^32) - Q(knot(k) / 2^32)) / (knot(k + 1) - knot(k))
     For k = 0x3F80 .. 0x4F00, slope[k] = d(k) and intercept[k] = Q(knot(k) / 2^32) - d(k) * knot(k), each converted to
-    float32. Lines k + 0x8000 are made in the same way with `grid` and `mass` reversed, and their slopes are negated.
+    float32. Lines k + 0x8000 are made in the same way, from the same k, with `grid` and `mass` reversed and `sum` added
+    up again. Their slope is -d(k), and their intercept is as above, with d(k) not negated.
     slope[0] = 0, and intercept[0] = intercept[0x3F80] + slope[0x3F80] in float32. Then, in float32:
       x = r converted to float32;  k = the upper 16 bits of x;  draw = x * slope[k] + intercept[k]
     """
@@ -271,11 +280,13 @@ class Initialiser(google.protobuf.message.Message):
     constant: builtins.float
     """Every element is this number, converted to the dtype."""
     known_values: builtins.bytes
-    """A known-answer test, on a tensor whose name is empty. Check it before you make any tensor, and use ReadTensors if
-    your arithmetic disagrees. These are its first 8 elements.
+    """A known-answer test, on a tensor whose name is empty, with the recipe's seed and no `zero_row`. Check it before
+    you make any tensor, and use ReadTensors if your arithmetic disagrees. These are its first 8 elements, in `dtype`.
     """
     known_checksum: builtins.int
-    """The CRC-32 (zlib's) of its first 1,024 elements, followed by the same elements made with the dtype "float32"."""
+    """The CRC-32 (zlib's) of its first 1,024 elements, followed by the same elements made with the dtype "float32".
+    Those are made afresh from r or the constant, not converted, and follow even if `dtype` is "float32".
+    """
     @property
     def uniform(self) -> global___Initialiser.Uniform: ...
     @property
