@@ -12,7 +12,7 @@ from modelkiln.errors import LoadError
 from modelkiln.loading import adapters
 from modelkiln.loading.destinations import dtype_of
 from modelkiln.loading.key_mapping import ModuleLocation, PeftRole, is_a, join, locate_modules
-from modelkiln.loading.shards import UnknownSharding, check_fsdp_order, local_tensor, shard_slices
+from modelkiln.loading.shards import ShardFinder, UnknownSharding, check_fsdp_order, local_tensor
 from modelkiln.manifest import StoredTensor
 
 _MISMATCHES_SHOWN = 20
@@ -38,7 +38,7 @@ class FillPlan(NamedTuple):
     """The buffers that are in no state dict, by name, each as its holder and attribute."""
 
 
-def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor]) -> FillPlan:
+def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: ShardFinder) -> FillPlan:
     """Changes nothing. Raises `LoadError` unless every target can be given exactly its values."""
     locations = locate_modules(model, stored)
     # Before the state dict is asked for, which FSDP1 would answer with a collective.
@@ -60,7 +60,7 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor]) -> FillPlan:
             mismatches.append(_absent(name))
         else:
             plan.targets.append(target := FillTarget(name, key, stored[key], tensor, location))
-            mismatches += [f"{name} {reason}" for reason in _mismatches(target, attribute)]
+            mismatches += [f"{name} {reason}" for reason in _mismatches(target, attribute, shards)]
     _set_trained_copies_apart(plan)
     filled = {id(target.tensor) for target in plan.targets}
     for name in [name for name, tensor in plan.adapters.items() if id(tensor) in filled]:
@@ -107,7 +107,7 @@ def _absent(name: str) -> str:
     return f"{name} is not in the build{hint}"
 
 
-def _mismatches(target: FillTarget, attribute: str) -> Iterator[str]:
+def _mismatches(target: FillTarget, attribute: str, shards: ShardFinder) -> Iterator[str]:
     tensor, stored = target.tensor, target.stored
     if not isinstance(tensor, torch.Tensor) or nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
         yield "is not a dense tensor of known shape"
@@ -122,7 +122,7 @@ def _mismatches(target: FillTarget, attribute: str) -> Iterator[str]:
     if live is not tensor and isinstance(live, nn.Parameter) and local_tensor(live).data_ptr() != local.data_ptr():
         yield "is only a copy in the state dict, so the module would never see its values"
     try:
-        shard_slices(tensor)
+        shards.slices(tensor, local)
         if target.location.under_fsdp:
             check_fsdp_order(tensor)
     except UnknownSharding as reason:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 from collections import defaultdict
 from collections.abc import Callable, Container
+from contextlib import nullcontext
 
 import torch
 from torch import nn
 
+from modelkiln.collector import collector_paused
 from modelkiln.errors import LoadError
 from modelkiln.loading.buffers import keep_unstored_buffers
 from modelkiln.loading.key_mapping import record_keys
@@ -33,10 +35,14 @@ def construct(source: bytes, manifest: Manifest, *, on_meta: bool) -> nn.Module:
                 f"cannot be imported here: {error}\n  hint: install it at the client as it is at the server"
             ) from error
     kind: Callable[[], nn.Module] = import_source(source).Model
-    model = build_on_meta(lambda: _in_stored_dtypes(kind(), manifest), plugins_too=on_meta and bool(manifest.plugins))
-    if manifest.plugins:
-        keep_unstored_buffers(model)
-    return record_keys(model, manifest)
+    # A plugin's garbage may hold large tensors.
+    with nullcontext() if manifest.plugins else collector_paused():
+        model = build_on_meta(
+            lambda: _in_stored_dtypes(kind(), manifest), plugins_too=on_meta and bool(manifest.plugins)
+        )
+        if manifest.plugins:
+            keep_unstored_buffers(model)
+        return record_keys(model, manifest)
 
 
 def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int]) -> None:
@@ -45,9 +51,18 @@ def materialize(model: nn.Module, device: Device, staying_on_meta: Container[int
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_meta:
             return tensor.to(device)
-        return tensor if id(tensor) in staying_on_meta else torch.empty_like(tensor, device=device)
+        return tensor if id(tensor) in staying_on_meta else _empty_like(tensor, device)
 
     _convert(model, moved)
+
+
+def _empty_like(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    """For a meta tensor, torch's own works out strides in Python, and imports SymPy to do so."""
+    if not tensor.is_contiguous():
+        return torch.empty_like(tensor, device=device)
+    if type(tensor) in (torch.Tensor, nn.Parameter):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    return torch.empty_like(tensor, device=device, memory_format=torch.contiguous_format)
 
 
 def _in_stored_dtypes(model: nn.Module, manifest: Manifest) -> nn.Module:

@@ -6,8 +6,6 @@ import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from modelkiln.errors import BuildError, InvalidRequestError, InvalidSpecError, LoadError, NotFoundError, ServerError
 from modelkiln.loading.companions import use_companion
 from modelkiln.loading.destinations import Destination
@@ -39,10 +37,8 @@ class WeightSources:
         if not gives_known_answers(seeded.values()):
             log.warning("this machine's arithmetic does not give the recipe's known values, so weights are downloaded")
             seeded = {}
-        with torch.no_grad():
-            remote = [each for each in wanted if each.stored.name not in seeded]
-            download(remote, self.served, self.served_recipe, blobs)
-            generate([each for each in wanted if each.stored.name in seeded], seeded, blobs.context)
+        download([each for each in wanted if each.stored.name not in seeded], self.served, self.served_recipe, blobs)
+        generate([each for each in wanted if each.stored.name in seeded], seeded, blobs.context)
 
 
 def find_sources(builds: BuildFetcher, manifest: Manifest) -> WeightSources:

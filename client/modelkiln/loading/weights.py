@@ -9,13 +9,14 @@ from contextlib import suppress
 import torch
 from torch import nn
 
+from modelkiln.collector import collector_paused
 from modelkiln.errors import InvalidRequestError, NotFoundError
 from modelkiln.loading import buffers
 from modelkiln.loading.destinations import Destination, dtype_of
 from modelkiln.loading.fill_plan import FillPlan, FillTarget, plan_fill, raise_if_any
 from modelkiln.loading.memory import check_fits
 from modelkiln.loading.modules import Device, materialize
-from modelkiln.loading.shards import is_distributed, local_tensor, shard_slices
+from modelkiln.loading.shards import ShardFinder, is_distributed, local_tensor
 from modelkiln.loading.sources import WeightSources
 from modelkiln.loading.tied_weights import broken_ties, retie, tie_mismatches
 from modelkiln.manifest import Manifest, StoredTensor
@@ -25,11 +26,17 @@ from modelkiln.weights.boxes import Box
 log = logging.getLogger("modelkiln")
 
 
+@torch.no_grad()
 def fill(model: nn.Module, sources: WeightSources, blobs: Blobs, device: Device | None) -> None:
-    """A module that does not fit is refused before anything in it changes."""
+    sources.write(_prepare(model, sources.manifest, device), blobs)
+
+
+@collector_paused()
+def _prepare(model: nn.Module, manifest: Manifest, device: Device | None) -> list[Destination]:
+    """Gives the module's tensors their memory. A module that does not fit is refused before anything in it changes."""
     if device is not None and torch.device(device).type == "meta":
         raise InvalidRequestError("the device meta cannot hold weights; give fill a real device, or none")
-    plan = plan_fill(model, _by_key(sources.manifest))
+    plan = plan_fill(model, _by_key(manifest), shards := ShardFinder())
     raise_if_any([*tie_mismatches(plan.targets), *_uninitialised_buffers(plan)])
     tensors = [target.tensor for target in plan.targets]
     ties = [tie for tie in broken_ties(plan.targets) if tie.can_be_retied]
@@ -52,7 +59,7 @@ def fill(model: nn.Module, sources: WeightSources, blobs: Blobs, device: Device 
 
     state = model.state_dict(keep_vars=True)
     distinct = {id(state[each.name]): each._replace(tensor=state[each.name]) for each in plan.targets}
-    sources.write([each for target in distinct.values() for each in _destinations(target)], blobs)
+    return [each for target in distinct.values() for each in _destinations(target, shards)]
 
 
 def read_tensors(sources: WeightSources, wanted: Mapping[str, object], blobs: Blobs) -> dict[str, torch.Tensor]:
@@ -83,11 +90,12 @@ def _box(key: str, stored: StoredTensor, index: object) -> Box:
     )
 
 
-def _destinations(target: FillTarget) -> list[Destination]:
+def _destinations(target: FillTarget, shards: ShardFinder) -> list[Destination]:
     stored, local = target.stored, local_tensor(target.tensor)
     torch.autograd.graph.increment_version(local)  # Autograd would not see writes to its memory.
     return [
-        Destination(stored, Box.of(stored.shape, each.whole), local[each.local]) for each in shard_slices(target.tensor)
+        Destination(stored, Box.of(stored.shape, each.whole), local[each.local])
+        for each in shards.slices(target.tensor, local)
     ]
 
 

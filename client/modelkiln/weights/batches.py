@@ -22,7 +22,7 @@ from modelkiln.weights.elements import STORAGE, Array, Filler
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_STEP_ELEMENTS = 1 << 17
+_STEP_ELEMENTS = 1 << 18
 """Few enough that a filler's arrays stay in the CPU's cache, and enough that threads seldom wait for the GIL."""
 
 

@@ -10,6 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+_MOST_RUNS = 1 << 14
+"""At a time, since each costs some tens of bytes while it is made."""
+
 
 class Runs(NamedTuple):
     """Equally long runs of consecutive elements of a flattened tensor, in ascending order."""
@@ -66,7 +69,7 @@ class Box(NamedTuple):
         return count + min(index, 1)  # Only a scalar leaves a remainder.
 
     def runs(self, start: int, stop: int, most: int) -> Iterator[Runs]:
-        """Where its elements from `start` to `stop` are in the tensor, `most` of them at a time."""
+        """Where its elements from `start` to `stop` are in the tensor, at most `most` of them at a time."""
         outer, length, first = list(zip(self.ranges, self._strides(), strict=True)), 1, 0
         # An axis extends the runs if every axis within it is whole.
         while outer and outer[-1][1] == length and (outer[-1][0].step == 1 or len(outer[-1][0]) == 1):
@@ -75,7 +78,7 @@ class Box(NamedTuple):
         while start < stop:
             run, within = divmod(start, length)
             wanted = min(stop - start, most)
-            count = 1 if within else max(wanted // length, 1)
+            count = 1 if within else min(max(wanted // length, 1), _MOST_RUNS)
             numbers, starts = np.arange(run, run + count, dtype=np.int64), np.full(count, first + within, np.int64)
             for axis, stride in reversed(outer):
                 numbers, positions = np.divmod(numbers, len(axis))

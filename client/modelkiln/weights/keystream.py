@@ -25,19 +25,22 @@ def stream_key(seed: int, name: str) -> bytes:
 
 def random_bits(key: bytes, runs: Runs) -> Array:
     """The caller may change them, and must be done with them before this thread calls again."""
-    firsts, skipped = np.divmod(runs.starts, _BLOCK_ELEMENTS)
-    count, blocks = len(firsts), -(-(int(skipped.max()) + runs.length) // _BLOCK_ELEMENTS)
-    width = blocks * _BLOCK_ELEMENTS
-    mode: modes.CTR | modes.ECB
-    if count == 1:
-        mode, text = modes.CTR(int(firsts[0]).to_bytes(16)), scratch("zeros", width, np.int32)
-    else:
-        # The counters are written out, so that one call makes every run, at the cost of only the blocks it touches.
-        mode, text = modes.ECB(), scratch("counters", 2 * count * blocks, ">i8")
-        np.add(firsts[:, None], np.arange(blocks), out=text[1::2].reshape(count, blocks))
-    bits = scratch("bits", count * width + _BLOCK_ELEMENTS, "<i4")  # The cipher wants a block to spare.
-    Cipher(algorithms.AES(key), mode).encryptor().update_into(text.view(np.uint8).data, bits.view(np.uint8).data)
-    if count == 1 or width == runs.length:
-        return bits[skipped[0] :][: runs.size]
-    gathered: Array = sliding_window_view(bits, runs.length)[np.arange(count) * width + skipped]
+    if len(runs.starts) == 1:
+        first, skip = divmod(int(runs.starts[0]), _BLOCK_ELEMENTS)
+        return _encrypt(key, modes.CTR(first.to_bytes(16)), scratch("zeros", skip + runs.length, np.int32))[skip:]
+    # The counters are written out, so that one call makes every run, at the cost of only the blocks that it touches.
+    firsts, skips = np.divmod(runs.starts, _BLOCK_ELEMENTS)
+    blocks = -(-(int(skips.max()) + runs.length) // _BLOCK_ELEMENTS)
+    counters = scratch("counters", 2 * len(firsts) * blocks, ">i8")
+    np.add(firsts[:, None], np.arange(blocks), out=counters[1::2].reshape(-1, blocks))
+    bits, width = _encrypt(key, modes.ECB(), counters), blocks * _BLOCK_ELEMENTS
+    if width == runs.length:
+        return bits
+    gathered: Array = sliding_window_view(bits, runs.length)[np.arange(0, len(bits), width) + skips]
     return gathered.ravel()
+
+
+def _encrypt(key: bytes, mode: modes.CTR | modes.ECB, text: Array) -> Array:
+    bits = scratch("bits", text.nbytes // 4 + _BLOCK_ELEMENTS, "<i4")  # The cipher wants a block to spare.
+    Cipher(algorithms.AES(key), mode).encryptor().update_into(text.view(np.uint8).data, bits.view(np.uint8).data)
+    return bits[:-_BLOCK_ELEMENTS]

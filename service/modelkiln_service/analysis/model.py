@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from modelkiln.collector import collector_paused
 from modelkiln_service.analysis.checks.gradients import warn_of_missing_derivatives
 from modelkiln_service.analysis.checks.ignored_inits import warn_of_ignored_inits
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule, TypedRef
@@ -16,7 +17,6 @@ from modelkiln_service.analysis.resolve.definitions import Namespace, model_name
 from modelkiln_service.analysis.resolve.params import bind_params
 from modelkiln_service.analysis.resolve.path_rules import PathRules, start
 from modelkiln_service.analysis.resolve.scope import Scope
-from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.model import Graph, Layer, Plan, Ref, Totals, join

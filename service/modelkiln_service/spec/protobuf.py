@@ -6,8 +6,8 @@ A typed spec has no lines, so its origins are paths of protobuf fields.
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from modelkiln.collector import collector_paused
 from modelkiln.v1 import compiler_pb2, spec_pb2
-from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, Origin, Source
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.document import Document, Reading

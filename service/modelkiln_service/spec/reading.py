@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from modelkiln_service.collector import collector_paused
+from modelkiln.collector import collector_paused
 from modelkiln_service.diagnostics import Code, DiagnosticError, Origin, closest
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.document import Document, Reading

@@ -9,12 +9,12 @@ import json
 
 from grpc import StatusCode
 
+from modelkiln.collector import collector_paused
 from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.analysis.graph.resolved_wiring import BlockWiring, resolved_wiring
 from modelkiln_service.analysis.graph.wiring import Link
-from modelkiln_service.collector import collector_paused
 from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, suggest
 from modelkiln_service.registry import ROLES, ComponentRecord
 from modelkiln_service.server.errors import StatusError, one_of

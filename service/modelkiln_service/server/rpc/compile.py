@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from cachetools import LRUCache
 from grpc import StatusCode
 
 from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln.v1.manifest_pb2 import Manifest
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.server.errors import StatusError, checked_digest, invalid, summarise
 from modelkiln_service.server.jobs import manifests
@@ -34,6 +36,12 @@ from modelkiln_service.store.tiered_store import Store
 _ATTEMPTS = 3
 """A damaged blob may be met on disk, and again in the object store, before it is built anew."""
 _PROGRESS_SECONDS = 0.1
+_CACHED_BYTES = 64 << 20
+
+
+def _manifest_cache() -> LRUCache[str, manifests.SerializedManifest]:
+    """Every rank of a job asks for the manifest that was just built, and parsing one takes a while."""
+    return LRUCache(_CACHED_BYTES, lambda manifest: min(len(manifest.json) + len(manifest.message), _CACHED_BYTES))
 
 
 @dataclass
@@ -42,6 +50,7 @@ class CompileHandler:
     store: Store
     build_pool: WorkerPool
     builds: SingleFlight[SharedBuild] = field(default_factory=SingleFlight)
+    parsed: LRUCache[str, manifests.SerializedManifest] = field(default_factory=_manifest_cache)
 
     async def compile(self, data: bytes, context: RpcContext) -> None:
         request = pb.CompileRequest.FromString(data)
@@ -81,16 +90,22 @@ class _ResponseStream:
                 await self._send(result=pb.CompileResult(failures=write_diagnostics(failures)))
                 raise StatusError(StatusCode.FAILED_PRECONDITION, summarise(failures))
             manifest = manifests.finish_manifest(prepared.draft, entries)
+            self._handler.parsed[manifest.digest] = manifest
             await self._store.add_bytes(manifest.json, manifest.digest)
             await self._send_result(manifest, failures)
 
     async def send_pinned_build(self, digest: str, formats: list[str]) -> None:
         text = await stored_manifest(self._store, digest)
-        manifest = await asyncio.to_thread(manifests.read_manifest, text)
-        built = sorted({file.format for file in manifest.files})
+        if (manifest := self._handler.parsed.get(digest)) is None:
+            message = await asyncio.to_thread(manifests.read_manifest, text)
+            manifest = self._handler.parsed[digest] = manifests.SerializedManifest(
+                message.SerializeToString(), text, digest
+            )
+        listed = Manifest.FromString(manifest.message).files
+        built = sorted({file.format for file in listed})
         if absent := [name for name in formats if name not in built]:
             raise StatusError(StatusCode.NOT_FOUND, f"that build has no {absent[0]!r} file: it has {', '.join(built)}")
-        files = [file for file in manifest.files if file.format in (formats or built)]
+        files = [file for file in listed if file.format in (formats or built)]
         for file in files:
             if not await self._store.has(file.digest):
                 raise StatusError(
@@ -98,7 +113,7 @@ class _ResponseStream:
                 )
         for file in () if self._omit_chunks else files:
             await self._send_stored(file.name, file.format, file.digest)
-        await self._send_result(manifests.SerializedManifest(manifest.SerializeToString(), text, digest), [])
+        await self._send_result(manifest, [])
 
     async def _send_format(self, task: BuildTask, held: ExitStack) -> CacheEntry:
         attempts = 0

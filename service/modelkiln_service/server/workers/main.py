@@ -15,7 +15,7 @@ import traceback
 from contextlib import nullcontext
 from typing import Any
 
-from modelkiln_service.collector import collector_paused
+from modelkiln.collector import collector_paused
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.registry.crashes import tracking_calls
 from modelkiln_service.server.config.runtime_tuning import tune_allocator, tune_garbage_collector
