@@ -43,6 +43,9 @@ def weights(bench: Bench) -> Iterator[Line]:
     def peer(path: Path) -> None:
         save_file(MLnodeModel.load(path).build().state_dict(), bench.downloads / "peer.safetensors")
 
+    def load_and_save(path: Path) -> None:
+        save_file(bench.kiln.load(path).state_dict(), bench.downloads / "loaded.safetensors")
+
     write = partial(graphs.transformer, small=bench.small)
 
     def write_and_empty_cache(folder: Path, serial: int) -> Path:
@@ -50,15 +53,17 @@ def weights(bench: Bench) -> Iterator[Line]:
             blob.unlink()
         return write(folder, serial)
 
-    stored, delivered, saved = bench.medians(
+    stored, delivered, local, saved = bench.medians(
         bench.on_new_file(write_and_empty_cache, partial(_compile, bench, hit=False)),
         bench.on_new_file(write_and_empty_cache, partial(_compile, bench, hit=False, output=bench.downloads)),
+        bench.on_new_file(write_and_empty_cache, load_and_save),
         bench.on_new_file(write_and_empty_cache, peer),
     )
     millions = bench.kiln.validate(write(bench.scratch, 0)).parameter_count / 1e6
     peer_name = "mlnode's `build` + `save_file`"
     yield compared(f"{millions:.0f}M parameters to a stored artifact, cold", stored, saved, peer_name, 0.5)
     yield compared("The same, to a verified file at the client, cold", delivered, saved, peer_name, 0.9)
+    yield compared("The same weights by `load` + `save_file`, with no digest, cold", local, saved, peer_name)
 
 
 def cached(bench: Bench) -> Iterator[Line]:

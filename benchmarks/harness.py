@@ -91,9 +91,9 @@ class Line(NamedTuple):
     met: bool | None = None
 
 
-def compared(work: str, ours: float, other: float, other_name: str, at_most: float) -> Line:
-    beside = f"{duration(other)}, {other_name}"
-    return Line(work, duration(ours), beside, f"{ours / other:.2f}x", f"at most {at_most}x", ours / other <= at_most)
+def compared(work: str, ours: float, other: float, other_name: str, at_most: float | None = None) -> Line:
+    line = Line(work, duration(ours), f"{duration(other)}, {other_name}", f"{ours / other:.2f}x")
+    return line if at_most is None else line._replace(target=f"at most {at_most}x", met=ours / other <= at_most)
 
 
 def duration(seconds: float) -> str:

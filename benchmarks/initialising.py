@@ -19,10 +19,9 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.harness import EXAMPLES, Bench, Line, compared, require
-from modelkiln import Client
+from modelkiln import Client, torch_compat
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 
@@ -170,7 +169,8 @@ def _local_shapes(model: nn.Module) -> list[torch.Size]:
 
 @contextmanager
 def _as_rank(number: int, ranks: int) -> Iterator[None]:
-    distributed.init_process_group("fake", rank=number, world_size=ranks, store=FakeStore())
+    store = torch_compat.FakeStore()  # Its module registers the backend.
+    distributed.init_process_group("fake", rank=number, world_size=ranks, store=store)
     try:
         yield
     finally:

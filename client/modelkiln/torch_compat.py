@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from torch.jit._serialization import load as load
     from torch.jit._serialization import save as save
     from torch.jit._trace import trace as trace
+    from torch.testing._internal.distributed.fake_pg import FakeStore as FakeStore
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
     StridedShard = _StridedShard
@@ -45,6 +46,7 @@ SUPPORTED_RELEASES = "2.13 to 2.16"
 PLACES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "DataDependentOutputException": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "FakeStore": "torch.testing._internal.distributed.fake_pg:FakeStore",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",

@@ -117,7 +117,7 @@ def test_a_known_obstacle_is_reported_without_trying(tmp_path, monkeypatch):
     (error,) = caught.value.diagnostics
     assert (error.message, error.hint) == (
         "onnx cannot hold this model: node lstm (LSTM) has a proj_size, which ONNX's LSTM lacks",
-        "formats that can hold it: safetensors, python, torchscript, pt2",
+        "formats that can hold it: safetensors, python, torchscript, pt2, recipe",
     )
 
 
@@ -149,7 +149,7 @@ def test_a_frozen_axis_is_refused_and_its_node_named(tmp_path, format_name):
         Code.FORMAT_UNSUPPORTED,
         "rnn",
         f"{format_name} cannot hold this model: node rnn (RNN) cannot be exported with a dynamic T (axis 0 of x)",
-        "formats that can hold it: safetensors, python, torchscript",
+        "formats that can hold it: safetensors, python, torchscript, recipe",
     )
 
 

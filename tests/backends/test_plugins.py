@@ -76,7 +76,7 @@ def test_a_failure_names_the_node_and_other_formats(tmp_path, plan_with, name, f
     assert (error.code, error.node) == (Code.FORMAT_UNSUPPORTED, "own0")
     assert error.message.startswith(f"{format_name} cannot hold this model: node own0 (NnModule) ")
     assert reason in error.message
-    assert error.hint.endswith(f": safetensors, python, {others}")
+    assert error.hint.endswith(f": safetensors, python, {others}, recipe")
 
 
 def test_a_trace_that_forgot_a_branch_on_the_data_is_refused(tmp_path, plan_with):

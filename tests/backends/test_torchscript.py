@@ -102,5 +102,5 @@ def test_the_node_limit_is_named(tmp_path):
     assert (error.code, error.message, error.hint) == (
         Code.LIMIT_EXCEEDED,
         "torchscript cannot hold this model: it has 4 nodes, and max_torchscript_nodes is 2",
-        "formats that can hold it: safetensors, python",
+        "formats that can hold it: safetensors, python, recipe",
     )

@@ -123,7 +123,7 @@ def test_a_layer_that_cannot_be_made_when_its_weights_are_built_is_named(tmp_pat
     plan = planned(one_node("fickle"), registry=worker)
     monkeypatch.setenv("FICKLE", "1")
     with pytest.raises(DiagnosticError) as raised:
-        Sources(plan, seed=0).filler(plan.tensors[0])
+        list(Sources(plan, seed=0).parts(plan.tensors))
     (error,) = raised.value.diagnostics
     assert (error.code, error.message) == (Code.PLUGIN_FAILED, "node n made a NoneType, where an nn.Module is needed")
 
