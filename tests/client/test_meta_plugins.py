@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from modelkiln import torch_compat
+from modelkiln import LoadError, torch_compat
 from modelkiln.loading.modules import construct, materialize
 from modelkiln_service.backends.source import lower
 from modelkiln_service.registry import Registry, RegistrySettings
@@ -20,7 +20,8 @@ from tests.client.helpers import chain, linear, succeed
 from tests.support import planned
 
 LIBRARY = Path(__file__).parent / "library"
-WIDTH = 192
+WIDTH = 576
+"""A float32 matrix of this width is just large enough to be put on meta."""
 
 
 def manifest(tensors=()):
@@ -71,7 +72,7 @@ def assert_loads(plan, *, real=()):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", ["Stored", "Initialised", "Table", "Placed", "Reader", "Hidden", "Seeded"])
+@pytest.mark.parametrize("name", ["Stored", "Initialised", "Table", "Placed", "Reader", "Hidden", "Seeded", "Ordered"])
 def test_a_plugin_gives_what_plain_construction_gives(registry, name, dtype):
     assert_loads(plan_of(registry, plugin(name), dtype=dtype))
 
@@ -132,6 +133,27 @@ def test_a_cache_of_small_tables_is_left_with_true_values(registry, hoarders):
         assert torch.equal(hoarders.ramp(WIDTH, purpose), hoarders.ramp.__wrapped__(WIDTH, purpose))
 
 
+@pytest.mark.parametrize("make", ["masked", "written", "untouched", "drawn"])
+@pytest.mark.parametrize("width", [8, WIDTH])
+def test_so_is_a_cache_that_a_constructor_fills_in_any_way(registry, hoarders, make, width):
+    source = lower(plan_of(registry, plugin("Stored"))).replace(f"Stored({WIDTH})", f"Shared({width}, {make!r})")
+    hoarders.shared_table.cache_clear()
+    model = construct(source.encode(), manifest(), on_meta=True)
+    assert model.own.fc.weight.is_meta and model.own.table is hoarders.shared_table(width, make)
+    assert torch.equal(model.own.table, hoarders.shared_table.__wrapped__(width, make))
+
+
+def test_a_large_parameter_that_escapes_its_module_is_an_error(registry, hoarders):
+    source = lower(plan_of(registry, plugin("Stored"))).replace("Stored", "Borrowing")
+    with pytest.raises(LoadError, match="kept a large parameter outside its module"):
+        construct(source.encode(), manifest(), on_meta=True)
+    hoarders.shared_layer.cache_clear()
+
+
+def test_a_tensor_that_a_parameter_was_made_of_still_shares_its_memory(registry):
+    assert_loads(plan_of(registry, plugin("Wrapped")), real=["own.weight"])
+
+
 def test_the_result_can_be_copied_pickled_and_scripted(registry):
     model, reference, x = assert_loads(plan_of(registry, plugin("Table")))
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch_compat.script(model)):
@@ -179,10 +201,10 @@ def growth_mib(small, large):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("name", "width", "repeat", "limit_mib"),
-    [("Initialised", 8192, 1, 30), ("Table", 8192, 1, 30), ("Listed", 8192, 1, 30), ("Summed", 1024, 100, 60)],
+    [("Direct", 8192, 1, 30), ("Scaled", 2048, 1, 100), ("Initialised", 2048, 8, 100), ("Summed", 1024, 100, 60)],
 )
 def test_peak_memory_is_at_most_one_plugins(registry, name, width, repeat, limit_mib):
-    """Each model has at least 750 MiB of weights."""
+    """Each model has at least 500 MiB of weights."""
     small = lower(plan_of(registry, plugin(name, repeat=repeat)))
     assert growth_mib(small, small.replace(str(WIDTH), str(width))) < limit_mib
 

@@ -18,8 +18,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from modelkiln.loading.meta_trial import SMALL_BYTES, try_on_meta
-from modelkiln.loading.swapping import release, stored_tensors
+from modelkiln.loading.meta_trial import try_on_meta
+from modelkiln.loading.swapping import SMALL_BYTES, release, stored_tensors
 
 _Constructor = Callable[[], nn.Module]
 

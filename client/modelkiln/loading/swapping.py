@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
+
+SMALL_BYTES = 1 << 20
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def tensor_attributes(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
@@ -32,15 +37,21 @@ def release(module: nn.Module, is_chosen: Callable[[torch.Tensor], bool]) -> Non
 
     def released(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in chosen:
-            storage, layout = weakref.ref(tensor.untyped_storage()), (tensor.shape, tensor.stride())
-            offset, blank = tensor.storage_offset(), torch.empty_strided(*layout, dtype=tensor.dtype, device="meta")
-            if swap_data(tensor, blank) and (shared := storage()) is not None:
-                swap_data(
-                    tensor, torch.empty(0, dtype=tensor.dtype, device=shared.device).set_(shared, offset, *layout)
-                )
+            release_tensor(tensor)
         return tensor
 
     module._apply(released)  # Recurrent layers override it, to drop their weak references meanwhile.
+
+
+def release_tensor(tensor: torch.Tensor) -> None:
+    """Gives it new storage on meta, unless another tensor would go on using its own."""
+    storage, layout = weakref.ref(tensor.untyped_storage()), (tensor.shape, tensor.stride())
+    is_large = not tensor.is_meta and tensor.nbytes > SMALL_BYTES
+    offset, blank = tensor.storage_offset(), torch.empty_strided(*layout, dtype=tensor.dtype, device="meta")
+    if swap_data(tensor, blank) and (shared := storage()) is not None:
+        swap_data(tensor, torch.empty(0, dtype=tensor.dtype, device=shared.device).set_(shared, offset, *layout))
+    elif is_large and _MALLOC_TRIM:
+        _MALLOC_TRIM(0)  # glibc would keep the block, and seldom reuses an aligned one.
 
 
 def swap_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:

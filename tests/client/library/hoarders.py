@@ -42,10 +42,10 @@ class Table(Stored):
 class Placed(Stored):
     def __init__(self, n):
         super().__init__(n)
-        self.place = self.weight.device
+        self.place = {"device": self.weight.device}
 
     def forward(self, x):
-        return x @ self.weight + torch.ones(1, device=self.place, dtype=x.dtype)
+        return x @ self.weight + torch.ones(1, **self.place, dtype=x.dtype)
 
 
 class Reader(Stored):
@@ -108,6 +108,48 @@ class Seeded(Stored):
         return (x @ (self.table + self.own).to(x.dtype))[:, self.order] @ self.weight
 
 
+class Ordered(nn.Module):
+    """It keeps its seeded draws as Python numbers."""
+
+    def __init__(self, n):
+        super().__init__()
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            self.fc = nn.Linear(n, n)
+            self.order = torch.multinomial(torch.ones(n), n).tolist()
+
+    def forward(self, x):
+        return self.fc(x)[:, self.order]
+
+
+class Direct(nn.Linear):
+    """Its large tensors go straight into parameters."""
+
+    def __init__(self, n):
+        super().__init__(n, n)
+        self.others = nn.ParameterList([nn.Parameter(make(n, n)) for make in (torch.randn, torch.zeros, torch.eye)])
+        self.register_buffer("table", torch.arange(n).float().cos(), persistent=False)
+        nn.init.trunc_normal_(self.bias)
+
+
+class Scaled(nn.Linear):
+    def __init__(self, n):
+        super().__init__(n, n)
+        for number in range(32):
+            self.register_parameter(f"other{number}", nn.Parameter(torch.randn(n, n) * 0.02))
+
+
+class Wrapped(nn.Module):
+    def __init__(self, n):
+        super().__init__()
+        self.plain = torch.zeros(n, n)
+        self.weight = nn.Parameter(self.plain)
+        self.plain += 1
+
+    def forward(self, x):
+        return x @ self.weight + x @ self.plain
+
+
 class Listed(Stored):
     def __init__(self, n):
         super().__init__(n)
@@ -166,6 +208,34 @@ class Cached(Stored):
 
     def forward(self, x):
         return x @ self.saved @ self.scale + ramp(x.shape[1], "copied")[1].to(x.dtype)
+
+
+@functools.lru_cache
+def shared_table(n, make):
+    return {
+        "masked": lambda: torch.ones(n, n).tril(),
+        "written": lambda: torch.empty(n, n).copy_(torch.arange(n)),
+        "untouched": lambda: torch.full([n, n], 3.0),
+        "drawn": lambda: torch.randn(n, n, generator=torch.Generator().manual_seed(0)),
+    }[make]()
+
+
+class Shared(nn.Module):
+    def __init__(self, n, make):
+        super().__init__()
+        self.fc = nn.Linear(n, n)
+        self.register_buffer("table", shared_table(n, make), persistent=False)
+
+
+@functools.lru_cache
+def shared_layer(n):
+    return nn.Linear(n, n)
+
+
+class Borrowing(nn.Module):
+    def __init__(self, n):
+        super().__init__()
+        self.unregistered = [shared_layer(n)]
 
 
 class Failing(nn.Module):
