@@ -258,6 +258,7 @@ class Client:
         from modelkiln.loading.sources import find_sources
 
         pinned, known = self._pinned(builds, manifest), self._last_sources
-        if known is None or known.manifest.digest != pinned.digest:
+        # Not one that downloads from a companion, which the server may have evicted since.
+        if known is None or known.served.digest != pinned.digest:
             known = self._last_sources = find_sources(builds, pinned)
         return known

@@ -6,10 +6,10 @@ import os
 import pytest
 import torch
 from filelock import FileLock
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from modelkiln import Client, InvalidRequestError
-from tests.client.helpers import LARGE, Proxy, chain, linear
+from tests.client.helpers import LARGE, Proxy, chain, linear, serving
 
 MEGABYTE = chain(linear("fc", 1000, bias=False), shape=("B", 250))
 
@@ -57,6 +57,28 @@ def test_abandoned_downloads_are_evicted_and_running_ones_and_strangers_are_not(
     ):
         (file,) = kiln.compile(MEGABYTE, output=tmp_path / "out").manifest.files
     assert cached(folder) == {running, "notes.txt", file.digest[7:]}
+
+
+@pytest.mark.parametrize("weights", ["recipe", "safetensors"])
+def test_a_host_that_has_loaded_a_build_needs_no_server(weights, folder, tmp_path):
+    save_file({"fc.weight": torch.rand(2, 8)}, path := tmp_path / "c")
+    spec, cache = chain(linear("fc", 2)), tmp_path / "cache"
+    with serving(tmp_path / "server") as server, Client(server["address"], local_cache=cache, retries=0) as kiln:
+        builds = [kiln.compile(spec, ["python", weights], **each) for each in ({}, {"weights": path, "partial": True})]
+        first = [kiln.load(each.manifest) for each in builds]
+        for damaged in folder.glob("*"):
+            damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+        assert all(torch.equal(kiln.load(each.manifest).fc.bias, first[0].fc.bias) for each in 2 * builds)
+    with Client(server["address"], local_cache=cache, retries=0) as kiln:
+        for build, model in zip(builds, first, strict=True):
+            torch.testing.assert_close(kiln.load(build.manifest).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_checkpoint_of_which_little_is_used_is_not_fetched_whole(server_address, tmp_path):
+    save_file({"fc.weight": torch.ones(2, 8), "decoder": torch.zeros(10**6)}, path := tmp_path / "c")
+    with Proxy(server_address) as proxy, Client(proxy.address, local_cache=tmp_path / "cache") as kiln:
+        assert kiln.load(chain(linear("fc", 2)), weights=path, partial=True).fc.weight.eq(1).all()
+    assert proxy.total < 100_000
 
 
 def test_ranks_that_load_a_checkpoint_download_it_once(kiln, server_address, tmp_path):

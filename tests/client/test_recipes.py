@@ -1,8 +1,10 @@
 """Ranks make seeded weights themselves, at any size, and download what they cannot make or cannot trust."""
 
 import json
+import os
 import sys
 import time
+from itertools import product
 
 import numpy as np
 import pytest
@@ -156,6 +158,36 @@ def test_a_cached_recipe_whose_checkpoint_was_evicted_gets_it_again(tmp_path):
         assert_same_bytes(kiln.load(chain(linear("fc", 2)), weights=path).state_dict(), trained)
 
 
+def test_a_build_in_use_is_kept_and_one_whose_manifests_were_evicted_is_still_read(tmp_path):
+    save_file(trained := {"fc.weight": torch.rand(2, 8), "fc.bias": torch.rand(2)}, path := tmp_path / "c")
+    spec = chain(linear("fc", 2))
+    with serving(tmp_path / "server") as server, Client(server["address"]) as kiln:
+        used, lost, bare = (
+            kiln.compile(spec, formats, weights=path).manifest for formats in (["recipe"], ["safetensors"], ["python"])
+        )
+        (blobs,) = tmp_path.glob("server/*/blobs")
+        kiln.read_tensors(used, list(trained))
+        for kept in (paths := [blobs / each.digest[7:] for each in (used, *used.files)]):
+            os.utime(kept, (0, 0))
+        kiln.read_tensors(used, list(trained))
+        assert all(kept.stat().st_mtime for kept in paths)
+
+        (blobs / lost.digest[7:]).unlink()
+        assert_same_bytes(kiln.read_tensors(lost, list(trained)), trained)
+
+        kiln.read_tensors(bare, [])
+        for manifest in [each for each in blobs.iterdir() if each.read_bytes().startswith(b"{")]:
+            manifest.unlink()
+        assert_same_bytes(kiln.read_tensors(bare, list(trained)), trained)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(kiln):
+    model = kiln.load(manifest := kiln.compile(chain(linear("fc", 2)), ["python", "recipe"]).manifest)
+    model.fc.weight.untyped_storage().resize_(0)
+    with pytest.raises(LoadError, match=r"fc\.weight has had its storage freed"):
+        kiln.fill(model, manifest)
+
+
 def test_generation_reports_progress_and_stops_at_the_deadline(kiln):
     seen = []
     kiln.load(LARGE, progress=seen.append)
@@ -229,10 +261,12 @@ def test_only_what_a_plugin_made_is_stored_and_downloaded(tmp_path, monkeypatch)
         expected = saved(kiln, tmp_path / "file", spec)
         with_recipe = kiln.compile(spec, ["recipe"], output=tmp_path / "recipe").manifest
         assert {file.name: file.size_bytes for file in with_recipe.files}["recipe.data"] == 4 * 3 * 2049 + 3
-        for manifest in (with_recipe, kiln.compile(spec).manifest):
-            for cache in (None, tmp_path / "cache"):
-                with Proxy(server["address"]) as proxy, Client(proxy.address, local_cache=cache) as rank:
-                    assert_same_bytes(rank.load(manifest).state_dict(), expected)
-                assert proxy.total < 150_000
+        with_file, cache = kiln.compile(spec).manifest, tmp_path / "cache"
+        with Client(server["address"], local_cache=cache) as first:
+            first.load(with_file)  # The host then shares the whole file.
+        for manifest, folder in product((with_recipe, with_file), (None, cache)):
+            with Proxy(server["address"]) as proxy, Client(proxy.address, local_cache=folder) as rank:
+                assert_same_bytes(rank.load(manifest).state_dict(), expected)
+            assert proxy.total < 150_000
         with pytest.raises(LoadError, match="no weights to read, and they cannot be made again: a plugin made some"):
             kiln.load(kiln.compile(spec, ["python"]).manifest)

@@ -1,7 +1,7 @@
 """Downloads of boxes, each piece straight into its destination, so that the weights are in memory once.
 
 ReadTensors sends exactly the boxes. Ranges of a file serve where the host's cache holds it, or is to, and where the
-server is older than that call.
+server is older than that call or has lost the manifest.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ from functools import partial
 
 import numpy as np
 
-from modelkiln.errors import UnimplementedError
+from modelkiln.errors import NotFoundError, UnimplementedError
+from modelkiln.files import CHUNK_BYTES
 from modelkiln.loading.destinations import Destination
 from modelkiln.manifest import FileInfo, Manifest
 from modelkiln.transport.blobs import Blobs, Chunk
@@ -38,7 +39,7 @@ def download(destinations: Sequence[Destination], manifest: Manifest, recipe: Re
             continue
         try:
             _read_tensors(wanted, manifest, blobs.context)
-        except UnimplementedError:
+        except (UnimplementedError, NotFoundError):
             if file is None:
                 raise
             _read_file(_file_info(file, manifest), wanted, recipe, blobs)
@@ -59,7 +60,9 @@ def _uses_cache(file: SourceFile, wanted: list[Destination], manifest: Manifest,
         return False
     if (info := _file_info(file, manifest)).chunk_checksums and blobs.cache.has(info):
         return True
-    return blobs.cache.can_hold(info) and _wants_all(info, wanted, recipe)
+    # A partial load may use little of its checkpoint. A cast to half width can use a quarter.
+    is_worth_it = file.size_bytes < 4 * sum(each.size_bytes for each in wanted) + CHUNK_BYTES
+    return is_worth_it and blobs.cache.can_hold(info) and _wants_all(info, wanted, recipe)
 
 
 def _wants_all(file: FileInfo, wanted: list[Destination], recipe: Recipe) -> bool:

@@ -119,6 +119,8 @@ def _mismatches(target: FillTarget, attribute: str, shards: ShardFinder) -> Iter
     local, live = local_tensor(tensor), getattr(target.location.module, attribute, tensor)
     if local.numel() and any(size > 1 and not stride for size, stride in zip(local.shape, local.stride(), strict=True)):
         yield "is an expanded view, whose elements share their memory"
+    if type(local) is torch.Tensor and local.numel() and not local.is_meta and not local.untyped_storage().nbytes():
+        yield "has had its storage freed, as by offloading"
     if live is not tensor and isinstance(live, nn.Parameter) and local_tensor(live).data_ptr() != local.data_ptr():
         yield "is only a copy in the state dict, so the module would never see its values"
     try:

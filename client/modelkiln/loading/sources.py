@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from modelkiln.errors import BuildError, InvalidRequestError, InvalidSpecError, LoadError, NotFoundError, ServerError
 from modelkiln.loading.companions import use_companion
@@ -14,6 +15,7 @@ from modelkiln.loading.generating import generate
 from modelkiln.manifest import Manifest
 from modelkiln.transport.blobs import Blobs
 from modelkiln.transport.builds import BuildFetcher
+from modelkiln.transport.local_cache import LocalCache
 from modelkiln.weights.recipe import Recipe, Seeded, gives_known_answers, read_recipe, safetensors_recipe
 
 log = logging.getLogger("modelkiln")
@@ -42,32 +44,40 @@ class WeightSources:
 
 
 def find_sources(builds: BuildFetcher, manifest: Manifest) -> WeightSources:
-    in_file = safetensors_recipe(manifest)
+    in_file, cache = safetensors_recipe(manifest), builds.blobs.cache
+
+    def content_of(build: Manifest) -> bytes:
+        file = build.file("recipe")
+        assert file is not None
+        return builds.blobs.read_whole(file)
 
     def following(served: Manifest) -> WeightSources:
-        file = served.file("recipe")
-        assert file is not None
-        recipe = read_recipe(builds.blobs.read_whole(file))
-        if in_file is None:
-            return WeightSources(manifest, recipe, served, recipe)
-        return WeightSources(manifest, recipe, manifest, in_file)
+        recipe = read_recipe(content_of(served))
+        return WeightSources(manifest, recipe, served, in_file or recipe)
 
     if manifest.file("recipe"):
         return following(manifest)
     reason = "a plugin made some of them"
-    if manifest.portable if in_file is None else _is_worth_a_recipe(manifest, builds.blobs):
-        try:
+    try:
+        if in_file is None and manifest.portable:
             return use_companion(builds, manifest, "recipe", following)
-        except _NO_COMPANION as error:
-            reason = error.message.partition("\n")[0]
-            log.debug("the build %s has no recipe: %s", manifest.digest, error)
+        if in_file is not None and _is_worth_a_recipe(manifest, cache):
+            fetch = partial(use_companion, builds, manifest, "recipe", content_of)
+            # So that a host that has loaded a build can do so again with no server.
+            content = cache.memoised(f"recipe 1 of {manifest.digest}", fetch) if cache else fetch()
+            return WeightSources(manifest, read_recipe(content), manifest, in_file)
+    except _NO_COMPANION as error:
+        reason = error.message.partition("\n")[0]
+        log.debug("the build %s has no recipe: %s", manifest.digest, error)
     if in_file is None:
         hint = 'hint: compile it with the format "recipe"'
         raise LoadError(f"this build has no weights to read, and they cannot be made again: {reason}\n  {hint}")
     return WeightSources(manifest, {}, manifest, in_file)
 
 
-def _is_worth_a_recipe(manifest: Manifest, blobs: Blobs) -> bool:
-    """A whole checkpoint leaves nothing to seed, and a file in the host's cache needs no server at all."""
+def _is_worth_a_recipe(manifest: Manifest, cache: LocalCache | None) -> bool:
+    """A whole checkpoint leaves nothing to seed. A host's cache shares only whole files, so it needs all or none."""
     checkpoint, file = manifest.to_dict()["checkpoint"], manifest.file("safetensors")
-    return (not checkpoint or checkpoint["partial"]) and not (blobs.cache and file and blobs.cache.has(file))
+    if cache is None:
+        return not checkpoint or checkpoint["partial"]
+    return manifest.portable and not checkpoint and not (file and cache.has(file))

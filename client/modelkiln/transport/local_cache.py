@@ -13,6 +13,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from modelkiln.digests import digest_of
+from modelkiln.errors import FileError
 from modelkiln.files import PartialFile, file_errors
 from modelkiln.manifest import FileInfo
 from modelkiln.transport.call_context import CallContext
@@ -53,6 +55,20 @@ class LocalCache:
                         self._add(path, file.size_bytes, download)
                     return
             self._context.sleep(_LOCK_POLL_SECONDS)
+
+    def memoised(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """Small content that follows from `key`. Its file is named by the key, and so opens with its own digest."""
+        file = FileInfo(key, "", digest_of(key.encode()), 0, 0, b"")
+        if (opened := self.open(file)) is not None:
+            with opened, file_errors("read", self._path(file)):
+                digest, content = opened.readline(), opened.read()
+            if digest == _digest_line(content):
+                return content
+            self.discard(file)
+        content = make()
+        with suppress(FileError):  # The folder may be read-only.
+            self.ensure(file, lambda partial: partial.append(_digest_line(content) + content))
+        return content
 
     def discard(self, file: FileInfo) -> None:
         with file_errors("remove", self._path(file)):
@@ -100,3 +116,7 @@ class LocalCache:
             yield lock.is_locked
         finally:
             lock.release()
+
+
+def _digest_line(content: bytes) -> bytes:
+    return f"{digest_of(content)}\n".encode()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 from cachetools import LRUCache
 from grpc import StatusCode
@@ -29,13 +30,21 @@ from modelkiln_service.store.tiered_store import Store
 _CACHED_KEYS = 200_000
 
 
+class _ParsedRecipe(NamedTuple):
+    recipe: Recipe
+    blobs: tuple[str, ...]
+    """The digests of what it was read from."""
+
+
 class TensorHandler:
     def __init__(self, store: Store, threads: int) -> None:
         self._store = store
         # Its own, so that a crowd of ranks does not hold up the short reads of other calls.
         self._threads = ThreadPoolExecutor(threads, "tensors")
-        self._recipes: LRUCache[str, Recipe] = LRUCache(_CACHED_KEYS, lambda recipe: min(len(recipe) + 1, _CACHED_KEYS))
-        self._readings: SingleFlight[Flight[Recipe]] = SingleFlight()
+        self._recipes: LRUCache[str, _ParsedRecipe] = LRUCache(
+            _CACHED_KEYS, lambda parsed: min(len(parsed.recipe) + 1, _CACHED_KEYS)
+        )
+        self._readings: SingleFlight[Flight[_ParsedRecipe]] = SingleFlight()
 
     async def read(self, data: bytes, context: RpcContext) -> None:
         request = pb.ReadTensorsRequest.FromString(data)
@@ -51,22 +60,24 @@ class TensorHandler:
             await send_messages(context, messages, "ReadTensors", self._threads)
 
     async def _recipe(self, digest: str) -> Recipe:
-        if (recipe := self._recipes.get(digest)) is None:
+        if (parsed := self._recipes.get(digest)) is None:
             with self._readings.join(digest, lambda: Flight(lambda _: self._read_recipe(digest))) as reading:
-                recipe = self._recipes[digest] = await reading.result()
-        return recipe
+                parsed = self._recipes[digest] = await reading.result()
+        for blob in parsed.blobs:  # Or they would be evicted while the build is in use.
+            self._store.disk.touch_blob(blob)
+        return parsed.recipe
 
-    async def _read_recipe(self, digest: str) -> Recipe:
+    async def _read_recipe(self, digest: str) -> _ParsedRecipe:
         manifest = await asyncio.to_thread(Manifest.parse, await stored_manifest(self._store, digest))
         if (recipe := await asyncio.to_thread(safetensors_recipe, manifest)) is not None:
-            return recipe
+            return _ParsedRecipe(recipe, (digest,))
         if (file := manifest.file("recipe")) is None:
             raise StatusError(StatusCode.FAILED_PRECONDITION, 'that build has no weights: add the format "recipe"')
         with await self._store.open(file.digest) as reader:
             recipe = await asyncio.to_thread(lambda: read_recipe(reader.read(0, file.size_bytes)))
         if not await asyncio.to_thread(gives_known_answers, recipe.values()):
             raise StatusError(StatusCode.INTERNAL, "this server's arithmetic disagrees with the recipe's known values")
-        return recipe
+        return _ParsedRecipe(recipe, (digest, file.digest))
 
 
 def _checked_boxes(request: pb.ReadTensorsRequest, recipe: Recipe) -> list[tuple[RecipeTensor, Box]]:
