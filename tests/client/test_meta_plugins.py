@@ -150,6 +150,27 @@ def test_a_large_parameter_that_escapes_its_module_is_an_error(registry, hoarder
     hoarders.shared_layer.cache_clear()
 
 
+def keeping_then_deriving(registry, kind):
+    source = lower(plan_of(registry, plugin("Stored"), plugin("Table") | {"id": "later"}))
+    for stand_in, name in (("Stored", "Keeping"), ("Table", "Deriving")):
+        source = source.replace(f"{stand_in}({WIDTH})", f"{name}({WIDTH}, {kind!r})")
+    return construct(source.encode(), manifest(), on_meta=True)
+
+
+def test_a_large_table_that_one_plugin_stores_has_its_values_for_the_next(registry, hoarders):
+    hoarders.shared_table.cache_clear()
+    model = keeping_then_deriving(registry, "table")
+    hoarders.shared_table.cache_clear()
+    assert model.own.table.is_meta
+    assert torch.equal(model.later.corner, torch.ones(4, 4).tril())
+
+
+def test_reading_another_plugins_large_parameter_is_an_error(registry, hoarders):
+    with pytest.raises(LoadError, match="needs the values of a tensor that it shares"):
+        keeping_then_deriving(registry, "layer")
+    hoarders.shared_layer.cache_clear()
+
+
 def test_a_tensor_that_a_parameter_was_made_of_still_shares_its_memory(registry):
     assert_loads(plan_of(registry, plugin("Wrapped")), real=["own.weight"])
 

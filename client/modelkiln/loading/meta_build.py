@@ -19,7 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from modelkiln.loading.meta_trial import try_on_meta
-from modelkiln.loading.swapping import SMALL_BYTES, release, stored_tensors
+from modelkiln.loading.swapping import release, release_large, stored_tensors
 
 _Constructor = Callable[[], nn.Module]
 
@@ -104,8 +104,7 @@ class _PluginBuilder(TorchFunctionMode):
                     module = construct()
         finally:
             _BUILDER.reset(token)
-        # The small ones wait, in case they are in a cache that a later plugin reads.
-        release(module, lambda tensor: not tensor.is_meta and tensor.nbytes > SMALL_BYTES)
+        release_large(module)  # The rest wait, in case a later plugin reads them.
         self._released += [(number, weakref.ref(t.untyped_storage())) for t in stored_tensors(module) if t.is_meta]
         return module
 

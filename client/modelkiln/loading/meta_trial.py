@@ -18,8 +18,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from modelkiln.errors import LoadError
-from modelkiln.loading.swapping import SMALL_BYTES, release, release_tensor, swap_data
+from modelkiln.loading.swapping import SMALL_BYTES, is_large, release, release_tensor, swap_data
 
+_HINT = 'hint: restart this process, and load the model without device="meta"'
 _CPU = torch.device("cpu")
 _FACTORIES = {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn}
 
@@ -30,18 +31,24 @@ def try_on_meta(construct: Callable[[], nn.Module]) -> nn.Module | None:
         torch.rand(1)  # Now no seed gives the generator's state, so seeding it shows.
         trial = _Trial()
         module = trial.run(construct)
+    if module is None and trial.met_foreign_meta:
+        raise LoadError(
+            f"a plugin needs the values of a tensor that it shares with another, which is on meta\n  {_HINT}"
+        )
     if module is None and trial.holds_meta():
         gc.collect()
         if trial.holds_meta():
             raise LoadError(
                 "a plugin has kept a large parameter outside its module, as in a cache, where it now has no values\n"
-                '  hint: restart this process, and load the model without device="meta"'
+                f"  {_HINT}"
             )
     return module
 
 
 class _Trial(TorchFunctionMode):
     def __init__(self) -> None:
+        self.met_foreign_meta = False
+        """Constructing the plugin for real would not give that tensor values either."""
         self._failed = False
         self._generator_state = torch.get_rng_state()
         self._made: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -74,9 +81,10 @@ class _Trial(TorchFunctionMode):
         self._failed |= kwargs.get("generator") is not None
         for each in operands:
             self._allocate(each)
+            is_own = each.untyped_storage() in self._made
+            self.met_foreign_meta |= each.is_meta and not is_own
             # Registering a parameter comes by here too.
-            is_new_weight = isinstance(each, nn.Parameter) and not each.is_meta and each.untyped_storage() in self._made
-            if is_new_weight and each.nbytes > SMALL_BYTES and not self._failed:
+            if is_own and isinstance(each, nn.Parameter) and is_large(each) and not self._failed:
                 release_tensor(each)
                 self._made.add(each.untyped_storage())
         is_deferrable = function in _FACTORIES and kwargs.get("device") is None and not (operands or self._failed)

@@ -43,14 +43,33 @@ def release(module: nn.Module, is_chosen: Callable[[torch.Tensor], bool]) -> Non
     module._apply(released)  # Recurrent layers override it, to drop their weak references meanwhile.
 
 
+def release_large(module: nn.Module) -> None:
+    """Releases its large stored tensors, except a buffer that something else holds, such as a cache or a constant."""
+    release(module, lambda tensor: isinstance(tensor, nn.Parameter) and is_large(tensor))
+    chosen = {id(each) for each in stored_tensors(module) if type(each) is torch.Tensor and is_large(each)}
+    for owner, name in [(owner, name) for owner, name, each in tensor_attributes(module) if id(each) in chosen]:
+        original, alias = weakref.ref(getattr(owner, name)), getattr(owner, name).data
+        vars(alias).update(vars(original()))
+        setattr(owner, name, alias)
+        if (held := original()) is None:
+            release_tensor(alias)
+        else:
+            setattr(owner, name, held)
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    """Whether it holds enough memory to be worth releasing early."""
+    return not tensor.is_meta and tensor.nbytes > SMALL_BYTES
+
+
 def release_tensor(tensor: torch.Tensor) -> None:
     """Gives it new storage on meta, unless another tensor would go on using its own."""
     storage, layout = weakref.ref(tensor.untyped_storage()), (tensor.shape, tensor.stride())
-    is_large = not tensor.is_meta and tensor.nbytes > SMALL_BYTES
+    was_large = is_large(tensor)
     offset, blank = tensor.storage_offset(), torch.empty_strided(*layout, dtype=tensor.dtype, device="meta")
     if swap_data(tensor, blank) and (shared := storage()) is not None:
         swap_data(tensor, torch.empty(0, dtype=tensor.dtype, device=shared.device).set_(shared, offset, *layout))
-    elif is_large and _MALLOC_TRIM:
+    elif was_large and _MALLOC_TRIM:
         _MALLOC_TRIM(0)  # glibc would keep the block, and seldom reuses an aligned one.
 
 

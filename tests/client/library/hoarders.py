@@ -238,6 +238,24 @@ class Borrowing(nn.Module):
         self.unregistered = [shared_layer(n)]
 
 
+class Keeping(nn.Module):
+    """It stores what `Deriving` reads."""
+
+    def __init__(self, n, kind):
+        super().__init__()
+        if kind == "table":
+            self.register_buffer("table", shared_table(n, "masked"))
+        else:
+            self.layer = shared_layer(n)
+
+
+class Deriving(nn.Module):
+    def __init__(self, n, kind):
+        super().__init__()
+        shared = shared_table(n, "masked") if kind == "table" else shared_layer(n).weight.detach()
+        self.register_buffer("corner", torch.eye(4) @ shared[:4, :4], persistent=False)
+
+
 class Failing(nn.Module):
     def __init__(self, n):
         ramp(n, "failed")
