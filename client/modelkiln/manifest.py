@@ -110,6 +110,12 @@ class Manifest:
         """Every stored tensor, in the order of model.safetensors."""
         return [_record(StoredTensor, tensor) for tensor in self.to_dict()["tensors"]]
 
+    @cached_property
+    def checkpoint(self) -> dict[str, Any] | None:
+        """The checkpoint that its weights came from, as manifest.json describes it."""
+        described: dict[str, Any] | None = self.to_dict()["checkpoint"]
+        return described
+
     def file(self, format: str) -> FileInfo | None:
         """The main file of a format, if this build has it."""
         return next((file for file in self.files if file.format == format), None)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from modelkiln import LoadError, Manifest
+from modelkiln import LoadError, Manifest, torch_compat
 from tests.client.helpers import LLAMA, TINY_LLAMA, chain
 
 TOKENS = torch.arange(12).reshape(2, 6)
@@ -103,9 +103,8 @@ def _bits(tensor):
 @contextlib.contextmanager
 def as_rank(rank, world_size):
     """torch's fake process group, whose collectives do nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    torch.distributed.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    store = torch_compat.FakeStore()  # Its module registers the backend.
+    torch.distributed.init_process_group("fake", rank=rank, world_size=world_size, store=store)
     try:
         yield
     finally:

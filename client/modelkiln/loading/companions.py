@@ -20,7 +20,7 @@ def use_companion(
     options = BuildOptions(seed=manifest.seed, dtype=manifest.dtype, check_inputs=manifest.check_inputs)
     call = compile_call(Document(manifest.spec_json, "manifest.json"), [format], options)
     call.request.omit_constructed = True
-    if format == "recipe" and (checkpoint := manifest.to_dict()["checkpoint"]):
+    if format == "recipe" and (checkpoint := manifest.checkpoint):
         call.request.checkpoint.digest, call.request.checkpoint.partial = checkpoint["digest"], checkpoint["partial"]
         for rename in checkpoint["renames"]:
             call.request.checkpoint.renames.add(from_prefix=rename["original"], to_prefix=rename["renamed"])

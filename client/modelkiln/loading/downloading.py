@@ -33,16 +33,17 @@ def download(destinations: Sequence[Destination], manifest: Manifest, recipe: Re
     by_file: dict[SourceFile | None, list[Destination]] = defaultdict(list)
     for each in destinations:
         by_file[_file_of(recipe.get(each.stored.name))].append(each)
-    for file, wanted in by_file.items():
-        if file is not None and _uses_cache(file, wanted, manifest, recipe, blobs):
-            _read_file(_file_info(file, manifest), wanted, recipe, blobs)
+    for source, wanted in by_file.items():
+        file = _file_info(source, manifest) if source else None
+        if file is not None and _uses_cache(file, wanted, recipe, blobs):
+            _read_file(file, wanted, recipe, blobs)
             continue
         try:
             _read_tensors(wanted, manifest, blobs.context)
         except (UnimplementedError, NotFoundError):
             if file is None:
                 raise
-            _read_file(_file_info(file, manifest), wanted, recipe, blobs)
+            _read_file(file, wanted, recipe, blobs)
 
 
 def _file_of(tensor: RecipeTensor | None) -> SourceFile | None:
@@ -55,14 +56,14 @@ def _file_info(file: SourceFile, manifest: Manifest) -> FileInfo:
     return next(listed, FileInfo(file.name, "", file.digest, file.size_bytes, file.size_bytes, b""))
 
 
-def _uses_cache(file: SourceFile, wanted: list[Destination], manifest: Manifest, recipe: Recipe, blobs: Blobs) -> bool:
+def _uses_cache(file: FileInfo, wanted: list[Destination], recipe: Recipe, blobs: Blobs) -> bool:
     if blobs.cache is None:
         return False
-    if (info := _file_info(file, manifest)).chunk_checksums and blobs.cache.has(info):
+    if file.chunk_checksums and blobs.cache.has(file):
         return True
     # A partial load may use little of its checkpoint. A cast to half width can use a quarter.
     is_worth_it = file.size_bytes < 4 * sum(each.size_bytes for each in wanted) + CHUNK_BYTES
-    return is_worth_it and blobs.cache.can_hold(info) and _wants_all(info, wanted, recipe)
+    return is_worth_it and blobs.cache.can_hold(file) and _wants_all(file, wanted, recipe)
 
 
 def _wants_all(file: FileInfo, wanted: list[Destination], recipe: Recipe) -> bool:

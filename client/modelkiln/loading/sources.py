@@ -77,7 +77,7 @@ def find_sources(builds: BuildFetcher, manifest: Manifest) -> WeightSources:
 
 def _is_worth_a_recipe(manifest: Manifest, cache: LocalCache | None) -> bool:
     """A whole checkpoint leaves nothing to seed. A host's cache shares only whole files, so it needs all or none."""
-    checkpoint, file = manifest.to_dict()["checkpoint"], manifest.file("safetensors")
+    checkpoint, file = manifest.checkpoint, manifest.file("safetensors")
     if cache is None:
         return not checkpoint or checkpoint["partial"]
     return manifest.portable and not checkpoint and not (file and cache.has(file))

@@ -96,7 +96,7 @@ class OutputFolder:
 
 def _identity(manifest: Manifest, format: str) -> tuple[object, ...]:
     """What decides the model that a format's files hold. model.py holds no weights."""
-    weights = () if format == "python" else (manifest.seed, manifest.to_dict()["checkpoint"])
+    weights = () if format == "python" else (manifest.seed, manifest.checkpoint)
     return manifest.plan_digest, manifest.dtype, *weights
 
 

@@ -33,10 +33,6 @@ class Part(NamedTuple):
     dtype: str
     filler: Filler
 
-    @property
-    def size_bytes(self) -> int:
-        return self.box.size * STORAGE[self.dtype].itemsize
-
 
 class Piece(NamedTuple):
     """Some of a part's elements."""

@@ -31,7 +31,8 @@ class Sources:
     def __init__(self, plan: Plan, seed: int, checkpoint: Checkpoint | None = None) -> None:
         self._dtype = plan.dtype
         self._seed = seed
-        self._checkpoint = checkpoint
+        self._file = checkpoint and SourceFile("the checkpoint", checkpoint.digest, checkpoint.path.stat().st_size)
+        self._read = partial(_read, checkpoint.path if checkpoint else Path())
         self._match = match(plan, checkpoint) if checkpoint else CheckpointMatch({}, ())
         if checkpoint:
             check_ties(checkpoint.path, self._match)
@@ -51,10 +52,9 @@ class Sources:
 
     def source(self, tensor: Tensor) -> Seeded | Stored | None:
         """None for a tensor that only a plugin's constructor can make."""
-        if self._checkpoint and (copies := self._match.found.get(tensor.name)):
-            file = SourceFile("the checkpoint", self._checkpoint.digest, self._checkpoint.path.stat().st_size)
+        if self._file and (copies := self._match.found.get(tensor.name)):
             stored = next(iter(copies.values()))
-            return Stored(file, stored.offset_bytes, stored.dtype)
+            return Stored(self._file, stored.offset_bytes, stored.dtype)
         weight = tensor.weight
         if isinstance(weight.initialiser, Constructed):
             return None
@@ -74,13 +74,12 @@ class Sources:
             content, row = self._construct(tensor).view(np.uint8).data, _zero_row(tensor)
             filler = stored_filler(lambda start, stop: content[start:stop], 0, tensor.dtype, tensor.dtype)
             return filler if row is None else with_zero_row(filler, row, tensor.weight.shape)
-        read = partial(_read, self._checkpoint.path if self._checkpoint else Path())
         described = recipe_tensor(tensor, source)
-        filler = described.filler(lambda file: read)
+        filler = described.filler(lambda file: self._read)
         if isinstance(source, Stored) and self.may_overflow(tensor):
-            unconverted = described._replace(dtype=source.dtype)
+            unconverted = described._replace(dtype=source.dtype).filler(lambda file: self._read)
             on_overflow = partial(self._overflowed.add, tensor.name)
-            return _watched(filler, tensor.dtype, unconverted.filler(lambda file: read), source.dtype, on_overflow)
+            return _watched(filler, tensor.dtype, unconverted, source.dtype, on_overflow)
         return filler
 
     def _construct(self, tensor: Tensor) -> Array:
