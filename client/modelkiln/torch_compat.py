@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
     from torch._dynamo.source import ConstantSource as ConstantSource
     from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
     from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
     from torch.distributed.tensor.placement_types import _StridedShard
     from torch.export import ExportedProgram
@@ -47,6 +48,7 @@ PLACES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "DataDependentOutputException": "torch._subclasses.fake_tensor:DataDependentOutputException",
     "FakeStore": "torch.testing._internal.distributed.fake_pg:FakeStore",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",

@@ -6,6 +6,7 @@ miss. A worker then computes the value, and stores it on disk for every process.
 
 from __future__ import annotations
 
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -37,7 +38,7 @@ class PluginManager(ABC):
         self.generation = 0
         """Increases when a name may have changed its meaning, which invalidates cached analyses."""
         self.stale = False
-        """Whether this process has imported a plugin that has since changed. If so, it must build nothing more."""
+        """Whether a plugin in this process has since changed, or has left it unsound. It must build nothing more."""
         self._cache = ProbeCache(self.settings.cache_dir)
         self._libraries: list[Library] | None = None
         self._loaded: set[Library] = set()
@@ -67,6 +68,13 @@ class PluginManager(ABC):
             self._in_use[location] = fingerprint
             make_importable(location)
         return Plugin(location.name, module, fingerprint)
+
+    def check_leftovers(self) -> None:
+        """Makes this process stale if tracing has left a meta or fake tensor where a plugin may find it again."""
+        if self._in_use and "torch" in sys.modules:
+            from modelkiln_service.registry.tensor_caches import keeps_valueless_tensor
+
+            self.stale |= keeps_valueless_tensor({name for each in self._in_use for name in each.packages})
 
     def indexed_libraries(self) -> list[Library]:
         if not self.is_indexed():

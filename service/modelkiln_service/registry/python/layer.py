@@ -194,13 +194,17 @@ class PythonLayer(Component):
         def compute() -> object:
             from modelkiln_service.registry.python.probe.prober import Prober
             from modelkiln_service.registry.python.probe.runner import ProbedModule
+            from modelkiln_service.registry.tensor_caches import clear_tensor_caches
 
             names = self.declared_outputs()
             module = ProbedModule(constructor, call, self.input_types, context.dtype, names, self._packages())
             prober = Prober(module, sizes, context.constraints, self.declared_shape)
             uncast = partial(self.library_uncast_tensors, context.dtype)
             with self.construction_context(), calling_plugin(PluginCall(digest(key), self.source.library)):
-                return probe_result.write_probe(prober.probe(self.is_worth_tracing, uncast))
+                try:
+                    return probe_result.write_probe(prober.probe(self.is_worth_tracing, uncast))
+                finally:
+                    clear_tensor_caches(self._packages())
 
         source = [self.source, self.type_name(), *map(ast.unparse, (constructor, call)), installed_version("torch")]
         # The constraints decide at which sizes the module is tried.

@@ -84,6 +84,7 @@ def _run(job: Job[Any], context: JobContext) -> JobOutcome[Any]:
     except Exception as error:
         # Any other exception could be a plugin's own class, which the front process must not import to unpickle.
         failure = status_error_for(error) or WorkerFault(traceback.format_exc())
+    context.registry.check_leftovers()
     return JobOutcome(result, failure, stale=context.registry.stale, has_torch="torch" in sys.modules)
 
 

@@ -50,7 +50,7 @@ class JobOutcome(Generic[Result]):
     result: Result | None = None
     error: Exception | None = None
     stale: bool = False
-    """Whether the worker has imported a plugin that has since changed, and so must be replaced."""
+    """Whether the worker's plugins can no longer be trusted, so that it must be replaced."""
     declined: bool = False
     """Whether it was stale before the job began, so that another worker must run it."""
     has_torch: bool = False

@@ -11,7 +11,7 @@ import logging
 import math
 import random
 import warnings
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,10 +33,11 @@ from modelkiln_service.example_inputs import Recipe, example_inputs
 from modelkiln_service.registry.python.probe.macs import MacCounter
 from modelkiln_service.registry.python.probe.meta_device import construction_device
 from modelkiln_service.registry.python.probe.outputs import OutputInfo, describe, dtype_of, plain_size, unpack
-from modelkiln_service.registry.python.probe.precision import CastExceptions, find_cast_exceptions
+from modelkiln_service.registry.python.probe.precision import CastExceptions, find_cast_exceptions, named_tensors
 from modelkiln_service.registry.python.probe.strict_fake_tensors import StrictChecks
 from modelkiln_service.registry.python.probe.sympy_sizes import Symbols
 from modelkiln_service.registry.python.probe_result import Types, with_sizes
+from modelkiln_service.registry.tensor_caches import clear_tensor_caches, is_valueless
 from modelkiln_service.shapes import DType, evaluate, symbol
 
 Values = Mapping[str, int]
@@ -69,7 +70,7 @@ class ProbedModule:
     dtype: DType
     output_names: tuple[str, ...]
     """Names for the outputs, in order, if the module does not name them."""
-    packages: Container[str]
+    packages: tuple[str, ...]
     """The plugin's packages. An error message cites the last line of its traceback that is within them."""
     kept: Sequence[str] = ()
     """The parameters and buffers that are not cast to `dtype`."""
@@ -81,7 +82,7 @@ class ProbedModule:
 
     def cast_exceptions(self) -> CastExceptions:
         with torch.device(self._device):
-            return find_cast_exceptions(lambda: construct(self.constructor), self.dtype)
+            return find_cast_exceptions(self._construct, self.dtype)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
@@ -173,20 +174,30 @@ class ProbedModule:
 
     @cached_property
     def _real(self) -> nn.Module:
-        return self._make().eval()
+        module = self._make().eval()
+        if name := next((name for name, tensor in named_tensors(module).items() if is_valueless(tensor)), ""):
+            hint = "if it comes from a cache, use functools.cache, or put torch.get_default_device() in the key"
+            raise Problem(Code.PLUGIN_FAILED, f"has {name} on the meta device when it is made on the CPU", hint)
+        return module
 
     @cached_property
     def _device(self) -> str:
-        return construction_device(lambda: construct(self.constructor))
+        return construction_device(self._construct)
 
     def _without_weights(self) -> nn.Module:
         with torch.device(self._device):
             return self._make().eval()
 
+    def _construct(self) -> nn.Module:
+        clear_tensor_caches(self.packages)
+        return construct(self.constructor)
+
     def _make(self) -> nn.Module:
+        clear_tensor_caches(self.packages)
         return make(self.constructor, self.dtype, self.kept)
 
     def _run(self, module: nn.Module, tensors: list[Any], *, gradients: bool = False) -> object:
+        clear_tensor_caches(self.packages)
         with torch.set_grad_enabled(gradients):
             return evaluated(self.call, module=module, **{f"input_{i}": each for i, each in enumerate(tensors)})
 
