@@ -40,6 +40,11 @@ class Stored(Derived):
 class Late(Derived):
     def forward(self, x):
         return x @ self.table * memoised(len(self.table))[0]
+
+class Recording(Derived):
+    def forward(self, x):
+        TABLES[id(x)] = x
+        return x @ self.table
 """
 
 
@@ -47,7 +52,7 @@ class Late(Derived):
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("caches")
     library = write(folder / "library" / "caching.py", LIBRARY)
-    allowed = [f"--allow-factory=caching:{name}" for name in ("Derived", "Stored", "Late")]
+    allowed = [f"--allow-factory=caching:{name}" for name in ("Derived", "Stored", "Late", "Recording")]
     server = Server(folder, f"--library-folder={library}", "--build-workers=1", *allowed)
     yield server.wait_until_listening()
     server.stop()
@@ -82,6 +87,14 @@ def test_an_export_costs_no_worker(server):
     with Client(server.address) as kiln:
         assert kiln.compile(spec("Stored", 9, "memoised"), ["pt2"]).manifest.file("pt2")
     assert replaced_workers(server) == before
+
+
+def test_an_export_that_leaves_a_fake_tensor_costs_a_worker(server):
+    with Client(server.address) as kiln:
+        assert kiln.validate(spec("Recording", 10, "memoised")).valid
+        before = replaced_workers(server)
+        assert kiln.compile(spec("Recording", 10, "memoised"), ["pt2"]).manifest.file("pt2")
+    assert replaced_workers(server) == before + 1
 
 
 def test_any_other_cache_costs_a_worker(server):

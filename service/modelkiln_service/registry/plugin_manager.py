@@ -39,6 +39,8 @@ class PluginManager(ABC):
         """Increases when a name may have changed its meaning, which invalidates cached analyses."""
         self.stale = False
         """Whether a plugin in this process has since changed, or has left it unsound. It must build nothing more."""
+        self.has_run_plugin = False
+        """Whether a plugin may have been probed or built since the last `check_leftovers`."""
         self._cache = ProbeCache(self.settings.cache_dir)
         self._libraries: list[Library] | None = None
         self._loaded: set[Library] = set()
@@ -53,6 +55,7 @@ class PluginManager(ABC):
         if (value := self._cache.get(key)) is None:
             if not self.may_import:
                 raise NeedsTorch
+            self.has_run_plugin = True
             value = self._cache.put(key, compute())
         return value
 
@@ -71,10 +74,11 @@ class PluginManager(ABC):
 
     def check_leftovers(self) -> None:
         """Makes this process stale if tracing has left a meta or fake tensor where a plugin may find it again."""
-        if self._in_use and "torch" in sys.modules:
+        if self.has_run_plugin and self._in_use and "torch" in sys.modules:
             from modelkiln_service.registry.tensor_caches import keeps_valueless_tensor
 
             self.stale |= keeps_valueless_tensor({name for each in self._in_use for name in each.packages})
+        self.has_run_plugin = False
 
     def indexed_libraries(self) -> list[Library]:
         if not self.is_indexed():

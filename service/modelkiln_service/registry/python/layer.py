@@ -181,7 +181,8 @@ class PythonLayer(Component):
         from modelkiln_service.registry.python.probe import runner
 
         with self.construction_context():
-            return runner.make(self.construction_code(), dtype, self.uncast_tensors()).state_dict(), []
+            module = runner.construct(self.construction_code())
+            return runner.cast_module(module, dtype, self.uncast_tensors()).state_dict(), []
 
     def _packages(self) -> tuple[str]:
         return (self.source.module.partition(".")[0],)

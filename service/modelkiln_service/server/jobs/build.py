@@ -42,10 +42,10 @@ def build(task: BuildTask, scratch: Path, checkpoint: Path, context: JobContext)
     job = build_job(request, analysed.plan, context.settings, checkpoint) if analysed.valid and analysed.plan else None
     if job is None or cache_key(task.format, job) != task.key:
         raise StatusError(StatusCode.UNAVAILABLE, "a library changed during this call: send it again")
-    if job.plan.plugins:
-        context.registry.check_leftovers()  # Analysis probes again if the probe cache has lost a result.
+    context.registry.check_leftovers()  # Analysis probes again if the probe cache has lost a result.
     if context.registry.stale:
         raise StatusError(StatusCode.UNAVAILABLE, "a plugin had to be checked again during this call: send it again")
+    context.registry.has_run_plugin = bool(job.plan.plugins)
     output = _Output(scratch, context)
     warnings = FORMATS[task.format].build(job, output)
     files = dict(sorted(output.blobs.items()))  # A format's main file comes first, whenever it was written.

@@ -193,8 +193,7 @@ class ProbedModule:
         return construct(self.constructor)
 
     def _make(self) -> nn.Module:
-        clear_tensor_caches(self.packages)
-        return make(self.constructor, self.dtype, self.kept)
+        return cast_module(self._construct(), self.dtype, self.kept)
 
     def _run(self, module: nn.Module, tensors: list[Any], *, gradients: bool = False) -> object:
         clear_tensor_caches(self.packages)
@@ -218,9 +217,9 @@ def construct(constructor: Expr) -> nn.Module:
     return module
 
 
-def make(constructor: Expr, dtype: DType, kept: Sequence[str]) -> nn.Module:
-    """A new module, cast as it will be within a model: through its parent, which bypasses its own `to`."""
-    holder = nn.ModuleDict({"held": construct(constructor)})
+def cast_module(module: nn.Module, dtype: DType, kept: Sequence[str]) -> nn.Module:
+    """Casts it as a model will: through its parent, which bypasses its own `to`."""
+    holder = nn.ModuleDict({"held": module})
     evaluated(cast(code.name("holder"), dtype, [f"held.{name}" for name in kept]), holder=holder)
     return holder["held"]
 
