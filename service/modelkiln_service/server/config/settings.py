@@ -64,6 +64,9 @@ class Settings:
         int, POSITIVE, "Threads for each build, and for all ReadTensors calls.", "the cores available"
     ]
     max_worker_memory_bytes: Annotated[int, BYTES, "What one worker may hold.", "80% of memory / build_workers"]
+    max_total_worker_memory_bytes: Annotated[
+        int, BYTES, "What all workers together may hold.", "80% of memory, or one worker's cap if that is more"
+    ]
     max_cache_bytes: Annotated[int, BYTES, "Past this, what was used longest ago is evicted from disk."] = 20 << 30
     store: Annotated[str, URL, "An object store that replicas share, such as s3://bucket/prefix."] = ""
     build_workers: Annotated[int, POSITIVE, "How many builds run at once, each in its own process."] = _BUILD_WORKERS
@@ -147,8 +150,9 @@ def read_settings(arguments: Sequence[str], environment: Mapping[str, str]) -> S
     values = given(Settings)
     values.setdefault("cache_dir", user_cache_dir(environment))
     values.setdefault("worker_threads", resources.cpu_count())
-    share_bytes = resources.memory_bytes() * 4 // 5 // values.get("build_workers", _BUILD_WORKERS)
-    values.setdefault("max_worker_memory_bytes", share_bytes)
+    total_bytes = resources.memory_bytes() * 4 // 5
+    values.setdefault("max_worker_memory_bytes", total_bytes // values.get("build_workers", _BUILD_WORKERS))
+    values.setdefault("max_total_worker_memory_bytes", max(total_bytes, values["max_worker_memory_bytes"]))
     if flags.private:
         values["prewarm"] = False
     else:
