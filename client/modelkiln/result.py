@@ -33,6 +33,11 @@ class CompileResult:
         return self._build.cache_hit
 
     @property
+    def shared(self) -> bool:
+        """False while the server's other replicas may not find this build, since its object store does not have it."""
+        return self._build.shared
+
+    @property
     def failures(self) -> list[Diagnostic]:
         """Why formats that were asked for are not in the manifest."""
         return self._build.failures

@@ -199,7 +199,7 @@ class Server:
         messages = (pb.WriteArtifactRequest(data=part, digest=digest) for part in parts)
         return self.stub.WriteArtifact(messages, timeout=PATIENCE_SECONDS)
 
-    def freeze_a_build(self, megabytes=8000, **fields):
+    def freeze_a_build(self, megabytes=2000, **fields):
         """Starts a long build, and stops its worker in mid-write. Returns the call and that worker."""
         call = self.start_compile(of_megabytes(megabytes), **{"omit_chunks": True, **fields})
         next(event for event in call if event.progress.stage == "building")

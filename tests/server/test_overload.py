@@ -32,14 +32,14 @@ def test_a_full_queue_says_when_to_retry_and_holds_up_nothing_else(start):
 
 def test_a_build_stops_when_its_last_waiter_leaves_and_not_before(server):
     first, worker = server.freeze_a_build()
-    second = server.start_compile(of_megabytes(8000), omit_chunks=True)
+    second = server.start_compile(of_megabytes(2000), omit_chunks=True)
     next(event for event in second if event.progress.stage == "building")
     first.cancel()
     wait_for(lambda: server.metric("requests_in_flight") == 1)
     assert not is_gone(worker)
 
     before = server.metric("requests_total", code="DEADLINE_EXCEEDED")
-    third = server.start_compile(of_megabytes(8000), omit_chunks=True, timeout=2)
+    third = server.start_compile(of_megabytes(2000), omit_chunks=True, timeout=2)
     next(event for event in third if event.progress.stage == "building")
     second.cancel()
     with refused(StatusCode.DEADLINE_EXCEEDED):

@@ -6,8 +6,9 @@ ranged reads. A blob that the server has lost is built again, unless the caller 
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -25,6 +26,13 @@ from modelkiln.v1 import compiler_pb2
 Outcome = TypeVar("Outcome")
 
 _REBUILDS = 2
+_GZIP = 16 + zlib.MAX_WBITS
+_UNSHARED = Diagnostic(
+    "warning",
+    "not-shared",
+    "this build is not yet in the server's object store, so other replicas may not find its digest",
+    hint="the server keeps trying; compile again to see whether it has succeeded, before ranks are given the digest",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +43,7 @@ class BuildInfo:
     diagnostics: list[Diagnostic]
     """Warnings and notes about the spec, and about the folder that the build was saved to."""
     paths: list[Path] = field(default_factory=list)
+    shared: bool = True
 
 
 class BuildFetcher:
@@ -88,7 +97,9 @@ class BuildFetcher:
     def _compile(self, request: compiler_pb2.CompileRequest, folder: OutputFolder | None) -> BuildInfo:
         context = self._context
         while True:
-            this_try = compiler_pb2.CompileRequest(omit_chunks=folder is None or folder.has_bytes)
+            this_try = compiler_pb2.CompileRequest(
+                omit_chunks=folder is None or folder.has_bytes, accept_early_progress=True, accept_gzip_manifest=True
+            )
             this_try.MergeFrom(request)
             with context.attempt(), context.receive(lambda stub: stub.Compile, this_try) as events:
                 build = self._follow(events, folder)
@@ -105,6 +116,7 @@ class BuildFetcher:
                 case "chunk" if folder is not None:
                     file = folder.file(event.chunk.name)
                     file.append(event.chunk.data)
+                    self._context.advanced()
                     tell(Progress("downloading", event.chunk.name, file.size, total_bytes))
                 case "file" if folder is not None:
                     folder.file(event.file.name).restart()
@@ -125,8 +137,13 @@ class BuildFetcher:
 
 def _read_result(result: compiler_pb2.CompileResult, diagnostics: list[Diagnostic]) -> BuildInfo:
     failures = [Diagnostic.from_proto(failure) for failure in result.failures]
-    if not result.manifest.files:
+    content = result.manifest_json
+    if result.manifest_json_gzip:
+        with suppress(zlib.error):  # The digest then fails.
+            content = zlib.decompress(result.manifest_json_gzip, _GZIP)
+    if not result.manifest_digest:
         raise BuildError("nothing could be built", failures)
-    if digest_of(result.manifest_json) != result.manifest_digest:
+    if digest_of(content) != result.manifest_digest:
         raise IntegrityError(f"the manifest does not have the digest {result.manifest_digest}")
-    return BuildInfo(Manifest.parse(result.manifest_json), result.cache_hit, failures, diagnostics)
+    warnings = [*diagnostics, _UNSHARED] if result.unshared else diagnostics
+    return BuildInfo(Manifest.parse(content), result.cache_hit, failures, warnings, shared=not result.unshared)

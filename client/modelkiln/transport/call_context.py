@@ -92,6 +92,10 @@ def _keep_buffers_mapped() -> None:
     bytes(16 << 20)
 
 
+def _pushback_seconds(milliseconds: str) -> float:
+    return int(milliseconds) / 1000 * random.SystemRandom().uniform(1, 1.5)
+
+
 class CallContext:
     def __init__(self, connection: Connection, timeout: float | None, progress: ProgressCallback | None) -> None:
         self.report_progress = progress or (lambda event: None)
@@ -103,6 +107,7 @@ class CallContext:
         self._cancellation = CANCELLATION.get() or Cancellation()
         self._failures = 0
         self._busy_answers = 0
+        self._was_answered = False
 
     def call(self, method: UnaryMethod[Request, Response], request: Request) -> Response:
         """One request and its reply, with retries."""
@@ -130,7 +135,7 @@ class CallContext:
 
     def advanced(self) -> None:
         """Resets the retry count when new bytes arrive, so each interruption of a download gets every retry."""
-        self._failures = 0
+        self._failures, self._busy_answers, self._was_answered = 0, 0, True
 
     def check(self) -> None:
         """Raises if the call was cancelled or its deadline has passed, for long work that makes no RPC."""
@@ -171,12 +176,20 @@ class CallContext:
             self._busy_answers += 1
             if self._busy_answers > retries * _BUSY_ANSWERS_PER_RETRY:
                 raise errors.UnavailableError(f"{server} cannot take the request now: {details}") from None
-            return int(pushback) / 1000 * random.SystemRandom().uniform(1, 1.5)
+            return _pushback_seconds(pushback)
         # A server that is stopping cancels the calls that outlast its grace period.
-        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        is_cut = code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        # Every status of the server's own has a request id. This is what a proxy that lost it in mid-stream leaves.
+        is_answer = "x-request-id" in trailers
+        if is_cut or (code is grpc.StatusCode.INTERNAL and not is_answer):
             self._failures += 1
             if self._failures > retries:
-                raise errors.UnavailableError(f"cannot reach {server}: {_PREAMBLE.sub('', details)}") from None
+                if is_answer:
+                    raise errors.UnavailableError(f"{server} cannot take the request now: {details}") from None
+                cause = _PREAMBLE.sub("", details)
+                raise errors.UnavailableError(f"cannot reach {server}: {cause}{server.proxy_hint()}") from None
+            if pushback.isdecimal():
+                return _pushback_seconds(pushback)
             backoff = min(_FIRST_BACKOFF_SECONDS * 2.0 ** min(self._failures - 1, 30), _LONGEST_BACKOFF_SECONDS)
             # Not the global generator: every rank seeds that alike, and a retry must not disturb it.
             return backoff * random.SystemRandom().uniform(0.5, 1)
@@ -204,7 +217,8 @@ class CallContext:
 
     def _deadline_error(self) -> errors.DeadlineError:
         outcome = "could not be reached" if self._failures else "did not finish"
-        return errors.DeadlineError(f"{self._connection} {outcome} within the timeout of {self._timeout:g} s")
+        hint = "" if self._was_answered else self._connection.proxy_hint()
+        return errors.DeadlineError(f"{self._connection} {outcome} within the timeout of {self._timeout:g} s{hint}")
 
     def _check_cancelled(self) -> None:
         if self._cancellation.requested.is_set():

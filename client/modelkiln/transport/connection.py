@@ -20,6 +20,7 @@ from modelkiln.errors import FileError
 from modelkiln.files import read_file
 from modelkiln.private_server import PrivateServer
 from modelkiln.settings import Settings
+from modelkiln.transport.proxies import proxy_hint
 from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 
 _OPTIONS = {
@@ -67,6 +68,9 @@ class Connection:
 
     def log_tail(self) -> str:
         return "" if isinstance(self._server, str) else self._server.log_tail()
+
+    def proxy_hint(self) -> str:
+        return proxy_hint(self._server) if isinstance(self._server, str) else ""
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

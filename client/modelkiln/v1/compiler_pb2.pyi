@@ -187,10 +187,12 @@ class CompileRequest(google.protobuf.message.Message):
     CHECKPOINT_FIELD_NUMBER: builtins.int
     CHECK_INPUTS_FIELD_NUMBER: builtins.int
     OMIT_CONSTRUCTED_FIELD_NUMBER: builtins.int
+    ACCEPT_EARLY_PROGRESS_FIELD_NUMBER: builtins.int
+    ACCEPT_GZIP_MANIFEST_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     """Serves exactly the build that this manifest describes, whatever version the server runs, or gives NOT_FOUND.
     No `report` is sent. `formats` picks the files to send, all by default, and the result holds the whole manifest
-    even so. Of the other options only `omit_chunks` counts.
+    even so. Of the other options only `omit_chunks` and `accept_gzip_manifest` count.
     """
     seed: builtins.int
     """All 64 bits count. The same spec, seed and dtype give the same safetensors file on any CPU, unless the manifest
@@ -209,6 +211,12 @@ class CompileRequest(google.protobuf.message.Message):
     omit_constructed: builtins.bool
     """Leaves the tensors that plugins' constructors make out of the format "recipe", so that none has to run.
     It is for a client that has another source for them, such as a pinned model.safetensors.
+    """
+    accept_early_progress: builtins.bool
+    """Lets heartbeats come before the `report` too, which can take long if a plugin must be probed."""
+    accept_gzip_manifest: builtins.bool
+    """Lets the server send a large manifest as CompileResult.manifest_json_gzip alone, which is about a twentieth of the
+    size. Set it where many ranks ask at once.
     """
     @property
     def source(self) -> global___ModelSource: ...
@@ -235,9 +243,11 @@ class CompileRequest(google.protobuf.message.Message):
         checkpoint: global___Checkpoint | None = ...,
         check_inputs: builtins.bool = ...,
         omit_constructed: builtins.bool = ...,
+        accept_early_progress: builtins.bool = ...,
+        accept_gzip_manifest: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "manifest_digest", b"manifest_digest", "source", b"source", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "dtype", b"dtype", "formats", b"formats", "manifest_digest", b"manifest_digest", "mode", b"mode", "omit_chunks", b"omit_chunks", "omit_constructed", b"omit_constructed", "seed", b"seed", "source", b"source", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accept_early_progress", b"accept_early_progress", "accept_gzip_manifest", b"accept_gzip_manifest", "check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "dtype", b"dtype", "formats", b"formats", "manifest_digest", b"manifest_digest", "mode", b"mode", "omit_chunks", b"omit_chunks", "omit_constructed", b"omit_constructed", "seed", b"seed", "source", b"source", "target", b"target"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["source", "manifest_digest"] | None: ...
 
 global___CompileRequest = CompileRequest
@@ -414,12 +424,20 @@ class CompileResult(google.protobuf.message.Message):
     MANIFEST_DIGEST_FIELD_NUMBER: builtins.int
     CACHE_HIT_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    UNSHARED_FIELD_NUMBER: builtins.int
+    MANIFEST_JSON_GZIP_FIELD_NUMBER: builtins.int
     manifest_json: builtins.bytes
     """The same manifest as the file manifest.json."""
     manifest_digest: builtins.str
     """The digest of `manifest_json`. Pass it to other ranks, to pin them to this build."""
     cache_hit: builtins.bool
     """Whether every file was already stored."""
+    unshared: builtins.bool
+    """True if the server's replicas share an object store, and this build is not known to be there yet. Until it is,
+    other replicas may give NOT_FOUND for its digests. The server keeps trying; send the request again to find out.
+    """
+    manifest_json_gzip: builtins.bytes
+    """If set, `manifest` and `manifest_json` are not, and this is `manifest_json` in gzip's format."""
     @property
     def manifest(self) -> modelkiln.v1.manifest_pb2.Manifest: ...
     @property
@@ -434,9 +452,11 @@ class CompileResult(google.protobuf.message.Message):
         manifest_digest: builtins.str = ...,
         cache_hit: builtins.bool = ...,
         failures: collections.abc.Iterable[modelkiln.v1.report_pb2.Diagnostic] | None = ...,
+        unshared: builtins.bool = ...,
+        manifest_json_gzip: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["manifest", b"manifest"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_hit", b"cache_hit", "failures", b"failures", "manifest", b"manifest", "manifest_digest", b"manifest_digest", "manifest_json", b"manifest_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_hit", b"cache_hit", "failures", b"failures", "manifest", b"manifest", "manifest_digest", b"manifest_digest", "manifest_json", b"manifest_json", "manifest_json_gzip", b"manifest_json_gzip", "unshared", b"unshared"]) -> None: ...
 
 global___CompileResult = CompileResult
 
@@ -629,15 +649,19 @@ class WriteArtifactResponse(google.protobuf.message.Message):
 
     DIGEST_FIELD_NUMBER: builtins.int
     SIZE_BYTES_FIELD_NUMBER: builtins.int
+    UNSHARED_FIELD_NUMBER: builtins.int
     digest: builtins.str
     size_bytes: builtins.int
+    unshared: builtins.bool
+    """As in CompileResult."""
     def __init__(
         self,
         *,
         digest: builtins.str = ...,
         size_bytes: builtins.int = ...,
+        unshared: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "size_bytes", b"size_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "size_bytes", b"size_bytes", "unshared", b"unshared"]) -> None: ...
 
 global___WriteArtifactResponse = WriteArtifactResponse
 

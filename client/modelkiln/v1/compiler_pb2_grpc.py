@@ -47,14 +47,17 @@ class ModelCompilerStub(object):
     UNAUTHENTICATED      The token is missing or unknown. Do not retry.
     NOT_FOUND            No such digest or component. For a digest, compile or upload again.
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
-    RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
+    RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
     retry after that long. Without it, the request exceeds a limit: do not retry.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
-    Retry, with backoff and jitter.
+    Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
+    a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
+    for a second: resume it.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
     DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
     INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
+    Without the trailing "x-request-id" it comes from a proxy that lost the server: retry.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -129,14 +132,17 @@ class ModelCompilerServicer(object):
     UNAUTHENTICATED      The token is missing or unknown. Do not retry.
     NOT_FOUND            No such digest or component. For a digest, compile or upload again.
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
-    RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
+    RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
     retry after that long. Without it, the request exceeds a limit: do not retry.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
-    Retry, with backoff and jitter.
+    Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
+    a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
+    for a second: resume it.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
     DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
     INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
+    Without the trailing "x-request-id" it comes from a proxy that lost the server: retry.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -156,7 +162,9 @@ class ModelCompilerServicer(object):
         An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
         the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
         A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-        Identical concurrent requests share one build.
+        Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
+        seconds: `progress` is repeated as a heartbeat.
+        The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -184,7 +192,7 @@ class ModelCompilerServicer(object):
 
     def WriteArtifact(self, request_iterator, context):
         """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
-        It is stored atomically, and may be evicted like any other blob.
+        It is stored atomically, and leased and evicted like a build.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -291,14 +299,17 @@ class ModelCompiler(object):
     UNAUTHENTICATED      The token is missing or unknown. Do not retry.
     NOT_FOUND            No such digest or component. For a digest, compile or upload again.
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
-    RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
+    RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
     retry after that long. Without it, the request exceeds a limit: do not retry.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
-    Retry, with backoff and jitter.
+    Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
+    a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
+    for a second: resume it.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
     DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
     INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
+    Without the trailing "x-request-id" it comes from a proxy that lost the server: retry.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """

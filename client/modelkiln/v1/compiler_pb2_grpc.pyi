@@ -34,14 +34,17 @@ class ModelCompilerStub:
       UNAUTHENTICATED      The token is missing or unknown. Do not retry.
       NOT_FOUND            No such digest or component. For a digest, compile or upload again.
       FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
-      RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
+      RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
                            retry after that long. Without it, the request exceeds a limit: do not retry.
       UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
-                           Retry, with backoff and jitter.
+                           Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
+                           a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
+                           for a second: resume it.
       CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
       DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
       DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
       INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
+                           Without the trailing "x-request-id" it comes from a proxy that lost the server: retry.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -64,7 +67,9 @@ class ModelCompilerStub:
     An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
     the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
     A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-    Identical concurrent requests share one build.
+    Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
+    seconds: `progress` is repeated as a heartbeat.
+    The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
     """
 
     ReadArtifact: grpc.UnaryStreamMultiCallable[
@@ -92,7 +97,7 @@ class ModelCompilerStub:
         modelkiln.v1.compiler_pb2.WriteArtifactResponse,
     ]
     """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
-    It is stored atomically, and may be evicted like any other blob.
+    It is stored atomically, and leased and evicted like a build.
     """
 
     Convert: grpc.UnaryUnaryMultiCallable[
@@ -136,14 +141,17 @@ class ModelCompilerAsyncStub:
       UNAUTHENTICATED      The token is missing or unknown. Do not retry.
       NOT_FOUND            No such digest or component. For a digest, compile or upload again.
       FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
-      RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
+      RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
                            retry after that long. Without it, the request exceeds a limit: do not retry.
       UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
-                           Retry, with backoff and jitter.
+                           Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
+                           a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
+                           for a second: resume it.
       CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
       DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
       DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
       INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
+                           Without the trailing "x-request-id" it comes from a proxy that lost the server: retry.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -165,7 +173,9 @@ class ModelCompilerAsyncStub:
     An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
     the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
     A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-    Identical concurrent requests share one build.
+    Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
+    seconds: `progress` is repeated as a heartbeat.
+    The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
     """
 
     ReadArtifact: grpc.aio.UnaryStreamMultiCallable[
@@ -193,7 +203,7 @@ class ModelCompilerAsyncStub:
         modelkiln.v1.compiler_pb2.WriteArtifactResponse,
     ]
     """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
-    It is stored atomically, and may be evicted like any other blob.
+    It is stored atomically, and leased and evicted like a build.
     """
 
     Convert: grpc.aio.UnaryUnaryMultiCallable[
@@ -237,14 +247,17 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
       UNAUTHENTICATED      The token is missing or unknown. Do not retry.
       NOT_FOUND            No such digest or component. For a digest, compile or upload again.
       FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
-      RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server is busy or its disk is full:
+      RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
                            retry after that long. Without it, the request exceeds a limit: do not retry.
       UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
-                           Retry, with backoff and jitter.
+                           Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
+                           a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
+                           for a second: resume it.
       CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
       DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
       DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
       INTERNAL             A fault in the server, such as a crashed worker. Other requests are not affected.
+                           Without the trailing "x-request-id" it comes from a proxy that lost the server: retry.
 
     The server accepts keepalive pings every 10 seconds or more, with or without calls in flight.
     """
@@ -270,7 +283,9 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         An invalid spec gives the `report` and then INVALID_ARGUMENT. If some formats can be built and others cannot,
         the call ends with OK and `result.failures` says why; if none can, the `result` is followed by FAILED_PRECONDITION.
         A build that exceeds the server's limit on time or memory gives RESOURCE_EXHAUSTED.
-        Identical concurrent requests share one build.
+        Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
+        seconds: `progress` is repeated as a heartbeat.
+        The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
         """
 
     @abc.abstractmethod
@@ -304,7 +319,7 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[modelkiln.v1.compiler_pb2.WriteArtifactResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.WriteArtifactResponse]]:
         """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
-        It is stored atomically, and may be evicted like any other blob.
+        It is stored atomically, and leased and evicted like a build.
         """
 
     @abc.abstractmethod

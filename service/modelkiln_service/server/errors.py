@@ -10,13 +10,13 @@ from grpc import StatusCode
 
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, is_digest
-from modelkiln_service.store.object_store import Unreachable
+from modelkiln_service.store.disk import CacheFull
+from modelkiln_service.store.object_store import RETRY_SECONDS, Unreachable
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STORE_CODES: dict[type, StatusCode] = {
     BlobMissing: StatusCode.NOT_FOUND,
     BlobDamaged: StatusCode.DATA_LOSS,
-    Unreachable: StatusCode.UNAVAILABLE,
 }
 
 
@@ -35,6 +35,11 @@ def exhausted(message: str, *, retry_seconds: float | None = None) -> StatusErro
     return StatusError(StatusCode.RESOURCE_EXHAUSTED, message, retry_seconds)
 
 
+def retry_delay(seconds: float) -> float:
+    """Long enough to spare the server, and short enough that callers notice when there is room."""
+    return min(max(seconds, 1), 30)
+
+
 def summarise(diagnostics: Sequence[Diagnostic]) -> str:
     first, *rest = (diagnostic for diagnostic in diagnostics if diagnostic.is_error)
     return f"error[{first.code}]: {first.message}" + (f" (and {len(rest)} more)" if rest else "")
@@ -46,6 +51,12 @@ def status_error_for(error: BaseException) -> StatusError | None:
         return error
     if code := _STORE_CODES.get(type(error)):
         return StatusError(code, str(error))
+    if isinstance(error, Unreachable):
+        return StatusError(StatusCode.UNAVAILABLE, str(error), RETRY_SECONDS)
+    if isinstance(error, CacheFull):
+        return exhausted(
+            str(error), retry_seconds=None if error.retry_seconds is None else retry_delay(error.retry_seconds)
+        )
     if isinstance(error, OSError) and error.errno in _DISK_FULL:
         return exhausted("the server's disk is full", retry_seconds=5)
     if isinstance(error, MemoryError):

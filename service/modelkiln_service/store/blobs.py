@@ -10,18 +10,23 @@ import hashlib
 import os
 import re
 import struct
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
+from typing import Self
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 PIECE_BYTES = 1 << 20
-"""How much is read or sent at a time. Every chunk size divides it."""
+"""The most that is read or sent at a time. Every chunk size divides it."""
+
+REQUEST_COST_BYTES = 64 << 10
+"""What a separate range counts for, besides its size, in `will_read`."""
 
 _SMALLEST_CHUNK_BYTES = 256
 _CHUNKS_A_FILE = 8192
@@ -52,10 +57,10 @@ def chunk_bytes_for(size_bytes: int) -> int:
     return min(max(power_of_two, _SMALLEST_CHUNK_BYTES), PIECE_BYTES)
 
 
-def pieces(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Cuts a byte range at every multiple of PIECE_BYTES."""
+def pieces(start: int, stop: int, piece_bytes: int = PIECE_BYTES) -> Iterator[tuple[int, int]]:
+    """Cuts a byte range at every multiple of `piece_bytes`."""
     while start < stop:
-        end = min(start - start % PIECE_BYTES + PIECE_BYTES, stop)
+        end = min(start - start % piece_bytes + piece_bytes, stop)
         yield start, end
         start = end
 
@@ -140,14 +145,16 @@ class BlobWriter(AbstractContextManager["BlobWriter"]):
         self._file.close()
 
 
-class BlobReader(AbstractContextManager["BlobReader"]):
-    """An open blob, which is not evicted until it is closed. Any number of threads may read it at once."""
+class BlobReader(ABC):
+    """An open blob. Any number of threads may read it at once."""
 
-    def __init__(self, blob: Blob, file: FileIO, drop: Callable[[], None]) -> None:
+    def __init__(self, blob: Blob, threads: Executor | None = None) -> None:
         self.blob = blob
-        self.path = Path(file.name)
-        self._file = file
-        self._drop = drop
+        self.threads = threads
+        """Where to call `read`, if that can wait so long that it must not take a thread from other work."""
+
+    def will_read(self, size_bytes: int) -> None:  # noqa: B027 - a disk needs no hint
+        """A hint of how much this reader is about to read."""
 
     def read(self, start: int, stop: int) -> bytes:
         """The bytes of a range that is not empty, once every chunk that it touches has passed its check."""
@@ -159,11 +166,39 @@ class BlobReader(AbstractContextManager["BlobReader"]):
         for chunk in range(first, last + 1):
             (checksum,) = _CHECKSUM.unpack_from(self.blob.checksums, chunk * _CHECKSUM.size)
             expected = crc32_combine(expected, checksum, min(chunk_bytes, end - chunk * chunk_bytes))
-        data = os.pread(self._file.fileno(), end - offset, offset)
+        data = self._read_unchecked(offset, end)
         if len(data) != end - offset or crc32(data) != expected:
             self._drop()
             raise BlobDamaged(f"the stored blob {self.blob.digest} was damaged, and has been dropped")
         return data[start - offset : stop - offset]
+
+    @abstractmethod
+    def _read_unchecked(self, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
+    def _drop(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:  # noqa: B027 - not every reader holds something open
+        pass
+
+
+class FileBlobReader(BlobReader):
+    """A blob on disk, which is not evicted until it is closed."""
+
+    def __init__(self, blob: Blob, file: FileIO, on_damage: Callable[[], None]) -> None:
+        super().__init__(blob)
+        self.path = Path(file.name)
+        self._file = file
+        self._on_damage = on_damage
+
+    def _read_unchecked(self, start: int, stop: int) -> bytes:
+        return os.pread(self._file.fileno(), stop - start, start)
+
+    def _drop(self) -> None:
+        self._on_damage()
 
     def verify(self) -> None:
         for start, stop in pieces(0, self.blob.size_bytes):

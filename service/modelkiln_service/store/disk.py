@@ -3,11 +3,15 @@
     blobs/<hex>        a file, named by its SHA-256
     checksums/<hex>    its size and chunk checksums
     entries/<key>      the files that a key was built into
+    unshared/<name>    an empty marker for each blob or entry that the object store may still lack
     staging/<server>/  whatever is not yet whole
 
 Files are made in staging and renamed into place, so none is ever seen half-written. Nothing is synced: what a power
 cut tears fails its checksum, and is built again. File locks stand in for all coordination, since the kernel frees
-them however a process ends: a server holds one on its staging folder, and a reader on its blob.
+them however a process ends: a server holds one on its staging folder, and a reader on its blob. A file's modification
+time is when it was last used, and a time in the future is a lease, which keeps it from eviction until then.
+
+A *name* is a blob's digest or an entry's key.
 """
 
 from __future__ import annotations
@@ -16,22 +20,24 @@ import fcntl
 import itertools
 import os
 import shutil
-import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln_service.store import records
-from modelkiln_service.store.blobs import Blob, BlobMissing, BlobReader
+from modelkiln_service.store.blobs import Blob, BlobMissing, FileBlobReader, is_digest
 from modelkiln_service.store.records import CacheEntry
 
 _FILL_AFTER_EVICTION = 0.9
 """Eviction scans the whole cache, so it leaves room for more than the next file."""
+_FULL_DISK_SECONDS = 5
 
 
 @dataclass(slots=True)
@@ -42,6 +48,30 @@ class DiskStatistics:
     damaged_blobs: int = 0
 
 
+class CacheFull(Exception):
+    """There is no room for a file now. With no `retry_seconds`, there never will be."""
+
+    def __init__(self, message: str, retry_seconds: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_seconds = retry_seconds
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """Room for a file that is being built, uploaded or fetched."""
+
+    size_bytes: int = 0
+
+
+class _Item(NamedTuple):
+    """A blob with its checksums, or an entry. Items sort in the order in which they are evicted."""
+
+    is_unshared: bool
+    used_at: float
+    size_bytes: int
+    paths: list[Path]
+
+
 class DiskCache:
     def __init__(self, cache_dir: Path, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
@@ -49,6 +79,7 @@ class DiskCache:
         self._root = cache_dir.absolute() / f"store-{records.LAYOUT}"
         self._scanned = False
         self._evicting = threading.Lock()
+        self._reservations: set[Reservation] = set()
         self._held = ExitStack()
         self._staging = self._claim_staging()
         self._staged_names = itertools.count()
@@ -88,7 +119,7 @@ class DiskCache:
             with suppress(RuntimeError):  # It has been closed, which removed them all.
                 self._sweeper.submit(shutil.rmtree, folder, ignore_errors=True)
 
-    def add_blob(self, path: Path, blob: Blob) -> BlobReader:
+    def add_blob(self, path: Path, blob: Blob) -> FileBlobReader:
         """Moves a file in from a scratch folder. It is open from the start, so that it cannot be evicted unused."""
         with _locked(path, fcntl.LOCK_SH):
             self._write(self._path("checksums", blob.digest), records.write_blob_record(blob))
@@ -99,7 +130,41 @@ class DiskCache:
         """Marks a blob as just used, and tells whether it is here."""
         return _touch(self._path("blobs", digest))
 
-    def open_blob(self, digest: str) -> BlobReader:
+    @contextmanager
+    def holding(self, digest: str) -> Iterator[None]:
+        """Keeps a blob from eviction, if it is here."""
+        with ExitStack() as held:
+            with suppress(FileNotFoundError):
+                held.enter_context(_locked(self._path("blobs", digest), fcntl.LOCK_SH))
+            yield
+
+    def lease(self, name: str, seconds: float) -> None:
+        _touch(self._path_of(name), seconds)
+
+    def size_bytes(self, name: str) -> int:
+        """Of a blob, or of an entry's blobs. Zero if it is not here."""
+        if is_digest(name):
+            with suppress(FileNotFoundError):
+                return self._path_of(name).stat().st_size
+        elif entry := self.read_entry(name):
+            return entry.size_bytes
+        return 0
+
+    def mark_unshared(self, name: str) -> None:
+        with suppress(OSError):  # Only a restart needs the marker, so a full disk fails nothing.
+            (self._root / "unshared").mkdir(exist_ok=True)
+            self._marker(name).touch()
+
+    def mark_shared(self, name: str) -> None:
+        self._marker(name).unlink(missing_ok=True)
+
+    def unshared(self) -> list[str]:
+        return [path.name.replace("-", ":") for path in (self._root / "unshared").glob("*")]
+
+    def _marker(self, name: str) -> Path:
+        return self._root / "unshared" / name.replace(":", "-")
+
+    def open_blob(self, digest: str) -> FileBlobReader:
         path = self._path("blobs", digest)
         with ExitStack() as on_failure:
             try:
@@ -113,7 +178,7 @@ class DiskCache:
                 raise BlobMissing(f"the stored blob {digest} was damaged, and has been dropped")
             on_failure.pop_all()
         _touch(path)
-        return BlobReader(blob, file, lambda: self._drop_damaged(path, file))
+        return FileBlobReader(blob, file, lambda: self._drop_damaged(path, file))
 
     def _drop_damaged(self, path: Path, file: FileIO) -> None:
         with suppress(FileNotFoundError):
@@ -129,43 +194,81 @@ class DiskCache:
     def write_entry(self, key: str, entry: CacheEntry) -> None:
         self._write(self._path("entries", key), records.write_entry(entry))
 
-    def lacks_room(self, incoming_bytes: int = 0) -> bool:
-        used_bytes = self.statistics.used_bytes
-        return not self._scanned or used_bytes + incoming_bytes > self._room_bytes(used_bytes, incoming_bytes)
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(each.size_bytes for each in list(self._reservations))
 
-    def make_room(self, incoming_bytes: int = 0) -> None:
-        """Evicts what was used longest ago and is not being read, until the cache can take so many more bytes."""
-        with self._evicting:
-            if not self.lacks_room(incoming_bytes):
-                return
-            counted_before = self.statistics.used_bytes
-            items = sorted(self._scan())
-            used_bytes = sum(size for _, size, _ in items)
-            if used_bytes + incoming_bytes > (room_bytes := self._room_bytes(used_bytes, incoming_bytes)):
-                for _, size, paths in items:
-                    if used_bytes + incoming_bytes <= room_bytes * _FILL_AFTER_EVICTION:
-                        break
-                    used_bytes -= size if self._evict(paths) else 0
-            self.statistics.used_bytes += used_bytes - counted_before
-            self._scanned = True
-
-    def _room_bytes(self, used_bytes: int, incoming_bytes: int) -> int:
-        """The cap, or less on a disk that would fill first; but nothing is evicted for a file that can never fit."""
+    @contextmanager
+    def reservation(self) -> Iterator[Reservation]:
+        """Counts against the capacity until it ends. `reserve` gives it room."""
+        self._reservations.add(reservation := Reservation())
         try:
-            on_disk_bytes = used_bytes + shutil.disk_usage(self._root).free
+            yield reservation
+        finally:
+            self._reservations.remove(reservation)
+
+    def reserve(self, reservation: Reservation, size_bytes: int) -> None:
+        """Grows a reservation, evicting as needed. If that would not be enough, it evicts nothing and raises."""
+        if size_bytes > self.capacity_bytes:
+            raise CacheFull(f"{size_bytes:,} bytes cannot be kept: max_cache_bytes is {self.capacity_bytes:,}")
+        with self._evicting:
+            if self.lacks_room(more_bytes := size_bytes - reservation.size_bytes):
+                self._evict_for(more_bytes, must_fit=True)
+            reservation.size_bytes = size_bytes
+
+    def lacks_room(self, incoming_bytes: int = 0) -> bool:
+        wanted_bytes = self.statistics.used_bytes + self.reserved_bytes + incoming_bytes
+        return not self._scanned or wanted_bytes > self._room_bytes()
+
+    def make_room(self) -> None:
+        """Counts the cache afresh, and evicts what it can of any excess."""
+        with self._evicting:
+            self._evict_for(0, must_fit=False)
+
+    def _evict_for(self, incoming_bytes: int, *, must_fit: bool) -> None:
+        """Evicts what was used longest ago, and is neither leased nor being read."""
+        counted_before = self.statistics.used_bytes
+        items, now = sorted(self._scan()), time.time()
+        self.statistics.used_bytes += sum(item.size_bytes for item in items) - counted_before
+        self._scanned, room_bytes = True, self._room_bytes()
+        excess_bytes = self.statistics.used_bytes + self.reserved_bytes + incoming_bytes - room_bytes
+        if excess_bytes <= 0:
+            return
+        victims, spare_bytes = [], room_bytes * (1 - _FILL_AFTER_EVICTION)
+        for item in items:
+            if excess_bytes <= (0 if item.is_unshared else -spare_bytes):
+                break
+            if item.used_at <= now and _is_idle(item.paths[0]):
+                victims.append(item)
+                excess_bytes -= item.size_bytes
+        if must_fit and excess_bytes > 0:
+            if incoming_bytes > room_bytes:
+                raise CacheFull("the server's disk is full", _FULL_DISK_SECONDS)
+            first_expiry = min((item.used_at for item in items if item.used_at > now), default=now)
+            message = "the server is busy: its cache is full of files that are leased, being read or being written"
+            raise CacheFull(f"{message} (max_cache_bytes is {self.capacity_bytes:,})", first_expiry - now)
+        for item in victims:
+            if self._evict(item.paths):
+                self.statistics.used_bytes -= item.size_bytes
+
+    def _room_bytes(self) -> int:
+        """The cap, or less on a disk that would fill first."""
+        try:
+            on_disk_bytes = self.statistics.used_bytes + shutil.disk_usage(self._root).free
         except FileNotFoundError:
             return self.capacity_bytes
-        return min(self.capacity_bytes, on_disk_bytes) if incoming_bytes <= on_disk_bytes else sys.maxsize
+        return min(self.capacity_bytes, on_disk_bytes)
 
-    def _scan(self) -> Iterator[tuple[int, int, list[Path]]]:
-        """When each blob (with its checksums) or entry was last used, its size, and its files."""
+    def _scan(self) -> Iterator[_Item]:
+        unshared = set(map(self._path_of, self.unshared()))
         groups: dict[tuple[bool, str], list[tuple[Path, os.stat_result]]] = {}
         for kind in ("blobs", "checksums", "entries"):
             for path in (self._root / kind).glob("*"):
                 with suppress(FileNotFoundError):
                     groups.setdefault((kind == "entries", path.name), []).append((path, path.stat()))
         for files in filter(None, groups.values()):
-            yield files[0][1].st_mtime_ns, sum(status.st_size for _, status in files), [path for path, _ in files]
+            paths, size_bytes = [path for path, _ in files], sum(status.st_size for _, status in files)
+            yield _Item(paths[0] in unshared, files[0][1].st_mtime, size_bytes, paths)
 
     def _evict(self, paths: list[Path]) -> bool:
         try:
@@ -176,6 +279,9 @@ class DiskCache:
             return False
         self.statistics.evictions += paths[0].parent.name == "blobs"
         return True
+
+    def _path_of(self, name: str) -> Path:
+        return self._path("blobs" if is_digest(name) else "entries", name)
 
     def _path(self, kind: str, name: str) -> Path:
         return self._root / kind / name.removeprefix("sha256:")
@@ -205,9 +311,17 @@ def _locked(path: Path, operation: int) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _touch(path: Path) -> bool:
+def _is_idle(path: Path) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        return True
+    return False
+
+
+def _touch(path: Path, lease_seconds: float = 0) -> bool:
+    """Never shortens a lease."""
     try:
-        os.utime(path)
+        if path.stat().st_mtime < (until := time.time() + lease_seconds):
+            os.utime(path, (until, until) if lease_seconds else None)
     except FileNotFoundError:
         return False
     return True

@@ -30,6 +30,14 @@ class CacheEntry:
     files: dict[str, Blob]
     warnings: tuple[Diagnostic, ...] = ()
 
+    @property
+    def digests(self) -> list[str]:
+        return [blob.digest for blob in self.files.values()]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(blob.size_bytes for blob in self.files.values())
+
 
 def without_location(warning: Diagnostic) -> Diagnostic:
     """A warning without its file and line, since many documents, of many users, lead to one entry."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -41,10 +41,10 @@ class Flight(Generic[Result]):
 
 class SingleFlight(Generic[AnyFlight]):
     def __init__(self) -> None:
-        self._by_key: dict[str, AnyFlight] = {}
+        self._by_key: dict[Hashable, AnyFlight] = {}
 
     @contextmanager
-    def join(self, key: str, start: Callable[[], AnyFlight]) -> Iterator[AnyFlight]:
+    def join(self, key: Hashable, start: Callable[[], AnyFlight]) -> Iterator[AnyFlight]:
         flight = self._by_key.get(key)
         if flight is None or flight.task.done():
             flight = self._by_key[key] = start()
@@ -57,3 +57,17 @@ class SingleFlight(Generic[AnyFlight]):
                 flight.abandon()
                 if self._by_key.get(key) is flight:
                     del self._by_key[key]
+
+
+class SharedCalls(Generic[Result]):
+    """Single-flight for work that holds nothing open."""
+
+    def __init__(self) -> None:
+        self._flights: SingleFlight[Flight[Result]] = SingleFlight()
+
+    async def run(self, key: Hashable, call: Callable[[], Awaitable[Result]]) -> Result:
+        async def work(_: ExitStack) -> Result:
+            return await call()
+
+        with self._flights.join(key, lambda: Flight(work)) as flight:
+            return await flight.result()

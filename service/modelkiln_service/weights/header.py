@@ -72,6 +72,23 @@ def read_header(path: Path) -> Header:
     return Header(tensors, _aliases(metadata, tensors) if isinstance(metadata, dict) else {})
 
 
+def announced_size(path: Path) -> int | None:
+    """The size that a growing file will have, by its header: None until that is whole, and 0 if it does not tell."""
+    file_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(HEADER_LENGTH.size), "little")
+        if length > _MAX_HEADER_BYTES:
+            return 0
+        if (start := HEADER_LENGTH.size + length) > file_bytes:
+            return None
+        fields = _json_object(file.read(length)) or {}
+    try:
+        tensors = [_stored(name, entry, start) for name, entry in fields.items() if name != "__metadata__"]
+    except DiagnosticError:
+        return 0
+    return max((tensor.offset_bytes + tensor.size_bytes for tensor in tensors), default=0)
+
+
 def _stored(name: str, entry: object, data_start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]} if (

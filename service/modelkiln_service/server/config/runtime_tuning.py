@@ -1,8 +1,10 @@
-"""Tuning of Python's garbage collector and GIL, and of glibc's malloc, for the front process and workers."""
+"""Tuning of Python's garbage collector and GIL, glibc's malloc and the limit on open files."""
 
 import ctypes
 import gc
+import resource
 import sys
+from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
@@ -15,6 +17,10 @@ def tune_garbage_collector() -> None:
 def tune_front_process() -> None:
     # The event loop waits this long for the GIL, after each system call, while a small spec is analysed.
     sys.setswitchinterval(0.0002)
+    # Each rank takes a socket and a file, and the usual soft limit is 1,024.
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS gives a hard limit that it does not allow.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
 
 
 def tune_allocator() -> None:

@@ -54,6 +54,7 @@ class NetworkSettings:
     max_connection_age_seconds: Annotated[float, SECONDS, "When clients reconnect, and so find new replicas."] = 300
     shutdown_delay_seconds: Annotated[float, SECONDS, "How long after SIGTERM new calls are still taken."] = 0
     drain_seconds: Annotated[float, SECONDS, "How long calls in flight then have to finish."] = 25
+    lease_seconds: Annotated[float, SECONDS, "How long a build that was handed out is safe from eviction."] = 300
     log_level: Annotated[str, LEVEL, "debug, info (a line for each call), warning or error."] = "info"
 
 
@@ -67,13 +68,15 @@ class Settings:
     max_total_worker_memory_bytes: Annotated[
         int, BYTES, "What all workers together may hold.", "80% of memory, or one worker's cap if that is more"
     ]
-    max_cache_bytes: Annotated[int, BYTES, "Past this, what was used longest ago is evicted from disk."] = 20 << 30
+    max_cache_bytes: Annotated[int, BYTES, "What the disk cache may hold, files on their way in included."] = 20 << 30
     store: Annotated[str, URL, "An object store that replicas share, such as s3://bucket/prefix."] = ""
     build_workers: Annotated[int, POSITIVE, "How many builds run at once, each in its own process."] = _BUILD_WORKERS
     analysis_workers: Annotated[int, POSITIVE, "How many large specs are analysed at once, likewise."] = 2
     prewarm: Annotated[bool, SWITCH, "Keep a worker of each kind ready, the builder with torch imported."] = True
     max_queue: Annotated[int, COUNT, "Jobs that may wait for each kind of worker. More are told to retry."] = 64
-    max_concurrent_calls: Annotated[int, POSITIVE, "Calls in flight, health apart. More are told to retry."] = 512
+    max_concurrent_calls: Annotated[int, POSITIVE, "Calls in flight, streams apart. More are told to retry."] = 512
+    max_concurrent_streams: Annotated[int, POSITIVE, "Downloads and uploads in flight. More are told to retry."] = 1024
+    max_stall_seconds: Annotated[int, POSITIVE, "How long a stream waits for a client to read or send."] = 60
     max_build_seconds: Annotated[int, POSITIVE, "The longest that a worker may spend on one job."] = 600
     library_folder: Annotated[tuple[Path, ...], PATHS, "A folder of blocks, presets or Python layers."] = ()
     allow_factory: Annotated[tuple[str, ...], NAMES, "A class that a spec may name, as module:Class."] = ()
@@ -85,9 +88,22 @@ class Settings:
     """None for a private server."""
 
     @property
+    def lease_seconds(self) -> float:
+        """A private server has no ranks to wait for."""
+        return self.network.lease_seconds if self.network else 0
+
+    @property
+    def file_limits(self) -> dict[str, int]:
+        """The settings that bound the size of one file."""
+        return {"max_artifact_bytes": self.limits.max_artifact_bytes, "max_cache_bytes": self.max_cache_bytes}
+
+    @property
     def advertised_limits(self) -> dict[str, int]:
-        ours = ("max_queue", "max_concurrent_calls", "max_build_seconds", "max_worker_memory_bytes")
-        return asdict(self.limits) | {name: getattr(self, name) for name in ours}
+        ours = (
+            *("max_queue", "max_concurrent_calls", "max_concurrent_streams", "max_stall_seconds"),
+            *("max_build_seconds", "max_worker_memory_bytes", "max_cache_bytes", "lease_seconds"),
+        )
+        return asdict(self.limits) | {name: int(getattr(self, name)) for name in ours}
 
 
 class Option(NamedTuple):

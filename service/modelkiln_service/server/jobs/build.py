@@ -79,9 +79,10 @@ class _Output:
         return self.blobs[name].digest
 
     def _check_size(self, name: str, size_bytes: int) -> None:
-        if size_bytes > (allowed := self._context.settings.limits.max_artifact_bytes):
-            message = f"{name} has {size_bytes:,} bytes, and max_artifact_bytes allows {allowed:,}"
-            raise DiagnosticError(Diagnostic(Code.LIMIT_EXCEEDED, message))
+        for setting, allowed in self._context.settings.file_limits.items():
+            if size_bytes > allowed:
+                message = f"{name} has {size_bytes:,} bytes, and {setting} allows {allowed:,}"
+                raise DiagnosticError(Diagnostic(Code.LIMIT_EXCEEDED, message))
 
 
 class _Sink:

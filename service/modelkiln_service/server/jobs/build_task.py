@@ -26,6 +26,8 @@ class BuildTask:
     key: str
     plan_digest: str
     checkpoint: str
+    size_bytes: int
+    """What its files will have at least."""
 
 
 def analysis_options(request: pb.CompileRequest) -> Options:

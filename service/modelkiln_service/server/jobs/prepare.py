@@ -33,13 +33,19 @@ class PreparedCompile:
     """Why a format has no key."""
     plan_digest: str = ""
     checkpoint: str = ""
+    weight_bytes: int = 0
+    """Zero if they pass max_artifact_bytes: the format refuses those, and names the others that could hold them."""
 
     def __len__(self) -> int:
         """Its approximate size in bytes, for the response cache."""
         return len(self.report_event) + (len(self.draft.message) + len(self.draft.json) if self.draft else 0)
 
     def tasks(self, request: bytes) -> list[BuildTask]:
-        return [BuildTask(request, name, key, self.plan_digest, self.checkpoint) for name, key in self.keys.items()]
+        sizes = {name: self.weight_bytes if FORMATS[name].stores_weights else 0 for name in self.keys}
+        return [
+            BuildTask(request, name, key, self.plan_digest, self.checkpoint, sizes[name])
+            for name, key in self.keys.items()
+        ]
 
 
 def prepare(data: bytes, context: JobContext) -> PreparedCompile:
@@ -62,8 +68,16 @@ def prepare(data: bytes, context: JobContext) -> PreparedCompile:
         except DiagnosticError as error:
             failures.extend(error.diagnostics)
     manifest = _manifest(request, formats, analysed.spec, analysed.plan)
+    weight_bytes = job.plan.weight_bytes if job.plan.weight_bytes <= job.limits.max_artifact_bytes else 0
     return PreparedCompile(
-        report_event, "", draft_manifest(manifest), keys, tuple(failures), manifest.plan_digest, checkpoint
+        report_event,
+        "",
+        draft_manifest(manifest),
+        keys,
+        tuple(failures),
+        manifest.plan_digest,
+        checkpoint,
+        weight_bytes,
     )
 
 

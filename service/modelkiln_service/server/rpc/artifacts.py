@@ -3,83 +3,96 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from grpc import StatusCode
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.diagnostics import DiagnosticError
-from modelkiln_service.limits import Limits
+from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.errors import StatusError, checked_digest, exhausted, invalid
-from modelkiln_service.server.rpc.file_streaming import artifact_piece, send_pieces
-from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.server.rpc.context import RpcContext
+from modelkiln_service.server.rpc.file_streaming import artifact_piece, send_spans
 from modelkiln_service.server.telemetry import metrics
-from modelkiln_service.store.blobs import Blob, hash_file, pieces
+from modelkiln_service.store.blobs import REQUEST_COST_BYTES, Blob, hash_file
+from modelkiln_service.store.disk import Reservation
 from modelkiln_service.store.tiered_store import Store
 
 _MOST_RANGES = 100_000
+_FEW_RANGES = 64
 
 
 class ArtifactHandler:
-    def __init__(self, store: Store, limits: Limits) -> None:
+    def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
-        self._limits = limits
+        self._settings = settings
 
     async def read(self, data: bytes, context: RpcContext) -> None:
         request = pb.ReadArtifactRequest.FromString(data)
         if len(request.ranges) > _MOST_RANGES:
             raise invalid(f"the request has {len(request.ranges):,} ranges, and one call takes {_MOST_RANGES:,}")
-        with await self._store.open(checked_digest(request.digest)) as reader:
-            spans = [_span(each, reader.blob.size_bytes) for each in request.ranges or [pb.ByteRange()]]
+        with await self._store.open_ranges(checked_digest(request.digest)) as reader:
+
+            def spans() -> Iterator[tuple[int, int]]:
+                return (_span(each, reader.blob.size_bytes) for each in request.ranges or [pb.ByteRange()])
+
+            def checked_cost() -> int:
+                return sum(stop - start + REQUEST_COST_BYTES for start, stop in spans())
 
             def message_for(start: int, stop: int) -> bytes:
                 return artifact_piece(start, reader.read(start, stop))
 
-            wanted = (piece for span in spans for piece in pieces(*span))
-            await send_pieces(context, wanted, message_for, "ReadArtifact")
+            is_quick = len(request.ranges) <= _FEW_RANGES
+            reader.will_read(checked_cost() if is_quick else await asyncio.to_thread(checked_cost))
+            await send_spans(context, spans(), message_for, "ReadArtifact", reader.threads)
 
     async def write(self, messages: AsyncIterator[bytes], context: RpcContext) -> bytes:
-        first = pb.WriteArtifactRequest.FromString(await anext(messages, b""))
-        if first.digest and self._store.disk.touch_blob(checked_digest(first.digest)):
-            reader = self._store.disk.open_blob(first.digest)
+        store, first = self._store, pb.WriteArtifactRequest.FromString(await context.read(messages) or b"")
+        if first.digest and store.disk.touch_blob(checked_digest(first.digest)):
+            reader = store.disk.open_blob(first.digest)
         else:
-            with self._store.disk.scratch() as folder:
-                await self._receive(first, messages, path := folder / "upload")
+            with store.disk.reservation() as room, store.disk.scratch() as folder:
+                await self._receive(_contents(first, messages, context), path := folder / "upload", room)
                 blob = await asyncio.to_thread(_check_and_hash, path)
                 if first.digest not in ("", blob.digest):
                     raise invalid(f"the upload has the digest {blob.digest}, and {first.digest} was announced")
-                reader = self._store.disk.add_blob(path, blob)
+                reader = store.add_blob(path, blob)
         with reader:
-            await self._store.make_room()
-            await self._store.share(reader.blob.digest)
-        return pb.WriteArtifactResponse(
-            digest=reader.blob.digest, size_bytes=reader.blob.size_bytes
-        ).SerializeToString()
+            is_shared = await store.hand_out([reader.blob.digest], [], self._settings.lease_seconds)
+        reply = pb.WriteArtifactResponse(digest=reader.blob.digest, size_bytes=reader.blob.size_bytes)
+        reply.unshared = not is_shared
+        return reply.SerializeToString()
 
-    async def _receive(self, first: pb.WriteArtifactRequest, messages: AsyncIterator[bytes], path: Path) -> None:
+    async def _receive(self, contents: AsyncIterator[bytes], path: Path, room: Reservation) -> None:
+        """Takes room for the whole file as soon as its header has come, so one that cannot be kept evicts nothing."""
+        from modelkiln_service.weights.header import announced_size
+
+        announced_bytes = None
         with path.open("wb") as file:
-
-            async def append(data: bytes) -> None:
-                if file.tell() + len(data) > (allowed := self._limits.max_artifact_bytes):
-                    raise exhausted(f"the upload has more than {allowed:,} bytes, which is max_artifact_bytes")
+            async for data in contents:
+                await self._reserve(room, file.tell() + len(data))
                 await asyncio.to_thread(file.write, data)
                 metrics.RECEIVED_BYTES.inc(len(data))
+                if announced_bytes is None:
+                    file.flush()
+                    announced_bytes = await asyncio.to_thread(announced_size, path)
+                    await self._reserve(room, announced_bytes or 0)
 
-            await append(first.data)
-            async for message in messages:
-                await append(pb.WriteArtifactRequest.FromString(message).data)
+    async def _reserve(self, room: Reservation, size_bytes: int) -> None:
+        for setting, allowed_bytes in self._settings.file_limits.items():
+            if size_bytes > allowed_bytes:
+                raise exhausted(f"the upload has more than {allowed_bytes:,} bytes, which is {setting}")
+        if size_bytes > room.size_bytes:
+            await self._store.reserve(room, size_bytes)
 
 
-async def stored_manifest(store: Store, digest: str) -> bytes:
-    """The text of a manifest.json."""
-    from modelkiln_service.server.jobs.manifests import OPENING
-
-    with await store.open(digest) as reader:
-        size_bytes = reader.blob.size_bytes
-        if size_bytes < len(OPENING) or reader.read(0, len(OPENING)) != OPENING:
-            raise invalid(f"{digest} is the digest of a file, and not of a manifest")
-        return await asyncio.to_thread(reader.read, 0, size_bytes)
+async def _contents(
+    first: pb.WriteArtifactRequest, messages: AsyncIterator[bytes], context: RpcContext
+) -> AsyncIterator[bytes]:
+    yield first.data
+    while (message := await context.read(messages)) is not None:
+        yield pb.WriteArtifactRequest.FromString(message).data
 
 
 def _span(wanted: pb.ByteRange, size_bytes: int) -> tuple[int, int]:

@@ -17,7 +17,8 @@ import grpc
 
 from modelkiln_service.server.config.settings import SettingsError
 from modelkiln_service.server.errors import StatusError
-from modelkiln_service.server.rpc.middleware import Middleware, RpcContext
+from modelkiln_service.server.rpc.context import RpcContext
+from modelkiln_service.server.rpc.middleware import Middleware
 
 log = logging.getLogger(__name__)
 

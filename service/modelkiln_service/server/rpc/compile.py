@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from cachetools import LRUCache
 from grpc import StatusCode
 
 from modelkiln.v1 import compiler_pb2 as pb
-from modelkiln.v1.manifest_pb2 import Manifest
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.server.errors import StatusError, checked_digest, invalid, summarise
-from modelkiln_service.server.jobs import manifests
 from modelkiln_service.server.jobs.build_task import BuildTask
 from modelkiln_service.server.jobs.prepare import PreparedCompile, prepare
 from modelkiln_service.server.jobs.reports import write_diagnostics
-from modelkiln_service.server.rpc.artifacts import stored_manifest
+from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.dispatcher import Dispatcher
-from modelkiln_service.server.rpc.file_streaming import chunk_event, send_pieces
-from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.server.rpc.file_streaming import chunk_event, send_spans
+from modelkiln_service.server.rpc.manifest_cache import ManifestCache, ServedManifest
 from modelkiln_service.server.rpc.shared_builds import GrowingFile, SharedBuild, missing_checkpoint
 from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.server.workers.pool import WorkerPool
-from modelkiln_service.store.blobs import BlobLost, pieces
+from modelkiln_service.store.blobs import BlobLost
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.single_flight import SingleFlight
 from modelkiln_service.store.tiered_store import Store
@@ -36,42 +33,46 @@ from modelkiln_service.store.tiered_store import Store
 _ATTEMPTS = 3
 """A damaged blob may be met on disk, and again in the object store, before it is built anew."""
 _PROGRESS_SECONDS = 0.1
-_CACHED_BYTES = 64 << 20
+_PROGRESS_EVENTS_PER_SECOND = 200
+"""For all the calls that wait for one build."""
+_DELIVERED_LEASE_SECONDS = 60
+"""A caller who took the files may be one of a sweep, which longer leases would hold up."""
+_WAITING = pb.CompileResponse(progress=pb.Progress(stage="waiting")).SerializeToString()
 
 
-def _manifest_cache() -> LRUCache[str, manifests.SerializedManifest]:
-    """Every rank of a job asks for the manifest that was just built, and parsing one takes a while."""
-    return LRUCache(_CACHED_BYTES, lambda manifest: min(len(manifest.json) + len(manifest.message), _CACHED_BYTES))
-
-
-@dataclass
 class CompileHandler:
-    dispatcher: Dispatcher
-    store: Store
-    build_pool: WorkerPool
-    builds: SingleFlight[SharedBuild] = field(default_factory=SingleFlight)
-    parsed: LRUCache[str, manifests.SerializedManifest] = field(default_factory=_manifest_cache)
+    def __init__(self, dispatcher: Dispatcher, store: Store, build_pool: WorkerPool, lease_seconds: float) -> None:
+        self._dispatcher = dispatcher
+        self.store = store
+        self.build_pool = build_pool
+        self.lease_seconds = lease_seconds
+        self.builds: SingleFlight[SharedBuild] = SingleFlight()
+        self.manifests = ManifestCache(store)
 
     async def compile(self, data: bytes, context: RpcContext) -> None:
         request = pb.CompileRequest.FromString(data)
-        stream = _ResponseStream(self, context, omit_chunks=request.omit_chunks)
-        if request.WhichOneof("target") == "manifest_digest":
-            await stream.send_pinned_build(checked_digest(request.manifest_digest), list(request.formats))
-        else:
-            del request  # A build may take minutes, and this is a second copy of the spec.
-            await stream.send_build(data, await self.dispatcher.run(prepare, data))
+        stream = _ResponseStream(self, context, request)
+        async with context.heartbeats(lambda: stream.heartbeat):
+            if request.WhichOneof("target") == "manifest_digest":
+                await stream.send_pinned_build(checked_digest(request.manifest_digest), list(request.formats))
+            else:
+                del request  # A build may take minutes, and this is a second copy of the spec.
+                await stream.send_build(data, await self._dispatcher.run(prepare, data))
 
 
 class _ResponseStream:
-    def __init__(self, handler: CompileHandler, context: RpcContext, *, omit_chunks: bool) -> None:
+    def __init__(self, handler: CompileHandler, context: RpcContext, request: pb.CompileRequest) -> None:
         self._handler = handler
         self._store = handler.store
         self._context = context
-        self._omit_chunks = omit_chunks
+        self._omit_chunks = request.omit_chunks
+        self._accepts_gzip = request.accept_gzip_manifest
         self._cache_hit = True
+        self.heartbeat = _WAITING if request.accept_early_progress or request.manifest_digest else None
 
     async def send_build(self, request: bytes, prepared: PreparedCompile) -> None:
-        await self._context.write(prepared.report_event)
+        await self._context.write_whole(len(prepared.report_event), lambda: prepared.report_event)
+        self.heartbeat = _WAITING
         if prepared.draft is None:
             raise invalid(prepared.rejection)
         # A recipe points into the checkpoint, so even a cached one needs it.
@@ -79,33 +80,27 @@ class _ResponseStream:
             raise missing_checkpoint(prepared.checkpoint)
         entries: dict[str, CacheEntry] = {}
         failures = list(prepared.failures)
-        # Every build is held to the end, so that making room for one format does not evict another.
+        # Every format is held until it is leased, so that making room for one does not evict another.
         with ExitStack() as held:
             for task in prepared.tasks(request):
                 try:
-                    entries[task.format] = await self._send_format(task, held)
+                    beside_bytes = sum(entry.size_bytes for entry in entries.values())
+                    entries[task.format] = await self._send_format(task, held, beside_bytes)
                 except DiagnosticError as error:
                     failures = list(dict.fromkeys([*failures, *error.diagnostics]))
             if not entries:
                 await self._send(result=pb.CompileResult(failures=write_diagnostics(failures)))
                 raise StatusError(StatusCode.FAILED_PRECONDITION, summarise(failures))
-            manifest = manifests.finish_manifest(prepared.draft, entries)
-            self._handler.parsed[manifest.digest] = manifest
-            await self._store.add_bytes(manifest.json, manifest.digest)
-            await self._send_result(manifest, failures)
+            served = await self._handler.manifests.of_build(prepared.draft, entries)
+            is_shared = await self._hand_out(served, [prepared.keys[name] for name in entries])
+        await self._send_result(served, failures, is_shared=is_shared)
 
     async def send_pinned_build(self, digest: str, formats: list[str]) -> None:
-        text = await stored_manifest(self._store, digest)
-        if (manifest := self._handler.parsed.get(digest)) is None:
-            message = await asyncio.to_thread(manifests.read_manifest, text)
-            manifest = self._handler.parsed[digest] = manifests.SerializedManifest(
-                message.SerializeToString(), text, digest
-            )
-        listed = Manifest.FromString(manifest.message).files
-        built = sorted({file.format for file in listed})
+        served = await self._handler.manifests.pinned(digest)
+        built = sorted({file.format for file in served.manifest.files})
         if absent := [name for name in formats if name not in built]:
             raise StatusError(StatusCode.NOT_FOUND, f"that build has no {absent[0]!r} file: it has {', '.join(built)}")
-        files = [file for file in listed if file.format in (formats or built)]
+        files = [file for file in served.manifest.files if file.format in (formats or built)]
         for file in files:
             if not await self._store.has(file.digest):
                 raise StatusError(
@@ -113,14 +108,30 @@ class _ResponseStream:
                 )
         for file in () if self._omit_chunks else files:
             await self._send_stored(file.name, file.format, file.digest)
-        await self._send_result(manifest, [])
+        await self._send_result(served, [], is_shared=await self._hand_out(served, []))
 
-    async def _send_format(self, task: BuildTask, held: ExitStack) -> CacheEntry:
+    async def _hand_out(self, served: ServedManifest, keys: Collection[str]) -> bool:
+        manifest, seconds = served.manifest, self._handler.lease_seconds
+        await self._store.add_bytes(manifest.json, manifest.digest)
+        digests = [manifest.digest, *(file.digest for file in manifest.files), *filter(None, [manifest.checkpoint])]
+        is_delivered = keys and not self._omit_chunks
+        return await self._store.hand_out(
+            digests, keys, min(seconds, _DELIVERED_LEASE_SECONDS) if is_delivered else seconds
+        )
+
+    async def _send_format(self, task: BuildTask, held: ExitStack, beside_bytes: int) -> CacheEntry:
         attempts = 0
         while True:
-            start = partial(SharedBuild, task, self._store, self._handler.build_pool, admitted=not self._cache_hit)
+            start = partial(
+                SharedBuild,
+                task,
+                self._store,
+                self._handler.build_pool,
+                admitted=not self._cache_hit,
+                beside_bytes=beside_bytes,
+            )
             build = held.enter_context(self._handler.builds.join(task.key, start))
-            await self._send_progress(build, task.format)
+            await (self._send_progress if self._omit_chunks else self._send_growing_files)(build, task.format)
             self._cache_hit &= not build.stage
             entry = await build.result()
             sent = {(file.name, file.digest) for file in build.files}
@@ -136,52 +147,73 @@ class _ResponseStream:
                 return entry
 
     async def _send_progress(self, build: SharedBuild, format_name: str) -> None:
-        """Passes on a build's progress, and its files as they grow, until it has ended."""
-        stage, next_progress = "", 0.0
+        """Passes on a build's progress until it has ended."""
+        while not build.task.done():
+            changed = build.stage_changed
+            await self._tell_progress(build, format_name)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(max(_PROGRESS_SECONDS, build.waiters / _PROGRESS_EVENTS_PER_SECOND)):
+                    await changed.wait()
+
+    async def _tell_progress(self, build: SharedBuild, format_name: str) -> None:
+        done, total = sum(file.written_bytes for file in build.files), sum(file.size_bytes for file in build.files)
+        progress = pb.Progress(stage=build.stage, format=format_name, done_bytes=done, total_bytes=total)
+        if build.stage and (event := pb.CompileResponse(progress=progress).SerializeToString()) != self.heartbeat:
+            self.heartbeat = event
+            await self._context.write(event)
+
+    async def _send_growing_files(self, build: SharedBuild, format_name: str) -> None:
+        """Passes on a build's stages, and its files as they grow, until it has ended."""
+        stage = ""
         sent_bytes: list[int] = []
         while True:
-            changed, ended, now = build.changed, build.task.done(), asyncio.get_running_loop().time()
+            changed, ended = build.changed, build.task.done()
             if ended and (build.task.cancelled() or build.task.exception()):
                 return
-            if not ended and build.stage and (build.stage != stage or (self._omit_chunks and now >= next_progress)):
-                stage, next_progress = build.stage, now + _PROGRESS_SECONDS
-                done = sum(file.written_bytes for file in build.files)
-                total = sum(file.size_bytes for file in build.files)
-                await self._send(
-                    progress=pb.Progress(stage=stage, format=format_name, done_bytes=done, total_bytes=total)
-                )
-            for index, file in enumerate(() if self._omit_chunks else build.files):
+            if not ended and build.stage != stage:
+                stage = build.stage
+                await self._tell_progress(build, format_name)
+            for index, file in enumerate(build.files):
                 if index == len(sent_bytes):
                     await self._send(file=pb.FileStart(name=file.name, format=format_name, size_bytes=file.size_bytes))
                     sent_bytes.append(0)
                 while (start := sent_bytes[index]) < (stop := file.written_bytes):
-                    await self._send_chunks(file.name, _reader_of(file), start, stop)
+                    await self._send_chunks(file.name, _reader_of(file), (start, stop))
                     sent_bytes[index] = stop
             if ended:
                 return
             await changed.wait()
 
     async def _send_stored(self, name: str, format_name: str, digest: str) -> None:
-        with await self._store.open(digest) as reader:
-            size_bytes = reader.blob.size_bytes
+        with await self._store.open_ranges(digest) as reader:
+            reader.will_read(size_bytes := reader.blob.size_bytes)
             await self._send(file=pb.FileStart(name=name, format=format_name, size_bytes=size_bytes, digest=digest))
-            await self._send_chunks(name, reader.read, 0, size_bytes)
+            await self._send_chunks(name, reader.read, (0, size_bytes), reader.threads)
 
-    async def _send_chunks(self, name: str, read: Callable[[int, int], bytes], start: int, stop: int) -> None:
+    async def _send_chunks(
+        self, name: str, read: Callable[[int, int], bytes], span: tuple[int, int], threads: Executor | None = None
+    ) -> None:
         def message_for(start: int, stop: int) -> bytes:
             return chunk_event(name, start, read(start, stop))
 
-        await send_pieces(self._context, pieces(start, stop), message_for, "Compile")
+        await send_spans(self._context, [span], message_for, "Compile", threads)
 
-    async def _send_result(self, manifest: manifests.SerializedManifest, failures: list[Diagnostic]) -> None:
+    async def _send_result(self, served: ServedManifest, failures: list[Diagnostic], *, is_shared: bool) -> None:
         result = pb.CompileResult(
-            manifest_json=manifest.json,
-            manifest_digest=manifest.digest,
+            manifest_digest=served.manifest.digest,
             cache_hit=self._cache_hit,
             failures=write_diagnostics(failures),
+            unshared=not is_shared,
         )
-        result.manifest.MergeFromString(manifest.message)
-        await self._send(result=result)
+        if self._accepts_gzip and served.gzipped:
+
+            def event() -> bytes:
+                result.manifest_json_gzip = served.gzipped
+                return pb.CompileResponse(result=result).SerializeToString()
+
+            await self._context.write_whole(len(served.gzipped), event)
+        else:
+            await self._context.write_whole(served.size_bytes, partial(served.event, result))
 
     async def _send(self, **event: Any) -> None:
         await self._context.write(pb.CompileResponse(**event).SerializeToString())

@@ -10,8 +10,10 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32
 
 from modelkiln.v1 import compiler_pb2 as pb
-from modelkiln_service.server.rpc.middleware import RpcContext
+from modelkiln_service.server.rpc.context import RpcContext
+from modelkiln_service.server.rpc.send_budget import SMALLEST_PIECE_BYTES
 from modelkiln_service.server.telemetry import metrics
+from modelkiln_service.store.blobs import pieces
 from modelkiln_service.store.single_flight import discard
 
 
@@ -34,6 +36,16 @@ def tensors_piece(offset_bytes: int, data: memoryview) -> bytes:
     return head + _field_head(pb.ReadTensorsResponse.DATA_FIELD_NUMBER, len(data)) + data
 
 
+def result_event(manifest: bytes, manifest_json: bytes, rest: pb.CompileResult) -> bytes:
+    """A serialized CompileResponse, likewise. `manifest` is serialized, and `rest` has the result's other fields."""
+    parts = [
+        *(_field_head(pb.CompileResult.MANIFEST_FIELD_NUMBER, len(manifest)), manifest),
+        *(_field_head(pb.CompileResult.MANIFEST_JSON_FIELD_NUMBER, len(manifest_json)), manifest_json),
+        rest.SerializeToString(),
+    ]
+    return b"".join([_field_head(pb.CompileResponse.RESULT_FIELD_NUMBER, sum(map(len, parts))), *parts])
+
+
 def _field_head(number: int, size_bytes: int) -> bytes:
     """What opens a length-delimited field numbered below 16: its tag, and its size as a varint."""
     head = [number << 3 | 2]
@@ -43,11 +55,16 @@ def _field_head(number: int, size_bytes: int) -> bytes:
     return bytes([*head, size_bytes])
 
 
-async def send_pieces(
-    context: RpcContext, pieces: Iterable[tuple[int, int]], message_for: Callable[[int, int], bytes], method: str
+async def send_spans(
+    context: RpcContext,
+    spans: Iterable[tuple[int, int]],
+    message_for: Callable[[int, int], bytes],
+    method: str,
+    threads: Executor | None = None,
 ) -> None:
-    messages = ((partial(message_for, start, stop), stop - start) for start, stop in pieces)
-    await send_messages(context, messages, method)
+    cut = (piece for span in spans for piece in pieces(*span, context.piece_bytes))
+    messages = ((partial(message_for, start, stop), stop - start) for start, stop in cut)
+    await send_messages(context, messages, method, threads)
 
 
 async def send_messages(
@@ -59,12 +76,16 @@ async def send_messages(
     """Each message is a function that makes it, and the size of its payload."""
 
     async def send(message: bytes, size_bytes: int) -> None:
+        context.slot.count_as_stream()
         await context.write(message)
         metrics.SENT_BYTES.labels(method).inc(size_bytes)
 
     loop = asyncio.get_running_loop()
     waiting: tuple[bytes, int] | None = None
     for make, size_bytes in messages:
+        if waiting and context.piece_bytes == SMALLEST_PIECE_BYTES:  # Memory is short, so nothing is read ahead.
+            await send(*waiting)
+            waiting = None
         making = loop.run_in_executor(threads, make)
         try:
             if waiting:

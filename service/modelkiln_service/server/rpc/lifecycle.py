@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,6 +21,7 @@ from modelkiln_service.server.config.settings import NetworkSettings, Settings, 
 from modelkiln_service.server.jobs.context import JobContext
 from modelkiln_service.server.rpc.middleware import Middleware
 from modelkiln_service.server.rpc.service import MAX_REPLY_BYTES, METHODS, SERVICE_NAME, Service
+from modelkiln_service.store.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,11 @@ _PRIVATE_GRACE_SECONDS = 1
 
 
 async def serve(settings: Settings) -> None:
-    middleware = Middleware(settings.max_concurrent_calls)
+    middleware = Middleware(settings)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     with closing(Service(settings)) as service:
+        service.store.resume_publishing()
         if settings.network:
             await _serve_publicly(settings, settings.network, service, middleware, stop)
         else:
@@ -111,16 +113,21 @@ async def _serve_publicly(
         for name in _READINESS:
             await status.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
         stop.clear()
-        draining, second_signal = asyncio.create_task(_drain(network, middleware)), asyncio.create_task(stop.wait())
+        draining = asyncio.create_task(_drain(network, middleware, service.store.publisher))
+        second_signal = asyncio.create_task(stop.wait())
         await asyncio.wait([draining, second_signal], return_when=asyncio.FIRST_COMPLETED)
 
 
-async def _drain(network: NetworkSettings, middleware: Middleware) -> None:
+async def _drain(network: NetworkSettings, middleware: Middleware, publisher: Publisher) -> None:
     await asyncio.sleep(network.shutdown_delay_seconds)
+    problem = "calls were still in flight after drain_seconds, and are cut short"
     try:
-        await asyncio.wait_for(middleware.drain(), network.drain_seconds or 1e-3)
+        async with asyncio.timeout(network.drain_seconds or 1e-3):
+            await middleware.admission.drain()
+            problem = "some builds were not yet in the object store after drain_seconds"
+            await publisher.drain()
     except TimeoutError:
-        log.warning("calls were still in flight after drain_seconds, and are cut short")
+        log.warning(problem)
 
 
 @asynccontextmanager
@@ -158,6 +165,10 @@ def _grpc_server(
         # Twice the limit, so that a spec that is somewhat too large gets our message, which names the setting.
         "grpc.max_receive_message_length": min(2 * settings.limits.max_spec_bytes + (4 << 20), (1 << 31) - 1),
         "grpc.max_send_message_length": MAX_REPLY_BYTES,
+        # Past these, gRPC would end the calls of a burst with a bare CANCELLED, before we could count or answer them.
+        "grpc.server_max_unrequested_time_in_server": 3600,
+        "grpc.server.max_pending_requests": 1 << 20,
+        "grpc.server.max_pending_requests_hard_limit": 1 << 20,
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         "grpc.http2.max_ping_strikes": 0,
@@ -167,8 +178,10 @@ def _grpc_server(
         options["grpc.keepalive_time_ms"] = 60_000
         if age_seconds := settings.network.max_connection_age_seconds:
             options["grpc.max_connection_age_ms"] = min(round(age_seconds * 1000), (1 << 31) - 1)
-    server = grpc.aio.server(
-        handlers=[service.handlers(middleware)], interceptors=checks, options=list(options.items())
-    )
+    handlers = service.handlers(middleware)
+    generic = grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+    server: Any = grpc.aio.server(handlers=[generic], interceptors=checks, options=list(options.items()))
+    # A recent gRPC gives each registered method a queue of its own, so a burst of one holds up no other.
+    server.add_registered_method_handlers(SERVICE_NAME, handlers)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    return server
+    return cast(grpc.aio.Server, server)

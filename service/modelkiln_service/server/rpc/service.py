@@ -49,8 +49,8 @@ class Service:
             pool.close()
         self.store.disk.close()
 
-    def handlers(self, middleware: Middleware) -> grpc.GenericRpcHandler:
-        artifacts = ArtifactHandler(self.store, self._settings.limits)
+    def handlers(self, middleware: Middleware) -> dict[str, grpc.RpcMethodHandler[bytes, bytes]]:
+        artifacts = ArtifactHandler(self.store, self._settings)
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         table: dict[str, tuple[Callable[..., grpc.RpcMethodHandler[bytes, bytes]], Handler]] = {
             "Validate": (unary, self._dispatched(queries.validate)),
@@ -63,8 +63,7 @@ class Service:
             "GetComponent": (unary, self._dispatched(queries.get_component)),
             "GetServerInfo": (unary, lambda request, context: self.server_info.describe()),
         }
-        handlers = {name: kind(middleware.wrap(name, handler)) for name, (kind, handler) in table.items()}
-        return grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)
+        return {name: kind(middleware.wrap(name, handler)) for name, (kind, handler) in table.items()}
 
     def _dispatched(self, query: Query[bytes]) -> Handler:
         return lambda request, context: self.dispatcher.run(query, request)
@@ -73,7 +72,7 @@ class Service:
     def _compiler(self) -> CompileHandler:
         from modelkiln_service.server.rpc.compile import CompileHandler
 
-        return CompileHandler(self.dispatcher, self.store, self.pools["build"])
+        return CompileHandler(self.dispatcher, self.store, self.pools["build"], self._settings.lease_seconds)
 
     @cached_property
     def _tensors(self) -> TensorHandler:

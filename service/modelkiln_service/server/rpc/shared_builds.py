@@ -11,7 +11,7 @@ from io import FileIO
 from pathlib import Path
 
 from modelkiln_service.backends import FORMATS
-from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
+from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
 from modelkiln_service.server.jobs.build import FileGrew, FileOpened, build
 from modelkiln_service.server.jobs.build_task import BuildTask
 from modelkiln_service.server.telemetry import metrics
@@ -19,6 +19,7 @@ from modelkiln_service.server.workers.handle import PluginCrashed
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.server.workers.protocol import JobStarted
 from modelkiln_service.store.blobs import BlobLost, BlobMissing
+from modelkiln_service.store.disk import Reservation
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.single_flight import Flight
 from modelkiln_service.store.tiered_store import Store
@@ -42,48 +43,69 @@ def missing_checkpoint(digest: str) -> BlobMissing:
 class SharedBuild(Flight[CacheEntry]):
     """The lookup or build of one cache key, with the progress that each waiting call passes on."""
 
-    def __init__(self, task: BuildTask, store: Store, pool: WorkerPool, *, admitted: bool) -> None:
+    def __init__(self, task: BuildTask, store: Store, pool: WorkerPool, *, admitted: bool, beside_bytes: int) -> None:
+        """`beside_bytes` is the size of the same build's other files, which the cache must hold too."""
         self.stage = ""
         """Empty while it may be a cache hit; then "queued", "building" and "storing"."""
         self.files: list[GrowingFile] = []
         self.changed = asyncio.Event()
         """Set, and replaced, whenever the stage or the files change, and at the end."""
+        self.stage_changed = asyncio.Event()
+        """Likewise, but not as the files grow."""
         self._build_task = task
         self._store = store
         self._pool = pool
         self._admitted = admitted
+        self._beside_bytes = beside_bytes
         self._began: float | None = None
         super().__init__(self._find_or_build)
         self.task.add_done_callback(lambda _: self._notify())
 
     async def _find_or_build(self, held: ExitStack) -> CacheEntry:
         if entry := await self._store.lookup(self._build_task.key):
+            for digest in entry.digests:
+                held.enter_context(self._store.disk.holding(digest))
             return entry
         self._notify("queued")
         checkpoint = await self._checkpoint(held) if self._build_task.checkpoint else Path()
-        with self._store.disk.scratch() as scratch:
-            entry, paths = await self._build(held, scratch, checkpoint)
+        with self._store.disk.reservation() as room, self._store.disk.scratch() as scratch:
+            await self._reserve(room)
+            entry, paths = await self._build(held, scratch, checkpoint, room)
             self._notify("storing")
             for name, blob in entry.files.items():
-                held.enter_context(self._store.disk.add_blob(paths[name], blob))
+                held.enter_context(self._store.add_blob(paths[name], blob))
         for file in self.files:
             file.digest = entry.files[file.name].digest
         return await self._store.publish(self._build_task.key, entry)
+
+    async def _reserve(self, room: Reservation) -> None:
+        task, allowed_bytes = self._build_task, self._store.disk.capacity_bytes
+        if task.size_bytes and task.size_bytes + self._beside_bytes > allowed_bytes:
+            others = f" beside {self._beside_bytes:,} in the build's other files" if self._beside_bytes else ""
+            problem = f"{task.size_bytes:,} bytes of weights{others}, and max_cache_bytes is {allowed_bytes:,}"
+            hint = "raise MODELKILN_MAX_CACHE_BYTES at the server, or use load and fill, which need no file of weights"
+            raise DiagnosticError(
+                Diagnostic(Code.LIMIT_EXCEEDED, f"{task.format} cannot be kept: it has {problem}", hint=hint)
+            )
+        await self._store.reserve(room, task.size_bytes)
 
     async def _checkpoint(self, held: ExitStack) -> Path:
         try:
             reader = held.enter_context(await self._store.open(self._build_task.checkpoint))
         except BlobLost:  # Even if the object store is only down: another upload gets the build going.
             raise missing_checkpoint(self._build_task.checkpoint) from None
+        self._beside_bytes += reader.blob.size_bytes
         await asyncio.to_thread(reader.verify)
         return reader.path
 
-    async def _build(self, held: ExitStack, scratch: Path, checkpoint: Path) -> tuple[CacheEntry, dict[str, Path]]:
+    async def _build(
+        self, held: ExitStack, scratch: Path, checkpoint: Path, room: Reservation
+    ) -> tuple[CacheEntry, dict[str, Path]]:
         task, outcome = self._build_task, "error"
         try:
             built = await self._pool.run(
                 partial(build, task, scratch, checkpoint),
-                partial(self._on_event, held),
+                partial(self._on_event, held, room),
                 affinity=task.plan_digest,
                 wants_torch=FORMATS[task.format].is_compiled,
                 admitted=self._admitted,
@@ -106,7 +128,7 @@ class SharedBuild(Flight[CacheEntry]):
                 metrics.BUILDS.labels(task.format, outcome).inc()
                 metrics.BUILD_SECONDS.labels(task.format).observe(time.monotonic() - self._began)
 
-    def _on_event(self, held: ExitStack, event: JobStarted | FileOpened | FileGrew) -> None:
+    def _on_event(self, held: ExitStack, room: Reservation, event: JobStarted | FileOpened | FileGrew) -> None:
         match event:
             case JobStarted():
                 self._began = time.monotonic()
@@ -115,13 +137,16 @@ class SharedBuild(Flight[CacheEntry]):
                 self.files.append(GrowingFile(name, size_bytes, FileIO(path)))
                 # Closing an abandoned file frees its gigabytes, which takes the kernel a while.
                 held.callback(in_background, self.files[-1].file.close)
-                if self._store.disk.lacks_room(size_bytes):
-                    in_background(self._store.disk.make_room, size_bytes)
+                room.size_bytes = max(room.size_bytes, sum(file.size_bytes for file in self.files))
+                if self._store.disk.lacks_room():
+                    in_background(self._store.disk.make_room)
             case FileGrew(written_bytes):
                 self.files[-1].written_bytes = written_bytes
         self._notify("building")
 
     def _notify(self, stage: str = "") -> None:
-        self.stage = stage or self.stage
+        if stage != self.stage:
+            self.stage_changed.set()
+            self.stage, self.stage_changed = stage or self.stage, asyncio.Event()
         self.changed.set()
         self.changed = asyncio.Event()

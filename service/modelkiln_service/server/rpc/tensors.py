@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,13 +19,21 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.weights.batches import Part, Piece, batch_content, batches
 from modelkiln.weights.boxes import Box
 from modelkiln.weights.elements import STORAGE
-from modelkiln.weights.recipe import Recipe, RecipeTensor, Stored, gives_known_answers, read_recipe, safetensors_recipe
+from modelkiln.weights.recipe import (
+    Recipe,
+    RecipeTensor,
+    SourceFile,
+    Stored,
+    gives_known_answers,
+    read_recipe,
+    safetensors_recipe,
+)
 from modelkiln_service.server.errors import StatusError, checked_digest, invalid
-from modelkiln_service.server.rpc.artifacts import stored_manifest
+from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.file_streaming import send_messages, tensors_piece
-from modelkiln_service.server.rpc.middleware import RpcContext
-from modelkiln_service.store.blobs import PIECE_BYTES
-from modelkiln_service.store.single_flight import Flight, SingleFlight
+from modelkiln_service.server.rpc.manifest_cache import stored_manifest
+from modelkiln_service.store.blobs import REQUEST_COST_BYTES
+from modelkiln_service.store.single_flight import SharedCalls
 from modelkiln_service.store.tiered_store import Store
 
 _CACHED_KEYS = 200_000
@@ -44,25 +53,28 @@ class TensorHandler:
         self._recipes: LRUCache[str, _ParsedRecipe] = LRUCache(
             _CACHED_KEYS, lambda parsed: min(len(parsed.recipe) + 1, _CACHED_KEYS)
         )
-        self._readings: SingleFlight[Flight[_ParsedRecipe]] = SingleFlight()
+        self._readings: SharedCalls[_ParsedRecipe] = SharedCalls()
 
     async def read(self, data: bytes, context: RpcContext) -> None:
         request = pb.ReadTensorsRequest.FromString(data)
         if len(request.boxes) > BOXES_PER_CALL:
             raise invalid(f"the request has {len(request.boxes):,} boxes, and one call takes {BOXES_PER_CALL:,}")
         recipe = await self._recipe(checked_digest(request.manifest_digest))
-        boxes = await asyncio.get_running_loop().run_in_executor(self._threads, _checked_boxes, request, recipe)
-        files = {tensor.source.file for tensor, _ in boxes if isinstance(tensor.source, Stored)}
+        costs = await asyncio.get_running_loop().run_in_executor(self._threads, _checked_costs, request, recipe)
         with ExitStack() as held:
-            reads = {file: held.enter_context(await self._store.open(file.digest)).read for file in files}
-            parts = (Part(box, tensor.dtype, tensor.filler(reads.__getitem__)) for tensor, box in boxes)
-            messages = _messages(batches(parts, PIECE_BYTES, request.offset_bytes), request.offset_bytes)
-            await send_messages(context, messages, "ReadTensors", self._threads)
+            readers = {file: held.enter_context(await self._store.open_ranges(file.digest)) for file in costs}
+            for file, reader in readers.items():
+                reader.will_read(costs[file])
+            threads = next((each.threads for each in readers.values() if each.threads), self._threads)
+            # Made as they are sent: kept, the boxes of a thousand ranks would take hundreds of megabytes.
+            boxes = _checked_boxes(request, recipe)
+            parts = (Part(box, each.dtype, each.filler(lambda file: readers[file].read)) for each, box in boxes)
+            messages = _messages(batches(parts, context.piece_bytes, request.offset_bytes), request.offset_bytes)
+            await send_messages(context, messages, "ReadTensors", threads)
 
     async def _recipe(self, digest: str) -> Recipe:
         if (parsed := self._recipes.get(digest)) is None:
-            with self._readings.join(digest, lambda: Flight(lambda _: self._read_recipe(digest))) as reading:
-                parsed = self._recipes[digest] = await reading.result()
+            parsed = self._recipes[digest] = await self._readings.run(digest, partial(self._read_recipe, digest))
         for blob in parsed.blobs:  # Or they would be evicted while the build is in use.
             self._store.disk.touch_blob(blob)
         return parsed.recipe
@@ -80,19 +92,27 @@ class TensorHandler:
         return _ParsedRecipe(recipe, (digest, file.digest))
 
 
-def _checked_boxes(request: pb.ReadTensorsRequest, recipe: Recipe) -> list[tuple[RecipeTensor, Box]]:
-    boxes, skipped_bytes = [], request.offset_bytes
+def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> Counter[SourceFile]:
+    """Checks the whole request, and returns how much of each file it reads."""
+    costs, skipped_bytes = Counter[SourceFile](), request.offset_bytes
+    for tensor, box in _checked_boxes(request, recipe):
+        element_bytes = STORAGE[tensor.dtype].itemsize
+        size_bytes = box.size * element_bytes
+        if skipped_bytes < size_bytes and skipped_bytes % element_bytes:
+            raise invalid(f"offset_bytes is {request.offset_bytes:,}, which splits an element of {tensor.name}")
+        skipped_bytes = max(skipped_bytes - size_bytes, 0)
+        if isinstance(tensor.source, Stored):
+            costs[tensor.source.file] += size_bytes and len(box.span) * element_bytes + REQUEST_COST_BYTES
+    if skipped_bytes:
+        raise StatusError(StatusCode.OUT_OF_RANGE, f"offset_bytes is {skipped_bytes:,} past the end of the boxes")
+    return costs
+
+
+def _checked_boxes(request: pb.ReadTensorsRequest, recipe: Recipe) -> Iterator[tuple[RecipeTensor, Box]]:
     for wanted in request.boxes:
         if (tensor := recipe.get(wanted.name)) is None:
             raise StatusError(StatusCode.NOT_FOUND, f"that build has no tensor named {wanted.name!r:.200}")
-        boxes.append((tensor, box := _checked_box(wanted, tensor)))
-        element_bytes = STORAGE[tensor.dtype].itemsize
-        if skipped_bytes < box.size * element_bytes and skipped_bytes % element_bytes:
-            raise invalid(f"offset_bytes is {request.offset_bytes:,}, which splits an element of {tensor.name}")
-        skipped_bytes = max(skipped_bytes - box.size * element_bytes, 0)
-    if skipped_bytes:
-        raise StatusError(StatusCode.OUT_OF_RANGE, f"offset_bytes is {skipped_bytes:,} past the end of the boxes")
-    return boxes
+        yield tensor, _checked_box(wanted, tensor)
 
 
 def _checked_box(wanted: pb.TensorBox, tensor: RecipeTensor) -> Box:

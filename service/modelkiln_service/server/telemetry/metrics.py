@@ -20,6 +20,10 @@ SERVER_INFO = _gauge("server_info", "Always 1.", ["version"])
 REQUESTS = _counter("requests_total", "Calls that have ended.", ["method", "code"])
 REQUEST_SECONDS = _histogram("request_duration_seconds", "From a call's start to its end.", ["method"])
 IN_FLIGHT = _gauge("requests_in_flight", "Calls that have not ended.")
+STREAMS = _gauge("streams_in_flight", "Those of them that count against max_concurrent_streams.")
+STALLED_CALLS = _counter(
+    "stalled_calls_total", "Calls that were ended because their client stopped reading or sending."
+)
 SENT_BYTES = _counter("sent_bytes_total", "Bytes of files sent.", ["method"])
 RECEIVED_BYTES = _counter("received_bytes_total", "Bytes of checkpoints uploaded.")
 
