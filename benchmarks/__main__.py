@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, crowd, initialising, running, validating
+from benchmarks import building, crowd, initialising, ranks, running, validating
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 
@@ -29,6 +29,7 @@ ROWS = {
     "training": (running.training, 41),
     "memory": (building.memory, 1),
     "crowd": (crowd.crowd, 10),
+    "ranks": (ranks.ranks, 1),
 }
 """Each row's function, and the number of repeats that it needs to settle. For `crowd` a repeat is one second."""
 _VERDICTS = {True: "yes", False: "**no**", None: ""}

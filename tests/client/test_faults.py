@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -105,6 +106,22 @@ def test_an_absent_server_is_named_and_retries_leave_the_random_state_alone():
     assert random.getstate() == state
 
 
+@pytest.mark.parametrize("exceptions", ["", "example.com,.0.0.10", "127.0.0.0/8", "example.com, 127.0.0.1"])
+def test_an_error_names_the_proxy_if_it_was_used_and_never_its_password(monkeypatch, exceptions):
+    for name in ("grpc_proxy", "no_grpc_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with closed_port() as address, closed_port() as nowhere, Proxy(nowhere) as proxy:
+        monkeypatch.setenv("https_proxy", f"http://user:secret@{proxy.address}")
+        monkeypatch.setenv("no_proxy", exceptions)
+        with Client(address, retries=0) as kiln, pytest.raises(UnavailableError) as raised:
+            kiln.validate(MISH)
+    hint = (
+        f"hint: the call went through the proxy {proxy.address}, which https_proxy names; to go directly, add 127.0.0.1"
+    )
+    assert (hint in str(raised.value)) == bool(proxy.received) == ("127" not in exceptions)
+    assert "secret" not in str(raised.value)
+
+
 def test_a_call_is_retried_until_a_connection_holds(server_address):
     with Proxy(server_address, cut_at=[0]) as proxy, Client(proxy.address) as kiln:
         assert kiln.validate(MISH).valid
@@ -125,19 +142,18 @@ def test_calls_are_spread_over_every_address(server_address):
 def test_a_busy_server_is_asked_again_and_a_lost_blob_is_rebuilt(tmp_path):
     with serving(tmp_path / "server", "--max-concurrent-calls=1") as server, Client(server["address"]) as kiln:
         result = kiln.compile(LARGE)
-        with (
-            Proxy(server["address"], stall_at=MIB // 2) as proxy,
-            Client(proxy.address) as slow,
-            ThreadPoolExecutor() as pool,
-        ):
-            holder = pool.submit(slow.compile, result.manifest, output=tmp_path / "slow")
-            wait_until(lambda: proxy.stalled)
+        with Client(server["address"]) as slow, ThreadPoolExecutor() as pool:
+            (worker,) = psutil.Process(server["pid"]).children()
+            worker.suspend()
+            queued = threading.Event()
+            holder = pool.submit(slow.compile, MISH, progress=lambda progress: queued.set())
+            queued.wait()
             with (
                 Client(server["address"], retries=0) as impatient,
                 pytest.raises(UnavailableError, match="cannot take"),
             ):
                 impatient.validate(MISH)
-            threading.Timer(0.2, setattr, (proxy, "stall_at", None)).start()
+            threading.Timer(0.2, worker.resume).start()
             assert kiln.validate(MISH).valid
             holder.result()
 

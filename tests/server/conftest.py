@@ -3,6 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.server.harness import Server
+from tests.server.seaweed import Seaweed
 
 
 @pytest.fixture
@@ -26,3 +27,12 @@ def server(tmp_path_factory):
         yield server.wait_until_listening()
     finally:
         server.stop()
+
+
+@pytest.fixture(scope="module")
+def seaweed(tmp_path_factory):
+    seaweed = Seaweed(tmp_path_factory.mktemp("seaweed"))
+    try:
+        yield seaweed.wait_until_writable()
+    finally:
+        seaweed.stop()

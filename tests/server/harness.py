@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -133,8 +134,8 @@ class Server:
         self.stub = ModelCompilerStub(self.channel)
         return self
 
-    def connect(self, credentials=None, address=None):
-        options = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+    def connect(self, credentials=None, address=None, options=()):
+        options = [*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1), *options]
         address = address or self.address
         self._channels.append(
             grpc.secure_channel(address, credentials, options)
@@ -198,6 +199,18 @@ class Server:
         parts = [data[start : start + (1 << 20)] for start in range(0, len(data), 1 << 20)]
         messages = (pb.WriteArtifactRequest(data=part, digest=digest) for part in parts)
         return self.stub.WriteArtifact(messages, timeout=PATIENCE_SECONDS)
+
+    @contextmanager
+    def stalled_upload(self, opening):
+        def messages():
+            yield pb.WriteArtifactRequest(data=opening)
+            ended.wait()
+
+        ended = threading.Event()
+        try:
+            yield self.stub.WriteArtifact.future(messages(), timeout=PATIENCE_SECONDS)
+        finally:
+            ended.set()
 
     def freeze_a_build(self, megabytes=2000, **fields):
         """Starts a long build, and stops its worker in mid-write. Returns the call and that worker."""

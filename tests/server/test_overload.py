@@ -1,7 +1,19 @@
+import signal
+
 import pytest
 from grpc import StatusCode
 
-from tests.server.harness import Compiled, is_gone, linear, of_megabytes, pushback_ms, refused, wait_for
+from modelkiln.v1 import compiler_pb2 as pb
+from tests.server.harness import (
+    PATIENCE_SECONDS,
+    Compiled,
+    is_gone,
+    linear,
+    of_megabytes,
+    pushback_ms,
+    refused,
+    wait_for,
+)
 from tests.server.test_queries import chain
 
 
@@ -67,17 +79,27 @@ def test_a_worker_that_passes_its_memory_cap_is_stopped(start):
     assert server.compile(of_megabytes(500), omit_chunks=True).digest, "safetensors stream, whatever their size"
 
 
-def test_the_cache_keeps_to_its_size_by_evicting_what_was_used_longest_ago(start):
-    server = start("--max-cache-bytes=15MB", "--max-artifact-bytes=5MB")
+def test_a_burst_that_finds_the_server_paused_is_answered_and_counted_in_full(start):
+    """gRPC itself would cancel some of the calls past the thousandth that it has not yet handed over."""
+    server, count = start("--max-concurrent-calls=4"), 3500
+    server.validate(linear())
+    request = pb.ValidateRequest(source=linear(9))
+    server.process.send_signal(signal.SIGSTOP)
+    calls = [server.stub.Validate.future(request, timeout=PATIENCE_SECONDS) for _ in range(count)]
+    server.process.send_signal(signal.SIGCONT)
+    failed = [call.exception() for call in calls if call.exception()]
+    assert all(each.code() is StatusCode.RESOURCE_EXHAUSTED and pushback_ms(each) for each in failed)
+    assert server.metric("requests_total", method="Validate") == 1 + count
 
-    def is_hit(seed):
-        return server.compile(of_megabytes(4), seed=seed, omit_chunks=True).result.cache_hit
 
-    assert [is_hit(seed) for seed in (1, 2, 3, 1, 4, 1, 2)] == [False, False, False, True, False, True, False]
-    on_disk = sum(path.stat().st_size for path in (server.cache / "store-v1").rglob("*") if path.is_file())
-    assert on_disk <= 15e6
-    assert server.metric("cache_evictions_total") >= 2
-    with refused(
-        StatusCode.RESOURCE_EXHAUSTED, "the upload has more than 5,000,000 bytes, which is max_artifact_bytes"
-    ):
-        server.upload(bytes(6_000_000))
+def test_callers_are_told_to_stay_away_for_longer_as_the_calls_in_flight_grow_older(start):
+    server = start("--max-concurrent-calls=1")
+    call, _ = server.freeze_a_build()
+
+    def delay_ms():
+        with refused(StatusCode.RESOURCE_EXHAUSTED) as caught:
+            server.validate(linear())
+        return int(pushback_ms(caught.value))
+
+    assert wait_for(lambda: delay_ms() > 1500)
+    call.cancel()

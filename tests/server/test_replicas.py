@@ -10,16 +10,7 @@ import safetensors.numpy
 from modelkiln import Client
 from modelkiln.v1 import compiler_pb2 as pb
 from tests.server.harness import digest_of, linear, of_megabytes, wait_for
-from tests.server.seaweed import SECRET, Seaweed
-
-
-@pytest.fixture(scope="module")
-def seaweed(tmp_path_factory):
-    seaweed = Seaweed(tmp_path_factory.mktemp("seaweed"))
-    try:
-        yield seaweed.wait_until_writable()
-    finally:
-        seaweed.stop()
+from tests.server.seaweed import SECRET
 
 
 @pytest.fixture
@@ -104,7 +95,7 @@ def test_compiling_goes_on_while_the_store_hangs_and_is_published_after(replicas
     finally:
         seaweed.process.send_signal(signal.SIGCONT)
     wait_for(lambda: first.metric("store_up") and second.metric("store_up"))
-    first.compile(linear(), seed=500)
+    wait_for(lambda: not first.metric("store_unpublished"))
     assert second.compile(manifest_digest=built.result.manifest_digest).files == built.files
     assert SECRET not in first.log_file.read_text()
 

@@ -8,7 +8,7 @@ import pytest
 
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, BlobWriter, chunk_bytes_for, hash_file
-from modelkiln_service.store.disk import DiskCache
+from modelkiln_service.store.disk import CacheFull, DiskCache
 from modelkiln_service.store.records import CacheEntry
 from tests.server.harness import flip_a_byte
 
@@ -107,8 +107,59 @@ def test_eviction_takes_the_least_recently_used_but_none_that_another_server_rea
     assert (disk.statistics.used_bytes, disk.statistics.evictions) == (sum(p.stat().st_size for p in stored), 1)
 
 
-def test_nothing_is_evicted_for_a_file_that_the_disk_could_never_hold(disk):
-    with add(disk, b"weights") as reader:
-        pass
-    disk.make_room(1 << 60)
-    assert disk.touch_blob(reader.blob.digest)
+def stored(disk, *sizes):
+    """Blobs that were last used in this order."""
+    digests = []
+    for second, size in enumerate(sizes):
+        with add(disk, bytes([second]) * size) as reader:
+            os.utime(reader.path, (second, second))
+            digests.append(reader.blob.digest)
+    return digests
+
+
+def kept(disk, digests):
+    return [bool(disk.size_bytes(digest)) for digest in digests]
+
+
+def test_nothing_is_evicted_for_a_file_that_the_disk_could_never_hold(tmp_path):
+    with closing(DiskCache(tmp_path, 1 << 62)) as disk, disk.reservation() as room:
+        digests = stored(disk, 100)
+        with pytest.raises(CacheFull, match="disk is full"):
+            disk.reserve(room, 1 << 60)
+        assert kept(disk, digests) == [True]
+
+
+def test_reservations_count_until_they_end_and_one_that_cannot_fit_evicts_nothing(disk):
+    digests = stored(disk, 200_000, 200_000)
+    with disk.reservation() as second:
+        with disk.reservation() as first:
+            disk.reserve(first, 650_000)
+            assert kept(disk, digests) == [False, True]
+            with pytest.raises(CacheFull, match="busy"):
+                disk.reserve(second, 400_000)
+            assert kept(disk, digests) == [False, True]
+        disk.reserve(second, 400_000)
+        assert disk.reserved_bytes == 400_000
+
+
+def test_a_lease_holds_for_every_server_of_the_folder_and_use_does_not_shorten_it(disk, tmp_path):
+    digests = stored(disk, 400_000, 400_000)
+    disk.lease(digests[0], 1000)
+    disk.lease(digests[0], 1)
+    disk.touch_blob(digests[0])
+    with closing(DiskCache(tmp_path, 1_000_000)) as other, other.reservation() as room:
+        other.reserve(room, 400_000)
+        assert kept(disk, digests) == [True, False]
+        with pytest.raises(CacheFull) as caught:
+            other.reserve(room, 700_000)
+    assert 500 < caught.value.retry_seconds <= 1000
+
+
+def test_what_the_object_store_lacks_is_evicted_last_and_only_for_want_of_room(disk):
+    digests = stored(disk, 300_000, 300_000, 300_000)
+    disk.mark_unshared(digests[0])
+    with disk.reservation() as room:
+        disk.reserve(room, 680_000)
+        assert kept(disk, digests) == [True, False, False]
+        disk.reserve(room, 900_000)
+        assert kept(disk, digests) == [False, False, False]
