@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import reduce
 from itertools import chain, islice
 from operator import and_
@@ -18,9 +18,11 @@ from modelkiln_service.shapes import sizes
 from modelkiln_service.shapes.domains import Domain, bounds, narrow, next_multiples, slope
 from modelkiln_service.shapes.facts import Relation, SizeFacts, extrema_of
 from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, grouped, substitute, symbol, terms_of
+from modelkiln_service.shapes.witness import Witness
 
 _GUESSES_PER_SYMBOL = 40
 _GUESSES_IN_ALL = 400
+_FEW_RELATIONS = 8
 
 
 class Constraints(SizeFacts):
@@ -29,6 +31,9 @@ class Constraints(SizeFacts):
     def __init__(self) -> None:
         super().__init__()
         self._fresh: dict[object, Symbolic] = {}
+        self._witness = Witness()
+        self._defining: frozenset[str] = frozenset()
+        """Every symbol that a definition mentions, and perhaps more."""
 
     def declare(self, name: str) -> Symbolic:
         self.domains.setdefault(name, Domain())
@@ -103,21 +108,79 @@ class Constraints(SizeFacts):
         for floors in (near or {}, {}, dict.fromkeys(self.domains, 1)):
             if solved := self._search(names, floors, iter(range(_GUESSES_IN_ALL))):
                 return {name: sizes.evaluate(solved.definitions[name], {}) for name in self.domains}
-        raise ValueError(f"no sizes were found for which {' and '.join(self.describe())}")
+        # There are too many symbols for one search, though each constraint was solved as it came.
+        values = {name: self._witness.values[name] if name in related else d.low for name, d in self.domains.items()}
+        try:
+            return {name: sizes.evaluate(self.resolve(symbol(name)), values) for name in self.domains}
+        except ZeroDivisionError:
+            raise ValueError(f"no sizes were found for which {' and '.join(self.describe())}") from None
 
     def copy(self) -> Constraints:
         twin = Constraints()
         twin.domains, twin.definitions = dict(self.domains), dict(self.definitions)
-        twin.optional, twin._relations = self.optional, self._relations
+        twin.optional, twin._relations = self.optional, dict(self._relations)
+        twin._witness, twin._defining = self._witness, self._defining
         return twin
 
     def _adopt(self, trial: Constraints) -> bool:
-        if trial._relations and (trial._relations, trial.domains) != (self._relations, self.domains):
-            names = [name for name in trial.domains if any(name in r.size.symbols for r in trial._relations)]
-            if not trial._search(names, dict.fromkeys(names, 1), iter(range(_GUESSES_IN_ALL)), distinct=False):
-                return False
+        if (witness := self._witness_for(trial)) is None:
+            return False
         self.domains, self.definitions, self._relations = trial.domains, trial.definitions, trial._relations
+        self._witness, self._defining = witness, trial._defining
         return True
+
+    def _witness_for(self, trial: Constraints) -> Witness | None:
+        """A solution of a trial that has added to these constraints. It keeps as much of the last one as it can."""
+        if not trial._relations:
+            return Witness()
+        if len(trial.definitions) == len(self.definitions):
+            added = list(islice(reversed(trial._relations), len(trial._relations) - len(self._relations)))
+            witness = self._witness.with_relations(added)
+        else:  # A definition rewrites the relations.
+            added = list(trial._relations)
+            witness = Witness().with_relations(added)
+            witness = witness.with_values({n: v for n, v in self._witness.values.items() if n in witness.by_symbol})
+        unmet = [relation for relation in added if not witness.meets(relation)]
+        free = {name for relation in unmet for name in relation.size.symbols if name not in witness.values}
+        if trial.domains != self.domains:
+            known = witness.values
+            changed = (name for name in known if trial.domains[name] is not self.domains.get(name))
+            free.update(name for name in changed if known[name] not in trial.domains[name])
+        if not unmet and not free:
+            return witness
+        values = next((found for found in trial._repairs(witness, unmet, free) if found is not None), None)
+        return None if values is None else witness.with_values(values)
+
+    def _repairs(self, witness: Witness, unmet: list[Relation], free: set[str]) -> Iterator[dict[str, int] | None]:
+        """Ever wider searches: for the symbols that have no value, for all that are joined to them, and for all."""
+        if all(not free.isdisjoint(relation.size.symbols) for relation in unmet):
+            yield self._solve(free, witness.relations_on(free), known=witness.values)
+        names = witness.connected(free | sizes.symbols_in(relation.size for relation in unmet))
+        relations = witness.relations_on(names)
+        if len(relations) > _FEW_RELATIONS and not any(relation.exactly for relation in relations):
+            # Doubling leaves room, so that ever higher lower bounds seldom need a search.
+            yield self._solve(names, relations, floors={name: 2 * witness.values.get(name, 1) for name in names})
+        yield self._solve(names, relations)
+        yield self._solve(witness.by_symbol, self._relations)
+
+    def _solve(
+        self,
+        names: Container[str],
+        relations: Mapping[Relation, None],
+        *,
+        known: Mapping[str, int] = {},
+        floors: Mapping[str, int] | None = None,
+    ) -> dict[str, int] | None:
+        """Values for the named symbols. Any other that the relations mention keeps its known value."""
+        part, order = Constraints(), list(filter(names.__contains__, self.domains))
+        part.optional, part.domains = self.optional, {name: self.domains[name] for name in order}
+        part.definitions = {name: known[name] for r in relations for name in r.size.symbols if name not in names}
+        if not part.definitions:
+            part._relations = dict(relations)
+        elif not all(part._require(relation.size, exactly=relation.exactly) for relation in relations):
+            return None
+        solved = part._search(order, floors or dict.fromkeys(order, 1), iter(range(_GUESSES_IN_ALL)), distinct=False)
+        return None if solved is None else {name: sizes.evaluate(solved.definitions[name], {}) for name in order}
 
     def _search(
         self, names: list[str], floors: Mapping[str, int], budget: Iterator[int], *, distinct: bool = True
@@ -161,15 +224,14 @@ class Constraints(SizeFacts):
         elif exactly:
             if size.terms.get((), 0) % math.gcd(*(c for monomial, c in size.terms.items() if monomial)):
                 return False
-            for name in reversed(self.domains):
+            for name in filter(size.symbols.__contains__, reversed(self.domains)):
                 if (sign := size.terms.get((Atom(name),))) in (1, -1):
                     value = symbol(name) - size * sign
                     if isinstance(value, int) or name not in value.symbols:
                         return self._define(name, value)
         if not exactly and (only := self._only_case(size)) is not None:
             return self._require(only, exactly=False)
-        if (relation := Relation(size, exactly, text)) not in self._relations:
-            self._relations += (relation,)
+        self._relations.setdefault(Relation(size, exactly, text))
         return True
 
     def _winner(self, difference: Symbolic) -> tuple[Size, Size] | None:
@@ -210,11 +272,16 @@ class Constraints(SizeFacts):
         domain, relations = self.domains[name], self._relations
         if isinstance(value, int) and value not in domain:
             return False
-        self.definitions = {other: substitute(size, {name: value}) for other, size in self.definitions.items()}
+        if name in self._defining:
+            try:
+                self.definitions = {other: substitute(size, {name: value}) for other, size in self.definitions.items()}
+            except ZeroDivisionError:
+                return False
         self.definitions[name] = value
-        self._relations = ()
+        self._relations = {}
         required: list[tuple[Size, bool, str]] = [(r.size, r.exactly, r.text) for r in relations]
         if isinstance(value, Symbolic):
+            self._defining |= value.symbols
             required += [(size, exactly, "") for size, exactly in domain.conditions(value)]
         return all(self._require(size, exactly=exactly, text=text) for size, exactly, text in required)
 

@@ -39,7 +39,7 @@ class SizeFacts:
         """Symbols whose value follows from the others."""
         self.optional: frozenset[str] = frozenset()
         """Symbols that only optional inputs have. Where such an input is not passed, they count as 0."""
-        self._relations: tuple[Relation, ...] = ()
+        self._relations: dict[Relation, None] = {}
 
     def always_at_least(self, size: Size, floor: Size) -> bool:
         """Whether it is known to hold already."""

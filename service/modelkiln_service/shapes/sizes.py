@@ -151,7 +151,7 @@ OPERATIONS: Mapping[str, Callable[[Size, Size], Size]] = {
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
-    if isinstance(size, int) or size.symbols.isdisjoint(values):
+    if isinstance(size, int) or values.keys().isdisjoint(size.symbols):
         return size
 
     def replace(atom: Atom) -> Size:
