@@ -1,4 +1,7 @@
-"""Benchmark models, as MLnode files that modelkiln and mlnode both read. `serial` changes a size, to defeat caches."""
+"""Benchmark models: MLnode files that modelkiln and mlnode both read, and specs that are costly to analyse.
+
+`serial` changes a size or a name, to defeat caches.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,9 @@ import json
 import random
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, TypeAlias
+
+Spec: TypeAlias = dict[str, Any]
 
 
 class _Graph:
@@ -84,3 +90,65 @@ def transformer(folder: Path, serial: int, *, small: bool) -> Path:
     for _ in range(1 if small else 12):
         graph.add("TransformerEncoderLayer", d_model=768, nhead=12, dim_feedforward=3072, batch_first=True)
     return graph.save(folder / "transformer.mlnode.json")
+
+
+def long_lists(serial: int, count: int = 100) -> Spec:
+    """Each param is a list of 800 KB."""
+    params = {f"p{n}": "$([0] * 99999)" for n in range(count)}
+    return _spec(serial, [{"type": "ReLU"}], params=params)
+
+
+def many_long_lists(serial: int) -> Spec:
+    """450 MB of lists."""
+    return long_lists(serial, 560)
+
+
+def reshapes(serial: int, count: int = 40) -> Spec:
+    """One formula, in which each reshape constrains two symbols of its own."""
+    inputs = {f"x{n}": {"shape": [f"A{n}", f"B{n}"]} for n in range(count)}
+    formula = " + ".join(f"sum(reshape({name}, [-1, 6]))" for name in inputs)
+    return _spec(serial, [{"id": "total", "expr": formula}], inputs=inputs)
+
+
+def long_repeat(serial: int) -> Spec:
+    """Each copy works out a long list, so it takes seconds in few steps and little memory."""
+    return _spec(serial, [{"type": "ReLU", "repeat": 1000, "when": "$(len([index] * 99999) > 0)"}])
+
+
+COSTLY = (long_lists, many_long_lists, reshapes, long_repeat)
+"""Valid specs of a few kilobytes that ask for much time or memory."""
+
+
+def overridden(serial: int, count: int, key: str = "n{}.out_features") -> Spec:
+    """A chain with an override for each layer."""
+    return _spec(serial, _linears(count), overrides={key.format(n): 8 for n in range(count)})
+
+
+def initialised(serial: int, count: int, key: str = "n{}.weight") -> Spec:
+    """A chain with an init key for each layer."""
+    return _spec(serial, _linears(count), init={key.format(n): "zeros" for n in range(count)})
+
+
+def tied(serial: int, count: int) -> Spec:
+    """A chain in which each layer's weight is tied to that of the one before."""
+    first, *others = _linears(count)
+    return _spec(serial, [first, *(node | {"tie": {"weight": f"n{n}.weight"}} for n, node in enumerate(others))])
+
+
+def constrained(serial: int, count: int) -> Spec:
+    """Each node asks more of the product of two symbols than the one before."""
+    nodes: list[Spec] = [{"id": f"n{n}", "expr": f"flatten(x)[{n + 1}]"} for n in range(count)]
+    return _spec(serial, nodes, inputs={"x": {"shape": ["A", "B"]}}, outputs={each["id"]: each["id"] for each in nodes})
+
+
+def save(spec: Spec, folder: Path) -> Path:
+    (path := folder / "model.json").write_text(json.dumps(spec))
+    return path
+
+
+def _spec(serial: int, nodes: list[Spec], **keys: object) -> Spec:
+    return {"modelkiln": 1, "name": f"model{serial}", "inputs": {"x": {"shape": ["B", 4]}}, "nodes": nodes} | keys
+
+
+def _linears(count: int) -> list[Spec]:
+    return [{"id": f"n{n}", "type": "Linear", "params": {"out_features": 4}} for n in range(count)]

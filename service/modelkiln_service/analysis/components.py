@@ -13,8 +13,8 @@ from modelkiln_service.analysis.layers import configure, use_layer
 from modelkiln_service.analysis.resolve import definitions, roles
 from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Definition, Namespace
-from modelkiln_service.analysis.resolve.params import Choice
-from modelkiln_service.analysis.resolve.path_rules import PathRules
+from modelkiln_service.analysis.resolve.params import Choice, params_key
+from modelkiln_service.analysis.resolve.path_rules import PathRules, without
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, Port
@@ -109,7 +109,7 @@ class ComponentAnalyser:
         return operation
 
     def layer(self, use: NodeInstance, kind: type[Component], params: Params) -> Layer:
-        component = configure(self.context, kind, params, repr(params))
+        component = configure(self.context, kind, params, params_key(params))
         use.inputs = _bind(use, component.ports())
         wanted = use.wired.wanted
         if names := use.wired.node.outputs:
@@ -140,7 +140,7 @@ class ComponentAnalyser:
             known = set(definition.param_names)
             retyped = _type_overrides(use)
             # A replacement may be built around what it replaces, and must not be replaced in turn.
-            use.path_rules = tuple(match for match in use.path_rules if match.rule not in retyped)
+            use.path_rules = without(use.path_rules, retyped)
             params = {name: value for name, value in params.items() if name in known or not retyped}
             for rule in use.overrides:
                 if rule.sets_param and (rule.target in known or not rule.is_pattern):

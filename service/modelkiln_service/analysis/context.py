@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from time import thread_time
 from typing import Any, Literal, TypeAlias
 
 from modelkiln_service.catalog.component import Component
@@ -18,12 +17,9 @@ from modelkiln_service.spec.model import Node, Value
 _MAX_DIAGNOSTICS = 1000
 _SEARCH_BUDGET = 50_000
 
-_COSTLY_SECONDS = 0.4
-"""One step can be a formula of a thousand operations, so a caller that limits the steps limits their time too."""
-
 
 class TooCostly(Exception):
-    """The analysis exceeded the step or time budget that its caller set."""
+    """The analysis exceeded the step budget that its caller set."""
 
 
 class AlreadyReported(Exception):
@@ -83,7 +79,6 @@ class AnalysisContext:
     diagnostics: list[Diagnostic] = field(default_factory=list)
     is_trial: bool = False
     steps: int = 0
-    began: float = field(default_factory=thread_time)
     report_count: int = 0
     """Calls of `report`, including those that were dropped as duplicates."""
     depth: int = 0
@@ -91,6 +86,8 @@ class AnalysisContext:
     """Within a block from the registry, the user's node that led there: the only line that they can change."""
     rules: dict[PathRule, bool] = field(default_factory=dict)
     """Every override and initialiser pattern, and whether it has matched anything."""
+    trie_nodes: dict[Hashable, Any] = field(default_factory=dict)
+    """Interns the nodes of `path_rules`."""
     init_rules: dict[Layer, Mapping[str, PathRule]] = field(default_factory=dict)
     """The rule that chose each of a layer's `schemes`."""
     components: dict[tuple[type[Component], str], Component] = field(default_factory=dict)
@@ -160,13 +157,10 @@ class AnalysisContext:
         """As a shape rule should see it: simplified, once any symbol has a definition."""
         return self.simplified(tensor) if self.constraints.definitions else tensor
 
-    def check_cost(self) -> None:
-        if self.max_steps is not None and (self.steps > self.max_steps or thread_time() - self.began > _COSTLY_SECONDS):
-            raise TooCostly
-
     def spend(self, origin: Origin, path: str, steps: int = 1) -> None:
         self.steps += steps
-        self.check_cost()
+        if self.max_steps is not None and self.steps > self.max_steps:
+            raise TooCostly
         if self.steps > 2 * self.limits.max_nodes:
             raise self.too_many_nodes(origin, path)
 

@@ -10,6 +10,7 @@ from modelkiln.syntax import ALL_COPIES
 from modelkiln_service.analysis.components import ComponentAnalyser
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, TypedRef
 from modelkiln_service.analysis.graph.ports import NodeOutputs
+from modelkiln_service.analysis.graph.weight_index import WeightIndex
 from modelkiln_service.analysis.graph.weight_sharing import resolve_ties, tie_targets
 from modelkiln_service.analysis.graph.wirer import wire
 from modelkiln_service.analysis.graph.wiring import Wiring
@@ -18,7 +19,7 @@ from modelkiln_service.analysis.resolve import contracts, definitions
 from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Namespace
 from modelkiln_service.analysis.resolve.initialisers import start_inits
-from modelkiln_service.analysis.resolve.params import bind_params, size_dependent
+from modelkiln_service.analysis.resolve.params import bind_params, params_key, size_dependent
 from modelkiln_service.analysis.resolve.path_rules import PathRules
 from modelkiln_service.analysis.resolve.scope import FAILED, Scope
 from modelkiln_service.catalog import LAYERS
@@ -46,7 +47,7 @@ class BlockAnalyser:
     ) -> Graph:
         """Raises `Problem` for what is the caller's fault. Mistakes within the block are reported where they are."""
         context = self.context
-        key = (namespace, repr(params), tuple((port, wired.type) for port, wired in inputs.items()), path_rules)
+        key = (namespace, params_key(params), tuple((port, wired.type) for port, wired in inputs.items()), path_rules)
         graph = self.graphs.get(key)
         if context.depth + (graph.totals.depth if graph else 1) > context.limits.max_nesting:
             message = f"nests blocks more than {context.limits.max_nesting} deep"
@@ -55,7 +56,7 @@ class BlockAnalyser:
                 hint = f"the block {namespace.block.name} hides the layer of that name, even within itself: rename it"
             raise context.past_limit(namespace.block.origin, path, message, "max_nesting", hint)
         if graph is None:
-            is_as_written = all(match.rule.kind == "init" for match in path_rules)
+            is_as_written = all(each.kind == "init" for each in path_rules)
             if is_as_written and definitions.min_nodes(context, namespace) > context.limits.max_nodes:
                 raise context.too_many_nodes(namespace.block.origin, path)
             scope = _scope_for(context, namespace, params)
@@ -103,7 +104,9 @@ class BlockAnalyser:
                 nodes += step.operation.totals.nodes if step.operation else 1
                 if nodes > max_nodes:
                     raise context.too_many_nodes(step.node.origin, join(path, step.id))
-        steps = [_with_ties(context, step, steps, scope, path) if step.node.tie else step for step in steps]
+        if any(step.node.tie for step in steps):
+            weights = WeightIndex(steps)
+            steps = [_with_ties(context, step, weights, scope, path) if step.node.tie else step for step in steps]
         results: dict[str, TypedRef] = {}
         failed = len(wiring.outputs) < max(len(block.outputs), 1)
         for position, (output, link) in enumerate(wiring.outputs):
@@ -198,11 +201,11 @@ def meet_input_contracts(context: AnalysisContext, block: Block, inputs: Inputs,
             raise Problem(Code.CONTRACT_BROKEN, message, hint, port=contract.name, expected=expected, actual=actual)
 
 
-def _with_ties(context: AnalysisContext, step: Step, steps: list[Step], scope: Scope, path: str) -> Step:
+def _with_ties(context: AnalysisContext, step: Step, weights: WeightIndex, scope: Scope, path: str) -> Step:
     problems = []
     try:
         targets = tie_targets(step.node, scope)
-        step = step._replace(ties=resolve_ties(step, targets, steps))
+        step = step._replace(ties=resolve_ties(context, step, targets, weights))
         for name in filter(targets.__contains__, step.node.init or ()):
             tensor = name or "its tensor"
             message = f"has an init for {tensor}, which is tied to {targets[name]} and starts as that does"

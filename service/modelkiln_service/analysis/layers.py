@@ -44,7 +44,6 @@ def use_layer(
     key = (id(component), wanted, path_rules, *types.items())
     found = context.layers.get(key)
     if found is None:
-        context.check_cost()
         if context.constraints.definitions:
             types = {port: context.simplified(tensor) for port, tensor in types.items()}
         infer_context = InferContext(context.constraints, context.dtype, types, producers, wanted)

@@ -111,7 +111,7 @@ def _build(context: AnalysisContext, spec: ModelSpec) -> Graph:
 
 
 def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
-    names = [param.name for param in spec.params]
+    names = dict.fromkeys(param.name for param in spec.params)
     rules = []
     for override in spec.overrides:
         if override.key in names:
@@ -119,11 +119,12 @@ def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
         if "." in override.key:
             rules.append(PathRule("override", override.key, override.origin, override.value, repr(override.value)))
         else:
-            hint = suggest(override.key, names) or "to set a node's param, write node.param"
+            hint = suggest(override.key, names) if context.can_search(len(names)) else ""
+            hint = hint or "to set a node's param, write node.param"
             message = f"the override {override.key} matches no param of the model"
             context.report(override.origin, Code.UNMATCHED_OVERRIDE, message, hint=hint)
     context.rules.update(dict.fromkeys(rules, False))
-    return tuple(map(start, rules))
+    return start(context, rules)
 
 
 def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, TypedRef]]:
@@ -172,11 +173,12 @@ def _check_roles(blocks: BlockAnalyser, outer: Namespace) -> None:
 
 
 def _report_unmatched_rules(context: AnalysisContext, spec: ModelSpec) -> None:
+    slots = {param.name for param in spec.params if param.role}
     for rule in (rule for rule, is_used in context.rules.items() if not is_used and not rule.from_registry):
         if rule.kind == "override":
             hint = "a key is a node's path, then a param or `type`; a repeat's copies are id.0, id.1, ... or id.*"
             slot = rule.key.rpartition(".")[0]
-            if any(param.role and param.name == slot for param in spec.params):
+            if slot in slots:
                 hint = f"{slot} is a slot, and takes its params with its name: {{name: ..., {rule.target}: ...}}"
             context.report(rule.origin, Code.UNMATCHED_OVERRIDE, f"the override {rule.key} matches nothing", hint=hint)
         else:

@@ -184,6 +184,8 @@ class Evaluator(ast.NodeVisitor):
         """The value, once all that it holds is charged to the budget."""
         level = [value]
         for _ in range(self.limits.max_nesting + 1):
+            if len(level) > _FEW and _are_plain_numbers(level):
+                return value
             for item in level:
                 if isinstance(item, complex):
                     raise Problem(Code.INVALID_FORMULA, "gives a complex number")
@@ -208,6 +210,13 @@ class Evaluator(ast.NodeVisitor):
 
 
 _GROUPS = (list, tuple, dict)
+_FEW = 16
+
+
+def _are_plain_numbers(items: list[Any]) -> bool:
+    """Checks a long list with no Python step for each item."""
+    kinds = set(map(type, items))
+    return kinds <= {float, bool} or (kinds <= {int, bool} and min(items) in _INTEGERS and max(items) in _INTEGERS)
 
 
 @contextmanager

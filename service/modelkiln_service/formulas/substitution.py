@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import EllipsisType
 
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.evaluator import Evaluator
@@ -58,4 +59,6 @@ def _spelling_hint(value: str, limits: Limits) -> str:
 
 
 def _has_ellipsis(value: object) -> bool:
-    return any(map(_has_ellipsis, value)) if isinstance(value, list) else value is ...
+    if not isinstance(value, list):
+        return value is ...
+    return not {list, EllipsisType}.isdisjoint(map(type, value)) and any(map(_has_ellipsis, value))

@@ -2,11 +2,12 @@
 
 import ast
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from modelkiln_service import code
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext
+from modelkiln_service.analysis.context import AnalysisContext
+from modelkiln_service.analysis.graph.weight_index import WeightIndex, weights_within
 from modelkiln_service.analysis.resolve.scope import Scope
 from modelkiln_service.catalog.component import Call
 from modelkiln_service.catalog.initialisers import Weight
@@ -36,17 +37,19 @@ def tie_targets(node: Node, scope: Scope) -> dict[str, str]:
     return {name: target for name, target in targets.items() if target is not None}
 
 
-def resolve_ties(step: Step, targets: Mapping[str, str], steps: Sequence[Step]) -> tuple[Tie, ...]:
+def resolve_ties(
+    context: AnalysisContext, step: Step, targets: Mapping[str, str], weights: WeightIndex
+) -> tuple[Tie, ...]:
     """A step's ties, as keys within its graph."""
-    ties = []
+    ties, own_weights = [], WeightIndex([step])
     is_repeat = isinstance(step.operation, Repeat)
     prefixes = [join(step.id, copy.id) for copy in step.contents if copy.node.tie] if is_repeat else [step.id]
     for name, target in targets.items():
-        target_key, target_weight = _find_weight(steps, target, besides=step)
+        target_key, target_weight = _find_weight(context, weights, target, besides=step)
         for prefix in prefixes:
             # The one tensor of a Parameter or Buffer has no name, and is called `weight` here.
-            own = _search([step], prefix) if name == "weight" else None
-            key, weight = own or _find_weight([step], join(prefix, name))
+            own = own_weights.find(prefix) if name == "weight" else None
+            key, weight = own or _find_weight(context, own_weights, join(prefix, name))
             if key == target_key and not is_repeat:
                 raise Problem(Code.INVALID_SHARING, f"ties {name} to itself")
             if _describe(weight) != _describe(target_weight):
@@ -64,28 +67,15 @@ def _describe(weight: Weight) -> str:
     return f"{weight.dtype or ''}{format_shape(weight.shape)} {'parameter' if weight.trainable else 'buffer'}"
 
 
-def _find_weight(steps: Sequence[Step], path: str, besides: Step | None = None) -> tuple[str, Weight]:
-    if found := _search(steps, path):
+def _find_weight(
+    context: AnalysisContext, weights: WeightIndex, path: str, besides: Step | None = None
+) -> tuple[str, Weight]:
+    if found := weights.find(path):
         return found
-    paths = (join(placed, weight.name) for step in steps if step is not besides for placed, _, weight in _weights(step))
-    known = [known for known, _ in zip(paths, range(2000), strict=False)]
-    hint = suggest(path, known) or "a path starts at the enclosing block; tie across blocks on the node that holds both"
+    others = (known for step, known in weights.listed if step is not besides)
+    hint = suggest(path, others) if context.can_search(len(weights.listed)) else ""
+    hint = hint or "a path starts at the enclosing block; tie across blocks on the node that holds both"
     raise Problem(Code.INVALID_SHARING, f"has a tie with {path}, which is no parameter here", hint)
-
-
-def _search(steps: Sequence[Step], path: str) -> tuple[str, Weight] | None:
-    for step in steps:
-        for name in (step.id, step.attribute):
-            if f"{path}.".startswith(f"{name}."):
-                rest = path[len(name) + 1 :]
-                if step.operation is None:
-                    raise AlreadyReported
-                for weight in step.operation.weights if isinstance(step.operation, Layer) else ():
-                    if rest == weight.name or rest in weight.aliases:
-                        return join(step.attribute, weight.name), weight
-                if found := _search(step.contents, rest):
-                    return join(step.attribute, found[0]), found[1]
-    return None
 
 
 def _holders(step: Step, key: str = "") -> list[Placed]:
@@ -103,13 +93,6 @@ def _code(step: Step) -> object:
     arguments = {port: code.literal(port) for port in operation.inputs}
     call = operation.component.call(Call(code.name("layer"), arguments, operation.inputs, operation.wanted))
     return ast.dump(call), operation.component.layout(operation.outputs)
-
-
-def _weights(step: Step, key: str = "") -> Iterator[tuple[str, str, Weight]]:
-    """With the path and the key of the node that holds each."""
-    for placed in place(step, "", key):
-        for weight in placed.operation.weights if isinstance(placed.operation, Layer) else ():
-            yield placed.path, placed.key, weight
 
 
 @dataclass
@@ -170,7 +153,8 @@ class _SharingResolver:
             return True
         self.sharing.shared |= pairs
         starts_alike = True
-        for (_, alias, weight), (_, target, kept) in zip(_weights(step, key), _weights(owner, owner_key), strict=True):
+        both = zip(weights_within(step, key), weights_within(owner, owner_key), strict=True)
+        for (_, alias, weight), (_, target, kept) in both:
             self._join(join(alias, weight.name), join(target, weight.name), weight)
             starts_alike &= weight.initialiser == kept.initialiser
         if step.node.init and not starts_alike:

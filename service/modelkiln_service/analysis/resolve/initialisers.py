@@ -15,7 +15,7 @@ _OTHER_NAMES = {"trunc_normal": "truncated_normal", "value": "val", "low": "a", 
 
 def start_inits(context: AnalysisContext, inits: Mapping[str, Value], origin: Origin, scope: Scope) -> PathRules:
     """The rules of one `init`. Those that are wrong are reported, and left out."""
-    path_rules = []
+    rules = []
     for key, written in inits.items():
         try:
             scheme = read_scheme(scope.resolve_fixed(written, "init"))
@@ -28,8 +28,8 @@ def start_inits(context: AnalysisContext, inits: Mapping[str, Value], origin: Or
                 "init", key, origin.at(key), scheme, repr(scheme), from_registry=context.call_site is not None
             )
             context.rules.setdefault(rule, False)
-            path_rules.append(start(rule))
-    return tuple(path_rules)
+            rules.append(rule)
+    return start(context, rules)
 
 
 def read_scheme(value: Value) -> Scheme:

@@ -88,6 +88,11 @@ def size_dependent(block: Block, given: Mapping[str, Value], limits: Limits) -> 
     return waiting
 
 
+def params_key(params: Mapping[str, Value]) -> str:
+    """The `repr` of a dict. One call of `repr` on many long lists would hold the GIL, and could not be interrupted."""
+    return "{" + ", ".join([f"{name!r}: {value!r}" for name, value in params.items()]) + "}"
+
+
 def kind_of(param: Param) -> str:
     """Its declared type, or else the name of its default's."""
     is_computed = isinstance(param.default, str) and param.default.startswith("$")

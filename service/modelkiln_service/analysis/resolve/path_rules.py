@@ -1,39 +1,97 @@
 """Overrides and initialiser patterns: rules that find their nodes by path.
 
 A rule travels down the model with what is left of its pattern, and is dropped where it can no longer match. Uses of a
-block that the same rules reach are therefore still equal, and are still analysed once.
+block that the same rules reach are therefore still equal, and are still analysed once. Rules that have matched alike
+so far travel as one node of a trie, so a step down costs the same however many rules there are.
 
 In a pattern, `*` alone stands for one or more parts of a path, `**` for any number, and `@Type` for a node of that
 type at any depth. Within a part, `*` and `?` are as in file names.
 """
 
+from __future__ import annotations
+
 import re
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from modelkiln_service.analysis.context import PathRule
+from modelkiln_service.analysis.context import AnalysisContext, PathRule
+from modelkiln_service.analysis.resolve.globs import GlobIndex
 
 _ANY_PARTS = "**"
 _SEPARATORS = re.compile(r"[./]")
 
 
-class PartialMatch(NamedTuple):
-    """A rule, and the parts of its pattern that are still to be matched."""
+class _PartialMatch(NamedTuple):
+    """A rule, its place among those written with it, and the parts of its pattern that are still to be matched."""
 
-    rest: tuple[str, ...]
+    position: int
     rule: PathRule
+    rest: tuple[str, ...]
 
 
-PathRules: TypeAlias = tuple[PartialMatch, ...]
+class _TrieNode:
+    """Rules whose patterns began alike. Its children are made when first needed. Equal nodes are one object."""
+
+    def __init__(self, context: AnalysisContext, matches: tuple[_PartialMatch, ...]) -> None:
+        self._context = context
+        self._matches = matches
+
+    @cached_property
+    def rules(self) -> frozenset[PathRule]:
+        return frozenset(match.rule for match in self._matches)
+
+    @cached_property
+    def ended(self) -> list[_PartialMatch]:
+        return [match for match in self._matches if all(part == _ANY_PARTS for part in match.rest)]
+
+    def after(self, part: str, type_name: str) -> Iterator[_TrieNode]:
+        children = self._children
+        if loop := self._loop:
+            yield loop
+            yield from children[_ANY_PARTS].after(part, type_name)
+        if type_name and (child := children.get(f"@{type_name}")):
+            yield child
+        for head in self._globs.matching(part):
+            yield children[head]
+
+    @cached_property
+    def _children(self) -> dict[str, _TrieNode]:
+        by_head = defaultdict(list)
+        for position, rule, rest in self._matches:
+            if rest:
+                by_head[rest[0]].append(_PartialMatch(position, rule, rest[1:]))
+        return {head: _interned(self._context, matches) for head, matches in by_head.items()}
+
+    @cached_property
+    def _loop(self) -> _TrieNode | None:
+        """The rules that are at a `**`, which can take a part and stay."""
+        matches = [match for match in self._matches if match.rest[:1] == (_ANY_PARTS,)]
+        return _interned(self._context, matches) if matches else None
+
+    @cached_property
+    def _globs(self) -> GlobIndex:
+        return GlobIndex([head for head in self._children if head != _ANY_PARTS and not head.startswith("@")])
 
 
-def start(rule: PathRule) -> PartialMatch:
-    path = rule.key if rule.kind == "init" else rule.key.rpartition(".")[0].removesuffix(".params")
-    parts: list[str] = []
-    for part in _SEPARATORS.split(path) if path else ():
-        parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
-    return PartialMatch(tuple(parts), rule)
+class RuleSet(NamedTuple):
+    """What is left of the model's overrides, or of one `init`."""
+
+    kind: str
+    nodes: frozenset[_TrieNode]
+    dropped: frozenset[PathRule] = frozenset()
+    """Rules within the nodes that no longer apply."""
+
+
+PathRules: TypeAlias = tuple[RuleSet, ...]
+"""The outermost first."""
+
+
+def start(context: AnalysisContext, rules: Iterable[PathRule]) -> PathRules:
+    """For rules of one kind that were written together."""
+    matches = [_PartialMatch(position, rule, _pattern(rule)) for position, rule in enumerate(rules)]
+    return (RuleSet(matches[0].rule.kind, frozenset([_interned(context, matches)])),) if matches else ()
 
 
 def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
@@ -42,22 +100,47 @@ def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
         return path_rules
     *outer, last = _SEPARATORS.split(name)
     for part, part_type in (*((part, "") for part in outer), (last, type_name)):
-        left = (PartialMatch(after, rule) for rest, rule in path_rules for after in _after(rest, part, part_type))
-        path_rules = tuple(dict.fromkeys(left))
+        left: list[RuleSet] = []
+        seen: set[_TrieNode] = set()  # A block that contains itself starts its `init` again at each depth.
+        for kind, nodes, dropped in path_rules:
+            reached = {after for node in nodes for after in node.after(part, part_type)} - seen
+            seen |= reached
+            left += _remaining(kind, reached, dropped)
+        path_rules = tuple(left)
     return path_rules
 
 
-def matched(path_rules: Iterable[PartialMatch], kind: str) -> list[PathRule]:
+def without(path_rules: PathRules, rules: Set[PathRule]) -> PathRules:
+    return tuple(left for kind, nodes, dropped in path_rules for left in _remaining(kind, nodes, dropped | rules))
+
+
+def matched(path_rules: PathRules, kind: str) -> list[PathRule]:
     """The rules whose pattern ends here, in order."""
-    ended = (rule for rest, rule in path_rules if rule.kind == kind and all(part == _ANY_PARTS for part in rest))
-    return list(dict.fromkeys(ended))
+    found: dict[PathRule, None] = {}
+    for each in path_rules:
+        if each.kind == kind:
+            ended = sorted((match for node in each.nodes for match in node.ended), key=lambda match: match.position)
+            found |= {match.rule: None for match in ended if match.rule not in each.dropped}
+    return list(found)
 
 
-def _after(pattern: tuple[str, ...], part: str, type_name: str) -> Iterator[tuple[str, ...]]:
-    while pattern and pattern[0] == _ANY_PARTS:
-        yield pattern
-        pattern = pattern[1:]
-    if pattern:
-        head = pattern[0]
-        if head[1:] == type_name != "" if head.startswith("@") else head == part or fnmatchcase(part, head):
-            yield pattern[1:]
+def _remaining(kind: str, nodes: Set[_TrieNode], dropped: frozenset[PathRule]) -> PathRules:
+    """Without what can have no effect, so that sets with the same effect are equal."""
+    if dropped:
+        nodes = {node for node in nodes if not node.rules <= dropped}
+        dropped = frozenset(rule for rule in dropped if any(rule in node.rules for node in nodes))
+    return (RuleSet(kind, frozenset(nodes), dropped),) if nodes else ()
+
+
+def _pattern(rule: PathRule) -> tuple[str, ...]:
+    path = rule.key if rule.kind == "init" else rule.key.rpartition(".")[0].removesuffix(".params")
+    parts: list[str] = []
+    for part in _SEPARATORS.split(path) if path else ():
+        parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
+    return tuple(parts)
+
+
+def _interned(context: AnalysisContext, matches: Iterable[_PartialMatch]) -> _TrieNode:
+    key = tuple(matches)
+    node: _TrieNode = context.trie_nodes.setdefault(key, _TrieNode(context, key))
+    return node

@@ -86,5 +86,6 @@ class Scope:
 def _symbolic_within(value: object) -> Symbolic | None:
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
-        return next(filter(None, map(_symbolic_within, items)), None)
+        is_plain = {int, float, bool, str}.issuperset(map(type, items))
+        return None if is_plain else next(filter(None, map(_symbolic_within, items)), None)
     return value if isinstance(value, Symbolic) else None

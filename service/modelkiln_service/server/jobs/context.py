@@ -43,7 +43,7 @@ class JobContext:
         max_steps: int | None = None,
         emit: Callable[[object], None] = lambda event: None,
     ) -> None:
-        """With `max_steps`, a job that would take longer raises `TooCostly`: see `placement`."""
+        """With `max_steps`, a job that would take more steps raises `TooCostly`: see `placement`."""
         self.settings = settings
         self.registry = Registry(_registry_settings(settings), may_import=may_import)
         self.emit = emit
