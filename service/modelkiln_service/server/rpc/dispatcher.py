@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from collections.abc import Sized
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +18,7 @@ from cachetools import TTLCache
 from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.jobs.context import JobContext
 from modelkiln_service.server.jobs.placement import Query, RunIn, attempt
+from modelkiln_service.server.rpc.analysis_thread import AnalysisThread
 from modelkiln_service.server.workers.handle import PluginCrashed
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.server.workers.protocol import Job, RetriedJob
@@ -29,6 +29,7 @@ Reply = TypeVar("Reply", bound=Sized)
 
 _SMALL_REQUEST_BYTES = 96 << 10
 _SMALL_STEPS = 1500
+_INLINE_HASH_BYTES = 1 << 20
 _MOST_CRASHES = 3
 _CACHE_BYTES = 64 << 20
 _CACHE_ENTRIES = 4096
@@ -37,63 +38,68 @@ _CACHE_SECONDS = 60
 
 
 class ResponseCache(TTLCache[str, Any]):
-    """An LRU cache of replies, bounded in bytes, entries and age."""
+    """An LRU cache of replies, bounded in bytes, entries and age.
+
+    Until a costly query has its reply, the entry says that it needs a worker, so a retry is not attempted again.
+    """
 
     def __init__(self) -> None:
-        super().__init__(
-            _CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda reply: max(len(reply), _CACHE_BYTES // _CACHE_ENTRIES)
-        )
+        super().__init__(_CACHE_BYTES, _CACHE_SECONDS, getsizeof=_cached_bytes)
 
     def put(self, key: str, reply: Sized | RunIn) -> None:
-        if not isinstance(reply, RunIn) and len(reply) <= _CACHE_BYTES:
+        if reply is RunIn.BUILD_WORKER:
+            # Once the probe is cached, the front process may be able to answer.
+            self.pop(key, None)
+        elif _cached_bytes(reply) <= _CACHE_BYTES:
             self[key] = reply
+
+
+def _cached_bytes(reply: Sized | RunIn) -> int:
+    return max(0 if isinstance(reply, RunIn) else len(reply), _CACHE_BYTES // _CACHE_ENTRIES)
 
 
 class Dispatcher:
     def __init__(self, settings: Settings, analysis_pool: WorkerPool, build_pool: WorkerPool) -> None:
         self._analysis_pool = analysis_pool
         self._build_pool = build_pool
+        self._thread = AnalysisThread(JobContext(settings, max_steps=_SMALL_STEPS))
+        # These belong to the event loop, so a hit never waits for the thread.
         self._flights: SingleFlight[Flight[Any]] = SingleFlight()
-        # Only this thread touches the context and the cache, so neither needs a lock.
-        self._thread = ThreadPoolExecutor(1, "dispatcher")
-        self._context = JobContext(settings, max_steps=_SMALL_STEPS)
         self._cache = ResponseCache()
 
-    async def run(self, query: Query[Reply], request: bytes) -> Reply:
-        key, reply = await self.run_in_front(partial(self._cached_or_attempted, query, request))
-        if reply is RunIn.ANALYSIS_WORKER:
-            job = partial(attempt, query, request)
-            with self._flights.join(key, lambda: Flight(lambda _: self._run_in_analysis_worker(job, key))) as flight:
+    async def run(self, query: Query[Reply], request: bytes, peer: str = "") -> Reply:
+        """`peer` names the caller: the analysis thread's time is shared fairly among peers."""
+        digest = _digest(request) if len(request) <= _INLINE_HASH_BYTES else await asyncio.to_thread(_digest, request)
+        if self._key(query, digest) in self._cache:
+            await self._thread.refresh()
+        key = self._key(query, digest)
+        reply: Reply | RunIn | None = self._cache.get(key)
+        if reply is None or isinstance(reply, RunIn):
+            with self._flights.join(key, lambda: Flight(lambda _: self._analyse(query, request, key, peer))) as flight:
                 reply = await flight.result()
         if isinstance(reply, RunIn):
             # Not cached: the registry keeps what the probe found, and a plugin's failure may pass.
             return await self._run_in_build_worker(partial(query, request))
+        assert reply is not None
         return reply
 
     async def run_in_front(self, job: Job[Result]) -> Result:
-        """Runs a job that is always cheap on the dispatcher's thread."""
+        """Runs a job that is always cheap on the analysis thread."""
+        return await self._thread.run(job)
 
-        def run() -> Result:
-            self._context.registry.refresh()
-            return job(self._context)
+    def _key(self, query: Query[Reply], digest: str) -> str:
+        return f"{self._thread.generation} {query.__name__} {digest}"
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, run)
-
-    def _cached_or_attempted(
-        self, query: Query[Reply], request: bytes, context: JobContext
-    ) -> tuple[str, Reply | RunIn]:
-        key = f"{context.registry.generation} {query.__name__} {hashlib.sha256(request).hexdigest()}"
-        if (reply := self._cache.get(key)) is None:
-            is_small = len(request) <= _SMALL_REQUEST_BYTES
-            self._cache.put(key, reply := attempt(query, request, context) if is_small else RunIn.ANALYSIS_WORKER)
+    async def _analyse(self, query: Query[Reply], request: bytes, key: str, peer: str) -> Reply | RunIn:
+        job = partial(attempt, query, request)
+        reply: Reply | RunIn = RunIn.ANALYSIS_WORKER
+        if len(request) <= _SMALL_REQUEST_BYTES and key not in self._cache:
+            reply = await self._thread.attempt(job, peer)
+        self._cache.put(key, reply)
         if reply is RunIn.ANALYSIS_WORKER:
             # The worker's reply will be cached here, so this registry must notice when a library changes.
-            context.registry.is_indexed()
-        return key, reply
-
-    async def _run_in_analysis_worker(self, job: Job[Reply | RunIn], key: str) -> Reply | RunIn:
-        reply = await self._analysis_pool.run(job)
-        self._thread.submit(self._cache.put, key, reply)
+            await self._thread.run(lambda context: context.registry.is_indexed())
+            self._cache.put(key, reply := await self._analysis_pool.run(job))
         return reply
 
     async def _run_in_build_worker(self, job: Job[Reply]) -> Reply:
@@ -106,3 +112,7 @@ class Dispatcher:
                 if len(crashed) == _MOST_CRASHES:
                     raise
                 crashed[crash.call.key] = crash.cause
+
+
+def _digest(request: bytes) -> str:
+    return hashlib.sha256(request).hexdigest()
