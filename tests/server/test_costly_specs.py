@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import mmap
 import sys
 import threading
 from contextlib import asynccontextmanager, suppress
@@ -18,6 +19,7 @@ from modelkiln_service.server.rpc import attempt_queue
 from modelkiln_service.server.rpc.attempt_queue import SMALL_SECONDS, AttemptQueue, Queued
 from modelkiln_service.server.rpc.dispatcher import Dispatcher
 from modelkiln_service.server.rpc.interruption import Interrupted, interrupt
+from modelkiln_service.server.rpc.usage import Usage
 from tests.server.harness import PATIENCE_SECONDS, document, linear, wait_for
 
 FROM_WORKER = b"from a worker"
@@ -147,6 +149,17 @@ def test_work_stops_when_its_last_caller_leaves(dispatcher, pool):
     asyncio.run(main())
     assert (query.starts, pool.jobs) == (1, 0)
     assert query.steps < 100_000
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")
+def test_a_job_stays_too_large_once_it_has_freed_its_memory():
+    usage = Usage(threading.get_ident())
+    usage.sample()
+    with mmap.mmap(-1, 64 << 20) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
+        usage.sample()
+    usage.sample()
+    assert usage.is_too_large
 
 
 def test_a_cached_reply_does_not_wait_for_the_thread(dispatcher):

@@ -33,7 +33,7 @@ Item = TypeVar("Item", bound=Queued)
 
 class AttemptQueue(Generic[Item]):
     def __init__(self) -> None:
-        self._levels = [_FairQueue[Item]() for _ in _SHORTEST_SLICES]
+        self._levels = [_FairQueue[Item](seconds) for seconds in _SHORTEST_SLICES]
         self._counts: Counter[str] = Counter()
         self._retry_due = 0.0
 
@@ -43,11 +43,11 @@ class AttemptQueue(Generic[Item]):
     def add(self, item: Item) -> None:
         if not self:
             self._retry_due = time.monotonic() + _RETRY_EVERY_SECONDS
-        self._levels[item.retries].items[item] = None
+        self._level_of(item).items[item] = None
         self._counts[item.peer] += 1
 
     def discard(self, item: Item) -> None:
-        if item in (items := self._levels[item.retries].items):
+        if item in (items := self._level_of(item).items):
             del items[item]
             self._counts[item.peer] -= 1
             if not self._counts[item.peer]:
@@ -67,11 +67,15 @@ class AttemptQueue(Generic[Item]):
             return _ALONE_SECONDS
         peers = len(self._counts) + (running.peer not in self._counts)
         share = _ROUND_SECONDS / peers / (self._counts[running.peer] + 1)
-        return max(share, _SHORTEST_SLICES[running.retries])
+        return max(share, self._level_of(running).shortest_seconds)
+
+    def _level_of(self, item: Item) -> _FairQueue[Item]:
+        return self._levels[min(item.retries, len(self._levels) - 1)]
 
 
 class _FairQueue(Generic[Item]):
-    def __init__(self) -> None:
+    def __init__(self, shortest_seconds: float) -> None:
+        self.shortest_seconds = shortest_seconds
         self.items: dict[Item, None] = {}
         self._is_turn_of_oldest = False
 

@@ -34,7 +34,8 @@ class Usage:
         # that another's allocation can do is to send this job to a worker.
         resident = _resident_bytes()
         self._first_bytes = self._first_bytes or resident
-        self._grown_bytes = resident - self._first_bytes
+        # The peak, since a job that has been stopped is sampled again as it frees its memory.
+        self._grown_bytes = max(self._grown_bytes, resident - self._first_bytes)
 
 
 def _cpu_clock(thread_id: int) -> int:
