@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import pickle
 import ssl
+import subprocess
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 Content = TypeVar("Content")
 
 _HEALTH = "/grpc.health.v1.Health/"
+_TRIAL_SECONDS = 60
 
 
 class _Reloading(Generic[Content]):
@@ -64,17 +68,36 @@ def tls_credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.Serve
         checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             checker.load_cert_chain(cert, key, password="")
-        except ssl.SSLError:
+        except ssl.SSLError as error:
+            if error.reason in ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK"):
+                raise SettingsError(f"{cert} is too weak: use 2048 bits of RSA or more, and SHA-256") from None
             raise SettingsError(f"{cert} and {key} are not a PEM certificate and its unencrypted key") from None
         try:
             if client_ca:
                 checker.load_verify_locations(client_ca)
         except ssl.SSLError:
             raise SettingsError(f"{client_ca} holds no PEM certificate") from None
+        for path, problem in zip((cert, client_ca), _trial_problems(*pair, authorities), strict=True):
+            if problem:
+                raise SettingsError(f"{path} {problem}")
         return grpc.ssl_server_certificate_configuration([pair], authorities)
 
     files = _Reloading([path for path in (cert, key, client_ca) if path], load)
     return grpc.dynamic_ssl_server_credentials(files.current(), files.current, client_ca is not None)
+
+
+def _trial_problems(key: bytes, chain: bytes, authorities: bytes | None) -> tuple[str | None, str | None]:
+    """What `tls_trial` finds in the chain and in the authorities. A trial that cannot run refuses nothing."""
+    command = [sys.executable, "-P", "-m", "modelkiln_service.server.rpc.tls_trial"]
+    files = pickle.dumps((chain, key, authorities))
+    try:
+        done = subprocess.run(command, input=files, capture_output=True, timeout=_TRIAL_SECONDS, check=True)
+        problems: tuple[str | None, str | None] = pickle.loads(done.stdout)
+    except (OSError, subprocess.SubprocessError, pickle.UnpicklingError) as error:
+        output = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+        log.warning("could not try the certificate in a handshake", extra={"error": output.split("\n")[-1] or error})
+        return None, None
+    return problems
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):
