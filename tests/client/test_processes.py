@@ -6,7 +6,9 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
@@ -147,3 +149,13 @@ def test_cancelling_a_task_stops_its_download_and_leaves_nothing(server_address,
 
     with Proxy(server_address, stall_at=6 << 20) as proxy:
         asyncio.run(cancel(proxy))
+
+
+@pytest.mark.parametrize("name", ["#?%41 é\n\udcff", "a,b"], ids=["escaped", "comma"])
+def test_a_private_server_takes_any_temporary_folder(name, monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:
+        (folder := Path(short, name)).mkdir()
+        monkeypatch.setenv("TMPDIR", f"/{folder}")
+        with Client("", retries=0) as kiln:
+            assert kiln.validate(MISH).valid
+        assert list(Path(short).rglob("*")) == [folder]

@@ -12,6 +12,7 @@ import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from typing import Any, cast
+from urllib.parse import quote
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -56,11 +57,13 @@ async def _serve_privately(settings: Settings, service: Service, middleware: Mid
     threading.Thread(target=stop_with_stdin, daemon=True).start()
     # Ctrl-C reaches the whole process group, and a notebook that is interrupted goes on using its server.
     loop.add_signal_handler(signal.SIGINT, lambda: None)
-    # A socket's path has about a hundred bytes at most.
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    # A socket's path has about a hundred bytes at most, and gRPC splits a target at commas, even escaped ones.
+    preferred = os.fsencode(tempfile.gettempdir())
+    parent = None if len(preferred) <= _LONGEST_SOCKET_FOLDER and b"," not in preferred else "/tmp"
     with tempfile.TemporaryDirectory(prefix="modelkiln-", dir=parent) as folder:
         server = _grpc_server(settings, service, middleware, await _health())
-        server.add_insecure_port(target := f"unix:{folder}/grpc")
+        # A target is a URI, in which a second slash would start a host's name.
+        server.add_insecure_port(target := f"unix:/{quote(os.fsencode(folder.lstrip('/')))}/grpc")
         await server.start()
         print(target, flush=True)
         await stop.wait()
