@@ -7,6 +7,7 @@ crashes there is disabled ("set aside", in messages), and no other process impor
 from __future__ import annotations
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -89,7 +90,7 @@ def cached_index(cache: ProbeCache, library: Library, timeout_seconds: float) ->
 
 def build_index(cache: ProbeCache, library: Library, timeout_seconds: float) -> None:
     location = library.location
-    with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+b") as log:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, (Path(scratch) / "log").open("w+b") as log:
         result = Path(scratch) / "index.json"
         task = {
             "path": [folder for folder in sys.path if folder],
@@ -100,7 +101,7 @@ def build_index(cache: ProbeCache, library: Library, timeout_seconds: float) -> 
             "timeout_seconds": timeout_seconds,
         }
         command = [sys.executable, "-P", "-m", "modelkiln_service.registry.indexer", json.dumps(task)]
-        failure = _run_indexer(command, log, timeout_seconds)
+        failure = _run_indexer(command, log, scratch, timeout_seconds)
         if result.exists():
             index = json.loads(result.read_bytes())
         else:
@@ -145,10 +146,13 @@ def _blocks_in(document: Document, origin: str) -> Iterator[ComponentRecord]:
             yield ComponentRecord(block.name, block, block.role, origin=origin, library=library)
 
 
-def _run_indexer(command: list[str], log: IO[bytes], timeout_seconds: float) -> str:
+def _run_indexer(command: list[str], log: IO[bytes], scratch: str, timeout_seconds: float) -> str:
     """Returns the error to report if it wrote no index."""
+    environment = os.environ | {"TMPDIR": scratch}  # So that no temporary file of the library's outlives it.
     try:
-        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=timeout_seconds)
+        status = subprocess.call(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, timeout=timeout_seconds
+        )
     except subprocess.TimeoutExpired:
         return f"importing it took more than {timeout_seconds:g} seconds"
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"

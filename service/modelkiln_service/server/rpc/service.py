@@ -15,6 +15,7 @@ from modelkiln_service.server.jobs.placement import Query
 from modelkiln_service.server.rpc.artifacts import ArtifactHandler
 from modelkiln_service.server.rpc.dispatcher import Dispatcher
 from modelkiln_service.server.rpc.middleware import Handler, Middleware
+from modelkiln_service.server.workers.memory import MemoryMonitor
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.store.disk import DiskCache
 from modelkiln_service.store.object_store import ObjectStore
@@ -37,9 +38,10 @@ class Service:
 
     def __init__(self, settings: Settings) -> None:
         self.store = _open_store(settings)
+        memory = MemoryMonitor(settings)
         self.pools = {
-            "analysis": WorkerPool("analysis", settings.analysis_workers, settings, may_import=False),
-            "build": WorkerPool("build", settings.build_workers, settings, may_import=True),
+            "analysis": WorkerPool("analysis", settings.analysis_workers, settings, may_import=False, memory=memory),
+            "build": WorkerPool("build", settings.build_workers, settings, may_import=True, memory=memory),
         }
         self.dispatcher = Dispatcher(settings, self.pools["analysis"], self.pools["build"])
         self._settings = settings

@@ -1,4 +1,4 @@
-"""The front process's handle on one worker: spawns it, sends it jobs, enforces its limits, and kills it."""
+"""The front process's handle on one worker: spawns it, sends it jobs, enforces their time limit, and kills it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -21,6 +21,7 @@ from grpc import StatusCode
 from modelkiln_service.registry.crashes import CurrentCall, PluginCall
 from modelkiln_service.server.errors import StatusError
 from modelkiln_service.server.workers.protocol import LENGTH, Job, JobOutcome, WorkerSetup, frame
+from modelkiln_service.server.workers.temporary_folder import temporary_folder
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,13 @@ Result = TypeVar("Result")
 
 _START_SECONDS = 120
 _ANSWER_SECONDS = 10
-_WATCH_SECONDS = 0.05
 _OUTPUT_BYTES = 4096
 _supervisors: set[asyncio.Task[None]] = set()
 
 
 class WorkerLost(StatusError):
-    def __init__(self, reason: str, code: StatusCode, message: str) -> None:
-        super().__init__(code, message)
+    def __init__(self, reason: str, code: StatusCode, message: str, retry_seconds: float | None = None) -> None:
+        super().__init__(code, message, retry_seconds)
         self.reason = reason
 
 
@@ -54,13 +54,13 @@ class WorkerHandle:
         self.recent: deque[str] = deque(maxlen=16)
         self.has_torch = setup.warm and setup.may_import
         self.output_tail = ""
+        self.stopped_by: WorkerLost | None = None
         self._settings = setup.settings
         self._loop = asyncio.get_running_loop()
-        self._over_memory = False
         self._start_timeout_seconds = _START_SECONDS
         ours, theirs = socket.socketpair()
         output, their_output = socket.socketpair()
-        with theirs, their_output:
+        with theirs, their_output, ExitStack() as on_failure:
             self._process = subprocess.Popen(
                 [
                     sys.executable,
@@ -70,6 +70,7 @@ class WorkerHandle:
                     str(theirs.fileno()),
                     str(os.getpid()),
                 ],
+                env=os.environ | on_failure.enter_context(temporary_folder()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=their_output.fileno(),
@@ -77,11 +78,13 @@ class WorkerHandle:
                 # A group of its own: Ctrl-C is the server's to handle, and a kill takes a plugin's children too.
                 process_group=0,
             )
+            leftovers = on_failure.pop_all()
         ours.sendall(frame(setup))
         output.setblocking(False)
         self._channel = self._loop.create_task(asyncio.open_unix_connection(sock=ours))
         # An empty context, or its output would be logged under the request that happened to start it.
         self._exit = self._loop.create_task(self._supervise(output, on_exit), context=Context())
+        self._exit.add_done_callback(lambda _: leftovers.close())
         _supervisors.add(self._exit)
         self._exit.add_done_callback(_supervisors.discard)
 
@@ -102,6 +105,11 @@ class WorkerHandle:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
+    def stop(self, error: WorkerLost) -> None:
+        """Kills it, and fails its job with `error`."""
+        self.stopped_by = error
+        self.kill()
+
     def memory_bytes(self) -> int:
         """Without mapped files, such as torch's libraries or a checkpoint, which the kernel can drop."""
         import psutil
@@ -120,10 +128,11 @@ class WorkerHandle:
                 writer.write(frame(job))
                 on_event(await _receive(reader))
         except (EOFError, OSError):
+            if self.stopped_by:
+                raise self.stopped_by from None
             raise NeverStarted("crash", StatusCode.INTERNAL, await self._log_death("could not start")) from None
         self._start_timeout_seconds = _ANSWER_SECONDS
         call = None
-        watch = asyncio.create_task(self._watch_memory())
         try:
             async with asyncio.timeout(seconds := self._settings.max_build_seconds):
                 while not isinstance(message := await _receive(reader), JobOutcome):
@@ -136,23 +145,13 @@ class WorkerHandle:
             problem = f"the job was stopped after {seconds} s, which is max_build_seconds"
             raise WorkerLost("timeout", StatusCode.RESOURCE_EXHAUSTED, problem) from None
         except (EOFError, ConnectionError):
-            if self._over_memory:
-                most = self._settings.max_worker_memory_bytes
-                problem = f"the job was stopped for holding over {most >> 20} MiB, which is max_worker_memory_bytes"
-                raise WorkerLost("memory", StatusCode.RESOURCE_EXHAUSTED, problem) from None
+            if self.stopped_by:
+                raise self.stopped_by from None
             problem = await self._log_death("died during this job")
             # SIGKILL comes from outside: from an operator, or from a kernel that is out of memory.
             if call and self._process.returncode not in (None, -signal.SIGKILL):
                 raise PluginCrashed(call, self._cause()) from None
             raise WorkerLost("crash", StatusCode.INTERNAL, problem) from None
-        finally:
-            watch.cancel()
-
-    async def _watch_memory(self) -> None:
-        while not self._over_memory:
-            await asyncio.sleep(_WATCH_SECONDS)
-            self._over_memory = self.memory_bytes() > self._settings.max_worker_memory_bytes
-        self.kill()
 
     def _cause(self) -> str:
         status = self._process.poll()

@@ -19,6 +19,7 @@ from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.errors import StatusError, exhausted
 from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.server.workers.handle import NeverStarted, WorkerHandle, WorkerLost
+from modelkiln_service.server.workers.memory import MemoryMonitor
 from modelkiln_service.server.workers.protocol import Job, JobOutcome, WorkerSetup
 
 log = logging.getLogger(__name__)
@@ -32,27 +33,38 @@ _RECYCLE_BYTES = 1 << 30
 
 
 class WorkerPool:
-    def __init__(self, name: str, size: int, settings: Settings, *, may_import: bool) -> None:
+    def __init__(
+        self, name: str, size: int, settings: Settings, *, may_import: bool, memory: MemoryMonitor | None = None
+    ) -> None:
+        """Pools that share `memory` share max_total_worker_memory_bytes."""
         self._name = name
         self._size = size
         self._settings = settings
         self._may_import = may_import
         self._slots = asyncio.Semaphore(size)
-        self._idle: list[WorkerHandle] = []
-        self._busy: set[WorkerHandle] = set()
+        self.idle: list[WorkerHandle] = []
+        self.busy: set[WorkerHandle] = set()
         self._typical_seconds = 1.0
         self._closed = False
         self._waiting = 0
+        self._memory = memory or MemoryMonitor(settings)
+        self._memory.pools.append(self)
         metrics.QUEUE_LENGTH.labels(name).set_function(lambda: self._waiting)
-        metrics.WORKERS.labels(name, "idle").set_function(lambda: len(self._idle))
-        metrics.WORKERS.labels(name, "busy").set_function(lambda: len(self._busy))
+        metrics.WORKERS.labels(name, "idle").set_function(lambda: len(self.idle))
+        metrics.WORKERS.labels(name, "busy").set_function(lambda: len(self.busy))
         metrics.start_at_zero(metrics.WORKER_RESTARTS, [name], _RESTART_REASONS)
-        self._keep_one_ready()
+        self.keep_one_ready()
 
     def close(self) -> None:
         self._closed = True
-        for worker in (*self._idle, *self._busy):
+        for worker in (*self.idle, *self.busy):
             worker.kill()
+
+    def release(self, worker: WorkerHandle) -> None:
+        """Ends an idle worker, whose memory a job needs."""
+        worker.kill()
+        self.idle.remove(worker)
+        metrics.WORKER_RESTARTS.labels(self._name, "grown").inc()
 
     async def run(
         self,
@@ -96,13 +108,14 @@ class WorkerPool:
         metrics.QUEUE_SECONDS.labels(self._name).observe(time.monotonic() - queued)
 
     def _take_worker(self, affinity: str, wants_torch: bool) -> WorkerHandle:
-        if self._idle:
-            worker = max(reversed(self._idle), key=lambda w: (w.has_torch == wants_torch, affinity in w.recent))
-            self._idle.remove(worker)
+        if self.idle:
+            worker = max(reversed(self.idle), key=lambda w: (w.has_torch == wants_torch, affinity in w.recent))
+            self.idle.remove(worker)
         else:
             worker = self._start_worker(warm=False)
         worker.recent.append(affinity)
-        self._busy.add(worker)
+        self.busy.add(worker)
+        self._memory.watch()
         return worker
 
     async def _run_on(
@@ -114,32 +127,34 @@ class WorkerPool:
             self._discard(worker, error.reason if isinstance(error, WorkerLost) else "cancelled")
             raise
         worker.has_torch = outcome.has_torch
-        if outcome.stale:
+        if worker.stopped_by:  # Its outcome was already on the way.
+            self._discard(worker, worker.stopped_by.reason)
+        elif outcome.stale:
             self._discard(worker, "stale")
         elif worker.memory_bytes() > min(_RECYCLE_BYTES, self._settings.max_worker_memory_bytes * 3 // 4):
             self._discard(worker, "grown")
         else:
-            self._busy.remove(worker)
-            self._idle.append(worker)
+            self.busy.remove(worker)
+            self.idle.append(worker)
         return outcome
 
     def _start_worker(self, *, warm: bool) -> WorkerHandle:
         return WorkerHandle(WorkerSetup(self._settings, self._may_import, warm), on_exit=self._notice_exit)
 
     def _notice_exit(self, worker: WorkerHandle) -> None:
-        if worker in self._idle and not self._closed:
-            self._idle.remove(worker)
+        if worker in self.idle and not self._closed:
+            self.idle.remove(worker)
             metrics.WORKER_RESTARTS.labels(self._name, "crash").inc()
             log.warning("an idle worker died", extra={"pool": self._name, "output": worker.output_tail})
             # The pause keeps a worker that cannot start from being started again in a tight loop.
-            asyncio.get_running_loop().call_later(1, self._keep_one_ready)
+            asyncio.get_running_loop().call_later(1, self.keep_one_ready)
 
     def _discard(self, worker: WorkerHandle, reason: str) -> None:
         worker.kill()
-        self._busy.remove(worker)
+        self.busy.remove(worker)
         metrics.WORKER_RESTARTS.labels(self._name, reason).inc()
-        self._keep_one_ready()
+        self.keep_one_ready()
 
-    def _keep_one_ready(self) -> None:
-        if self._settings.prewarm and not (self._idle or self._busy or self._closed):
-            self._idle.append(self._start_worker(warm=True))
+    def keep_one_ready(self) -> None:
+        if self._settings.prewarm and not (self.idle or self.busy or self._closed):
+            self.idle.append(self._start_worker(warm=True))
