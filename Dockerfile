@@ -38,14 +38,15 @@ COPY --from=build /opt/modelkiln /opt/modelkiln
 COPY examples /usr/share/modelkiln/examples
 
 # The server writes only in its cache and in /tmp. It will not start on this address until it is given tokens, a
-# certificate or MODELKILN_ALLOW_INSECURE.
+# certificate or MODELKILN_ALLOW_INSECURE. HF_HOME stays unset: it would move downloads to where nothing prunes them.
 ENV PATH=/opt/modelkiln/bin:$PATH \
     HOME=/tmp \
     USER=modelkiln \
     MODELKILN_LISTEN=0.0.0.0:50051 \
     MODELKILN_HEALTH_LISTEN=0.0.0.0:50052 \
     MODELKILN_METRICS_LISTEN=0.0.0.0:9464 \
-    MODELKILN_CACHE_DIR=/var/cache/modelkiln
+    MODELKILN_CACHE_DIR=/var/cache/modelkiln \
+    HF_XET_CACHE=/var/cache/modelkiln/xet
 
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001

@@ -17,6 +17,7 @@ from modelkiln import Client
 from modelkiln.errors import AuthenticationError
 from modelkiln.settings import Settings as ClientSettings
 from modelkiln.version import VERSION
+from modelkiln_service.registry import RegistrySettings
 from modelkiln_service.server.config.parsers import BYTES
 from modelkiln_service.server.config.settings import OPTIONS, read_settings
 from tests.deploy.programs import DEPLOY, KUSTOMIZATIONS, ROOT, SMALL_SPEC, only, render, run, serving
@@ -67,7 +68,9 @@ def test_the_pod_has_what_its_settings_need(kustomization):
     mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
     for secret in filter(None, [network.tokens_file, network.tls_cert, network.tls_key]):
         assert "secret" in mounts[str(secret.parent)]
-    needed = settings.max_cache_bytes + settings.build_workers * settings.limits.max_artifact_bytes
+    assert settings.max_cache_bytes >= settings.limits.max_artifact_bytes
+    scratch_bytes = settings.limits.max_artifact_bytes
+    needed = settings.max_cache_bytes + RegistrySettings().max_hub_cache_bytes + scratch_bytes
     assert BYTES.parse(mounts[str(settings.cache_dir)]["emptyDir"]["sizeLimit"]) >= needed
     has_store = "MODELKILN_STORE" in [variable["name"] for variable in container.get("env", [])]
     assert (only(resources, "HorizontalPodAutoscaler")["spec"]["maxReplicas"] > 1) == has_store

@@ -52,6 +52,7 @@ def test_pretrained_distilbert_with_a_head_matches_transformers(tmp_path, monkey
     """
     with monkeypatch.context() as patch:
         patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        patch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         plan = planned(spec, registry=allowing("distilbert/*", cache_dir=tmp_path))
     (config,) = (tmp_path / "hub").glob("*/snapshots/*/*")
     assert config.name == "config.json"

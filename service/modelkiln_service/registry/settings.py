@@ -17,6 +17,8 @@ class RegistrySettings:
     allowed_models: tuple[str, ...] = ()
     """Hugging Face models: `owner/name`, `owner/name@revision`, `owner/*`, or a folder."""
     import_timeout_seconds: float = 60.0
+    max_hub_cache_bytes: int = 16 << 30
+    """For Hugging Face downloads within `cache_dir`."""
 
 
 def user_library_list() -> Path:

@@ -6,16 +6,18 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from modelkiln.settings import full_path
 from modelkiln_service.diagnostics import Code, Problem, closest
 from modelkiln_service.registry.error_summary import summary
 from modelkiln_service.registry.installed import stamps
 from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.probe_cache import digest
+from modelkiln_service.registry.python.integrations.hf_cache import ModelCache, model_cache
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -40,7 +42,7 @@ class Snapshot(NamedTuple):
 
 def resolve(manager: PluginManager, name: str, param: str) -> Snapshot:
     for allowed in manager.settings.allowed_models:
-        folder = Path(allowed).expanduser().absolute()
+        folder = full_path(allowed)
         if folder.is_dir():
             if name in (allowed, str(folder)):
                 return _folder_snapshot(manager, folder)
@@ -55,19 +57,23 @@ def resolve(manager: PluginManager, name: str, param: str) -> Snapshot:
     raise Problem(Code.FACTORY_NOT_ALLOWED, f"names {name:.200}, a model that this server does not allow", hint, param)
 
 
-def fetch_weights(snapshot: Snapshot) -> Path:
-    """A folder that holds the model's safetensors."""
+@contextmanager
+def fetched_weights(manager: PluginManager, snapshot: Snapshot) -> Iterator[Path]:
+    """A folder that holds the model's safetensors, and is not evicted meanwhile."""
     if snapshot.is_folder:
-        return Path(snapshot.name)
-    with _fetching(snapshot.name):
-        if _exists(snapshot.name, _WHOLE, snapshot.revision):
-            return _download(snapshot.name, _WHOLE, snapshot.revision).parent
-        index = _download(snapshot.name, _SHARD_INDEX, snapshot.revision)
-        for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
-            if not shard.endswith(".safetensors"):
-                raise ValueError(f"its weights are in {shard}, which is not a safetensors file")
-            _download(snapshot.name, shard, snapshot.revision)
-        return index.parent
+        yield Path(snapshot.name)
+        return
+    name, commit = snapshot.name, snapshot.revision
+    with ExitStack() as held:
+        with _fetching(name):
+            cache = held.enter_context(model_cache(manager.settings, name, commit))
+            folder = _download(cache, name, "config.json", commit).parent
+            missing = [file for file in _weight_files(cache, name, commit) if not (folder / file).exists()]
+            if cache.folder:
+                cache.make_room(sum(_size_bytes(name, file, commit) for file in missing))
+            for file in missing:
+                _download(cache, name, file, commit)
+        yield folder
 
 
 @contextmanager
@@ -102,30 +108,48 @@ def _folder_snapshot(manager: PluginManager, folder: Path) -> Snapshot:
 
 def _hub_snapshot(manager: PluginManager, name: str, revision: str) -> Snapshot:
     def compute() -> Snapshot:
-        with _fetching(name):
-            config = _download(name, "config.json", revision)
+        with _fetching(name), model_cache(manager.settings, name, revision) as cache:
+            config = _download(cache, name, "config.json", revision)
+            cache.make_room(0)
             commit = config.parent.name
-            has_safetensors = any(_exists(name, file, commit) for file in (_WHOLE, _SHARD_INDEX))
+            has_safetensors = any(_exists(cache, name, file, commit) for file in (_WHOLE, _SHARD_INDEX))
             generation_config = None
-            if _exists(name, _GENERATION_CONFIG, commit):
-                generation_config = json.loads(_download(name, _GENERATION_CONFIG, commit).read_bytes())
+            if _exists(cache, name, _GENERATION_CONFIG, commit):
+                generation_config = json.loads(_download(cache, name, _GENERATION_CONFIG, commit).read_bytes())
             return Snapshot(name, commit, False, json.loads(config.read_bytes()), has_safetensors, generation_config)
 
     period = 0 if _COMMIT.fullmatch(revision) else manager.watch("period", lambda: time.time() // _BRANCH_SECONDS)
     return Snapshot(*manager.memoise(("snapshot", name, revision, period), compute))
 
 
-def _download(name: str, file: str, revision: str) -> Path:
+def _weight_files(cache: ModelCache, name: str, commit: str) -> list[str]:
+    if _exists(cache, name, _WHOLE, commit):
+        return [_WHOLE]
+    index = json.loads(_download(cache, name, _SHARD_INDEX, commit).read_bytes())
+    shards = sorted(set(index["weight_map"].values()))
+    for shard in shards:
+        if not shard.endswith(".safetensors"):
+            raise ValueError(f"its weights are in {shard}, which is not a safetensors file")
+    return shards
+
+
+def _download(cache: ModelCache, name: str, file: str, revision: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(name, file, revision=revision))
+    return Path(hf_hub_download(name, file, revision=revision, cache_dir=cache.folder))
 
 
-def _exists(name: str, file: str, commit: str) -> bool:
+def _size_bytes(name: str, file: str, commit: str) -> int:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    return get_hf_file_metadata(hf_hub_url(name, file, revision=commit)).size or 0
+
+
+def _exists(cache: ModelCache, name: str, file: str, commit: str) -> bool:
     from huggingface_hub import constants, file_exists, try_to_load_from_cache
     from huggingface_hub.errors import HfHubHTTPError
 
-    if isinstance(try_to_load_from_cache(name, file, revision=commit), str):
+    if isinstance(try_to_load_from_cache(name, file, cache_dir=cache.folder, revision=commit), str):
         return True
     try:
         return not constants.HF_HUB_OFFLINE and file_exists(name, file, revision=commit)

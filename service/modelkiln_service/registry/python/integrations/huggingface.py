@@ -177,8 +177,7 @@ class HuggingFace(PythonLayer):
         from modelkiln_service.registry.python.integrations.worker import hf_checkpoints
         from modelkiln_service.registry.python.probe import runner
 
-        folder = hf_hub.fetch_weights(self.pretrained)
-        with hf_hub.offline(), runner.quietly():
+        with hf_hub.fetched_weights(self.manager, self.pretrained) as folder, hf_hub.offline(), runner.quietly():
             model_class, config, torch_dtype = runner.evaluated(code.literal([self._class(), self._config(), dtype]))
             weights = [weight for weight in self.weights() if weight.name in needed]
             return hf_checkpoints.read(model_class, config, folder, torch_dtype, weights)
