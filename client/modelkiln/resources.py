@@ -2,19 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_MEMORY_LIMITS = ("memory.max", "memory.limit_in_bytes")
-_UNRECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")
+from modelkiln import cgroups
+
 _LOCAL_TASKS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
 
 def cpu_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = (_numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for group in _cgroups("cpu"))
-    return min([cores, *(math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2)])
+    return min([cores, *map(math.ceil, cgroups.cpu_quotas())])
 
 
 def rank_cpu_count() -> int:
@@ -26,7 +22,7 @@ def rank_cpu_count() -> int:
 
 def memory_bytes() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(limit for group in _cgroups("memory") for limit in _numbers(group, *_MEMORY_LIMITS))])
+    return min([physical, *(limit.size_bytes for limit in cgroups.memory_limits())])
 
 
 def free_memory_bytes() -> int:
@@ -34,11 +30,10 @@ def free_memory_bytes() -> int:
     import psutil
 
     process = psutil.Process()
-    free = [psutil.virtual_memory().available + psutil.swap_memory().free]
-    for group in _cgroups("memory"):
-        statistics = (line.split() for line in _text(group / "memory.stat").splitlines())
-        used_bytes = sum(int(value) for name, value in statistics if name in _UNRECLAIMABLE)
-        free += [limit - used_bytes for limit in _numbers(group, *_MEMORY_LIMITS)]
+    swap_bytes = psutil.swap_memory().free
+    free = [psutil.virtual_memory().available + swap_bytes]
+    for limit in cgroups.memory_limits():
+        free.append(limit.size_bytes - limit.used_bytes + (swap_bytes if limit.only_throttles else 0))
     if psutil.LINUX and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         free.append(address_space - process.memory_info().vms)
     return max(min(free), 0)
@@ -48,24 +43,3 @@ def _leading_count(variable: str) -> int:
     """Slurm writes a count as "8(x2),4"."""
     text = os.environ.get(variable, "").replace("(", ",").partition(",")[0]
     return max(int(text), 1) if text.isdecimal() else 1
-
-
-def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of all that contain it, in versions 1 and 2."""
-    for _, controllers, path in (line.split(":", 2) for line in _text(_MEMBERSHIP).splitlines()):
-        if not controllers or controller in controllers.split(","):
-            own = PurePosixPath(path.lstrip("/"))
-            yield from (_CGROUPS / (controllers and controller) / each for each in (own, *own.parents))
-
-
-def _numbers(group: Path, *files: str) -> list[int]:
-    """Empty where there is no such file, or it says that there is no limit ("max" or -1)."""
-    words = [word for file in files for word in _text(group / file).split()]
-    return [int(word) for word in words] if all(map(str.isdigit, words)) else []
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
