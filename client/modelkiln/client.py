@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from modelkiln import requests
@@ -17,7 +16,7 @@ from modelkiln.private_server import PrivateOptions, PrivateServer, choose_serve
 from modelkiln.report import Diagnostic, Report
 from modelkiln.requests import BuildOptions, SourceOptions, Spec
 from modelkiln.result import CompileResult, Conversion
-from modelkiln.settings import Settings, StrPath
+from modelkiln.settings import Settings, StrPath, user_path
 from modelkiln.transport.builds import BuildFetcher
 from modelkiln.transport.call_context import CallContext, ProgressCallback, Request, Response, UnaryMethod
 from modelkiln.transport.connection import Connection
@@ -121,7 +120,7 @@ class Client:
         """
         call = requests.compile_call(spec, formats, options)
         with self._builds(timeout, progress) as builds:
-            build = builds.use(call, lambda build: build) if output is None else builds.save(call, Path(output))
+            build = builds.use(call, lambda build: build) if output is None else builds.save(call, user_path(output))
         self._last_manifest = build.manifest
         return CompileResult(build, call, self._builds)
 

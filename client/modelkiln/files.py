@@ -6,11 +6,12 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from modelkiln.digests import Hasher
 from modelkiln.errors import FileError
+from modelkiln.partial_names import partial_path, remove_abandoned
 
 Inputs = Mapping[Path, str]
 """The files that a call reads, and what each is to it: "spec", "checkpoint"."""
@@ -51,19 +52,24 @@ def write_file(path: Path, content: bytes) -> None:
             path.write_bytes(content)
             return
     with closing(PartialFile(Path(os.path.realpath(path)) if path.is_symlink() else path)) as file:
+        remove_abandoned(file.path.parent)
         file.append(content)
         file.publish()
 
 
 def check_not_an_input(output: Path, inputs: Inputs) -> None:
-    """Raises if writing `output` would replace one of the files that the same call reads, under any name or link."""
-    for path, role in inputs.items():
-        try:
-            is_same = output.is_file() and output.samefile(path)
-        except OSError:  # The later read or write reports the problem.
-            continue
-        if is_same:
-            raise FileError(f"cannot write {output}: it is the {role} {path}\n  hint: choose another output")
+    """Raises if writing `output` would replace one of the files that the same call reads."""
+    if path := find_input(output, inputs):
+        raise FileError(f"cannot write {output}: it is the {inputs[path]} {path}\n  hint: choose another output")
+
+
+def find_input(file: Path, inputs: Inputs) -> Path | None:
+    """The input that is this file, under any name or link."""
+    for path in inputs:
+        with suppress(OSError):  # The later read or write reports the problem.
+            if file.is_file() and file.samefile(path):
+                return path
+    return None
 
 
 def digest_of_file(path: Path) -> str:
@@ -81,7 +87,7 @@ class PartialFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.size = 0
-        self._hidden = path.parent / f".{path.name}.{os.urandom(6).hex()}.partial"
+        self._hidden = partial_path(path)
         with file_errors("write", path):
             if path.is_dir():
                 raise IsADirectoryError("it is a folder")
@@ -116,6 +122,8 @@ class PartialFile:
 
     def close(self) -> None:
         """Discards it, unless it was published."""
-        self._hidden.unlink(missing_ok=True)
         self._hasher.close()
-        self._file.raw.close()  # What is still buffered is unwanted, and may not fit on the disk.
+        with suppress(OSError):
+            self._file.raw.close()  # What is still buffered is unwanted, and may not fit on the disk.
+        with suppress(OSError):  # It must not hide the error that is being raised.
+            self._hidden.unlink()  # Only now, since Windows removes no open file.

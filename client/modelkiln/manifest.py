@@ -9,16 +9,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from modelkiln.digests import digest_of
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import read_file
 from modelkiln.report_data import Diagnostic, Record, TensorInfo
-from modelkiln.settings import StrPath
+from modelkiln.settings import StrPath, user_path
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+MANIFEST_NAME = "manifest.json"
 _VERSION = 1
 
 
@@ -93,7 +93,7 @@ class Manifest:
     @classmethod
     def read(cls, path: StrPath) -> Self:
         """Reads a manifest.json that was saved with a build."""
-        return cls.parse(read_file(Path(path)))
+        return cls.parse(read_file(user_path(path)))
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

@@ -14,7 +14,7 @@ from typing import Any, Protocol, TypedDict, TypeGuard
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import Inputs, digest_of_file, read_file
 from modelkiln.manifest import DIGEST, Manifest
-from modelkiln.settings import StrPath
+from modelkiln.settings import StrPath, full_path, user_path
 from modelkiln.v1 import compiler_pb2, spec_pb2
 from modelkiln.values import write_value
 
@@ -74,7 +74,7 @@ class CompileCall:
 def source_files(spec: Spec, libraries: Iterable[Library]) -> dict[Path, str]:
     """The files that a spec and its libraries may name, each with its role."""
     named = [*((library, "library") for library in libraries), (spec, "spec")]
-    return {Path(each).absolute(): role for each, role in named if isinstance(each, str | os.PathLike)}
+    return {full_path(each): role for each, role in named if isinstance(each, str | os.PathLike)}
 
 
 def model_source(
@@ -133,11 +133,11 @@ def compile_call(spec: Spec | Manifest, formats: Iterable[str] | None, options: 
         if renames or partial:
             raise InvalidRequestError("renames and a partial load apply to weights, and none were given")
         return CompileCall(request, inputs=inputs)
-    request.checkpoint.digest = digest_of_file(Path(weights))
+    request.checkpoint.digest = digest_of_file(user_path(weights))
     request.checkpoint.partial = partial
     for old, new in renames.items():
         request.checkpoint.renames.add(from_prefix=as_text(old), to_prefix=as_text(new))
-    checkpoint = Path(weights).absolute()
+    checkpoint = full_path(weights)
     return CompileCall(request, checkpoint, inputs | {checkpoint: "checkpoint"})
 
 
@@ -159,7 +159,7 @@ def _document(source: object) -> compiler_pb2.Document:
         case str() if "\n" in source:
             raise InvalidRequestError("a string names a file or a preset; pass a spec's text as Document(text)")
         case str() | os.PathLike():
-            name, data = os.fspath(source), read_file(Path(source))
+            name, data = os.fspath(source), read_file(user_path(source))
         case _:
             raise TypeError(f"expected a path, a preset's name, a dict or a built spec, not {type(source).__name__}")
     return compiler_pb2.Document(name=as_text(name), content=data)

@@ -10,7 +10,7 @@ from pathlib import Path
 from modelkiln.manifest import Manifest
 from modelkiln.report_data import Diagnostic
 from modelkiln.requests import CompileCall
-from modelkiln.settings import StrPath
+from modelkiln.settings import StrPath, user_path
 from modelkiln.transport.builds import BuildFetcher, BuildInfo
 from modelkiln.transport.call_context import ProgressCallback
 
@@ -60,7 +60,7 @@ class CompileResult:
         If the server has lost a file since, it is built again, and `manifest` then describes the new build.
         """
         with self._begin(timeout, progress) as builds:
-            self._build = builds.save(self._call, Path(directory), self._build)
+            self._build = builds.save(self._call, user_path(directory), self._build)
         return self.paths
 
     def __repr__(self) -> str:

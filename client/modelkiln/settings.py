@@ -76,9 +76,15 @@ def _token(value: str) -> str:
     return token
 
 
+def user_path(value: StrPath) -> Path:
+    """Expands `~`. As in a shell, `./~` stays as it is, and so does `~name` if there is no such user."""
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises
+    # Path drops the dot of `./~`, which would then be expanded if it were passed on.
+    return path.absolute() if str(path).startswith("~") else path
+
+
 def full_path(value: StrPath) -> Path:
-    """As in a shell, `~name` stays as it is if there is no such user."""
-    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 - Path.expanduser raises
+    return user_path(value).absolute()
 
 
 def parse_size(value: int | str) -> int:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln import torch_compat
 from modelkiln.errors import LoadError
 from modelkiln.files import file_errors
-from modelkiln.settings import StrPath
+from modelkiln.settings import StrPath, user_path
 
 if TYPE_CHECKING:
     import torch
@@ -24,13 +23,14 @@ def load_torchscript(path: StrPath, map_location: str | torch.device | None = No
         import torch
     except ModuleNotFoundError:
         raise LoadError("loading a TorchScript file needs PyTorch, which is not installed") from None
-    with file_errors("read", Path(path)):
-        Path(path).open("rb").close()
+    file = user_path(path)
+    with file_errors("read", file):
+        file.open("rb").close()
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             warnings.simplefilter("ignore", FutureWarning)
-            module: torch.jit.ScriptModule = torch_compat.load(path, map_location)
+            module: torch.jit.ScriptModule = torch_compat.load(file, map_location)
     except RuntimeError as error:
         reason = str(error).strip().partition("\n")[0]
-        raise LoadError(f"torch {torch.__version__} cannot load {Path(path)} as TorchScript: {reason}") from error
+        raise LoadError(f"torch {torch.__version__} cannot load {file} as TorchScript: {reason}") from error
     return module

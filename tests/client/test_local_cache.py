@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -48,15 +49,38 @@ def test_a_file_larger_than_the_cache_passes_it_by(server_address, folder, tmp_p
 
 def test_abandoned_downloads_are_evicted_and_running_ones_and_strangers_are_not(server_address, folder, tmp_path):
     folder.mkdir(parents=True)
-    abandoned, running = (f".{digit * 64}.0123abcd.partial" for digit in "ab")
+    abandoned, running, on_another_host = (f".{digit * 64}.0123456789ab.partial" for digit in "abc")
     for name in (abandoned, running, "notes.txt"):
         (folder / name).write_bytes(bytes(600_000))
+        os.utime(folder / name, (0, 0))
+    (folder / on_another_host).write_bytes(bytes(600_000))
     with (
         FileLock(folder / f"{'b' * 64}.lock"),
         Client(server_address, local_cache=tmp_path / "cache", max_local_cache_bytes=1_700_000) as kiln,
     ):
         (file,) = kiln.compile(MEGABYTE, output=tmp_path / "out").manifest.files
-    assert cached(folder) == {running, "notes.txt", file.digest[7:]}
+    assert cached(folder) == {running, on_another_host, "notes.txt", file.digest[7:]}
+
+
+@pytest.mark.parametrize("operation", ["unlink", "replace"])
+def test_a_file_that_another_rank_holds_open_on_windows_is_bypassed(
+    operation, server_address, folder, tmp_path, monkeypatch
+):
+    def refuse_if_cached(*paths, **options):
+        if paths[-1] == entry:
+            raise PermissionError("the file is being used by another process")
+        return real(*paths, **options)
+
+    with Client(server_address, local_cache=tmp_path / "cache") as kiln:
+        result = kiln.compile(MEGABYTE, output=tmp_path / "first")
+        entry, real = folder / result.manifest.files[0].digest[7:], getattr(Path, operation)
+        sound = entry.read_bytes()
+        if operation == "unlink":
+            entry.write_bytes(bytes(len(sound)))
+        else:
+            entry.unlink()
+        monkeypatch.setattr(Path, operation, refuse_if_cached)
+        assert result.save(tmp_path / "second")[0].read_bytes() == sound
 
 
 @pytest.mark.parametrize("weights", ["recipe", "safetensors"])

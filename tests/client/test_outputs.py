@@ -211,3 +211,48 @@ def test_a_manifest_that_cannot_be_read_does_not_stop_a_build(kiln, out, text):
     (out / "manifest.json").write_text(text)
     result = kiln.compile(MISH, output=out)
     assert (out / "manifest.json").read_bytes() == result.manifest.content
+
+
+def test_a_file_is_followed_through_any_number_of_builds(kiln, out):
+    for format in ("python", "recipe", "python"):
+        assert stale(kiln.compile(MISH, [format], seed=3, output="out")) == []
+    for _ in range(2):
+        assert stale(kiln.compile(MISH, overrides={"head.out_features": 5}, output="out")) == [
+            "out/model.py is left from a different build",
+            "out/recipe.binpb is left from a different build",
+        ]
+    assert stale(kiln.compile(MISH, ["python", "recipe", "safetensors"], output="out")) == []
+    assert not list(out.glob(".*"))
+
+
+def test_a_manifest_does_not_vouch_for_a_file_that_was_not_saved_with_it(kiln, out):
+    pinned = kiln.compile(MISH, ["python", "safetensors"], seed=4).manifest
+    for _ in range(2):
+        result = kiln.compile(pinned, ["python"], output="out")
+        assert stale(result) == ["out/model.safetensors is left from a different build"]
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_text("{")], ids=["missing", "unreadable"])
+def test_a_file_of_unknown_origin_is_named_too(kiln, out, spoil):
+    kiln.compile(MISH, ["python"], output="out")
+    spoil(out / "manifest.json")
+    assert stale(kiln.compile(MISH, output="out")) == ["out/model.py may be left from a different build"]
+    (out / "model.py").write_text("# The user's own.")
+    assert stale(kiln.compile(MISH, output="out")) == []
+
+
+def test_the_command_shows_the_warning(server_address, out):
+    done = run(
+        sys.executable,
+        "-m",
+        "modelkiln",
+        "compile",
+        MISH,
+        "-f",
+        "python",
+        "--dtype=float16",
+        "--server",
+        server_address,
+    )
+    assert done.returncode == 0
+    assert "warning[stale-file]: out/model.safetensors is left from a different build" in done.stderr

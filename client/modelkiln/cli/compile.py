@@ -11,6 +11,7 @@ from modelkiln.cli import options
 from modelkiln.cli.options import DtypeOption, JsonOption, ServerOptions, SpecOptions
 from modelkiln.cli.output import print_diagnostics, print_json, print_line, progress_bars
 from modelkiln.errors import ModelkilnError
+from modelkiln.settings import user_path
 from modelkiln.text import format_bytes, plural
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ def compile_spec(
     server: ServerOptions,
     formats: Annotated[list[Format] | None, typer.Option("--format", "-f", metavar="FORMAT", help=_FORMAT_HELP)] = None,
     outputs: Annotated[
-        list[Path] | None, typer.Option("--output", "-o", metavar="DIR", help="Where to write; out by default.")
+        list[Path] | None,
+        typer.Option("--output", "-o", metavar="DIR", parser=user_path, help="Where to write; out by default."),
     ] = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="The same seed gives the same weights; 0 by default.")

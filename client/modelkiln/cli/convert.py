@@ -10,6 +10,7 @@ from modelkiln.cli.options import ServerOptions, SpecArgument, SpecOptions, fold
 from modelkiln.cli.output import print_diagnostics, write
 from modelkiln.errors import ModelkilnError
 from modelkiln.files import write_file
+from modelkiln.settings import user_path
 
 Notation = StrEnum("Notation", ["YAML", "JSON", "MLNODE"])
 
@@ -24,7 +25,8 @@ def convert(
     ] = None,
     expanded: Annotated[bool, typer.Option("--expanded", help="One flat graph: no blocks or repeats.")] = False,
     outputs: Annotated[
-        list[Path] | None, typer.Option("--output", "-o", metavar="FILE", help="Standard output by default.")
+        list[Path] | None,
+        typer.Option("--output", "-o", metavar="FILE", parser=user_path, help="Standard output by default."),
     ] = None,
 ) -> None:
     """Write a spec in another notation."""

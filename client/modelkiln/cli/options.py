@@ -16,7 +16,7 @@ import typer
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import check_not_an_input, file_errors
 from modelkiln.private_server import PrivateOptions, choose_server
-from modelkiln.settings import Settings
+from modelkiln.settings import Settings, user_path
 
 if TYPE_CHECKING:
     from modelkiln import requests
@@ -104,8 +104,8 @@ class SpecOptions:
 
     def check_output(self, output: Path, spec: str) -> None:
         """Refuses an output that is the spec or one of the libraries."""
-        inputs = {Path(library): "library" for library in self.libraries or ()}
-        check_not_an_input(output, inputs | {Path("/dev/stdin" if spec == "-" else spec): "spec"})
+        inputs = {user_path(library): "library" for library in self.libraries or ()}
+        check_not_an_input(output, inputs | {user_path("/dev/stdin" if spec == "-" else spec): "spec"})
 
 
 def read_spec(argument: str) -> "requests.Spec":
@@ -124,7 +124,7 @@ def read_spec(argument: str) -> "requests.Spec":
 def folder_error(argument: str, diagnostics: Iterable["Diagnostic"]) -> FileError | None:
     """A folder does not hide the preset of its name, so only the server can tell that it was meant as a file."""
     names_no_preset = any(found.code == "unknown-type" and not found.node and not found.file for found in diagnostics)
-    if names_no_preset and os.path.isdir(argument):  # noqa: PTH112 - Path raises on a name that is too long
+    if names_no_preset and os.path.isdir(user_path(argument)):  # noqa: PTH112 - Path raises on a name that is too long
         return FileError(f"{argument} is a folder, and no preset's name: name a file in it")
     return None
 

@@ -12,6 +12,7 @@ from modelkiln.cli.options import DtypeOption, ServerOptions, SizeOption, SpecAr
 from modelkiln.cli.output import print_diagnostics, print_line, write
 from modelkiln.files import write_file
 from modelkiln.report import Report
+from modelkiln.settings import user_path
 
 _SUFFIXES = (".html", ".htm", ".svg")
 
@@ -22,7 +23,9 @@ def show(
     server: ServerOptions,
     outputs: Annotated[
         list[Path] | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Draw the graph in a .html or .svg file."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", parser=user_path, help="Draw the graph in a .html or .svg file."
+        ),
     ] = None,
     size: SizeOption = None,
     dtype: DtypeOption = None,

@@ -17,9 +17,12 @@ from modelkiln.digests import digest_of
 from modelkiln.errors import FileError
 from modelkiln.files import PartialFile, file_errors
 from modelkiln.manifest import FileInfo
+from modelkiln.partial_names import is_abandoned
 from modelkiln.transport.call_context import CallContext
 
 _LOCK_POLL_SECONDS = 0.05
+_IDLE_SECONDS = 600
+"""A download whose lock is free is dead, unless it is another host's and the file system's locks are local."""
 _OWN_FILE = re.compile(r"[0-9a-f]{64}|\.(?P<partial_of>[0-9a-f]{64})\.\w+\.partial")
 
 
@@ -28,14 +31,17 @@ class LocalCache:
         self._folder = folder / "v1" / "sha256"
         self._capacity_bytes = context.settings.max_local_cache_bytes
         self._context = context
+        self._undeletable: set[str] = set()
 
     def has(self, file: FileInfo) -> bool:
-        return self._path(file).exists()
+        return file.digest not in self._undeletable and self._path(file).exists()
 
     def can_hold(self, file: FileInfo) -> bool:
         return file.size_bytes <= self._capacity_bytes
 
     def open(self, file: FileInfo) -> BinaryIO | None:
+        if file.digest in self._undeletable:
+            return None
         path = self._path(file)
         with suppress(OSError):  # It may be absent, or another user's.
             os.utime(path)
@@ -71,17 +77,30 @@ class LocalCache:
         return content
 
     def discard(self, file: FileInfo) -> None:
-        with file_errors("remove", self._path(file)):
+        """A file that cannot be removed, as on Windows while another rank has it open, is bypassed."""
+        try:
             self._path(file).unlink(missing_ok=True)
+        except OSError:
+            self._undeletable.add(file.digest)
 
     def _add(self, path: Path, size_bytes: int, download: Callable[[PartialFile], None]) -> None:
-        for abandoned in self._folder.glob(f".{path.name}.*.partial"):
-            abandoned.unlink(missing_ok=True)
+        self._remove_abandoned(path.name)
         self._evict_down_to(self._capacity_bytes - size_bytes)
         with closing(PartialFile(path)) as partial:
             download(partial)
-            partial.publish()
+            partial.finish()
+            with suppress(FileError):  # It has been deleted, or on Windows a copy has arrived and is open.
+                partial.publish()
         self._evict_down_to(self._capacity_bytes)  # Other files may have arrived meanwhile.
+
+    def _remove_abandoned(self, locked_name: str) -> None:
+        for path in self._folder.glob(".*.partial"):
+            with suppress(OSError):
+                if (own := _OWN_FILE.fullmatch(path.name)) and is_abandoned(path, _IDLE_SECONDS):
+                    if own["partial_of"] == locked_name:
+                        path.unlink()
+                    else:
+                        self._remove_unless_locked(path, own["partial_of"])
 
     def _evict_down_to(self, allowed_bytes: int) -> None:
         """A rank that is reading an evicted file can finish, and one that is downloading is left alone."""
@@ -90,15 +109,18 @@ class LocalCache:
             with suppress(FileNotFoundError):
                 if own := _OWN_FILE.fullmatch(path.name):
                     status = path.stat()
-                    files.append((status.st_mtime_ns, status.st_size, path, own["partial_of"] or path.name))
+                    files.append((status.st_mtime_ns, status.st_size, path, bool(own["partial_of"])))
         used_bytes = sum(size_bytes for _, size_bytes, _, _ in files)
-        for _, size_bytes, path, name in sorted(files):
-            if used_bytes <= allowed_bytes:
-                return
-            with suppress(OSError), self._try_lock(name) as is_locked:
-                if is_locked:
-                    path.unlink(missing_ok=True)
-                    used_bytes -= size_bytes
+        for _, size_bytes, path, is_partial in sorted(files):
+            if used_bytes > allowed_bytes and not is_partial and self._remove_unless_locked(path, path.name):
+                used_bytes -= size_bytes
+
+    def _remove_unless_locked(self, path: Path, name: str) -> bool:
+        with suppress(OSError, FileError), self._try_lock(name) as is_locked:
+            if is_locked:
+                path.unlink(missing_ok=True)
+                return True
+        return False
 
     def _path(self, file: FileInfo) -> Path:
         return self._folder / file.digest.removeprefix("sha256:")

@@ -8,13 +8,14 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from modelkiln.errors import ModelkilnError, ServerError
-from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors
-from modelkiln.manifest import FileInfo, Manifest
+from modelkiln.errors import ServerError
+from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors, find_input
+from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
+from modelkiln.partial_names import remove_abandoned
 from modelkiln.report_data import Diagnostic
 from modelkiln.transport.blobs import Blobs
+from modelkiln.transport.leftovers import Leftovers
 
-MANIFEST_NAME = "manifest.json"
 STALE_FILE = "stale-file"
 FILE_NAMES = {
     "safetensors": ("model.safetensors",),
@@ -25,6 +26,7 @@ FILE_NAMES = {
     "recipe": ("recipe.binpb", "recipe.data"),
 }
 """The files of each format, so that an output that would replace an input is refused before the build."""
+_FORMATS = {name: format for format, names in FILE_NAMES.items() for name in names}
 
 
 class OutputFolder:
@@ -36,6 +38,7 @@ class OutputFolder:
         with file_errors("write to", path):
             self._created = list(takewhile(lambda folder: not folder.exists(), [path, *path.parents]))
             path.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(path)
 
     @property
     def has_bytes(self) -> bool:
@@ -65,25 +68,24 @@ class OutputFolder:
         files = [self.file(name) for name in [*(file.name for file in wanted), MANIFEST_NAME]]
         for partial in files:
             partial.finish()
+        leftovers = Leftovers(self._path, _FORMATS, manifest, wanted)
         for partial in files:
             partial.publish()
+        leftovers.record()
         return [partial.path for partial in files]
 
     def leftovers(self, manifest: Manifest, wanted: list[FileInfo]) -> list[Diagnostic]:
-        """Warnings about files of an earlier build that remain in the folder, and could be mistaken for this one's."""
-        earlier = None
-        with suppress(ModelkilnError):
-            earlier = Manifest.read(self._path / MANIFEST_NAME) if (self._path / MANIFEST_NAME).is_file() else None
-        if earlier is None:
-            return []
-        names, formats = {file.name for file in wanted}, {file.format for file in wanted}
-        left = [file for file in earlier.files if file.name not in names and (self._path / file.name).is_file()]
+        """Warnings about files of earlier builds that remain in the folder, and could be mistaken for this one's."""
         hint = "delete it, or give each build a folder of its own"
         return [
-            Diagnostic("warning", STALE_FILE, f"{self._path / file.name} is left from a different build", hint=hint)
-            for file in left
-            if (self._path / file.name).absolute() not in self._inputs
-            and (file.format in formats or _identity(earlier, file.format) != _identity(manifest, file.format))
+            Diagnostic(
+                "warning",
+                STALE_FILE,
+                f"{path} {'is' if is_certain else 'may be'} left from a different build",
+                hint=hint,
+            )
+            for path, is_certain in Leftovers(self._path, _FORMATS, manifest, wanted).stale()
+            if not find_input(path, self._inputs)
         ]
 
     def close(self) -> None:
@@ -92,12 +94,6 @@ class OutputFolder:
         for folder in self._created:
             with suppress(OSError):  # It stays if anything is in it.
                 folder.rmdir()
-
-
-def _identity(manifest: Manifest, format: str) -> tuple[object, ...]:
-    """What decides the model that a format's files hold. model.py holds no weights."""
-    weights = () if format == "python" else (manifest.seed, manifest.checkpoint)
-    return manifest.plan_digest, manifest.dtype, *weights
 
 
 def _plugin_sources(manifest: Manifest) -> Iterator[Path]:
