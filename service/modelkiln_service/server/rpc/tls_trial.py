@@ -34,7 +34,9 @@ def chain_problem(chain_pem: bytes, key_pem: bytes) -> str | None:
         if ExtendedKeyUsageOID.SERVER_AUTH not in usages:
             return "is not for a server: its extended key usage lacks serverAuth"
     if not _connects(key_pem, _ordinary_key()):
-        return f"has a key of type {_kind(leaf.public_key())}, with which gRPC fails every handshake: {_SAFE_KEYS}"
+        is_pss = leaf.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSASSA_PSS
+        kind = "RSA-PSS" if is_pss else _kind(leaf.public_key())
+        return f"has a key of type {kind}, with which gRPC fails every handshake: {_SAFE_KEYS}"
     signers: list[Any] = [each.public_key() for each in issuers]
     # The root is seldom in the file, but this signature names its type.
     if chain[-1].signature_algorithm_oid == x509.SignatureAlgorithmOID.ED448:
