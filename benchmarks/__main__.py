@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, crowd, initialising, ranks, running, validating
+from benchmarks import building, crowd, initialising, ranks, running, scaling, validating
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 
@@ -22,6 +22,7 @@ ROWS = {
     "validate-resnet": (validating.resnet50, 201),
     "validate-chain": (validating.chain, 15),
     "validate-depth": (validating.depth, 31),
+    "scaling": (scaling.scaling, 7),
     "command": (validating.command, 11),
     "weights": (building.weights, 15),
     "cached": (building.cached, 15),

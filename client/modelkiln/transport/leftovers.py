@@ -16,6 +16,7 @@ from modelkiln.files import read_file, write_file
 from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
 
 _ORIGINS_NAME = ".modelkiln-origins.json"
+_VERSION = 1
 _SOURCE_HEADING = b"written by modelkiln"
 _UNUSED, _UNKNOWN = "unused", "unknown"
 
@@ -58,7 +59,7 @@ class Leftovers:
         }
         with suppress(ModelkilnError, OSError):
             if records:
-                write_file(self._folder / _ORIGINS_NAME, json.dumps(records).encode())
+                write_file(self._folder / _ORIGINS_NAME, json.dumps({"version": _VERSION, "files": records}).encode())
             else:
                 (self._folder / _ORIGINS_NAME).unlink(missing_ok=True)
 
@@ -93,6 +94,7 @@ def _read_manifest(folder: Path) -> Manifest | None:
 
 
 def _read_origins(folder: Path) -> dict[str, object]:
-    with suppress(ModelkilnError, TypeError, ValueError):
-        return dict(json.loads(read_file(folder / _ORIGINS_NAME)))
+    with suppress(ModelkilnError, KeyError, TypeError, ValueError):
+        if (content := json.loads(read_file(folder / _ORIGINS_NAME)))["version"] == _VERSION:
+            return dict(content["files"])
     return {}

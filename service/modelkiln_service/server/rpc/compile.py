@@ -57,7 +57,7 @@ class CompileHandler:
                 await stream.send_pinned_build(checked_digest(request.manifest_digest), list(request.formats))
             else:
                 del request  # A build may take minutes, and this is a second copy of the spec.
-                await stream.send_build(data, await self._dispatcher.run(prepare, data))
+                await stream.send_build(data, await self._dispatcher.run(prepare, data, context.peer))
 
 
 class _ResponseStream:

@@ -33,6 +33,11 @@ class RpcContext:
         self._silent_since: float | None = time.monotonic()
         self._heartbeat: asyncio.Task[None] | None = None
 
+    @property
+    def peer(self) -> str:
+        """The address of the connection's other end."""
+        return self._call.peer()
+
     @cached_property
     def piece_bytes(self) -> int:
         """How many bytes of a file or of tensors go in one message."""

@@ -67,8 +67,8 @@ class Dispatcher:
         self._flights: SingleFlight[Flight[Any]] = SingleFlight()
         self._cache = ResponseCache()
 
-    async def run(self, query: Query[Reply], request: bytes, peer: str = "") -> Reply:
-        """`peer` names the caller: the analysis thread's time is shared fairly among peers."""
+    async def run(self, query: Query[Reply], request: bytes, peer: str) -> Reply:
+        """`peer` names the caller: the analysis thread and workers are shared fairly among peers."""
         digest = _digest(request) if len(request) <= _INLINE_HASH_BYTES else await asyncio.to_thread(_digest, request)
         if self._key(query, digest) in self._cache:
             await self._thread.refresh()
@@ -99,7 +99,7 @@ class Dispatcher:
         if reply is RunIn.ANALYSIS_WORKER:
             # The worker's reply will be cached here, so this registry must notice when a library changes.
             await self._thread.run(lambda context: context.registry.is_indexed())
-            self._cache.put(key, reply := await self._analysis_pool.run(job))
+            self._cache.put(key, reply := await self._analysis_pool.run(job, peer=peer))
         return reply
 
     async def _run_in_build_worker(self, job: Job[Reply]) -> Reply:

@@ -68,7 +68,7 @@ class Service:
         return {name: kind(middleware.wrap(name, handler)) for name, (kind, handler) in table.items()}
 
     def _dispatched(self, query: Query[bytes]) -> Handler:
-        return lambda request, context: self.dispatcher.run(query, request)
+        return lambda request, context: self.dispatcher.run(query, request, context.peer)
 
     @cached_property
     def _compiler(self) -> CompileHandler:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from grpc import StatusCode
 
@@ -33,9 +34,7 @@ _RECYCLE_BYTES = 1 << 30
 
 
 class WorkerPool:
-    def __init__(
-        self, name: str, size: int, settings: Settings, *, may_import: bool, memory: MemoryMonitor | None = None
-    ) -> None:
+    def __init__(self, name: str, size: int, settings: Settings, *, may_import: bool, memory: MemoryMonitor) -> None:
         """Pools that share `memory` share max_total_worker_memory_bytes."""
         self._name = name
         self._size = size
@@ -47,7 +46,8 @@ class WorkerPool:
         self._typical_seconds = 1.0
         self._closed = False
         self._waiting = 0
-        self._memory = memory or MemoryMonitor(settings)
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._memory = memory
         self._memory.pools.append(self)
         metrics.QUEUE_LENGTH.labels(name).set_function(lambda: self._waiting)
         metrics.WORKERS.labels(name, "idle").set_function(lambda: len(self.idle))
@@ -74,12 +74,14 @@ class WorkerPool:
         affinity: str = "",
         wants_torch: bool = False,
         admitted: bool = False,
+        peer: str = "",
     ) -> Result:
         """Runs a job, preferably on a worker that lately ran one of the same `affinity`, since it caches its work.
 
         An `admitted` job belongs to a request that has already been through the queue, and is never refused.
+        The jobs of different `peer`s take turns, so one that fills the queue holds another up by a job or two.
         """
-        await self._take_slot(admitted)
+        await self._take_slot(admitted, peer)
         started = time.monotonic()
         try:
             # Every idle worker may have died, or gone stale, which is no fault of this job.
@@ -93,8 +95,10 @@ class WorkerPool:
             self._slots.release()
             self._typical_seconds += (time.monotonic() - started - self._typical_seconds) / 8
 
-    async def _take_slot(self, admitted: bool) -> None:
-        if self._slots.locked() and self._waiting >= self._settings.max_queue and not admitted:
+    async def _take_slot(self, admitted: bool, peer: str) -> None:
+        is_newcomer = peer and peer not in self._turns
+        most_waiting = self._settings.max_queue * (2 if is_newcomer else 1)
+        if self._slots.locked() and self._waiting >= most_waiting and not admitted:
             raise exhausted(
                 f"the server is busy: its {self._name} queue is full (max_queue is {self._settings.max_queue})",
                 retry_seconds=min(max(self._typical_seconds * (1 + self._waiting / 4) / self._size, 0.2), 10),
@@ -102,7 +106,8 @@ class WorkerPool:
         queued = time.monotonic()
         self._waiting += 1
         try:
-            await self._slots.acquire()
+            async with self._turns.setdefault(peer, asyncio.Lock()):
+                await self._slots.acquire()
         finally:
             self._waiting -= 1
         metrics.QUEUE_SECONDS.labels(self._name).observe(time.monotonic() - queued)
