@@ -29,7 +29,7 @@ class Pool:
     def __init__(self):
         self.jobs = 0
 
-    async def run(self, job):
+    async def run(self, job, **options):
         self.jobs += 1
         return FROM_WORKER
 
@@ -114,7 +114,7 @@ def test_a_worker_gives_the_report_that_the_front_gave_up_on(server):
 
 
 def test_work_with_no_checks_is_stopped_and_not_attempted_again(dispatcher, pool, monkeypatch):
-    async def refuse(job):
+    async def refuse(job, **options):
         raise ConnectionRefusedError
 
     async def main():

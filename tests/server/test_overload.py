@@ -4,6 +4,7 @@ import pytest
 from grpc import StatusCode
 
 from modelkiln.v1 import compiler_pb2 as pb
+from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 from tests.server.harness import (
     PATIENCE_SECONDS,
     Compiled,
@@ -103,3 +104,19 @@ def test_callers_are_told_to_stay_away_for_longer_as_the_calls_in_flight_grow_ol
 
     assert wait_for(lambda: delay_ms() > 1500)
     call.cancel()
+
+
+def test_a_client_that_fills_the_analysis_queue_holds_another_up_by_a_job_or_two(start):
+    server = start("--analysis-workers=1", "--max-queue=4")
+    server.validate(chain(3000))
+    (worker,) = server.workers()
+    worker.suspend()
+    ended, calls = [], []
+    for number, stub in enumerate([server.stub] * 5 + [ModelCompilerStub(server.connect())]):
+        calls.append(stub.Validate.future(pb.ValidateRequest(source=chain(3001 + number))))
+        calls[-1].add_done_callback(lambda _, number=number: ended.append(number))
+        wait_for(lambda number=number: server.metric("queue_length") + server.metric("workers", state="busy") > number)
+    worker.resume()
+    assert all(call.result().report.valid for call in calls)
+    wait_for(lambda: len(ended) == 6)
+    assert ended == [0, 1, 5, 2, 3, 4]

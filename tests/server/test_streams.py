@@ -12,7 +12,7 @@ from modelkiln import Client
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1.compiler_pb2_grpc import ModelCompilerStub
 from modelkiln.v1.manifest_pb2 import StoredTensor
-from tests.server.harness import Compiled, digest_of, document, linear, of_megabytes, refused, wait_for
+from tests.server.harness import Compiled, digest_of, document, linear, of_megabytes, pushback_ms, refused, wait_for
 
 MANY_TENSORS = (
     "modelkiln: 1\ninputs: {x: {shape: [B, 2]}}\nnodes: [{type: Linear, repeat: 4000, params: {out_features: 2}}]"
@@ -38,9 +38,8 @@ def test_a_stream_that_is_not_read_is_ended_and_its_blob_can_be_evicted(start, m
     wait_for(lambda: server.metric("stalled_calls_total") == 1)
     assert server.metric("requests_in_flight") == 0
     assert server.compile(of_megabytes(40), seed=1, omit_chunks=True).digest
-    with refused(StatusCode.UNAVAILABLE) as caught:
+    with refused(StatusCode.UNAVAILABLE, "the stream stood still for 1 s, which is max_stall_seconds: resume it"):
         list(call)
-    assert caught.value.details().endswith("s, and that is max_stall_seconds: resume it")
 
 
 @pytest.mark.parametrize("method", ["ReadArtifact", "Compile"])
@@ -53,9 +52,9 @@ def test_a_stalled_stream_gives_way_to_a_new_call(start, method):
         manifest = kiln.compile(built.result.manifest_digest).manifest
         assert kiln.read_tensors(manifest, {"fc.bias": slice(3)})["fc.bias"].shape == (3,)
     assert server.metric("stalled_calls_total") == 1
-    with refused(StatusCode.UNAVAILABLE) as caught:
+    with refused(StatusCode.RESOURCE_EXHAUSTED, "the server is busy, and this stream stood still: resume it") as caught:
         list(call)
-    assert caught.value.details().endswith("s, and another call needed its place: resume it")
+    assert pushback_ms(caught.value)
 
 
 def test_hundreds_of_stalled_readers_take_little_memory_and_hold_up_nobody(start):

@@ -122,7 +122,8 @@ async def close(*pools):
 
 def test_temporary_files_go_with_their_worker(jobs):
     async def scenario():
-        pool = WorkerPool("a", 1, settings(total=1000, each=1000), may_import=False)
+        limits = settings(total=1000, each=1000)
+        pool = WorkerPool("a", 1, limits, may_import=False, memory=MemoryMonitor(limits))
         file = Path(await pool.run(jobs.litter))
         assert file.exists()
         await close(pool)

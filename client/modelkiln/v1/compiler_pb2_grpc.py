@@ -49,10 +49,10 @@ class ModelCompilerStub(object):
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
     RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
     retry after that long. Without it, the request exceeds a limit: do not retry.
+    A busy server also ends streams that have stood still for seconds in this way.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
     Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
-    a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
-    for a second: resume it.
+    a stream that you did not read or write for "max_stall_seconds": resume it.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
     DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
@@ -134,10 +134,10 @@ class ModelCompilerServicer(object):
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
     RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
     retry after that long. Without it, the request exceeds a limit: do not retry.
+    A busy server also ends streams that have stood still for seconds in this way.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
     Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
-    a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
-    for a second: resume it.
+    a stream that you did not read or write for "max_stall_seconds": resume it.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
     DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.
@@ -301,10 +301,10 @@ class ModelCompiler(object):
     FAILED_PRECONDITION  The spec is valid, but a build failed or a format cannot hold it. Do not retry.
     RESOURCE_EXHAUSTED   With the trailing metadata "grpc-retry-pushback-ms", the server or its cache is full:
     retry after that long. Without it, the request exceeds a limit: do not retry.
+    A busy server also ends streams that have stood still for seconds in this way.
     UNAVAILABLE          The server is stopping, or it or its object store cannot be reached.
     Retry, with backoff and jitter, and no sooner than any "grpc-retry-pushback-ms". It also ends
-    a stream that you did not read or write for "max_stall_seconds", or, if the server is full,
-    for a second: resume it.
+    a stream that you did not read or write for "max_stall_seconds": resume it.
     CANCELLED            Unless you cancelled it, a server that was stopping cut the call short. Retry likewise.
     DATA_LOSS            A stored blob was damaged, and has been dropped. Compile again, which rebuilds it.
     DEADLINE_EXCEEDED    Your deadline passed. A build is cancelled when its last caller has gone.

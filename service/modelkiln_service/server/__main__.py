@@ -9,6 +9,8 @@ from modelkiln_service.server.config.settings import SettingsError, read_setting
 from modelkiln_service.server.telemetry.logs import start_logging
 
 _WRONG_USAGE = 2
+_MANIFEST_BYTES = 16 << 20
+"""That of a large mixture of experts, which gRPC copies for each rank."""
 
 
 def main() -> None:
@@ -20,7 +22,7 @@ def main() -> None:
         # Starting a worker forks only to exec, for which gRPC need not stop its threads.
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         tune_front_process()
-        tune_allocator()
+        tune_allocator(_MANIFEST_BYTES)
         tune_garbage_collector()
 
         import asyncio

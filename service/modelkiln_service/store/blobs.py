@@ -13,7 +13,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from io import FileIO
@@ -21,6 +21,8 @@ from pathlib import Path
 from typing import Self
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from modelkiln_service.store.thread_pool import ThreadPool
 
 PIECE_BYTES = 1 << 20
 """The most that is read or sent at a time. Every chunk size divides it."""
@@ -148,10 +150,10 @@ class BlobWriter(AbstractContextManager["BlobWriter"]):
 class BlobReader(ABC):
     """An open blob. Any number of threads may read it at once."""
 
-    def __init__(self, blob: Blob, threads: Executor | None = None) -> None:
+    def __init__(self, blob: Blob, threads: ThreadPool) -> None:
         self.blob = blob
         self.threads = threads
-        """Where to call `read`, if that can wait so long that it must not take a thread from other work."""
+        """Where to call `read`."""
 
     def will_read(self, size_bytes: int) -> None:  # noqa: B027 - a disk needs no hint
         """A hint of how much this reader is about to read."""
@@ -188,8 +190,8 @@ class BlobReader(ABC):
 class FileBlobReader(BlobReader):
     """A blob on disk, which is not evicted until it is closed."""
 
-    def __init__(self, blob: Blob, file: FileIO, on_damage: Callable[[], None]) -> None:
-        super().__init__(blob)
+    def __init__(self, blob: Blob, threads: ThreadPool, file: FileIO, on_damage: Callable[[], None]) -> None:
+        super().__init__(blob, threads)
         self.path = Path(file.name)
         self._file = file
         self._on_damage = on_damage

@@ -34,10 +34,12 @@ from typing import NamedTuple
 from modelkiln_service.store import records
 from modelkiln_service.store.blobs import Blob, BlobMissing, FileBlobReader, is_digest
 from modelkiln_service.store.records import CacheEntry
+from modelkiln_service.store.thread_pool import ThreadPool
 
 _FILL_AFTER_EVICTION = 0.9
 """Eviction scans the whole cache, so it leaves room for more than the next file."""
 _FULL_DISK_SECONDS = 5
+_READ_THREADS = 6
 
 
 @dataclass(slots=True)
@@ -76,6 +78,7 @@ class DiskCache:
     def __init__(self, cache_dir: Path, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.statistics = DiskStatistics()
+        self.threads = ThreadPool(_READ_THREADS, "disk")
         self._root = cache_dir.absolute() / f"store-{records.LAYOUT}"
         self._scanned = False
         self._evicting = threading.Lock()
@@ -178,7 +181,7 @@ class DiskCache:
                 raise BlobMissing(f"the stored blob {digest} was damaged, and has been dropped")
             on_failure.pop_all()
         _touch(path)
-        return FileBlobReader(blob, file, lambda: self._drop_damaged(path, file))
+        return FileBlobReader(blob, self.threads, file, lambda: self._drop_damaged(path, file))
 
     def _drop_damaged(self, path: Path, file: FileIO) -> None:
         with suppress(FileNotFoundError):

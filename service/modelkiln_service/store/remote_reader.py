@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from modelkiln_service.store.blobs import Blob, BlobMissing, BlobReader
 from modelkiln_service.store.disk import DiskCache
 from modelkiln_service.store.object_store import ObjectStore
+from modelkiln_service.store.thread_pool import ThreadPool
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,7 @@ class RemoteBlobReader(BlobReader):
     """Call `read` on one of its `threads`. It turns to the disk as soon as the blob has been fetched."""
 
     def __init__(
-        self, blob: Blob, remote: ObjectStore, disk: DiskCache, threads: Executor, on_demand: Callable[[int], None]
+        self, blob: Blob, remote: ObjectStore, disk: DiskCache, threads: ThreadPool, on_demand: Callable[[int], None]
     ) -> None:
         super().__init__(blob, threads)
         self._remote = remote

@@ -11,7 +11,6 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from contextvars import Context
 from functools import partial
@@ -27,6 +26,7 @@ from modelkiln_service.store.publisher import Publisher
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.remote_reader import RemoteBlobReader
 from modelkiln_service.store.single_flight import Flight, SharedCalls, SingleFlight
+from modelkiln_service.store.thread_pool import ThreadPool
 
 _TRUST_SECONDS = 60.0
 _RANGE_THREADS = 32
@@ -42,7 +42,7 @@ class Store:
         self._calls: SharedCalls[Any] = SharedCalls()
         self._fetches: SingleFlight[Flight[None]] = SingleFlight()
         self._prefetches: dict[str, asyncio.Task[None]] = {}
-        self._range_threads = ThreadPoolExecutor(_RANGE_THREADS, "ranges")
+        self._range_threads = ThreadPool(_RANGE_THREADS, "ranges")
         self._reconciled: TTLCache[str, bool] = TTLCache(math.inf, _TRUST_SECONDS)
         """The keys and digests that the object store lately had."""
         self._remote_blobs: TTLCache[str, Blob] = TTLCache(_REMOTE_BLOBS, _TRUST_SECONDS)

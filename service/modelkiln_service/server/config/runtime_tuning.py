@@ -23,9 +23,9 @@ def tune_front_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
 
 
-def tune_allocator() -> None:
+def tune_allocator(largest_block_bytes: int = 4 << 20) -> None:
     """glibc hands each freed megabyte back to the kernel, and faulting the next in is half the cost of filling it."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
+        mallopt(_M_MMAP_THRESHOLD, largest_block_bytes)
+        mallopt(_M_TRIM_THRESHOLD, max(16 << 20, 2 * largest_block_bytes))
         mallopt(_M_ARENA_MAX, 4)

@@ -18,9 +18,8 @@ from modelkiln_service.server.errors import StatusError, exhausted, retry_delay
 from modelkiln_service.server.telemetry import metrics
 
 _STREAM_METHODS = ("ReadArtifact", "ReadTensors", "WriteArtifact")
-_STALLED_SECONDS = 1.0
-"""How long a call must have waited for its peer before a new one may take its place."""
-_BRIEF_SECONDS = 1.0
+_STALLED_SECONDS, _SLOWEST_BYTES_PER_SECOND = 1.0, 512 << 10
+"""A call gives way once it has waited for its peer this long, beyond what its message would take on a slow link."""
 _SMALL_REQUEST_BYTES = 16 << 10
 _CALL_REQUEST_BYTES, _STREAM_REQUEST_BYTES = 256 << 20, 24 << 20
 """For the requests in flight together. A stream's ranges or boxes take four times their size once parsed."""
@@ -30,15 +29,15 @@ class _Lane:
     def __init__(self, setting: str, size: int, max_request_bytes: int) -> None:
         self.slots: dict[Slot, None] = {}
         self.blocked: dict[Slot, float] = {}
-        """The calls that wait for their peers, and since when, oldest first."""
+        """The calls that wait for their peers, and from when each counts as stalled."""
         self.request_bytes = 0
         self._setting, self._size, self._max_request_bytes = setting, size, max_request_bytes
 
     def obstacle(self, request_bytes: int) -> str:
         """Why one more call does not fit, once stalled ones have made way. Empty if it does."""
         while obstacle := self._shortage(request_bytes):
-            slot, since = next(iter(self.blocked.items()), (None, 0.0))
-            if slot is None or time.monotonic() - since < _STALLED_SECONDS:
+            slot = min(self.blocked, key=self.blocked.__getitem__, default=None)
+            if slot is None or time.monotonic() < self.blocked[slot]:
                 break
             slot.preempt()
         return obstacle
@@ -73,16 +72,15 @@ class Slot:
         return time.monotonic() - self._admitted
 
     def count_as_stream(self) -> None:
-        """For a Compile that is sending files: unless that is brief, it leaves its place to another call."""
-        is_due = self._lane is not self._streams and self.age_seconds > _BRIEF_SECONDS
-        if is_due and not self._streams.obstacle(self._request_bytes):
+        """For a Compile that has much to send, so that it leaves its place to another call."""
+        if self._lane is not self._streams and not self._streams.obstacle(self._request_bytes):
             self.release()
             self._enter(self._streams)
 
     @asynccontextmanager
-    async def waiting_for_peer(self) -> AsyncIterator[None]:
+    async def waiting_for_peer(self, message_bytes: int) -> AsyncIterator[None]:
         """The progress timeout, around one read or write."""
-        began = self._lane.blocked[self] = time.monotonic()
+        self._lane.blocked[self] = time.monotonic() + _STALLED_SECONDS + message_bytes / _SLOWEST_BYTES_PER_SECOND
         try:
             async with asyncio.timeout(self._max_stall_seconds) as self._timeout:
                 yield
@@ -90,10 +88,10 @@ class Slot:
                 raise TimeoutError
         except TimeoutError:
             metrics.STALLED_CALLS.inc()
-            is_preempted = self not in self._lane.slots
-            why = "another call needed its place" if is_preempted else "that is max_stall_seconds"
-            message = f"the stream stood still for {time.monotonic() - began:.0f} s, and {why}: resume it"
-            raise StatusError(StatusCode.UNAVAILABLE, message) from None
+            if self not in self._lane.slots:
+                raise exhausted("the server is busy, and this stream stood still: resume it", retry_seconds=1) from None
+            problem = f"the stream stood still for {self._max_stall_seconds} s, which is max_stall_seconds: resume it"
+            raise StatusError(StatusCode.UNAVAILABLE, problem) from None
         finally:
             self._lane.blocked.pop(self, None)
 

@@ -44,7 +44,7 @@ class ArtifactHandler:
                 return artifact_piece(start, reader.read(start, stop))
 
             is_quick = len(request.ranges) <= _FEW_RANGES
-            reader.will_read(checked_cost() if is_quick else await asyncio.to_thread(checked_cost))
+            reader.will_read(checked_cost() if is_quick else await self._store.disk.threads.run(checked_cost))
             await send_spans(context, spans(), message_for, "ReadArtifact", reader.threads)
 
     async def write(self, messages: AsyncIterator[bytes], context: RpcContext) -> bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Callable, Collection
-from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -28,6 +27,7 @@ from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.store.blobs import BlobLost
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.single_flight import SingleFlight
+from modelkiln_service.store.thread_pool import ThreadPool
 from modelkiln_service.store.tiered_store import Store
 
 _ATTEMPTS = 3
@@ -178,7 +178,7 @@ class _ResponseStream:
                     await self._send(file=pb.FileStart(name=file.name, format=format_name, size_bytes=file.size_bytes))
                     sent_bytes.append(0)
                 while (start := sent_bytes[index]) < (stop := file.written_bytes):
-                    await self._send_chunks(file.name, _reader_of(file), (start, stop))
+                    await self._send_chunks(file.name, _reader_of(file), (start, stop), self._store.disk.threads)
                     sent_bytes[index] = stop
             if ended:
                 return
@@ -191,7 +191,7 @@ class _ResponseStream:
             await self._send_chunks(name, reader.read, (0, size_bytes), reader.threads)
 
     async def _send_chunks(
-        self, name: str, read: Callable[[int, int], bytes], span: tuple[int, int], threads: Executor | None = None
+        self, name: str, read: Callable[[int, int], bytes], span: tuple[int, int], threads: ThreadPool
     ) -> None:
         def message_for(start: int, stop: int) -> bytes:
             return chunk_event(name, start, read(start, stop))

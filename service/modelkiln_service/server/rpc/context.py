@@ -13,6 +13,7 @@ import grpc
 
 from modelkiln_service.server.rpc.admission import Slot
 from modelkiln_service.server.rpc.send_budget import SendBudget
+from modelkiln_service.store.blobs import PIECE_BYTES
 from modelkiln_service.store.single_flight import discard
 
 GrpcContext: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
@@ -44,12 +45,12 @@ class RpcContext:
         return self._held.enter_context(self._budget.stream())
 
     async def read(self, messages: AsyncIterator[bytes]) -> bytes | None:
-        async with self.slot.waiting_for_peer():
+        async with self.slot.waiting_for_peer(PIECE_BYTES):
             return await anext(messages, None)
 
     async def write(self, message: bytes) -> None:
         self._silent_since = None
-        async with self.slot.waiting_for_peer():
+        async with self.slot.waiting_for_peer(len(message)):
             if self._heartbeat:
                 await self._heartbeat
             # gRPC would send them again with the status, if the write that held them timed out.
@@ -61,6 +62,8 @@ class RpcContext:
 
     async def write_whole(self, size_bytes: int, make: Callable[[], bytes]) -> None:
         """Writes a message that grows with the model, once there is memory for it."""
+        if size_bytes > PIECE_BYTES:
+            self.slot.count_as_stream()
         async with self._budget.reply(size_bytes):
             await self.write(make())
 

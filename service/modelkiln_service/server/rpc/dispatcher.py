@@ -67,7 +67,7 @@ class Dispatcher:
         self._flights: SingleFlight[Flight[Any]] = SingleFlight()
         self._cache = ResponseCache()
 
-    async def run(self, query: Query[Reply], request: bytes, peer: str) -> Reply:
+    async def run(self, query: Query[Reply], request: bytes, peer: str = "") -> Reply:
         """`peer` names the caller: the analysis thread and workers are shared fairly among peers."""
         digest = _digest(request) if len(request) <= _INLINE_HASH_BYTES else await asyncio.to_thread(_digest, request)
         if self._key(query, digest) in self._cache:

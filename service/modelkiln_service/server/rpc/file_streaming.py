@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
 from functools import partial
 
 from zlib_ng.zlib_ng import crc32
@@ -15,6 +14,9 @@ from modelkiln_service.server.rpc.send_budget import SMALLEST_PIECE_BYTES
 from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.store.blobs import pieces
 from modelkiln_service.store.single_flight import discard
+from modelkiln_service.store.thread_pool import ThreadPool
+
+_BRIEF_SECONDS = 1.0
 
 
 def chunk_event(name: str, offset_bytes: int, data: bytes) -> bytes:
@@ -60,7 +62,7 @@ async def send_spans(
     spans: Iterable[tuple[int, int]],
     message_for: Callable[[int, int], bytes],
     method: str,
-    threads: Executor | None = None,
+    threads: ThreadPool,
 ) -> None:
     cut = (piece for span in spans for piece in pieces(*span, context.piece_bytes))
     messages = ((partial(message_for, start, stop), stop - start) for start, stop in cut)
@@ -71,22 +73,22 @@ async def send_messages(
     context: RpcContext,
     messages: Iterable[tuple[Callable[[], bytes], int]],
     method: str,
-    threads: Executor | None = None,
+    threads: ThreadPool,
 ) -> None:
     """Each message is a function that makes it, and the size of its payload."""
 
     async def send(message: bytes, size_bytes: int) -> None:
-        context.slot.count_as_stream()
+        if context.slot.age_seconds > _BRIEF_SECONDS:
+            context.slot.count_as_stream()
         await context.write(message)
         metrics.SENT_BYTES.labels(method).inc(size_bytes)
 
-    loop = asyncio.get_running_loop()
     waiting: tuple[bytes, int] | None = None
     for make, size_bytes in messages:
         if waiting and context.piece_bytes == SMALLEST_PIECE_BYTES:  # Memory is short, so nothing is read ahead.
             await send(*waiting)
             waiting = None
-        making = loop.run_in_executor(threads, make)
+        making = asyncio.create_task(threads.run(make))
         try:
             if waiting:
                 await send(*waiting)

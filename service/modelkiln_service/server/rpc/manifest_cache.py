@@ -93,4 +93,4 @@ async def stored_manifest(store: Store, digest: str) -> bytes:
                 raise invalid(f"{digest} is the digest of a file, and not of a manifest")
             return reader.read(0, size_bytes)
 
-        return await asyncio.get_running_loop().run_in_executor(reader.threads, read)
+        return await reader.threads.run(read)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -33,7 +32,9 @@ from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.file_streaming import send_messages, tensors_piece
 from modelkiln_service.server.rpc.manifest_cache import stored_manifest
 from modelkiln_service.store.blobs import REQUEST_COST_BYTES
+from modelkiln_service.store.remote_reader import RemoteBlobReader
 from modelkiln_service.store.single_flight import SharedCalls
+from modelkiln_service.store.thread_pool import ThreadPool
 from modelkiln_service.store.tiered_store import Store
 
 _CACHED_KEYS = 200_000
@@ -49,7 +50,7 @@ class TensorHandler:
     def __init__(self, store: Store, threads: int) -> None:
         self._store = store
         # Its own, so that a crowd of ranks does not hold up the short reads of other calls.
-        self._threads = ThreadPoolExecutor(threads, "tensors")
+        self._threads = ThreadPool(threads, "tensors")
         self._recipes: LRUCache[str, _ParsedRecipe] = LRUCache(
             _CACHED_KEYS, lambda parsed: min(len(parsed.recipe) + 1, _CACHED_KEYS)
         )
@@ -60,12 +61,13 @@ class TensorHandler:
         if len(request.boxes) > BOXES_PER_CALL:
             raise invalid(f"the request has {len(request.boxes):,} boxes, and one call takes {BOXES_PER_CALL:,}")
         recipe = await self._recipe(checked_digest(request.manifest_digest))
-        costs = await asyncio.get_running_loop().run_in_executor(self._threads, _checked_costs, request, recipe)
+        costs = await self._threads.run(partial(_checked_costs, request, recipe))
         with ExitStack() as held:
             readers = {file: held.enter_context(await self._store.open_ranges(file.digest)) for file in costs}
             for file, reader in readers.items():
                 reader.will_read(costs[file])
-            threads = next((each.threads for each in readers.values() if each.threads), self._threads)
+            remote = (each.threads for each in readers.values() if isinstance(each, RemoteBlobReader))
+            threads = next(remote, self._threads)
             # Made as they are sent: kept, the boxes of a thousand ranks would take hundreds of megabytes.
             boxes = _checked_boxes(request, recipe)
             parts = (Part(box, each.dtype, each.filler(lambda file: readers[file].read)) for each, box in boxes)
