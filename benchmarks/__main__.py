@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, crowd, initialising, ranks, running, scaling, validating
+from benchmarks import building, bystander, crowd, initialising, ranks, running, scaling, validating
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 
@@ -29,10 +29,11 @@ ROWS = {
     "torchscript": (building.torchscript, 41),
     "training": (running.training, 41),
     "memory": (building.memory, 1),
-    "crowd": (crowd.crowd, 10),
     "ranks": (ranks.ranks, 1),
+    "crowd": (crowd.crowd, 10),
+    "bystander": (bystander.bystander, 20),
 }
-"""Each row's function, and the number of repeats that it needs to settle. For `crowd` a repeat is one second."""
+"""Each row's function, and the number of repeats that it needs to settle. For the last two, a repeat is one second."""
 _VERDICTS = {True: "yes", False: "**no**", None: ""}
 
 

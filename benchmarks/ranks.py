@@ -41,7 +41,7 @@ def ranks(bench: Bench) -> Iterator[Line]:
     count, sizes = (8, _SMALL_LLAMA) if bench.small else (1000, _LLAMA_70B)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    with _fresh_server(bench) as (kiln, address, pid):
+    with fresh_server(bench) as (kiln, address, pid):
         manifest = kiln.compile("llama", ["python", "recipe"], overrides=sizes, dtype="bfloat16").manifest
         work = f"{count:,} ranks, a seeded 70B recipe"
         made = yield from _start(work, address, pid, partial(_python_ranks, address, manifest, _sample, count))
@@ -49,7 +49,7 @@ def ranks(bench: Bench) -> Iterator[Line]:
         sent = yield from _start(work, address, pid, partial(_bare_ranks, address, manifest, _sample, count))
         require(made == sent and len(set(made)) == count, "ranks that generate and ranks that download disagree")
 
-    with _fresh_server(bench) as (kiln, address, pid):
+    with fresh_server(bench) as (kiln, address, pid):
         options: dict[str, Any] = {"overrides": _SMALL_LLAMA if bench.small else {}, "dtype": "bfloat16"}
         checkpoint = kiln.compile("llama", output=bench.scratch / "checkpoint", **options).paths[0]
         manifest = kiln.compile("llama", ["python", "recipe"], weights=checkpoint, **options).manifest
@@ -57,7 +57,7 @@ def ranks(bench: Bench) -> Iterator[Line]:
         read = yield from _start(work, address, pid, partial(_python_ranks, address, manifest, _rows, count))
         require(read == _from_file(checkpoint, manifest, count), "a rank got other bytes than the checkpoint has")
 
-    with _fresh_server(bench) as (kiln, address, pid):
+    with fresh_server(bench) as (kiln, address, pid):
         manifest = kiln.compile(experts(2 if bench.small else 60), ["python", "recipe"]).manifest
         for gzip in (True, False):
             work = f"{count:,} pinned calls for {len(manifest.tensors):,} tensors, {'gzip' if gzip else 'plain'}"
@@ -79,7 +79,7 @@ def experts(depth: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _fresh_server(bench: Bench) -> Iterator[tuple[Client, str, int]]:
+def fresh_server(bench: Bench) -> Iterator[tuple[Client, str, int]]:
     with server(bench.scratch / f"cache-{next(bench.serials)}") as (address, pid), Client(address) as kiln:
         yield kiln, address, pid
 

@@ -1,5 +1,8 @@
 """A real nginx on loopback, with the configuration that we publish."""
 
+import getpass
+import grp
+import os
 import re
 import shutil
 import socket
@@ -24,6 +27,7 @@ def nginx(folder, upstreams, read_timeout="900s"):
     temporary = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     folder.mkdir()
     (folder / "nginx.conf").write_text(
+        f"user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};\n"
         "daemon off; master_process off; pid pid; events { worker_connections 4096; }\n"
         f"http {{ access_log off; {temporary}\n{site}\n}}"
     )

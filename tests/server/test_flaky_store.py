@@ -5,6 +5,7 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from grpc import StatusCode
@@ -133,6 +134,15 @@ def test_a_bucket_that_hides_missing_keys_never_looks_healthy(replica, proxy):
     assert pushback_ms(caught.value)
 
 
+def test_a_checkpoint_reaches_the_replica_that_builds_while_nothing_can_be_shared(replica, proxy, tmp_path):
+    servers = [replica(f"replica{n}") for n in range(4)]
+    tensors = {"fc.weight": np.ones((4, 7), "f4"), "fc.bias": np.ones(4, "f4")}
+    safetensors.numpy.save_file(tensors, path := tmp_path / "weights.safetensors")
+    proxy.fault = refusing_writes
+    with Client(f"ipv4:{','.join(each.address for each in servers)}") as kiln:
+        assert not kiln.compile(Document(linear(7).document.content.decode()), weights=path).shared
+
+
 def test_http_settings_come_from_the_environment(replica, proxy):
     replica("first", AWS_USER_AGENT="kiln-test").compile(of_megabytes(10), seed=7)
     assert {headers["User-Agent"] for _, _, headers, _ in proxy.requests} == {"kiln-test"}
@@ -165,7 +175,7 @@ def test_a_range_that_is_damaged_in_the_store_is_never_served(replica, seaweed, 
         seaweed.bucket.delete(path)
     else:
         seaweed.bucket.put(path, bytes(data if damage == "flipped" else data[:10_000_000]))
-    with refused(StatusCode.NOT_FOUND if damage == "deleted" else StatusCode.DATA_LOSS):
+    with refused(StatusCode.DATA_LOSS if damage == "flipped" else StatusCode.NOT_FOUND):
         second.read(built.digest, (15_000_000, 1))
     rebuilt = second.compile(of_megabytes(20), seed=seed)
     assert (rebuilt.result.cache_hit, rebuilt.files) == (False, built.files)

@@ -5,6 +5,7 @@ import json
 
 import psutil
 import pytest
+import safetensors.numpy
 from google.protobuf import json_format
 from grpc import StatusCode
 
@@ -57,6 +58,18 @@ def test_a_stalled_stream_gives_way_to_a_new_call(start, method):
     assert pushback_ms(caught.value)
 
 
+def test_a_stalled_client_that_leaves_is_no_fault(start):
+    server = start("--max-stall-seconds=1")
+    built = server.compile(of_megabytes(40), omit_chunks=True)
+    stub = ModelCompilerStub(server.connect(options=[("grpc.http2.bdp_probe", 0)]))
+    calls = [stub.ReadArtifact(pb.ReadArtifactRequest(digest=built.digest)) for _ in range(50)]
+    wait_for(lambda: server.metric("stalled_calls_total") == len(calls))
+    for call in calls:
+        call.cancel()
+    wait_for(lambda: len(next(stream(server, "ReadArtifact", built)).data) == 1 << 20)
+    assert '"level": "error"' not in server.log_file.read_text()
+
+
 def test_hundreds_of_stalled_readers_take_little_memory_and_hold_up_nobody(start):
     server = start()
     built = server.compile(of_megabytes(40))
@@ -68,14 +81,13 @@ def test_hundreds_of_stalled_readers_take_little_memory_and_hold_up_nobody(start
     wait_for(lambda: server.metric("streams_in_flight") == count)
     assert server.validate(linear()).valid
     assert server.compile(of_megabytes(40)).files == built.files
-    assert digest_of(server.read(built.digest)) == built.digest
+    replies = server.read_tensors(built.result.manifest_digest, ("fc.bias",), ("fc.weight",))
+    assert (len(replies[0].data), len(replies[-2].data)) == (64 << 10, 1 << 20), "one that reads earns large messages"
+    tensors = safetensors.numpy.load(bytes(built.files["model.safetensors"]))
+    assert b"".join(each.data for each in replies) == tensors["fc.bias"].tobytes() + tensors["fc.weight"].tobytes()
     assert front.memory_info().rss - before < 250 << 20
     assert server.metric("requests_total", code="RESOURCE_EXHAUSTED") == 0
     assert digest_of(b"".join(reply.data for reply in calls[-1])) == built.digest
-
-    for call in calls:
-        call.cancel()
-    wait_for(lambda: len(next(stream(server, "ReadArtifact", built)).data) == 1 << 20)
 
 
 def test_a_large_manifest_is_the_same_built_read_back_and_compressed(start):

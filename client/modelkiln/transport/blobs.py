@@ -34,7 +34,8 @@ class Blobs:
         folder = context.settings.local_cache
         self.cache = None if folder is None else LocalCache(folder, context)
 
-    def upload(self, path: Path, digest: str) -> None:
+    def upload(self, path: Path, digest: str) -> bool:
+        """Returns whether every replica can now find it."""
         with file_errors("read", path):
             total = path.stat().st_size
         failures: list[Exception] = []
@@ -51,7 +52,7 @@ class Blobs:
                 failures.append(error)
 
         try:
-            self.context.send(lambda stub: stub.WriteArtifact, requests)
+            return not self.context.send(lambda stub: stub.WriteArtifact, requests).unshared
         finally:
             if failures:
                 raise failures[0]

@@ -86,12 +86,15 @@ class BuildFetcher:
             return self.use(call, publish, known, folder if self.blobs.cache is None else None)
 
     def compile(self, call: CompileCall, folder: OutputFolder | None = None) -> BuildInfo:
-        try:
-            return self._compile(call.request, folder)
-        except NotFoundError:
-            if call.weights is None:
-                raise
-        self.blobs.upload(call.weights, call.request.checkpoint.digest)
+        for _ in range(1 + self._context.settings.retries):
+            try:
+                return self._compile(call.request, folder)
+            except NotFoundError:
+                if call.weights is None:
+                    raise
+            # While the object store is down, the next call may reach a replica that the upload did not.
+            if self.blobs.upload(call.weights, call.request.checkpoint.digest):
+                break
         return self._compile(call.request, folder)
 
     def _compile(self, request: compiler_pb2.CompileRequest, folder: OutputFolder | None) -> BuildInfo:

@@ -12,7 +12,7 @@ import re
 import struct
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -57,14 +57,6 @@ def chunk_bytes_for(size_bytes: int) -> int:
     """Small enough that a rank reads little beyond its share, and large enough that a manifest stays small."""
     power_of_two = 1 << (max(size_bytes - 1, 0) // _CHUNKS_A_FILE).bit_length()
     return min(max(power_of_two, _SMALLEST_CHUNK_BYTES), PIECE_BYTES)
-
-
-def pieces(start: int, stop: int, piece_bytes: int = PIECE_BYTES) -> Iterator[tuple[int, int]]:
-    """Cuts a byte range at every multiple of `piece_bytes`."""
-    while start < stop:
-        end = min(start - start % piece_bytes + piece_bytes, stop)
-        yield start, end
-        start = end
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,8 +195,8 @@ class FileBlobReader(BlobReader):
         self._on_damage()
 
     def verify(self) -> None:
-        for start, stop in pieces(0, self.blob.size_bytes):
-            self.read(start, stop)
+        for start in range(0, self.blob.size_bytes, PIECE_BYTES):
+            self.read(start, min(start + PIECE_BYTES, self.blob.size_bytes))
 
     def __exit__(self, *exception: object) -> None:
         self._file.close()

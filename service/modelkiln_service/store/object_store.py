@@ -156,14 +156,14 @@ class ObjectStore:
                 raise
 
     async def read_checksums(self, digest: str) -> Blob | None:
-        """None for a small blob, and for one that release 0.1 published."""
+        """None for a small blob, one that release 0.1 published, and one that is not the size that they say."""
         async with self._attempt():
             try:
                 reply = await self._store.get_async(_path("checksums", digest))
             except FileNotFoundError:
                 return None
             blob = records.read_blob_record(bytes(await reply.bytes_async()))
-        return blob if blob and blob.digest == digest else None
+        return blob if blob and (blob.digest, blob.size_bytes) == (digest, await self.blob_size_bytes(digest)) else None
 
     async def read_range(self, digest: str, start: int, stop: int) -> bytes:
         async with self._attempt(_RANGE_SECONDS):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from functools import cached_property
 from typing import TypeAlias
 
 import grpc
 
 from modelkiln_service.server.rpc.admission import Slot
-from modelkiln_service.server.rpc.send_budget import SendBudget
+from modelkiln_service.server.rpc.send_budget import SendBudget, StreamShare
 from modelkiln_service.store.blobs import PIECE_BYTES
 from modelkiln_service.store.single_flight import discard
 
@@ -40,9 +40,9 @@ class RpcContext:
         return self._call.peer()
 
     @cached_property
-    def piece_bytes(self) -> int:
-        """How many bytes of a file or of tensors go in one message."""
-        return self._held.enter_context(self._budget.stream())
+    def share(self) -> StreamShare:
+        """Taken when the call first sends bytes of a file or of tensors."""
+        return self._held.enter_context(closing(StreamShare(self._budget)))
 
     async def read(self, messages: AsyncIterator[bytes]) -> bytes | None:
         async with self.slot.waiting_for_peer(PIECE_BYTES):

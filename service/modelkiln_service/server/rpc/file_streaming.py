@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from zlib_ng.zlib_ng import crc32
@@ -12,7 +12,6 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.send_budget import SMALLEST_PIECE_BYTES
 from modelkiln_service.server.telemetry import metrics
-from modelkiln_service.store.blobs import pieces
 from modelkiln_service.store.single_flight import discard
 from modelkiln_service.store.thread_pool import ThreadPool
 
@@ -64,9 +63,15 @@ async def send_spans(
     method: str,
     threads: ThreadPool,
 ) -> None:
-    cut = (piece for span in spans for piece in pieces(*span, context.piece_bytes))
-    messages = ((partial(message_for, start, stop), stop - start) for start, stop in cut)
-    await send_messages(context, messages, method, threads)
+    def messages() -> Iterator[tuple[Callable[[], bytes], int]]:
+        for start, stop in spans:
+            while start < stop:
+                piece_bytes = context.share.piece_bytes
+                end = min(start - start % piece_bytes + piece_bytes, stop)
+                yield partial(message_for, start, end), end - start
+                start = end
+
+    await send_messages(context, messages(), method, threads)
 
 
 async def send_messages(
@@ -81,11 +86,12 @@ async def send_messages(
         if context.slot.age_seconds > _BRIEF_SECONDS:
             context.slot.count_as_stream()
         await context.write(message)
+        context.share.note_sent(size_bytes)
         metrics.SENT_BYTES.labels(method).inc(size_bytes)
 
     waiting: tuple[bytes, int] | None = None
     for make, size_bytes in messages:
-        if waiting and context.piece_bytes == SMALLEST_PIECE_BYTES:  # Memory is short, so nothing is read ahead.
+        if waiting and context.share.piece_bytes == SMALLEST_PIECE_BYTES:  # Memory is short, so nothing is read ahead.
             await send(*waiting)
             waiting = None
         making = asyncio.create_task(threads.run(make))

@@ -57,7 +57,10 @@ class Middleware:
                     return reply
                 # Outside the `except`, to free the handler's frames: the status waits behind what is still unread.
                 self._record(method, context, started, code, message)
-                return await context.abort(code, message, (*trailer, *more))
+                try:
+                    return await context.abort(code, message, (*trailer, *more))
+                except grpc.aio.InternalError:  # Its peer left without reading it.
+                    raise asyncio.CancelledError from None
 
         return call
 

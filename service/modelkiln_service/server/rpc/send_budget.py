@@ -2,20 +2,23 @@
 
 A message that gRPC has taken cannot be taken back: it stays until its peer reads it or leaves. So streams never wait
 for this budget, which stalled peers could hold for good. The less of it is left, the smaller their messages are.
+A second part is kept for streams whose peers have shown that they read.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from modelkiln_service.store.blobs import PIECE_BYTES
 
 SMALLEST_PIECE_BYTES = 64 << 10
 _COPIES = 3
 """A stream holds its message, gRPC's copy of that, and the next one."""
-_STREAM_BYTES = 96 << 20
+_NEW_STREAM_BYTES, _PROVEN_STREAMS = 64 << 20, 12
+_PROOF_BYTES = 8 << 20
+"""More than the flow-control window of a peer that never reads."""
 _PIECES_LEFT = 32
 """A new stream's messages are at most this part of what is left."""
 _REPLY_MEBIBYTES = 64
@@ -23,20 +26,10 @@ _REPLY_MEBIBYTES = 64
 
 class SendBudget:
     def __init__(self) -> None:
-        self._free_bytes = _STREAM_BYTES
+        self.free_bytes = _NEW_STREAM_BYTES
+        self.proven_places = _PROVEN_STREAMS
         self._reply_mebibytes = asyncio.Semaphore(_REPLY_MEBIBYTES)
         self._reply_turn = asyncio.Lock()
-
-    @contextmanager
-    def stream(self) -> Iterator[int]:
-        """The size of this stream's messages: a power of two, as that of checksummed chunks is."""
-        affordable = min(max(self._free_bytes // _PIECES_LEFT, SMALLEST_PIECE_BYTES), PIECE_BYTES)
-        piece_bytes = 1 << affordable.bit_length() - 1
-        self._free_bytes -= _COPIES * piece_bytes
-        try:
-            yield piece_bytes
-        finally:
-            self._free_bytes += _COPIES * piece_bytes
 
     @asynccontextmanager
     async def reply(self, size_bytes: int) -> AsyncIterator[None]:
@@ -52,3 +45,29 @@ class SendBudget:
         finally:
             for _ in range(taken):
                 self._reply_mebibytes.release()
+
+
+class StreamShare:
+    """One stream's part of the budget, until it is closed."""
+
+    def __init__(self, budget: SendBudget) -> None:
+        affordable = min(max(budget.free_bytes // _PIECES_LEFT, SMALLEST_PIECE_BYTES), PIECE_BYTES)
+        self.piece_bytes: int = 1 << affordable.bit_length() - 1
+        """How much goes in one message: a power of two, as the size of checksummed chunks is."""
+        self._budget = budget
+        self._sent_bytes = 0
+        self._is_proven = False
+        budget.free_bytes -= _COPIES * self.piece_bytes
+
+    def note_sent(self, size_bytes: int) -> None:
+        self._sent_bytes += size_bytes
+        if self.piece_bytes < PIECE_BYTES and self._sent_bytes > _PROOF_BYTES and self._budget.proven_places:
+            self.close()
+            self._budget.proven_places -= 1
+            self.piece_bytes, self._is_proven = PIECE_BYTES, True
+
+    def close(self) -> None:
+        if self._is_proven:
+            self._budget.proven_places += 1
+        else:
+            self._budget.free_bytes += _COPIES * self.piece_bytes

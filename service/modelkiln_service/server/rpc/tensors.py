@@ -31,6 +31,7 @@ from modelkiln_service.server.errors import StatusError, checked_digest, invalid
 from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.file_streaming import send_messages, tensors_piece
 from modelkiln_service.server.rpc.manifest_cache import stored_manifest
+from modelkiln_service.server.rpc.send_budget import StreamShare
 from modelkiln_service.store.blobs import REQUEST_COST_BYTES
 from modelkiln_service.store.remote_reader import RemoteBlobReader
 from modelkiln_service.store.single_flight import SharedCalls
@@ -68,11 +69,13 @@ class TensorHandler:
                 reader.will_read(costs[file])
             remote = (each.threads for each in readers.values() if isinstance(each, RemoteBlobReader))
             threads = next(remote, self._threads)
-            # Made as they are sent: kept, the boxes of a thousand ranks would take hundreds of megabytes.
-            boxes = _checked_boxes(request, recipe)
-            parts = (Part(box, each.dtype, each.filler(lambda file: readers[file].read)) for each, box in boxes)
-            messages = _messages(batches(parts, context.piece_bytes, request.offset_bytes), request.offset_bytes)
-            await send_messages(context, messages, "ReadTensors", threads)
+
+            def parts() -> Iterator[Part]:
+                """Made as they are sent: kept, the boxes of a thousand ranks would take hundreds of megabytes."""
+                for tensor, box in _checked_boxes(request, recipe):
+                    yield Part(box, tensor.dtype, tensor.filler(lambda file: readers[file].read))
+
+            await send_messages(context, _messages(parts, request.offset_bytes, context.share), "ReadTensors", threads)
 
     async def _recipe(self, digest: str) -> Recipe:
         if (parsed := self._recipes.get(digest)) is None:
@@ -127,10 +130,15 @@ def _checked_box(wanted: pb.TensorBox, tensor: RecipeTensor) -> Box:
     return Box.of(tensor.shape, [slice(each.start, each.stop, each.step or 1) for each in wanted.ranges])
 
 
-def _messages(cut: Iterator[list[Piece]], offset_bytes: int) -> Iterator[tuple[Callable[[], bytes], int]]:
+def _messages(
+    parts: Callable[[], Iterator[Part]], offset_bytes: int, share: StreamShare
+) -> Iterator[tuple[Callable[[], bytes], int]]:
     def message(offset_bytes: int, batch: list[Piece]) -> bytes:
         return tensors_piece(offset_bytes, batch_content(batch))
 
-    for batch in cut:
+    for batch in batches(parts(), piece_bytes := share.piece_bytes, offset_bytes):
         yield partial(message, offset_bytes, batch), (size_bytes := sum(piece.size_bytes for piece in batch))
         offset_bytes += size_bytes
+        if share.piece_bytes != piece_bytes:
+            yield from _messages(parts, offset_bytes, share)
+            return
