@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 
 from benchmarks import graphs
-from modelkiln_service.shapes import Constraints
+from modelkiln_service.shapes import Constraints, budget
 from modelkiln_service.shapes.domains import narrow
+from tests.analysis import many_constraints
 from tests.support import analysed, planned
 
 
@@ -33,12 +34,6 @@ def of_every_slope(serial, count):
     return spec
 
 
-def on_distinct_symbols(serial, count):
-    spec = graphs.reshapes(serial, count)
-    nodes = [{"id": f"n{name}", "expr": f"reshape({name}, [-1, 6])"} for name in spec["inputs"]]
-    return spec | {"nodes": nodes, "outputs": {node["id"]: node["id"] for node in nodes}}
-
-
 SPECS = {
     "overrides": graphs.overridden,
     "overrides at any depth": partial(graphs.overridden, key="**.n{}.out_features"),
@@ -51,14 +46,13 @@ SPECS = {
     "ties": graphs.tied,
     "constraints": graphs.constrained,
     "constraints of every slope": of_every_slope,
-    "constraints on distinct symbols": on_distinct_symbols,
 }
 
 
-def calls(spec):
+def calls(spec, *, valid=True, **options):
     narrow.cache_clear()
     with cProfile.Profile() as profile:
-        planned(spec)
+        assert analysed(spec, **options).valid == valid
     return sum(entry.callcount for entry in profile.getstats())
 
 
@@ -67,6 +61,52 @@ def test_the_work_is_linear(name):
     make = SPECS[name]
     planned(make(0, 2))  # Imports are not counted.
     assert calls(make(0, 200)) <= 15 * calls(make(0, 20))
+
+
+@pytest.fixture
+def small_budget(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 300)
+
+
+@pytest.mark.parametrize("name", many_constraints.VALID)
+def test_many_constraints_are_added_in_linear_work_without_copies(name, monkeypatch):
+    """A copy is few calls however large it is, so copies are counted too."""
+    copies, copy = [], Constraints.copy
+    monkeypatch.setattr(Constraints, "copy", lambda self: copies.append(self) or copy(self))
+    _, few, many = (calls(spec, sizes=sizes) for spec, sizes in map(many_constraints.VALID[name], (2, 10, 100)))
+    assert many <= 15 * few
+    assert len(copies) == 3
+
+
+@pytest.mark.usefixtures("small_budget")
+@pytest.mark.parametrize("name", many_constraints.INVALID)
+def test_many_constraints_are_refused_in_linear_work(name):
+    few, many = (calls(spec, valid=False, sizes=sizes) for spec, sizes in map(many_constraints.INVALID[name], (20, 60)))
+    assert many <= 4.5 * few
+
+
+def test_a_spent_budget_keeps_the_first_errors_and_those_that_need_no_search(monkeypatch):
+    spec, _ = many_constraints.unmeetable(20)
+    spec["nodes"].append({"id": "last", "expr": "zeros([3])[5]"})
+    errors = [each for each in analysed(spec).diagnostics if each.is_error]
+    monkeypatch.setattr(budget, "STEPS", 300)
+    *first, last = (each for each in analysed(spec).diagnostics if each.is_error)
+    assert 1 < len(first) < len(errors) - 1
+    assert (first, last) == (errors[: len(first)], errors[-1])
+
+
+def test_the_first_error_is_still_blamed_on_its_block(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 0)
+    nodes = [{"expr": "reshape(x, [-1, 4])"}, {"expr": "reshape(zeros([N * M + 1]), [-1, 4])"}]
+    block = {"inputs": {"x": {"shape": ["N", "M"]}}, "nodes": nodes}
+    spec, _ = many_constraints.uses_of(block, 1)
+    assert [each.code for each in analysed(spec).diagnostics if each.is_error] == ["block-misconfigured"]
+
+
+def test_a_valid_spec_has_no_budget(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 0)
+    spec, _ = many_constraints.reshapes(2)
+    assert planned(spec).constraints.describe() == ["(A0 * B0) % 6 == 0", "(A1 * B1) % 6 == 0"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
@@ -12,10 +13,13 @@ from modelkiln_service.limits import Limits
 from modelkiln_service.plan.model import Layer, Ref
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import Constraints, DType, TensorType
+from modelkiln_service.shapes.budget import SearchBudget
 from modelkiln_service.spec.model import Node, Value
 
 _MAX_DIAGNOSTICS = 1000
 _SEARCH_BUDGET = 50_000
+_FULL_TRIALS = 5
+"""Trials in an invalid spec that get a search budget each: enough to explain its first error. Later ones share one."""
 
 
 class TooCostly(Exception):
@@ -97,11 +101,20 @@ class AnalysisContext:
     tested_names: dict[int, set[str]] = field(default_factory=dict)
     """By the `id` of a block, the names that it uses as conditions."""
     _seen: set[Hashable] = field(default_factory=set)
+    _may_cut_short: bool = True
+    """Whether an error here shows that the spec is invalid."""
+    _trials_since_error: int = 0
+    _shared_budget: SearchBudget = field(default_factory=lambda: SearchBudget(is_enforced=True))
 
-    def trial(self) -> AnalysisContext:
-        """A context for a speculative analysis, whose diagnostics and constraints do not reach this one."""
-        constraints = self.constraints.copy()
-        return replace(self, constraints=constraints, diagnostics=[], is_trial=True, layers={}, rules={}, _seen=set())
+    @contextmanager
+    def trial(self) -> Iterator[AnalysisContext]:
+        """A context for a speculative analysis, whose diagnostics and constraints do not outlast it."""
+        is_invalid = self.constraints.budget.is_enforced
+        self._trials_since_error += is_invalid
+        with self.constraints.trial(self._shared_budget if self._trials_since_error > _FULL_TRIALS else SearchBudget()):
+            yield replace(
+                self, diagnostics=[], is_trial=True, layers={}, rules={}, _seen=set(), _may_cut_short=is_invalid
+            )
 
     def report(self, origin: Origin, code: Code, message: str, *, about: str = "", **details: Any) -> None:
         """Records a diagnostic, once, however many times its block is used. `about` opens the message."""
@@ -110,6 +123,8 @@ class AnalysisContext:
         if identity in self._seen or (self.call_site and code.severity != "error"):
             return
         self._seen.add(identity)
+        if code.severity == "error" and self._may_cut_short:
+            self.constraints.budget.is_enforced = True
         if len(self.diagnostics) < _MAX_DIAGNOSTICS or (code.severity == "error" and not self.diagnostics[-1].is_error):
             text = f"{about} {message}".strip()
             self.diagnostics.append(Diagnostic.at(self.call_site or origin, code, text, **details))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 from modelkiln.syntax import ALL_COPIES
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, TypedRef
@@ -117,8 +118,13 @@ class FormulaScope:
         return f"{name} is already the first output: write {name}, or pick another by its port" if has_several else ""
 
     def anchor(self) -> Variable | None:
-        usable = [w for w in (*self.read.values(), *self.inputs) if w.type and not w.type.optional]
-        best = max(usable, key=lambda wired: bool(wired.type and wired.type.follows(self.context.dtype)), default=None)
+        best = None
+        for wired in chain(self.read.values(), self.inputs):
+            if wired.type and not wired.type.optional:
+                if wired.type.follows(self.context.dtype):
+                    best = wired
+                    break
+                best = best or wired
         if best is None:
             return None
         return self._variable(next((key for key, wired in self.read.items() if wired is best), ANCHOR), best)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -39,8 +40,10 @@ class BlockAnalyser:
     wirings: dict[Namespace, Wiring] = field(default_factory=dict)
     graphs: dict[Hashable, Graph] = field(default_factory=dict)
 
-    def trial(self) -> BlockAnalyser:
-        return BlockAnalyser(self.context.trial(), self.wirings)
+    @contextmanager
+    def trial(self) -> Iterator[BlockAnalyser]:
+        with self.context.trial() as context:
+            yield BlockAnalyser(context, self.wirings)
 
     def use_block(
         self, namespace: Namespace, params: Params, inputs: Inputs, path_rules: PathRules, path: str
@@ -151,23 +154,23 @@ class BlockAnalyser:
             (each.node, each.field_path) for each in context.diagnostics[first_new:] if each.code in _SHAPE_ERRORS
         }
         for extra_axes in range(_MOST_OPEN_AXES + 1):
-            trial = self.trial()
-            general: dict[str, TypedRef] = {}
-            try:
-                scope = _scope_for(trial.context, namespace, params)
-                for each in declared:
-                    actual = inputs[each.name].type
-                    dtype = actual.dtype if actual else context.dtype
-                    tensor = contracts.most_general(each, each.name, scope, dtype, extra_axes)
-                    general[each.name] = replace(inputs[each.name], type=tensor, known=True)
-                trial.use_block(namespace, params, general, path_rules, path)
-            except (Problem, AlreadyReported, DiagnosticError):
-                return
-            inescapable &= {
-                (each.node, each.field_path) for each in trial.context.diagnostics if each.code in _SHAPE_ERRORS
-            }
-            if not inescapable or all(contracts.has_fixed_rank(each, scope) for each in declared):
-                break
+            with self.trial() as trial:
+                general: dict[str, TypedRef] = {}
+                try:
+                    scope = _scope_for(trial.context, namespace, params)
+                    for each in declared:
+                        actual = inputs[each.name].type
+                        dtype = actual.dtype if actual else context.dtype
+                        tensor = contracts.most_general(each, each.name, scope, dtype, extra_axes)
+                        general[each.name] = replace(inputs[each.name], type=tensor, known=True)
+                    trial.use_block(namespace, params, general, path_rules, path)
+                except (Problem, AlreadyReported, DiagnosticError):
+                    return
+                inescapable &= {
+                    (each.node, each.field_path) for each in trial.context.diagnostics if each.code in _SHAPE_ERRORS
+                }
+                if not inescapable or all(contracts.has_fixed_rank(each, scope) for each in declared):
+                    break
         note = f"no input that {namespace.block.name} accepts can fit: its own params are at fault"
         for index, diagnostic in enumerate(context.diagnostics[first_new:], first_new):
             if diagnostic.code in _SHAPE_ERRORS and (diagnostic.node, diagnostic.field_path) in inescapable:

@@ -155,17 +155,18 @@ def _check_roles(blocks: BlockAnalyser, outer: Namespace) -> None:
             continue
         problems = list(roles.declaration_problems(block))
         if not problems:
-            role, trial, graph = ROLES[block.role], blocks.trial(), None
-            params, tensors = roles.sample_use(trial.context, role)
-            inputs = {name: TypedRef(Ref(name), tensor, name) for name, tensor in tensors.items()}
-            # The sample may not suit the block's own params, and then says nothing.
-            with suppress(Problem, AlreadyReported):
-                graph = trial.use_block(namespace, params, inputs, (), block.name)
-            try:
-                if graph and graph.outputs and not graph.failed:
-                    roles.check_result(trial.context, role, params, tensors["x"], graph.outputs)
-            except Problem as problem:
-                problems.append(problem)
+            with blocks.trial() as trial:
+                role, graph = ROLES[block.role], None
+                params, tensors = roles.sample_use(trial.context, role)
+                inputs = {name: TypedRef(Ref(name), tensor, name) for name, tensor in tensors.items()}
+                # The sample may not suit the block's own params, and then says nothing.
+                with suppress(Problem, AlreadyReported):
+                    graph = trial.use_block(namespace, params, inputs, (), block.name)
+                try:
+                    if graph and graph.outputs and not graph.failed:
+                        roles.check_result(trial.context, role, params, tensors["x"], graph.outputs)
+                except Problem as problem:
+                    problems.append(problem)
         namespace.is_refused = bool(problems)
         for each in problems:
             about = f"the block {block.name}"
@@ -206,13 +207,24 @@ def _warn_of_training_obstacles(context: AnalysisContext, plan: Plan) -> None:
 
 def _with_sizes(context: AnalysisContext, spec: ModelSpec, sizes: Mapping[str, int]) -> Constraints:
     sized = context.constraints.copy()
+    mentions: dict[str, list[str]] | None = None
     for name, value in sorted(sizes.items()):
         if name not in sized.domains:
             message = f"a size is given for {name:.80}, which is no symbol of the model"
-            context.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=suggest(name, sized.domains))
+            hint = suggest(name, sized.domains) if context.can_search(len(sized.domains)) else ""
+            context.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=hint)
         elif not sized.equal(symbol(name), value):
-            about_it = [text for text in context.constraints.describe() if name in re.findall(r"\w+", text)]
-            needs = f"{name} >= 1" if value < 1 else " and ".join(about_it) or f"{name} <= {LARGEST}"
+            if mentions is None:
+                mentions = _by_word(context.constraints.describe())
+            needs = f"{name} >= 1" if value < 1 else " and ".join(mentions.get(name, ())) or f"{name} <= {LARGEST}"
             message = f"{name} cannot be {value}: the model needs {needs}"
             context.report(spec.origin.at("inputs"), Code.CONSTRAINT_BROKEN, message, expected=needs, actual=str(value))
     return sized
+
+
+def _by_word(texts: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for text in texts:
+        for word in set(re.findall(r"\w+", text)):
+            found.setdefault(word, []).append(text)
+    return found

@@ -2,23 +2,27 @@
 
 A constraint that always holds is dropped, one that can hold is stored, and one that cannot is refused. It is stored in
 the first form that fits: a narrower domain for one symbol, a definition of one symbol by the others (`Seq_2 == Seq`),
-or a relation that is only checked for being satisfiable.
+or a relation that is only checked for being satisfiable. A *witness*, one solution of the relations so far, is kept and
+repaired, so that a new constraint is checked without solving them all again.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
-from itertools import chain, islice
+from itertools import count, islice
 from operator import and_
 
 from modelkiln_service.shapes import sizes
+from modelkiln_service.shapes.budget import BudgetSpent, SearchBudget
 from modelkiln_service.shapes.domains import Domain, bounds, narrow, next_multiples, slope
-from modelkiln_service.shapes.facts import Relation, SizeFacts, extrema_of
-from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, grouped, substitute, symbol, terms_of
-from modelkiln_service.shapes.witness import Witness
+from modelkiln_service.shapes.facts import SizeFacts, extrema_of
+from modelkiln_service.shapes.relations import Relation
+from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, grouped, symbol, terms_of
+from modelkiln_service.shapes.trail import Attempt
 
 _GUESSES_PER_SYMBOL = 40
 _GUESSES_IN_ALL = 400
@@ -26,37 +30,48 @@ _FEW_RELATIONS = 8
 
 
 class Constraints(SizeFacts):
-    """`equal`, `at_least` and the like add a constraint and return True, or change nothing if it cannot hold."""
+    """`equal`, `at_least` and the like add a constraint and return True, or change nothing if it cannot hold.
+
+    Once the budget is spent, one that would take more work to decide changes nothing either, and gives True.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self.budget = SearchBudget()
+        self._ranks: dict[str, int] = {}
+        """Each symbol's place in `domains`."""
         self._fresh: dict[object, Symbolic] = {}
-        self._witness = Witness()
-        self._defining: frozenset[str] = frozenset()
-        """Every symbol that a definition mentions, and perhaps more."""
+        self._last_suffix: dict[str, int] = {}
+        self._witness: dict[str, int] = {}
 
     def declare(self, name: str) -> Symbolic:
-        self.domains.setdefault(name, Domain())
+        if name not in self.domains:
+            self._trail.put(self._ranks, name, len(self.domains))
+            self._trail.put(self.domains, name, Domain())
         return symbol(name)
 
     def fresh(self, stem: str, key: object) -> Symbolic:
         """A new symbol for a size that only the data decides. An equal key gives the same symbol again."""
         if key not in self._fresh:
-            names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(self.domains) + 2))
-            self._fresh[key] = self.declare(next(name for name in names if name not in self.domains))
+            for suffix in count(self._last_suffix.get(stem, 1)):
+                if (name := f"{stem}_{suffix}" if suffix > 1 else stem) not in self.domains:
+                    break
+            self._trail.put(self._last_suffix, stem, suffix)
+            self._fresh[key] = self.declare(name)
         return self._fresh[key]
 
     def equal(self, left: Size, right: Size) -> bool:
         if left == right:
             return True
         left, right = self.resolve(left), self.resolve(right)
-        trial = self.copy()
-        if not trial._require(left - right, exactly=True):
-            return False
+        if left == right:
+            return True
         # `H == (H + 1) // 2` holds where both sides are 1, which is a forgotten downsampling and not a constraint.
-        if isinstance(left, Symbolic) and isinstance(right, Symbolic) and trial.bounds(left)[1] <= 1:
-            return self.bounds(left)[1] <= 1 and self.bounds(right)[1] <= 1 and self._adopt(trial)
-        return self._adopt(trial)
+        must_vary = isinstance(left, Symbolic) and isinstance(right, Symbolic)
+        must_vary = must_vary and any(self.bounds(side)[1] > 1 for side in (left, right))
+        return self._impose(
+            lambda: self._require(left - right, exactly=True) and (not must_vary or self.bounds(left)[1] > 1)
+        )
 
     def equal_products(self, left: Iterable[Size], right: Iterable[Size]) -> bool:
         """Like `equal`. Where it can, it adds one constraint a symbol, which is decided exactly and reads plainly.
@@ -71,8 +86,10 @@ class Constraints(SizeFacts):
         if len(pairs) > 1 and all(self.always_at_least(one, 1) for one, _ in pairs):
             positive = all(self.always_at_least(other, 0) for _, other in pairs)
             if positive and any(all(self.always_at_least(*pair[::way]) for pair in pairs) for way in (1, -1)):
-                trial = self.copy()
-                return all(trial.equal(*pair) for pair in pairs) and self._adopt(trial)
+                with self._trail.attempt():
+                    if not all(self.equal(*pair) for pair in pairs):
+                        return False
+                return self._impose(lambda: all(self._require(one - other, exactly=True) for one, other in pairs))
         return self.equal(whole_left, whole_right)
 
     def at_least(self, size: Size, floor: Size) -> bool:
@@ -80,8 +97,7 @@ class Constraints(SizeFacts):
             return size >= floor
         if self.always_at_least(size, floor):
             return True
-        trial = self.copy()
-        return trial._require(size - floor, exactly=False) and self._adopt(trial)
+        return self._impose(lambda: self._require(size - floor, exactly=False))
 
     def not_empty(self, size: Size) -> bool:
         """Like `at_least` with a floor of 1, for the size of an axis. It adds no relation that always holds."""
@@ -96,109 +112,130 @@ class Constraints(SizeFacts):
                 return size % divisor == 0
             common = math.gcd(divisor, *terms_of(size).values())
             size, divisor = size // common, divisor // common
-        trial = self.copy()
         text = f"{grouped(size)} % {grouped(divisor)} == 0"
-        return trial._require(size % divisor, exactly=True, text=text) and self._adopt(trial)
+        return self._impose(lambda: self._require(size % divisor, exactly=True, text=text))
 
     def example(self, near: Mapping[str, int] | None = None) -> dict[str, int]:
         """Values that meet every constraint: if possible distinct, and no smaller than `near`, or than 2."""
         # The others come last, or each dead end would be reached again for every guess at them.
-        related = sizes.symbols_in(relation.size for relation in self._relations)
-        names = sorted(self.domains, key=lambda name: name not in related)
+        related = self._relations.symbols
+        names, twin = sorted(self.domains, key=lambda name: name not in related), self.copy()
+        twin.budget = SearchBudget()
         for floors in (near or {}, {}, dict.fromkeys(self.domains, 1)):
-            if solved := self._search(names, floors, iter(range(_GUESSES_IN_ALL))):
-                return {name: sizes.evaluate(solved.definitions[name], {}) for name in self.domains}
+            if twin._search(names, floors, iter(range(_GUESSES_IN_ALL))):
+                return twin._values_of(self.domains)
         # There are too many symbols for one search, though each constraint was solved as it came.
-        values = {name: self._witness.values[name] if name in related else d.low for name, d in self.domains.items()}
+        values = {name: self._witness.get(name, domain.low) for name, domain in self.domains.items()}
         try:
             return {name: sizes.evaluate(self.resolve(symbol(name)), values) for name in self.domains}
         except ZeroDivisionError:
             raise ValueError(f"no sizes were found for which {' and '.join(self.describe())}") from None
 
     def copy(self) -> Constraints:
+        """It draws on the same budget."""
         twin = Constraints()
-        twin.domains, twin.definitions = dict(self.domains), dict(self.definitions)
-        twin.optional, twin._relations = self.optional, dict(self._relations)
-        twin._witness, twin._defining = self._witness, self._defining
+        twin.domains, twin._ranks, twin._witness = dict(self.domains), dict(self._ranks), dict(self._witness)
+        twin.optional, twin.budget = self.optional, self.budget
+        twin._definitions.fill_from(self._definitions)
+        twin._relations.extend(self._relations)
         return twin
 
-    def _adopt(self, trial: Constraints) -> bool:
-        if (witness := self._witness_for(trial)) is None:
-            return False
-        self.domains, self.definitions, self._relations = trial.domains, trial.definitions, trial._relations
-        self._witness, self._defining = witness, trial._defining
-        return True
+    @contextmanager
+    def trial(self, budget: SearchBudget) -> Iterator[None]:
+        """The symbols and constraints that are added within it are taken back at its end."""
+        saved = self._fresh, self.budget
+        self._fresh, self.budget = {}, budget
+        try:
+            with self._trail.attempt():
+                yield
+        finally:
+            self._fresh, self.budget = saved
 
-    def _witness_for(self, trial: Constraints) -> Witness | None:
-        """A solution of a trial that has added to these constraints. It keeps as much of the last one as it can."""
-        if not trial._relations:
-            return Witness()
-        if len(trial.definitions) == len(self.definitions):
-            added = list(islice(reversed(trial._relations), len(trial._relations) - len(self._relations)))
-            witness = self._witness.with_relations(added)
-        else:  # A definition rewrites the relations.
-            added = list(trial._relations)
-            witness = Witness().with_relations(added)
-            witness = witness.with_values({n: v for n, v in self._witness.values.items() if n in witness.by_symbol})
-        unmet = [relation for relation in added if not witness.meets(relation)]
-        free = {name for relation in unmet for name in relation.size.symbols if name not in witness.values}
-        if trial.domains != self.domains:
-            known = witness.values
-            changed = (name for name in known if trial.domains[name] is not self.domains.get(name))
-            free.update(name for name in changed if known[name] not in trial.domains[name])
+    def _impose(self, add: Callable[[], bool]) -> bool:
+        """Keeps what `add` does, if it succeeds and there is still a solution."""
+        try:
+            with self._trail.attempt() as attempt:
+                attempt.is_kept = add() and self._update_witness(attempt)
+        except BudgetSpent:
+            return True  # A refusal would report a mistake that may not be one.
+        return attempt.is_kept
+
+    def _update_witness(self, attempt: Attempt) -> bool:
+        """Finds a solution that also meets what the attempt has added. It keeps as much of the last one as it can."""
+        witness, changed = self._witness, self._relations.changed_in(attempt)
+        for name in sizes.symbols_in(relation.size for relation in changed):
+            if name not in self._relations.symbols:
+                self._trail.remove(witness, name)
+        unmet = [relation for relation in changed if relation in self._relations and not relation.holds_at(witness)]
+        free = {name for relation in unmet for name in relation.size.symbols if name not in witness}
+        narrowed = filter(witness.__contains__, self._trail.written(self.domains, attempt))
+        free.update(name for name in narrowed if witness[name] not in self.domains[name])
         if not unmet and not free:
-            return witness
-        values = next((found for found in trial._repairs(witness, unmet, free) if found is not None), None)
-        return None if values is None else witness.with_values(values)
+            return True
+        self.budget.spend()
+        values = next((found for found in self._repairs(unmet, free) if found is not None), None)
+        for name, value in (values or {}).items():
+            self._trail.put(witness, name, value)
+        return values is not None
 
-    def _repairs(self, witness: Witness, unmet: list[Relation], free: set[str]) -> Iterator[dict[str, int] | None]:
-        """Ever wider searches: for the symbols that have no value, for all that are joined to them, and for all."""
+    def _repairs(self, unmet: list[Relation], free: set[str]) -> Iterator[dict[str, int] | None]:
+        """Ever wider searches: for the symbols that need a new value, for all that are joined to them, and for all."""
+        if not unmet and all(self._witness[n] < self.domains[n].low and self._relations.let_rise(n) for n in free):
+            yield {name: self.domains[name].low for name in free}
         if all(not free.isdisjoint(relation.size.symbols) for relation in unmet):
-            yield self._solve(free, witness.relations_on(free), known=witness.values)
-        names = witness.connected(free | sizes.symbols_in(relation.size for relation in unmet))
-        relations = witness.relations_on(names)
+            yield self._solve(free, self._relations.strongest_on(free))
+        names = self._relations.connected(free | sizes.symbols_in(relation.size for relation in unmet))
+        relations = self._relations.strongest_on(names)
         if len(relations) > _FEW_RELATIONS and not any(relation.exactly for relation in relations):
             # Doubling leaves room, so that ever higher lower bounds seldom need a search.
-            yield self._solve(names, relations, floors={name: 2 * witness.values.get(name, 1) for name in names})
+            yield self._solve(names, relations, floors={name: 2 * self._witness.get(name, 1) for name in names})
         yield self._solve(names, relations)
-        yield self._solve(witness.by_symbol, self._relations)
+        if not self.budget.is_enforced and (everything := list(self._relations)) != list(relations):
+            yield self._solve(self._relations.symbols, everything)
 
     def _solve(
-        self,
-        names: Container[str],
-        relations: Mapping[Relation, None],
-        *,
-        known: Mapping[str, int] = {},
-        floors: Mapping[str, int] | None = None,
+        self, names: Collection[str], relations: Collection[Relation], floors: Mapping[str, int] | None = None
     ) -> dict[str, int] | None:
-        """Values for the named symbols. Any other that the relations mention keeps its known value."""
-        part, order = Constraints(), list(filter(names.__contains__, self.domains))
-        part.optional, part.domains = self.optional, {name: self.domains[name] for name in order}
-        part.definitions = {name: known[name] for r in relations for name in r.size.symbols if name not in names}
+        """Values for the named symbols. Any other that the relations mention keeps its value in the witness."""
+        self.budget.spend(len(relations))
+        part, order = Constraints(), sorted(names, key=self._ranks.__getitem__)
+        part.domains, part._ranks = {name: self.domains[name] for name in order}, self._ranks
+        part.optional, part.budget = self.optional, self.budget
+        for name in sizes.symbols_in(relation.size for relation in relations).difference(names):
+            part._definitions.add(name, self._witness[name])
         if not part.definitions:
-            part._relations = dict(relations)
+            part._relations.extend(relations)
         elif not all(part._require(relation.size, exactly=relation.exactly) for relation in relations):
             return None
         solved = part._search(order, floors or dict.fromkeys(order, 1), iter(range(_GUESSES_IN_ALL)), distinct=False)
-        return None if solved is None else {name: sizes.evaluate(solved.definitions[name], {}) for name in order}
+        return part._values_of(order) if solved else None
+
+    def _values_of(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: sizes.evaluate(self.definitions[name], {}) for name in names}
 
     def _search(
-        self, names: list[str], floors: Mapping[str, int], budget: Iterator[int], *, distinct: bool = True
-    ) -> Constraints | None:
-        """Backtracking search, a symbol at a time. Each guess narrows the others; a relation's last one is solved."""
+        self, names: list[str], floors: Mapping[str, int], guesses_left: Iterator[int], *, distinct: bool = True
+    ) -> bool:
+        """Backtracking search, which leaves the symbols defined if it succeeds. Each guess narrows the others."""
         name = next((name for name in names if name not in self.definitions), None)
         if name is None:
-            return self
+            return True
+        for guess, _ in zip(self._guesses(name, floors.get(name, 2), distinct=distinct), guesses_left, strict=False):
+            self.budget.spend()
+            with self._trail.attempt() as attempt:
+                if self._define(name, guess) and self._search(names, floors, guesses_left, distinct=distinct):
+                    attempt.is_kept = True
+                    return True
+        return False
+
+    def _guesses(self, name: str, floor: int, *, distinct: bool) -> Iterator[int]:
         domain = self.domains[name]
-        guesses = list(islice(domain.upward_from(floors.get(name, 2)), _GUESSES_PER_SYMBOL)) or [domain.high]
+        guesses = list(islice(domain.upward_from(floor), _GUESSES_PER_SYMBOL)) or [domain.high]
         if distinct:
             guesses.sort(key=lambda guess: guess in self.definitions.values())
-        leaps = (leap for relation in self._relations for leap in next_multiples(relation.size, name, self.domains))
-        for guess, _ in zip(chain(guesses, leaps), budget, strict=False):
-            trial = self.copy()
-            if trial._define(name, guess) and (solved := trial._search(names, floors, budget, distinct=distinct)):
-                return solved
-        return None
+        yield from guesses
+        for relation in self._relations:
+            yield from next_multiples(relation.size, name, self.domains)
 
     def _require(self, size: Size, *, exactly: bool, text: str = "") -> bool:
         try:
@@ -219,19 +256,21 @@ class Constraints(SizeFacts):
         if len(size.symbols) == 1:
             (name,) = size.symbols
             if (domain := narrow(self.domains[name], size, exactly=exactly)) is not None:
-                self.domains[name] = domain
+                if domain != self.domains[name]:
+                    self._trail.put(self.domains, name, domain)
+                    self._relations.mark_stale(name)
                 return self._define(name, domain.low) if domain.low == domain.high else not domain.is_empty
         elif exactly:
             if size.terms.get((), 0) % math.gcd(*(c for monomial, c in size.terms.items() if monomial)):
                 return False
-            for name in filter(size.symbols.__contains__, reversed(self.domains)):
+            for name in sorted(size.symbols, key=self._ranks.__getitem__, reverse=True):
                 if (sign := size.terms.get((Atom(name),))) in (1, -1):
                     value = symbol(name) - size * sign
                     if isinstance(value, int) or name not in value.symbols:
                         return self._define(name, value)
         if not exactly and (only := self._only_case(size)) is not None:
             return self._require(only, exactly=False)
-        self._relations.setdefault(Relation(size, exactly, text))
+        self._relations.add(Relation(size, exactly, text))
         return True
 
     def _winner(self, difference: Symbolic) -> tuple[Size, Size] | None:
@@ -269,21 +308,22 @@ class Constraints(SizeFacts):
 
     def _define(self, name: str, value: Size) -> bool:
         """Replaces a symbol everywhere, and moves its constraints to its value."""
-        domain, relations = self.domains[name], self._relations
+        domain = self.domains[name]
         if isinstance(value, int) and value not in domain:
             return False
-        if name in self._defining:
-            try:
-                self.definitions = {other: substitute(size, {name: value}) for other, size in self.definitions.items()}
-            except ZeroDivisionError:
-                return False
-        self.definitions[name] = value
-        self._relations = {}
-        required: list[tuple[Size, bool, str]] = [(r.size, r.exactly, r.text) for r in relations]
-        if isinstance(value, Symbolic):
-            self._defining |= value.symbols
-            required += [(size, exactly, "") for size, exactly in domain.conditions(value)]
-        return all(self._require(size, exactly=exactly, text=text) for size, exactly, text in required)
+        try:
+            self._definitions.add(name, value)
+        except ZeroDivisionError:
+            return False
+        self._relations.mark_stale(name)
+        conditions = list(domain.conditions(value)) if isinstance(value, Symbolic) else []
+        return self._relations.rewrite(self._require_again) and all(
+            self._require(size, exactly=exactly) for size, exactly in conditions
+        )
+
+    def _require_again(self, relation: Relation) -> bool:
+        self.budget.spend()
+        return self._require(relation.size, exactly=relation.exactly, text=relation.text)
 
 
 def _paired_by_symbol(left: Iterable[Size], right: Iterable[Size]) -> list[tuple[Size, Size]]:

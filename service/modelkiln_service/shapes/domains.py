@@ -13,9 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
-from itertools import count
 
-from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, evaluate, from_terms
+from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, evaluate, from_terms, linear_factor
 
 LARGEST = 2**62
 """Stands for "no upper bound": no axis of a real tensor is this long."""
@@ -40,16 +39,21 @@ class Domain:
         return self.low <= value <= self.high and value % self.modulus in self.residues
 
     def upward_from(self, start: int) -> Iterator[int]:
-        return (value for value in range(max(start, self.low), self.high + 1) if value in self)
+        start = max(start, self.low)
+        offsets = sorted((residue - start) % self.modulus for residue in self.residues)
+        periods = range(start, self.high + 1, self.modulus)
+        return (first + offset for first in periods for offset in offsets if first + offset <= self.high)
 
     def conditions(self, size: Size) -> Iterator[tuple[Size, bool]]:
         """What it takes for `size` to be a member: sizes that must be zero (True) or at least zero (False)."""
         yield size - self.low, False
         if self.high <= LARGEST - self.modulus:
             yield self.high - size, False
-        for first in range(self.modulus):
-            if first not in self.residues and (first - 1) % self.modulus in self.residues:
-                gap = next(length for length in count(1) if (first + length) % self.modulus in self.residues)
+        residues = sorted(self.residues)
+        following = [*residues[1:], residues[0] + self.modulus]
+        gaps = (((one + 1) % self.modulus, other - one - 1) for one, other in zip(residues, following, strict=True))
+        for first, gap in sorted(gaps):
+            if gap:
                 yield (size - first) % self.modulus - gap, False
 
     def describe(self, name: str) -> Iterator[str]:
@@ -81,17 +85,18 @@ def narrow(domain: Domain, size: Symbolic, *, exactly: bool) -> Domain | None:
     None means that no Domain says it exactly.
     """
     (name,) = size.symbols
-    if _grows(size):
+    if grows(size):
         values = range(domain.low, domain.high + 1)
-        start = bisect_left(values, 0, key=lambda value: evaluate(size, {name: value}))
-        stop = bisect_left(values, 1, key=lambda value: evaluate(size, {name: value})) if exactly else len(values)
+        start = _first_reaching(size, 0, values)
+        stop = _first_reaching(size, 1, values) if exactly else len(values)
         return _normalised(domain.low + start, domain.low + stop - 1, domain.modulus, domain.residues)
     pattern = _period_and_slope(size)
     if pattern is None or (period := math.lcm(pattern[0], domain.modulus)) > _MAX_PERIOD:
         return None
     step = int(pattern[1] * period)
     spans: list[tuple[int, int]] = []
-    for first in range(domain.low, domain.low + period):
+    root, stride = _only_roots(size) if exactly and step == 0 else (0, 1)
+    for first in range(domain.low + (root - domain.low) % stride, domain.low + period, stride):
         if first in domain:
             periods = _periods_meeting(evaluate(size, {name: first}), step, (domain.high - first) // period, exactly)
             if periods:
@@ -122,6 +127,26 @@ def next_multiples(size: Symbolic, name: str, domains: Mapping[str, Domain]) -> 
                         yield from values[index : index + 1]
 
 
+def _first_reaching(size: Symbolic, goal: int, values: range) -> int:
+    """The index of the first value at which a growing size in one symbol is at least `goal`."""
+    (name,) = size.symbols
+    if factor := linear_factor(size):
+        least = -((size.terms.get((), 0) - goal) // factor)
+        return min(max(least - values.start, 0), len(values))
+    return bisect_left(values, goal, key=lambda value: evaluate(size, {name: value}))
+
+
+def _only_roots(size: Symbolic) -> tuple[int, int]:
+    """A residue and a modulus that every zero of a periodic size has, so that `T % 4000` is not tried 4000 times."""
+    match [(monomial[0], c) for monomial, c in size.terms.items() if monomial and monomial[0].operands]:
+        case [(Atom(operands=(Symbolic() as numerator, int(divisor))), scale)]:
+            if (factor := linear_factor(numerator)) and math.gcd(factor, divisor) == 1:
+                # At a zero, `factor * symbol` and `goal` differ by the divisor times the quotient.
+                goal = divisor * size.terms.get((), 0) // scale
+                return goal * pow(factor, -1, divisor), divisor
+    return 0, 1
+
+
 def _periods_meeting(start: int, step: int, most: int, exactly: bool) -> range:
     """The k from 0 to `most` for which `start + step * k` is zero (or, if not `exactly`, at least zero)."""
     if step == 0:
@@ -137,12 +162,12 @@ def _periods_meeting(start: int, step: int, most: int, exactly: bool) -> range:
 
 def _normalised(low: int, high: int, modulus: int, residues: frozenset[int]) -> Domain:
     """The same set, with its ends on members and its smallest modulus."""
-    while low <= high and low % modulus not in residues:
-        low += 1
-    while low <= high and high % modulus not in residues:
-        high -= 1
+    low += min((residue - low) % modulus for residue in residues)
+    high -= min((high - residue) % modulus for residue in residues)
     if low > high:
         return EMPTY
+    if len(residues) == 1 and low < high:
+        return Domain(low, high, modulus, residues)
     sample = {value: value % modulus in residues for value in range(low, min(high, low + modulus - 1) + 1)}
     for divisor in range(1, modulus):
         if modulus % divisor == 0:
@@ -152,8 +177,8 @@ def _normalised(low: int, high: int, modulus: int, residues: frozenset[int]) -> 
     return Domain(low, high, modulus, residues)
 
 
-def _grows(size: Size) -> bool:
-    """Whether the size plainly never falls as its symbol rises."""
+def grows(size: Size) -> bool:
+    """Whether the size plainly never falls as a symbol rises."""
     if isinstance(size, int):
         return True
     return all(
@@ -164,7 +189,7 @@ def _grows(size: Size) -> bool:
 
 
 def _is_growing_floor(atom: Atom) -> bool:
-    return atom.kind == "floor" and isinstance(atom.operands[1], int) and _grows(atom.operands[0])
+    return atom.kind == "floor" and isinstance(atom.operands[1], int) and grows(atom.operands[0])
 
 
 def slope(size: Size) -> Fraction | None:

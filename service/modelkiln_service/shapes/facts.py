@@ -3,30 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from modelkiln_service.shapes import sizes
+from modelkiln_service.shapes.definitions import Definitions
 from modelkiln_service.shapes.domains import Domain, bounds, narrow
-from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, substitute
+from modelkiln_service.shapes.relations import Relation, Relations
+from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, substitute, symbol
+from modelkiln_service.shapes.trail import Trail
 
 _CASES_DEEP = 3
 """How many `min` and `max` of one size are taken case by case: each doubles the work."""
-
-
-@dataclass(frozen=True, slots=True)
-class Relation:
-    size: Symbolic
-    exactly: bool
-    """Whether the size is zero, rather than at least zero."""
-    text: str = field(default="", compare=False)
-
-    def __str__(self) -> str:
-        left = from_terms({monomial: c for monomial, c in self.size.terms.items() if c > 0})
-        if isinstance(left, int):
-            return self.text or f"{left - self.size} {'==' if self.exactly else '<='} {left}"
-        return self.text or f"{left} {'==' if self.exactly else '>='} {left - self.size}"
 
 
 class SizeFacts:
@@ -35,11 +23,13 @@ class SizeFacts:
     def __init__(self) -> None:
         self.domains: dict[str, Domain] = {}
         """Every symbol, in the order declared."""
-        self.definitions: dict[str, Size] = {}
-        """Symbols whose value follows from the others."""
+        self._trail = Trail()
+        self._definitions = Definitions(self._trail)
+        self.definitions: Mapping[str, Size] = self._definitions.values
+        """Symbols whose value follows from the others. Use `resolve` to read one that is not an integer."""
         self.optional: frozenset[str] = frozenset()
         """Symbols that only optional inputs have. Where such an input is not passed, they count as 0."""
-        self._relations: dict[Relation, None] = {}
+        self._relations = Relations(self._trail)
 
     def always_at_least(self, size: Size, floor: Size) -> bool:
         """Whether it is known to hold already."""
@@ -103,7 +93,7 @@ class SizeFacts:
 
     def resolve(self, size: Size) -> Size:
         """The size without the symbols that have definitions."""
-        return substitute(size, self.definitions) if self.definitions else size
+        return self._definitions.resolve(size) if self.definitions else size
 
     def simplify(self, size: Size) -> Size:
         """The plainest equal size: where `H % 16 == 0`, `16 * (H // 16)` is `H`."""
@@ -144,7 +134,7 @@ class SizeFacts:
         """Python expressions, all of which must hold."""
         lines: list[str] = []
         for name, domain in self.domains.items():
-            lines += [f"{name} == {self.definitions[name]}"] if name in self.definitions else domain.describe(name)
+            lines += [f"{name} == {self.resolve(symbol(name))}"] if name in self.definitions else domain.describe(name)
         return lines + [str(relation) for relation in self._relations]
 
 

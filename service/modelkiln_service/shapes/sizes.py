@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
-from operator import and_
+from operator import and_, floordiv
 from typing import Literal, NamedTuple, TypeAlias
 
 from modelkiln_service.diagnostics import Code, Problem
@@ -148,6 +148,7 @@ OPERATIONS: Mapping[str, Callable[[Size, Size], Size]] = {
     "min": minimum,
     "max": maximum,
 }
+_INTEGER_OPERATIONS: Mapping[str, Callable[[int, int], int]] = {"floor": floordiv, "min": min, "max": max}
 
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
@@ -165,10 +166,32 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
     """The size at these values, which must cover its symbols."""
+    if isinstance(size, Symbolic) and values.keys() >= size.symbols:
+        return _value_at(size, values)
     result = substitute(size, values)
     if not isinstance(result, int):
         raise KeyError(min(result.symbols))
     return result
+
+
+def _value_at(size: Size, values: Mapping[str, int]) -> int:
+    """With integers alone, which is several times faster than `substitute`."""
+    total = 0
+    for monomial, term in terms_of(size).items():
+        for atom in monomial:
+            if atom.operands:
+                left, right = atom.operands
+                term *= _INTEGER_OPERATIONS[atom.kind](_value_at(left, values), _value_at(right, values))
+            else:
+                term *= values[atom.text]
+        total += term
+    return total
+
+
+def linear_factor(size: Symbolic) -> int | None:
+    """The 3 of `3 * T + 1`. None for a size that is not linear in one symbol."""
+    first, *others = (atom for monomial in size.terms for atom in monomial)
+    return None if others or first.operands else size.terms[(first,)]
 
 
 def terms_of(size: Size) -> Terms:
