@@ -64,6 +64,8 @@ def stalled_readers(address: str, digest: str, count: int) -> Iterator[None]:
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.http2.bdp_probe", 0)]
     with grpc.insecure_channel(address, options) as channel:
         calls = [ModelCompilerStub(channel).ReadArtifact(pb.ReadArtifactRequest(digest=digest)) for _ in range(count)]
+        for call in calls:
+            call.initial_metadata()  # The server has begun to send.
         yield
         for call in calls:
             call.cancel()
