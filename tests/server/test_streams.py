@@ -66,7 +66,7 @@ def test_a_stalled_client_that_leaves_is_no_fault(start):
     wait_for(lambda: server.metric("stalled_calls_total") == len(calls))
     for call in calls:
         call.cancel()
-    wait_for(lambda: len(next(stream(server, "ReadArtifact", built)).data) == 1 << 20)
+    wait_for(lambda: len(next(stub.ReadArtifact(pb.ReadArtifactRequest(digest=built.digest))).data) == 1 << 20)
     assert '"level": "error"' not in server.log_file.read_text()
 
 
@@ -81,7 +81,9 @@ def test_hundreds_of_stalled_readers_take_little_memory_and_hold_up_nobody(start
     wait_for(lambda: server.metric("streams_in_flight") == count)
     assert server.validate(linear()).valid
     assert server.compile(of_megabytes(40)).files == built.files
-    replies = server.read_tensors(built.result.manifest_digest, ("fc.bias",), ("fc.weight",))
+    assert len(next(stream(server, "ReadArtifact", built)).data) == 1 << 20
+    boxes = [{"name": "fc.bias"}, {"name": "fc.weight"}]
+    replies = list(stub.ReadTensors(pb.ReadTensorsRequest(manifest_digest=built.result.manifest_digest, boxes=boxes)))
     assert (len(replies[0].data), len(replies[-2].data)) == (64 << 10, 1 << 20), "one that reads earns large messages"
     tensors = safetensors.numpy.load(bytes(built.files["model.safetensors"]))
     assert b"".join(each.data for each in replies) == tensors["fc.bias"].tobytes() + tensors["fc.weight"].tobytes()

@@ -39,7 +39,7 @@ from modelkiln_service.store.thread_pool import ThreadPool
 _FILL_AFTER_EVICTION = 0.9
 """Eviction scans the whole cache, so it leaves room for more than the next file."""
 _FULL_DISK_SECONDS = 5
-_READ_THREADS = 6
+_READ_THREADS = 4
 
 
 @dataclass(slots=True)

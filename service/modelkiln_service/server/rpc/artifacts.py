@@ -44,8 +44,9 @@ class ArtifactHandler:
                 return artifact_piece(start, reader.read(start, stop))
 
             is_quick = len(request.ranges) <= _FEW_RANGES
-            reader.will_read(checked_cost() if is_quick else await self._store.disk.threads.run(checked_cost))
-            await send_spans(context, spans(), message_for, "ReadArtifact", reader.threads)
+            cost_bytes = checked_cost() if is_quick else await self._store.disk.threads.run(checked_cost, context.peer)
+            reader.will_read(cost_bytes)
+            await send_spans(context, spans(), message_for, "ReadArtifact", reader.threads, cost_bytes)
 
     async def write(self, messages: AsyncIterator[bytes], context: RpcContext) -> bytes:
         store, first = self._store, pb.WriteArtifactRequest.FromString(await context.read(messages) or b"")

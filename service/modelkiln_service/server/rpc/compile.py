@@ -196,7 +196,7 @@ class _ResponseStream:
         def message_for(start: int, stop: int) -> bytes:
             return chunk_event(name, start, read(start, stop))
 
-        await send_spans(self._context, [span], message_for, "Compile", threads)
+        await send_spans(self._context, [span], message_for, "Compile", threads, span[1])
 
     async def _send_result(self, served: ServedManifest, failures: list[Diagnostic], *, is_shared: bool) -> None:
         result = pb.CompileResult(

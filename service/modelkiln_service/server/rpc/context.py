@@ -34,7 +34,7 @@ class RpcContext:
         self._silent_since: float | None = time.monotonic()
         self._heartbeat: asyncio.Task[None] | None = None
 
-    @property
+    @cached_property
     def peer(self) -> str:
         """The address of the connection's other end."""
         return self._call.peer()
@@ -42,7 +42,7 @@ class RpcContext:
     @cached_property
     def share(self) -> StreamShare:
         """Taken when the call first sends bytes of a file or of tensors."""
-        return self._held.enter_context(closing(StreamShare(self._budget)))
+        return self._held.enter_context(closing(StreamShare(self._budget, self.peer)))
 
     async def read(self, messages: AsyncIterator[bytes]) -> bytes | None:
         async with self.slot.waiting_for_peer(PIECE_BYTES):

@@ -62,6 +62,7 @@ async def send_spans(
     message_for: Callable[[int, int], bytes],
     method: str,
     threads: ThreadPool,
+    total_bytes: int,
 ) -> None:
     def messages() -> Iterator[tuple[Callable[[], bytes], int]]:
         for start, stop in spans:
@@ -71,7 +72,7 @@ async def send_spans(
                 yield partial(message_for, start, end), end - start
                 start = end
 
-    await send_messages(context, messages(), method, threads)
+    await send_messages(context, messages(), method, threads, total_bytes)
 
 
 async def send_messages(
@@ -79,6 +80,7 @@ async def send_messages(
     messages: Iterable[tuple[Callable[[], bytes], int]],
     method: str,
     threads: ThreadPool,
+    total_bytes: int,
 ) -> None:
     """Each message is a function that makes it, and the size of its payload."""
 
@@ -94,7 +96,7 @@ async def send_messages(
         if waiting and context.share.piece_bytes == SMALLEST_PIECE_BYTES:  # Memory is short, so nothing is read ahead.
             await send(*waiting)
             waiting = None
-        making = asyncio.create_task(threads.run(make))
+        making = asyncio.create_task(threads.run(make, context.peer, total_bytes))
         try:
             if waiting:
                 await send(*waiting)

@@ -1,13 +1,15 @@
 """The memory budget of messages that are on their way to clients.
 
 A message that gRPC has taken cannot be taken back: it stays until its peer reads it or leaves. So streams never wait
-for this budget, which stalled peers could hold for good. The less of it is left, the smaller their messages are.
-A second part is kept for streams whose peers have shown that they read.
+for this budget, which stalled peers could hold for good. The less of it is left, and the more streams their connection
+has, the smaller their messages are. The smallest cost nothing of it: max_concurrent_streams bounds those. A second part
+is kept for streams whose peers have shown that they read.
 """
 
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -28,6 +30,7 @@ class SendBudget:
     def __init__(self) -> None:
         self.free_bytes = _NEW_STREAM_BYTES
         self.proven_places = _PROVEN_STREAMS
+        self.streams_by_peer: Counter[str] = Counter()
         self._reply_mebibytes = asyncio.Semaphore(_REPLY_MEBIBYTES)
         self._reply_turn = asyncio.Lock()
 
@@ -50,24 +53,26 @@ class SendBudget:
 class StreamShare:
     """One stream's part of the budget, until it is closed."""
 
-    def __init__(self, budget: SendBudget) -> None:
-        affordable = min(max(budget.free_bytes // _PIECES_LEFT, SMALLEST_PIECE_BYTES), PIECE_BYTES)
-        self.piece_bytes: int = 1 << affordable.bit_length() - 1
+    def __init__(self, budget: SendBudget, peer: str) -> None:
+        affordable = min(budget.free_bytes // _PIECES_LEFT, PIECE_BYTES >> budget.streams_by_peer[peer] // 2)
+        self.piece_bytes: int = 1 << max(affordable, SMALLEST_PIECE_BYTES).bit_length() - 1
         """How much goes in one message: a power of two, as the size of checksummed chunks is."""
-        self._budget = budget
+        self._budget, self._peer = budget, peer
+        self._taken_bytes = _COPIES * self.piece_bytes if self.piece_bytes > SMALLEST_PIECE_BYTES else 0
         self._sent_bytes = 0
         self._is_proven = False
-        budget.free_bytes -= _COPIES * self.piece_bytes
+        budget.free_bytes -= self._taken_bytes
+        budget.streams_by_peer[peer] += 1
 
     def note_sent(self, size_bytes: int) -> None:
         self._sent_bytes += size_bytes
         if self.piece_bytes < PIECE_BYTES and self._sent_bytes > _PROOF_BYTES and self._budget.proven_places:
-            self.close()
             self._budget.proven_places -= 1
             self.piece_bytes, self._is_proven = PIECE_BYTES, True
 
     def close(self) -> None:
-        if self._is_proven:
-            self._budget.proven_places += 1
-        else:
-            self._budget.free_bytes += _COPIES * self.piece_bytes
+        self._budget.proven_places += self._is_proven
+        self._budget.free_bytes += self._taken_bytes
+        self._budget.streams_by_peer[self._peer] -= 1
+        if not self._budget.streams_by_peer[self._peer]:
+            del self._budget.streams_by_peer[self._peer]

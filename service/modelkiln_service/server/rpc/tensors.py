@@ -62,7 +62,7 @@ class TensorHandler:
         if len(request.boxes) > BOXES_PER_CALL:
             raise invalid(f"the request has {len(request.boxes):,} boxes, and one call takes {BOXES_PER_CALL:,}")
         recipe = await self._recipe(checked_digest(request.manifest_digest))
-        costs = await self._threads.run(partial(_checked_costs, request, recipe))
+        total_bytes, costs = await self._threads.run(partial(_checked_costs, request, recipe), context.peer)
         with ExitStack() as held:
             readers = {file: held.enter_context(await self._store.open_ranges(file.digest)) for file in costs}
             for file, reader in readers.items():
@@ -75,7 +75,8 @@ class TensorHandler:
                 for tensor, box in _checked_boxes(request, recipe):
                     yield Part(box, tensor.dtype, tensor.filler(lambda file: readers[file].read))
 
-            await send_messages(context, _messages(parts, request.offset_bytes, context.share), "ReadTensors", threads)
+            messages = _messages(parts, request.offset_bytes, context.share)
+            await send_messages(context, messages, "ReadTensors", threads, total_bytes)
 
     async def _recipe(self, digest: str) -> Recipe:
         if (parsed := self._recipes.get(digest)) is None:
@@ -97,12 +98,12 @@ class TensorHandler:
         return _ParsedRecipe(recipe, (digest, file.digest))
 
 
-def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> Counter[SourceFile]:
-    """Checks the whole request, and returns how much of each file it reads."""
-    costs, skipped_bytes = Counter[SourceFile](), request.offset_bytes
+def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> tuple[int, Counter[SourceFile]]:
+    """Checks the whole request, and returns its size and how much of each file it reads."""
+    costs, skipped_bytes, total_bytes = Counter[SourceFile](), request.offset_bytes, 0
     for tensor, box in _checked_boxes(request, recipe):
         element_bytes = STORAGE[tensor.dtype].itemsize
-        size_bytes = box.size * element_bytes
+        total_bytes += (size_bytes := box.size * element_bytes)
         if skipped_bytes < size_bytes and skipped_bytes % element_bytes:
             raise invalid(f"offset_bytes is {request.offset_bytes:,}, which splits an element of {tensor.name}")
         skipped_bytes = max(skipped_bytes - size_bytes, 0)
@@ -110,7 +111,7 @@ def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> Counter[So
             costs[tensor.source.file] += size_bytes and len(box.span) * element_bytes + REQUEST_COST_BYTES
     if skipped_bytes:
         raise StatusError(StatusCode.OUT_OF_RANGE, f"offset_bytes is {skipped_bytes:,} past the end of the boxes")
-    return costs
+    return total_bytes, costs
 
 
 def _checked_boxes(request: pb.ReadTensorsRequest, recipe: Recipe) -> Iterator[tuple[RecipeTensor, Box]]:

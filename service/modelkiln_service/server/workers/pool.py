@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 from grpc import StatusCode
 
@@ -22,6 +21,7 @@ from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.server.workers.handle import NeverStarted, WorkerHandle, WorkerLost
 from modelkiln_service.server.workers.memory import MemoryMonitor
 from modelkiln_service.server.workers.protocol import Job, JobOutcome, WorkerSetup
+from modelkiln_service.store.fair_semaphore import FairSemaphore
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +40,12 @@ class WorkerPool:
         self._size = size
         self._settings = settings
         self._may_import = may_import
-        self._slots = asyncio.Semaphore(size)
+        self._slots = FairSemaphore(size)
         self.idle: list[WorkerHandle] = []
         self.busy: set[WorkerHandle] = set()
         self._typical_seconds = 1.0
         self._closed = False
         self._waiting = 0
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._memory = memory
         self._memory.pools.append(self)
         metrics.QUEUE_LENGTH.labels(name).set_function(lambda: self._waiting)
@@ -96,7 +95,7 @@ class WorkerPool:
             self._typical_seconds += (time.monotonic() - started - self._typical_seconds) / 8
 
     async def _take_slot(self, admitted: bool, peer: str) -> None:
-        is_newcomer = peer and peer not in self._turns
+        is_newcomer = peer and not self._slots.has_waiter(peer)
         most_waiting = self._settings.max_queue * (2 if is_newcomer else 1)
         if self._slots.locked() and self._waiting >= most_waiting and not admitted:
             raise exhausted(
@@ -106,8 +105,7 @@ class WorkerPool:
         queued = time.monotonic()
         self._waiting += 1
         try:
-            async with self._turns.setdefault(peer, asyncio.Lock()):
-                await self._slots.acquire()
+            await self._slots.acquire(peer)
         finally:
             self._waiting -= 1
         metrics.QUEUE_SECONDS.labels(self._name).observe(time.monotonic() - queued)
