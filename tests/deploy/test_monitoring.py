@@ -52,6 +52,7 @@ CASES = {
         },
     ),
     "ModelkilnStoreDown": ({}, {"modelkiln_store_up": ("1x37 0x3", "0x40")}),
+    "ModelkilnBuildsNotShared": ({}, {"modelkiln_store_unpublished": ("3x20 0 3x20", "1x40")}),
     "ModelkilnDamagedBlobs": ({"tier": "disk"}, {'modelkiln_damaged_blobs_total{tier="disk"}': ("2x40", "0x20 1x20")}),
     "ModelkilnLibraryFailed": ({}, {'modelkiln_registry_libraries{state="failed"}': ("0x40", "1x40")}),
 }

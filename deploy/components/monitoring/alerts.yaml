@@ -34,7 +34,7 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: More than 10% of calls are refused for want of room.
-            description: If queues are full, add replicas or workers. Otherwise look for a full disk in the logs.
+            description: If queues are full, add replicas or workers. Otherwise look in the logs for a full cache.
 
         - alert: ModelkilnSlowQueue
           expr: |
@@ -60,6 +60,14 @@ spec:
           annotations:
             summary: A replica cannot reach the object store.
             description: It goes on from its own disk, and other replicas cannot serve what it builds meanwhile.
+
+        - alert: ModelkilnBuildsNotShared
+          expr: max by (namespace) (modelkiln_store_unpublished) > 0
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: A replica has long had builds that are not in the object store.
+            description: Other replicas cannot serve them, and they are lost with the pod. Its log has the store's errors.
 
         - alert: ModelkilnDamagedBlobs
           expr: sum by (namespace, tier) (increase(modelkiln_damaged_blobs_total[1h])) > 0
