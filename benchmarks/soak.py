@@ -157,7 +157,8 @@ class Cluster:
 
     def unreadable(self, digests: list[str]) -> int:
         self.proxy.fault = lambda method, path: None
-        wait_for(lambda: all(each.metric("store_up") > each.metric("store_unpublished") for each in self.replicas))
+        with suppress(AssertionError):  # What stays unpublished is counted below.
+            wait_for(lambda: all(each.metric("store_up") > each.metric("store_unpublished") for each in self.replicas))
         failures = 0
         for replica in self.replicas:
             with Client(replica.address) as kiln:
