@@ -238,10 +238,12 @@ def main() -> int:
             digests = [digest for user in users for digest in user]
         unreadable = cluster.unreadable(digests)
         tally.read_logs(folder)
+        damaged = sum(each.metric("damaged_blobs_total") for each in cluster.replicas)
     for what, count in [*Counter(tally.done).most_common(), *Counter(tally.failed).most_common()]:
         print(f"{count:8} {what}")
     print(f"{cluster.proxy.faults:8} faults of the store\n{watched.peak_mebibytes:8} MiB in the front at the peak")
     verdicts = judge(tally, watched) | {f"unreadable: {unreadable} of {2 * len(digests)}": not unreadable}
+    verdicts[f"blobs taken for damaged: {damaged:.0f}"] = not damaged
     for what, passed in verdicts.items():
         print(f"{'ok' if passed else 'FAILED':>8} {what}")
     return 0 if all(verdicts.values()) else 1

@@ -93,6 +93,21 @@ def test_pinning_a_recipe_leases_the_checkpoint_that_it_points_into(start):
     with refused(StatusCode.RESOURCE_EXHAUSTED, FULL):
         server.compile(of_megabytes(8))
     assert server.read_tensors(digest, ("fc.bias", (0, 1)))[0].data == np.float32(1).tobytes()
+    server.blob(source.digest).unlink()
+    with refused(StatusCode.NOT_FOUND, "the checkpoint of that build is no longer stored: compile it again"):
+        server.compile(manifest_digest=digest, omit_chunks=True)
+
+
+def test_a_pinned_build_is_kept_whole_while_it_is_sent(start):
+    server = start("--max-cache-bytes=60MB", "--lease-seconds=0")
+    built = server.compile(of_megabytes(40), formats=["safetensors", "python"])
+    call = server.start_compile(manifest_digest=built.result.manifest_digest)
+    next(event for event in call if event.file.name == "model.safetensors")
+    server.compile(of_megabytes(1))
+    server.compile(of_megabytes(16))
+    assert server.metric("cache_evictions_total")
+    assert all(server.blob(file.digest).exists() for file in built.result.manifest.files)
+    call.cancel()
 
 
 def test_an_upload_in_flight_counts_in_full_and_one_that_stalls_gives_its_room_back(start):

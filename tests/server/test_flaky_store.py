@@ -138,9 +138,9 @@ def test_a_checkpoint_reaches_the_replica_that_builds_while_nothing_can_be_share
     servers = [replica(f"replica{n}") for n in range(4)]
     tensors = {"fc.weight": np.ones((4, 7), "f4"), "fc.bias": np.ones(4, "f4")}
     safetensors.numpy.save_file(tensors, path := tmp_path / "weights.safetensors")
-    proxy.fault = refusing_writes
+    proxy.fault = lambda method, path: 403
     with Client(f"ipv4:{','.join(each.address for each in servers)}") as kiln:
-        assert not kiln.compile(Document(linear(7).document.content.decode()), weights=path).shared
+        assert not kiln.compile(Document(linear(7).document.content.decode()), ["recipe"], weights=path).shared
 
 
 def test_http_settings_come_from_the_environment(replica, proxy):
@@ -169,6 +169,7 @@ def test_a_range_that_is_damaged_in_the_store_is_never_served(replica, seaweed, 
     first, second = replica("first"), replica("second")
     seed = 10 + ord(damage[0])
     built = first.compile(of_megabytes(20), seed=seed)
+    second.compile(manifest_digest=built.result.manifest_digest, omit_chunks=True)
     path, data = f"v1/blobs/{built.digest.removeprefix('sha256:')}", bytearray(built.files["model.safetensors"])
     data[15_000_000] ^= 1
     if damage == "deleted":
@@ -177,6 +178,8 @@ def test_a_range_that_is_damaged_in_the_store_is_never_served(replica, seaweed, 
         seaweed.bucket.put(path, bytes(data if damage == "flipped" else data[:10_000_000]))
     with refused(StatusCode.DATA_LOSS if damage == "flipped" else StatusCode.NOT_FOUND):
         second.read(built.digest, (15_000_000, 1))
+    with refused(StatusCode.NOT_FOUND):
+        second.compile(manifest_digest=built.result.manifest_digest, omit_chunks=True)
     rebuilt = second.compile(of_megabytes(20), seed=seed)
     assert (rebuilt.result.cache_hit, rebuilt.files) == (False, built.files)
 

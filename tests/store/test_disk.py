@@ -163,3 +163,31 @@ def test_what_the_object_store_lacks_is_evicted_last_and_only_for_want_of_room(d
         assert kept(disk, digests) == [True, False, False]
         disk.reserve(room, 900_000)
         assert kept(disk, digests) == [False, False, False]
+
+
+def test_what_is_leased_or_added_during_a_scan_is_not_evicted(disk, tmp_path, monkeypatch):
+    digests, scan = stored(disk, 500_000), disk._scan
+    with add(disk, b"new") as new:
+        pass
+
+    def scan_while_others_work():
+        new.path.rename(tmp_path / "on its way")
+        items = list(scan())
+        (tmp_path / "on its way").rename(new.path)
+        disk.lease(digests[0], 100)
+        return items
+
+    monkeypatch.setattr(disk, "_scan", scan_while_others_work)
+    with disk.reservation() as room:
+        disk.reserve(room, 950_000)
+    for digest in (*digests, new.blob.digest):
+        with disk.open_blob(digest) as reader:
+            reader.verify()
+
+
+def test_a_blob_that_is_added_again_keeps_its_lease(disk):
+    disk.lease(stored(disk, 500_000)[0], 100)
+    with add(disk, bytes(500_000)):
+        pass
+    with disk.reservation() as room, pytest.raises(CacheFull):
+        disk.reserve(room, 600_000)

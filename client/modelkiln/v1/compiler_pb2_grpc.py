@@ -165,6 +165,7 @@ class ModelCompilerServicer(object):
         Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
         seconds: `progress` is repeated as a heartbeat.
         The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
+        If the call that built or found it also took its files, the first lease is a minute at most.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -70,6 +70,7 @@ class ModelCompilerStub:
     Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
     seconds: `progress` is repeated as a heartbeat.
     The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
+    If the call that built or found it also took its files, the first lease is a minute at most.
     """
 
     ReadArtifact: grpc.UnaryStreamMultiCallable[
@@ -176,6 +177,7 @@ class ModelCompilerAsyncStub:
     Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
     seconds: `progress` is repeated as a heartbeat.
     The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
+    If the call that built or found it also took its files, the first lease is a minute at most.
     """
 
     ReadArtifact: grpc.aio.UnaryStreamMultiCallable[
@@ -286,6 +288,7 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         Identical concurrent requests share one build. After the `report`, the stream is never silent for more than a few
         seconds: `progress` is repeated as a heartbeat.
         The build is then leased: it is not evicted for "lease_seconds", counted again from each call that pins it.
+        If the call that built or found it also took its files, the first lease is a minute at most.
         """
 
     @abc.abstractmethod

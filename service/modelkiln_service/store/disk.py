@@ -39,6 +39,7 @@ from modelkiln_service.store.thread_pool import ThreadPool
 _FILL_AFTER_EVICTION = 0.9
 """Eviction scans the whole cache, so it leaves room for more than the next file."""
 _FULL_DISK_SECONDS = 5
+_ORPHAN_SECONDS = 60
 _READ_THREADS = 4
 
 
@@ -124,9 +125,12 @@ class DiskCache:
 
     def add_blob(self, path: Path, blob: Blob) -> FileBlobReader:
         """Moves a file in from a scratch folder. It is open from the start, so that it cannot be evicted unused."""
-        with _locked(path, fcntl.LOCK_SH):
+        target = self._path("blobs", blob.digest)
+        with _locked(path, fcntl.LOCK_SH), self.holding(blob.digest):
+            with suppress(FileNotFoundError):  # It may replace a copy that is leased.
+                _touch(path, max(target.stat().st_mtime - time.time(), 0))
             self._write(self._path("checksums", blob.digest), records.write_blob_record(blob))
-            self._move(path, self._path("blobs", blob.digest), blob.size_bytes)
+            self._move(path, target, blob.size_bytes)
             return self.open_blob(blob.digest)
 
     def touch_blob(self, digest: str) -> bool:
@@ -241,7 +245,9 @@ class DiskCache:
         for item in items:
             if excess_bytes <= (0 if item.is_unshared else -spare_bytes):
                 break
-            if item.used_at <= now and _is_idle(item.paths[0]):
+            # Checksums are written just before their blob, and a scan can fall between the two.
+            grace_seconds = _ORPHAN_SECONDS if item.paths[0].parent.name == "checksums" else 0
+            if item.used_at + grace_seconds <= now and _is_idle(item.paths[0]):
                 victims.append(item)
                 excess_bytes -= item.size_bytes
         if must_fit and excess_bytes > 0:
@@ -251,7 +257,7 @@ class DiskCache:
             message = "the server is busy: its cache is full of files that are leased, being read or being written"
             raise CacheFull(f"{message} (max_cache_bytes is {self.capacity_bytes:,})", first_expiry - now)
         for item in victims:
-            if self._evict(item.paths):
+            if self._evict(item):
                 self.statistics.used_bytes -= item.size_bytes
 
     def _room_bytes(self) -> int:
@@ -273,14 +279,16 @@ class DiskCache:
             paths, size_bytes = [path for path, _ in files], sum(status.st_size for _, status in files)
             yield _Item(paths[0] in unshared, files[0][1].st_mtime, size_bytes, paths)
 
-    def _evict(self, paths: list[Path]) -> bool:
+    def _evict(self, item: _Item) -> bool:
         try:
-            with _locked(paths[0], fcntl.LOCK_EX | fcntl.LOCK_NB):
-                for path in paths:
+            with _locked(item.paths[0], fcntl.LOCK_EX | fcntl.LOCK_NB):
+                if item.paths[0].stat().st_mtime != item.used_at:  # It has been used or leased since the scan.
+                    return False
+                for path in item.paths:
                     path.unlink(missing_ok=True)
         except (BlockingIOError, FileNotFoundError):
             return False
-        self.statistics.evictions += paths[0].parent.name == "blobs"
+        self.statistics.evictions += item.paths[0].parent.name == "blobs"
         return True
 
     def _path_of(self, name: str) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from modelkiln_service.store.blobs import Blob, BlobMissing, BlobReader
+from modelkiln_service.store.blobs import Blob, BlobDamaged, BlobMissing, BlobReader
 from modelkiln_service.store.disk import DiskCache
 from modelkiln_service.store.object_store import ObjectStore
 from modelkiln_service.store.thread_pool import ThreadPool
@@ -19,12 +19,19 @@ class RemoteBlobReader(BlobReader):
     """Call `read` on one of its `threads`. It turns to the disk as soon as the blob has been fetched."""
 
     def __init__(
-        self, blob: Blob, remote: ObjectStore, disk: DiskCache, threads: ThreadPool, on_demand: Callable[[int], None]
+        self,
+        blob: Blob,
+        remote: ObjectStore,
+        disk: DiskCache,
+        threads: ThreadPool,
+        on_demand: Callable[[int], None],
+        on_loss: Callable[[], None],
     ) -> None:
         super().__init__(blob, threads)
         self._remote = remote
         self._disk = disk
         self._on_demand = on_demand
+        self._on_loss = on_loss
         self._loop = asyncio.get_running_loop()
 
     def will_read(self, size_bytes: int) -> None:
@@ -33,7 +40,11 @@ class RemoteBlobReader(BlobReader):
     def read(self, start: int, stop: int) -> bytes:
         with suppress(BlobMissing), self._disk.open_blob(self.blob.digest) as fetched:
             return fetched.read(start, stop)
-        return super().read(start, stop)
+        try:
+            return super().read(start, stop)
+        except (BlobDamaged, BlobMissing):
+            self._loop.call_soon_threadsafe(self._on_loss)
+            raise
 
     def _read_unchecked(self, start: int, stop: int) -> bytes:
         return self._on_loop(self._remote.read_range(self.blob.digest, start, stop))

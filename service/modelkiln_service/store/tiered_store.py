@@ -122,7 +122,8 @@ class Store:
             if (blob := await find()) is None:
                 return await self.open(digest)
             self._remote_blobs[digest] = blob
-        return RemoteBlobReader(blob, remote, self.disk, self._range_threads, partial(self._note_demand, blob))
+        on_demand, on_loss = partial(self._note_demand, blob), partial(self._forget, digest)
+        return RemoteBlobReader(blob, remote, self.disk, self._range_threads, on_demand, on_loss)
 
     def add_blob(self, path: Path, blob: Blob) -> FileBlobReader:
         """Whoever made it again may have found it lost, so the object store will be asked afresh."""
@@ -197,9 +198,13 @@ class Store:
                 blob = await remote.download(digest, size_bytes, folder / "blob")
                 held.enter_context(self.disk.add_blob(folder / "blob", blob))
         except BlobMissing:
-            self._reconciled.pop(digest, None)
+            self._forget(digest)
             raise
         self._reconciled[digest] = True
+
+    def _forget(self, digest: str) -> None:
+        self._reconciled.pop(digest, None)
+        self._remote_blobs.pop(digest, None)
 
     def _note_demand(self, blob: Blob, size_bytes: int) -> None:
         async def prefetch() -> None:

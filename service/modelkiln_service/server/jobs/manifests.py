@@ -53,7 +53,12 @@ class SerializedManifest:
     digest: str
     files: tuple[ListedFile, ...]
     checkpoint: str
-    """The digest of the checkpoint that its recipe points into, if it has both."""
+    """The digest of the checkpoint that its recipe points into, if ranks must read that."""
+
+    @property
+    def blobs(self) -> list[str]:
+        """The digests of all that the build needs."""
+        return [self.digest, *(file.digest for file in self.files), *filter(None, [self.checkpoint])]
 
 
 def draft_manifest(manifest: pb.Manifest) -> ManifestDraft:
@@ -81,8 +86,9 @@ def _serialized(
     message: bytes, text: bytes, digest: str, files: Iterable[pb.FileInfo], checkpoint: str
 ) -> SerializedManifest:
     listed = tuple(ListedFile(file.name, file.format, file.digest) for file in files)
-    has_recipe = any(file.format == "recipe" for file in listed)
-    return SerializedManifest(message, text, digest, listed, checkpoint if has_recipe else "")
+    formats = {file.format for file in listed}
+    is_needed = "recipe" in formats and "safetensors" not in formats
+    return SerializedManifest(message, text, digest, listed, checkpoint if is_needed else "")
 
 
 def read_manifest(text: bytes) -> pb.Manifest:

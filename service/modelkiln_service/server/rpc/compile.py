@@ -25,6 +25,7 @@ from modelkiln_service.server.rpc.shared_builds import GrowingFile, SharedBuild,
 from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.store.blobs import BlobLost
+from modelkiln_service.store.object_store import Unreachable
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.single_flight import SingleFlight
 from modelkiln_service.store.thread_pool import ThreadPool
@@ -76,12 +77,14 @@ class _ResponseStream:
         if prepared.draft is None:
             raise invalid(prepared.rejection)
         # A recipe points into the checkpoint, so even a cached one needs it.
-        if prepared.checkpoint and "recipe" in prepared.keys and not await self._store.has(prepared.checkpoint):
-            raise missing_checkpoint(prepared.checkpoint)
+        if prepared.checkpoint and "recipe" in prepared.keys:
+            await self._require_checkpoint(prepared.checkpoint)
         entries: dict[str, CacheEntry] = {}
         failures = list(prepared.failures)
         # Every format is held until it is leased, so that making room for one does not evict another.
         with ExitStack() as held:
+            if prepared.checkpoint:
+                held.enter_context(self._store.disk.holding(prepared.checkpoint))
             for task in prepared.tasks(request):
                 try:
                     beside_bytes = sum(entry.size_bytes for entry in entries.values())
@@ -101,22 +104,34 @@ class _ResponseStream:
         if absent := [name for name in formats if name not in built]:
             raise StatusError(StatusCode.NOT_FOUND, f"that build has no {absent[0]!r} file: it has {', '.join(built)}")
         files = [file for file in served.manifest.files if file.format in (formats or built)]
-        for file in files:
-            if not await self._store.has(file.digest):
-                raise StatusError(
-                    StatusCode.NOT_FOUND, f"{file.name} of that build is no longer stored: compile it again"
-                )
-        for file in () if self._omit_chunks else files:
-            await self._send_stored(file.name, file.format, file.digest)
-        await self._send_result(served, [], is_shared=await self._hand_out(served, []))
+        needed = {file.digest: file.name for file in files}
+        if served.manifest.checkpoint and "recipe" in (formats or built):
+            needed[served.manifest.checkpoint] = "the checkpoint"
+        with ExitStack() as held:
+            for blob in served.manifest.blobs:
+                held.enter_context(self._store.disk.holding(blob))
+            for blob, name in needed.items():
+                if not await self._store.has(blob):
+                    raise StatusError(
+                        StatusCode.NOT_FOUND, f"{name} of that build is no longer stored: compile it again"
+                    )
+            for file in () if self._omit_chunks else files:
+                await self._send_stored(file.name, file.format, file.digest)
+            is_shared = await self._hand_out(served, [])
+        await self._send_result(served, [], is_shared=is_shared)
+
+    async def _require_checkpoint(self, digest: str) -> None:
+        with suppress(Unreachable):  # Another upload gets the build going.
+            if await self._store.has(digest):
+                return
+        raise missing_checkpoint(digest)
 
     async def _hand_out(self, served: ServedManifest, keys: Collection[str]) -> bool:
         manifest, seconds = served.manifest, self._handler.lease_seconds
         await self._store.add_bytes(manifest.json, manifest.digest)
-        digests = [manifest.digest, *(file.digest for file in manifest.files), *filter(None, [manifest.checkpoint])]
         is_delivered = keys and not self._omit_chunks
         return await self._store.hand_out(
-            digests, keys, min(seconds, _DELIVERED_LEASE_SECONDS) if is_delivered else seconds
+            manifest.blobs, keys, min(seconds, _DELIVERED_LEASE_SECONDS) if is_delivered else seconds
         )
 
     async def _send_format(self, task: BuildTask, held: ExitStack, beside_bytes: int) -> CacheEntry:

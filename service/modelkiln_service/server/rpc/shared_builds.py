@@ -24,6 +24,9 @@ from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.single_flight import Flight
 from modelkiln_service.store.tiered_store import Store
 
+_SHARE_OF_FILES = 0.99
+"""The rest of the cache is for their checksums, entries and manifest."""
+
 
 @dataclass(slots=True)
 class GrowingFile:
@@ -80,7 +83,7 @@ class SharedBuild(Flight[CacheEntry]):
 
     async def _reserve(self, room: Reservation) -> None:
         task, allowed_bytes = self._build_task, self._store.disk.capacity_bytes
-        if task.size_bytes and task.size_bytes + self._beside_bytes > allowed_bytes:
+        if task.size_bytes + self._beside_bytes > allowed_bytes * _SHARE_OF_FILES:
             others = f" beside {self._beside_bytes:,} in the build's other files" if self._beside_bytes else ""
             problem = f"{task.size_bytes:,} bytes of weights{others}, and max_cache_bytes is {allowed_bytes:,}"
             hint = "raise MODELKILN_MAX_CACHE_BYTES at the server, or use load and fill, which need no file of weights"
@@ -145,7 +148,8 @@ class SharedBuild(Flight[CacheEntry]):
         self._notify("building")
 
     def _notify(self, stage: str = "") -> None:
-        if stage != self.stage:
+        """With no stage, the build has ended."""
+        if not stage or stage != self.stage:
             self.stage_changed.set()
             self.stage, self.stage_changed = stage or self.stage, asyncio.Event()
         self.changed.set()
