@@ -76,6 +76,7 @@ def test_a_build_that_was_handed_out_outlasts_those_that_come_after_it(start, om
     assert on_disk(server) <= 15e6
 
 
+@pytest.mark.integration
 def test_a_client_waits_for_a_lease_to_end(start):
     server = start("--max-cache-bytes=15MB", "--lease-seconds=2")
     first = server.compile(of_megabytes(8), omit_chunks=True)
@@ -110,6 +111,7 @@ def test_a_pinned_build_is_kept_whole_while_it_is_sent(start):
     call.cancel()
 
 
+@pytest.mark.integration
 def test_an_upload_in_flight_counts_in_full_and_one_that_stalls_gives_its_room_back(start):
     server = start("--max-cache-bytes=15MB", "--max-stall-seconds=3")
     with server.stalled_upload(checkpoint(10)[: 1 << 20]) as upload:

@@ -80,6 +80,7 @@ def test_a_worker_that_passes_its_memory_cap_is_stopped(start):
     assert server.compile(of_megabytes(500), omit_chunks=True).digest, "safetensors stream, whatever their size"
 
 
+@pytest.mark.integration
 def test_a_burst_that_finds_the_server_paused_is_answered_and_counted_in_full(start):
     """gRPC itself would cancel some of the calls past the thousandth that it has not yet handed over."""
     server, count = start("--max-concurrent-calls=4"), 3500
@@ -93,6 +94,7 @@ def test_a_burst_that_finds_the_server_paused_is_answered_and_counted_in_full(st
     assert server.metric("requests_total", method="Validate") == 1 + count
 
 
+@pytest.mark.integration
 def test_callers_are_told_to_stay_away_for_longer_as_the_calls_in_flight_grow_older(start):
     server = start("--max-concurrent-calls=1")
     call, _ = server.freeze_a_build()

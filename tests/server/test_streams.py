@@ -44,6 +44,7 @@ def test_a_stream_that_is_not_read_is_ended_and_its_blob_can_be_evicted(start, m
 
 
 @pytest.mark.parametrize("method", ["ReadArtifact", "Compile"])
+@pytest.mark.integration
 def test_a_stalled_stream_gives_way_to_a_new_call(start, method):
     server = start("--max-concurrent-calls=1", "--max-concurrent-streams=1")
     built = server.compile(of_megabytes(40), omit_chunks=True)
@@ -70,6 +71,7 @@ def test_a_stalled_client_that_leaves_is_no_fault(start):
     assert '"level": "error"' not in server.log_file.read_text()
 
 
+@pytest.mark.integration
 def test_hundreds_of_stalled_readers_take_little_memory_and_hold_up_nobody(start):
     server = start()
     built = server.compile(of_megabytes(40))
