@@ -31,7 +31,7 @@ _HEALTH_P99_SECONDS, _FRONT_MEBIBYTES, _PINNED_CPU_SECONDS = 0.25, 500, 0.02
 _LLAMA_70B = {"vocab": 128256, "width": 8192, "hidden": 28672, "depth": 80, "heads": 64, "kv_heads": 8}
 _SMALL_LLAMA = {"vocab": 1000, "width": 64, "hidden": 128, "depth": 2, "heads": 4, "kv_heads": 2}
 _CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
-_SAMPLED_COLUMNS = 256
+_SAMPLING_STEP, _SAMPLED_COLUMNS = 8, 256
 
 Boxes = dict[str, tuple[slice, ...]]
 Share = Callable[[Manifest, int, int], Boxes]
@@ -111,14 +111,12 @@ def _rows(manifest: Manifest, rank: int, count: int) -> Boxes:
 
 
 def _sample(manifest: Manifest, rank: int, count: int) -> Boxes:
-    """The start of its first row of every tensor: one machine cannot make a whole 70B in the time of a burst."""
-    return {
-        each.name: (slice(row := each.shape[0] * rank // count, row + 1), slice(0, min(columns, _SAMPLED_COLUMNS)))[
-            : len(each.shape)
-        ]
-        for each in manifest.tensors
-        for columns in each.shape[-1:]
-    }
+    """The start of its first row of every eighth tensor: one machine cannot make a whole 70B in a burst's time."""
+    boxes = {}
+    for tensor in manifest.tensors[rank % _SAMPLING_STEP :: _SAMPLING_STEP]:
+        row = tensor.shape[0] * rank // count
+        boxes[tensor.name] = (slice(row, row + 1), *(slice(0, min(n, _SAMPLED_COLUMNS)) for n in tensor.shape[1:]))
+    return boxes
 
 
 def _digest(tensors: Iterator[torch.Tensor]) -> str:
