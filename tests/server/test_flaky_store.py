@@ -91,7 +91,9 @@ def test_a_stopping_server_finishes_publishing(replica, proxy):
 
 
 def test_a_digest_that_was_handed_out_is_shared_even_if_another_build_has_won(replica, proxy):
-    first, second = replica("first"), replica("second")
+    # TorchScript's bytes follow the order of sets, and the classes that its worker has scripted before.
+    first, second = replica("first", PYTHONHASHSEED="1"), replica("second", PYTHONHASHSEED="2")
+    second.compile(linear(6), formats=["torchscript"])
     proxy.fault = refusing_writes
     builds = [each.compile(linear(5), formats=["torchscript"]) for each in (first, second)]
     assert builds[0].files != builds[1].files
