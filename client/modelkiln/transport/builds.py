@@ -73,8 +73,7 @@ class BuildFetcher:
 
         def publish(build: BuildInfo) -> BuildInfo:
             wanted = [file for file in build.manifest.files if not formats or file.format in formats]
-            leftovers = folder.leftovers(build.manifest, wanted)
-            paths = folder.publish(build.manifest, wanted, self.blobs)
+            paths, leftovers = folder.publish(build.manifest, wanted, self.blobs)
             # Stale-file warnings from an earlier save are about another folder.
             kept = [each for each in build.diagnostics if each.code != STALE_FILE]
             return replace(build, paths=paths, diagnostics=[*kept, *leftovers])

@@ -57,8 +57,8 @@ class OutputFolder:
             self._files[name] = PartialFile(self._path / name)
         return self._files[name]
 
-    def publish(self, manifest: Manifest, wanted: list[FileInfo], blobs: Blobs) -> list[Path]:
-        """Downloads whatever is missing, and renames the files into place. Returns the paths of the files."""
+    def publish(self, manifest: Manifest, wanted: list[FileInfo], blobs: Blobs) -> tuple[list[Path], list[Diagnostic]]:
+        """Downloads whatever is missing, and renames the files into place. Returns their paths, and any warnings."""
         plugin_sources = dict.fromkeys(_plugin_sources(manifest), "plugin")
         for file in wanted:
             check_not_an_input(self._path / file.name, plugin_sources)
@@ -72,9 +72,9 @@ class OutputFolder:
         for partial in files:
             partial.publish()
         leftovers.record()
-        return [partial.path for partial in files]
+        return [partial.path for partial in files], self._warnings(leftovers)
 
-    def leftovers(self, manifest: Manifest, wanted: list[FileInfo]) -> list[Diagnostic]:
+    def _warnings(self, leftovers: Leftovers) -> list[Diagnostic]:
         """Warnings about files of earlier builds that remain in the folder, and could be mistaken for this one's."""
         hint = "delete it, or give each build a folder of its own"
         return [
@@ -84,7 +84,7 @@ class OutputFolder:
                 f"{path} {'is' if is_certain else 'may be'} left from a different build",
                 hint=hint,
             )
-            for path, is_certain in Leftovers(self._path, _FORMATS, manifest, wanted).stale()
+            for path, is_certain in leftovers.stale()
             if not find_input(path, self._inputs)
         ]
 

@@ -73,8 +73,8 @@ class ObjectStore:
         self._retry_at = self._succeeded_at = 0.0
         self._is_proven = False
         self._uploader = cache(lambda seconds: connect(url, timeout=f"{seconds}s"))
-        self._upload_seconds: dict[str, int] = {}
-        """Longer timeouts, for the blobs whose last upload ran out of time."""
+        self._next_timeouts: dict[str, int] = {}
+        """In seconds, for the blobs whose last upload failed: doubled if it ran out of time."""
         self._uploads, self._downloads = _transfer_slots(), _transfer_slots()
         try:
             self._store = connect(url, read_timeout="10s", timeout="5min")
@@ -141,7 +141,7 @@ class ObjectStore:
             for start in range(0, size_bytes, part_bytes):
                 yield await asyncio.to_thread(reader.read, start, min(start + part_bytes, size_bytes))
 
-        seconds = self._upload_seconds.pop(digest, None) or _upload_seconds(size_bytes)
+        seconds = self._next_timeouts.pop(digest, None) or _upload_seconds(size_bytes)
         store, path, is_large = self._uploader(seconds), _path("blobs", digest), size_bytes > _PART_BYTES
         async with self._uploads[is_large], self._attempt(None):
             began = time.monotonic()
@@ -152,7 +152,7 @@ class ObjectStore:
                 else:
                     await store.put_async(path, b"".join([part async for part in parts()]), use_multipart=False)
             except self._exceptions.BaseError:
-                self._upload_seconds[digest] = seconds * 2 if time.monotonic() - began >= seconds else seconds
+                self._next_timeouts[digest] = seconds * 2 if time.monotonic() - began >= seconds else seconds
                 raise
 
     async def read_checksums(self, digest: str) -> Blob | None:

@@ -22,7 +22,7 @@ from modelkiln_service.server.rpc.analysis_thread import AnalysisThread
 from modelkiln_service.server.workers.handle import PluginCrashed
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.server.workers.protocol import Job, RetriedJob
-from modelkiln_service.store.single_flight import Flight, SingleFlight
+from modelkiln_service.store.single_flight import SharedCalls
 
 Result = TypeVar("Result")
 Reply = TypeVar("Reply", bound=Sized)
@@ -64,7 +64,7 @@ class Dispatcher:
         self._build_pool = build_pool
         self._thread = AnalysisThread(JobContext(settings, max_steps=_SMALL_STEPS))
         # These belong to the event loop, so a hit never waits for the thread.
-        self._flights: SingleFlight[Flight[Any]] = SingleFlight()
+        self._flights: SharedCalls[Any] = SharedCalls()
         self._cache = ResponseCache()
 
     async def run(self, query: Query[Reply], request: bytes, peer: str = "") -> Reply:
@@ -75,8 +75,7 @@ class Dispatcher:
         key = self._key(query, digest)
         reply: Reply | RunIn | None = self._cache.get(key)
         if reply is None or isinstance(reply, RunIn):
-            with self._flights.join(key, lambda: Flight(lambda _: self._analyse(query, request, key, peer))) as flight:
-                reply = await flight.result()
+            reply = await self._flights.run(key, partial(self._analyse, query, request, key, peer))
         if isinstance(reply, RunIn):
             # Not cached: the registry keeps what the probe found, and a plugin's failure may pass.
             return await self._run_in_build_worker(partial(query, request))

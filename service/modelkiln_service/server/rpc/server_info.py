@@ -14,7 +14,7 @@ from modelkiln_service.server.config.settings import Settings
 from modelkiln_service.server.jobs.context import JobContext
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.shapes import WEIGHT_DTYPES
-from modelkiln_service.store.single_flight import Flight, SingleFlight
+from modelkiln_service.store.single_flight import SharedCalls
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class ServerInfoHandler:
         self._cache = ProbeCache(settings.cache_dir)
         self._build_pool = build_pool
         self._limits = limits
-        self._flights: SingleFlight[Flight[dict[str, str]]] = SingleFlight()
+        self._flights: SharedCalls[dict[str, str]] = SharedCalls()
         self._logged: dict[str, str] = {}
 
     async def describe(self) -> bytes:
@@ -44,8 +44,7 @@ class ServerInfoHandler:
         reasons: dict[str, str] | None = self._cache.get(key)
         if reasons is None:
             find = partial(self._build_pool.run, _find_reasons, wants_torch=True, admitted=True)
-            with self._flights.join(digest(key), lambda: Flight(lambda _: find())) as flight:
-                self._cache.put(key, reasons := await flight.result())
+            self._cache.put(key, reasons := await self._flights.run(digest(key), find))
         for name, reason in sorted(reasons.items() - self._logged.items()):
             log.warning("a format is unavailable", extra={"format": name, "reason": reason})
         self._logged = reasons
