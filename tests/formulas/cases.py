@@ -8,6 +8,8 @@ import re
 
 import torch
 
+from tests.formulas import families
+
 POOLS = {
     "dim": ["-1", "0", "1", "2", "-2", "-3", "4"],
     "dims": ["-1", "0", "[0, 1]", "[-1, 0]", "[1]", "None", "[0, 0]", "5"],
@@ -31,6 +33,7 @@ POOLS = {
         *("'...i,...i->...'", "'bij,bkj->bik'", "'ij,kj'", "'i,j->ji'", "'...ij,...kj'", "'bij,bij->'"),
         *("'ii,ij->j'", "'a...,a...->...a'", "'ij,ij->k'", "'abcd,abed->abce'"),
     ],
+    **families.gathered("POOLS"),
 }
 
 _UNARY = """
@@ -204,7 +207,7 @@ _TABLE = {
 }
 
 TEMPLATES = {}
-for _names, _templates in _TABLE.items():
+for _names, _templates in [*_TABLE.items(), *families.gathered("TABLE").items()]:
     for _name in _names.split():
         spelled = (template.replace("@f", _name) for template in _templates)
         TEMPLATES.setdefault(_name, []).extend(spelled)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from modelkiln_service.diagnostics import Problem
+from tests.formulas import families
 from tests.formulas.cases import TEMPLATES, fill, tensors_like
 from tests.formulas.test_against_torch import block_of, run
 from tests.support import analysed
@@ -20,6 +21,7 @@ NEVER_EMPTY = {
     *("reshape_as", "view_as", "meshgrid", "conv1d", "conv2d", "conv3d", "avg_pool2d", "max_pool2d"),
     *("pixel_shuffle", "pixel_unshuffle", "gather(x, 0, ones([1, 1, 1], dtype=int64))"),
     *(f"pad(x, [1, 1, 1, 1], '{mode}')" for mode in ("reflect", "replicate")),
+    *families.gathered("NEVER_EMPTY"),
 }
 """The functions and formulas that take no empty axis here. Every other must take one."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -84,10 +85,11 @@ def _reason(error: Exception) -> str:
 def _in_export_mode(model: nn.Module, plan: Plan, decompositions: Decompositions) -> Iterator[None]:
     """Enters the mode within `forward`, since it must see each call before torch's own modes record it."""
     plain_forward = model.forward
+    helpers = {name: helper for name, helper in decompositions.items() if isinstance(name, str)}
 
     @wraps(plain_forward)
     def forward(*arguments: torch.Tensor) -> object:
-        with _ExportMode(plan, arguments, decompositions):
+        with _ExportMode(plan, arguments, decompositions), patch.dict(plain_forward.__globals__, helpers):
             return plain_forward(*arguments)
 
     vars(model)["forward"] = forward

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 Decompositions: TypeAlias = Mapping[object, Callable[..., Any]]
-"""From a torch function to one that computes the same by other operations."""
+"""From a torch function, or the name of a helper in model.py, to one that computes the same by other operations."""
 
 
 def is_symbolic(number: object) -> bool:
