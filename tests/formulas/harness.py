@@ -74,7 +74,7 @@ class Block:
         helpers = {definition.source for definition in code.definitions(formula.code)}
         source = "\n".join(
             [
-                "import torch\nimport torch.nn.functional as F",
+                "import math\nimport torch\nimport torch.nn.functional as F",
                 *helpers,
                 f"class Model(torch.nn.Module):\n    def forward(self{parameters}):",
                 f"        return {ast.unparse(written)}\n",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import partial, reduce
 from itertools import islice
 from typing import Any
@@ -43,6 +44,8 @@ class Formula:
     """`DEVICE` and `MODEL_DTYPE`, if `code` still has them because no operand can tell."""
     flows: tuple[Flow, ...] = ()
     """For each tensor of the result, by the operands' keys."""
+    routed: Mapping[Hashable, Fraction] = field(default_factory=dict)
+    """The operands that are read only as stacks of experts' weights, each with the share that one token uses."""
 
 
 def bind_formula(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -> Formula:
@@ -88,7 +91,8 @@ class _Binder(Evaluator):
             raise too_long(self.limits)
         assert isinstance(result.type, TensorType | Pieces)
         operands = tuple(self.operands.variables[name].key for name in used)
-        return Formula(result.type, operands, code.fill(written, numbered), text, holes, tuple(flows))
+        routed = self.operands.routed(result.source, dict(self.checker.routed)) if self.checker.routed else {}
+        return Formula(result.type, operands, code.fill(written, numbered), text, holes, tuple(flows), routed)
 
     def _lookup(self, name: str, port: str | None = None) -> Any:
         found = self.scope.lookup(name, port)

@@ -95,6 +95,12 @@ class Evaluator(ast.NodeVisitor):
 
     visit_Tuple = visit_List
 
+    def visit_Dict(self, node: ast.Dict) -> Any:
+        items = {self.visit(key): self.visit(value) for key, value in zip(node.keys, node.values, strict=True) if key}
+        if len(items) < len(node.keys) or not is_plain_data(self.bounded(items)):
+            raise Problem(Code.INVALID_FORMULA, f"has {quote(node)}, and a dict has each key once, with a fixed value")
+        return items
+
     def visit_Slice(self, node: ast.Slice) -> Any:
         return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
 
@@ -210,7 +216,15 @@ class Evaluator(ast.NodeVisitor):
 
 
 _GROUPS = (list, tuple, dict)
+_SCALARS = (type(None), bool, int, float, str)
 _FEW = 16
+
+
+def is_plain_data(value: object) -> bool:
+    """Whether it is what JSON can say: no tensor, size or dtype is within."""
+    if isinstance(value, dict):
+        return all(type(key) is str and is_plain_data(item) for key, item in value.items())
+    return all(map(is_plain_data, value)) if isinstance(value, list) else type(value) in _SCALARS
 
 
 def _are_plain_numbers(items: list[Any]) -> bool:

@@ -25,12 +25,11 @@ _MOST_OPEN_BRACKETS = 200
 """Past this, Python's tokenizer raises a plain SyntaxError."""
 
 _ALLOWED = (
-    *(ast.Constant, ast.Name, ast.Attribute, ast.List, ast.Tuple, ast.Subscript, ast.Slice),
+    *(ast.Constant, ast.Name, ast.Attribute, ast.List, ast.Tuple, ast.Dict, ast.Subscript, ast.Slice),
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Call),
 )
 _REFUSED: Mapping[type[ast.AST], str] = {
     **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), "a comprehension"),
-    ast.Dict: "a dict",
     ast.Set: "a set",
     ast.NamedExpr: "an assignment",
 }
@@ -166,6 +165,8 @@ def _check(node: ast.AST) -> None:
             raise _outside(f"the shift {quote(node)}", "multiply or divide by a power of 2")
         case ast.Starred():
             raise _outside("unpacking with *", "join lists with +, as in size(x)[:-1] + [2, 4]")
+        case ast.Dict(keys) if not all(isinstance(key, ast.Constant) and isinstance(key.value, str) for key in keys):
+            raise _outside(f"the dict {quote(node)}", "write each key as a string in quotes")
         case ast.keyword(arg=None):
             raise _outside("unpacking with **")
         case ast.Call(keywords=keywords) if len({keyword.arg for keyword in keywords}) < len(keywords):

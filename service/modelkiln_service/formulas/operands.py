@@ -1,7 +1,8 @@
 """The run-time values that a formula reads, and which of them gives new tensors their device and dtype."""
 
 import ast
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from fractions import Fraction
 
 from modelkiln_service import code
 from modelkiln_service.code import Expr
@@ -25,6 +26,18 @@ class Operands:
 
     def used_in(self, tree: ast.AST) -> list[str]:
         return [name for name in dict.fromkeys(_names(tree)) if name in self.variables]
+
+    def routed(self, tree: ast.AST, stacks: Mapping[object, Fraction]) -> dict[Hashable, Fraction]:
+        """By key, the largest share that is used of each operand that stands only within these parts of the tree."""
+        shares: dict[Hashable, Fraction] = {}
+        pending = [(tree, Fraction(1))]
+        while pending:
+            node, share = pending.pop()
+            share = stacks.get(node, share)
+            pending += [(child, share) for child in ast.iter_child_nodes(node)]
+            if isinstance(node, ast.Name) and (variable := self.variables.get(node.id)):
+                shares[variable.key] = max(share, shares.get(variable.key, share))
+        return {key: share for key, share in shares.items() if share < 1}
 
     def place(self, written: Expr, used: list[str]) -> tuple[Expr, frozenset[str]]:
         """Says where new tensors get their device and dtype, and which holes are left. It may add an operand."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from itertools import zip_longest
 from typing import ClassVar
 
@@ -31,6 +32,8 @@ class Checker:
     warnings: list[Problem] = field(default_factory=list, kw_only=True)
     macs: costs.Cost = field(default=0, kw_only=True)
     """The multiply-accumulates of the node's matrix and convolution work."""
+    routed: Sequence[tuple[object, Fraction]] = field(default=(), kw_only=True)
+    """The parts of a formula that are stacks of experts' weights, each with the share of it that one token uses."""
 
     def producer(self, port: str) -> str:
         return self.producers.get(port, port)

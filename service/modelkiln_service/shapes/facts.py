@@ -50,6 +50,12 @@ class SizeFacts:
             return any(sizes.evaluate(size, values) < 1 for values in trials)
         return True
 
+    def vanishes(self, size: Size) -> bool:
+        """Whether it is 0 where no optional input is passed."""
+        with suppress(ZeroDivisionError):
+            return substitute(self.resolve(size), dict.fromkeys(self.optional, 0)) == 0
+        return False
+
     def _rests_on_optional(self, gap: Size) -> bool:
         """`P + T >= 2` holds where both are sizes, but not where P counts as 0 because its input is not passed."""
         if not self.optional or isinstance(gap, int) or self.optional.isdisjoint(gap.symbols):

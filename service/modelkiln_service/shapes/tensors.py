@@ -22,6 +22,8 @@ class TensorType(NamedTuple):
     """For positions that come from `arange`, the number of rows that a table needs to have them all."""
     pinned: bool = False
     """Whether it has the model's dtype only by chance, as `float(x)` may, and keeps it when the module is cast."""
+    top_k: int = 0
+    """For the offsets that `dispatch` gives, the number of experts that each token goes to."""
 
     def follows(self, model_dtype: DType) -> bool:
         """Whether it has the model's dtype, whatever the module is cast to."""

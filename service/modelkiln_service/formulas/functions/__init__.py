@@ -8,12 +8,14 @@ from modelkiln_service.formulas.functions import (
     arithmetic,
     attention,
     creation,
+    experts,
     joining,
     layout,
     neural,
     pointwise,
     products,
     reductions,
+    rotary,
     selection,
     windows,
 )
@@ -23,7 +25,7 @@ from modelkiln_service.shapes.checker import Checker
 FAMILIES = (
     *(arithmetic.FAMILY, pointwise.MATHS, pointwise.ACTIVATIONS, pointwise.DTYPES, reductions.FAMILY, layout.FAMILY),
     *(joining.FAMILY, creation.FAMILY, selection.FAMILY, products.FAMILY, neural.FAMILY, attention.FAMILY),
-    *(windows.FAMILY, selection.GRAPHS),
+    *(rotary.FAMILY, experts.FAMILY, windows.FAMILY, selection.GRAPHS),
 )
 
 FUNCTIONS: dict[str, list[Overload]] = {}

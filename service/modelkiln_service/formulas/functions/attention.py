@@ -1,63 +1,89 @@
-"""Attention, and rotary positions."""
+"""Attention: torch's function, and ours, which has what decoders need."""
 
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.attention_code import ATTENTION, MASKED_CAUSAL_ATTENTION
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
-from modelkiln_service.formulas.functions.kinds import Condition, FixedFloat, Flag, Float, OptionalTensor, Tensor
-from modelkiln_service.shapes import DType, Shape, TensorType
+from modelkiln_service.formulas.functions.kinds import Condition, FixedFloat, Flag, Float, Int, OptionalTensor, Tensor
+from modelkiln_service.shapes import DType, Shape, Size, TensorType
 
 FAMILY = Family("Attention")
 
-_ROPE = code.helper(
-    "_rope",
-    '''
-    def _rope(x: torch.Tensor, theta: float) -> torch.Tensor:
-        """Rotates the two halves of the last axis, by angles that grow along the axis before it."""
-        width = x.size(-1)
-        # In float32 whatever x is: bfloat16 cannot count positions past 256.
-        frequencies = theta ** (torch.arange(0, -width, -2, dtype=torch.float32, device=x.device) / width)
-        angles = torch.outer(torch.arange(x.size(-2), dtype=torch.float32, device=x.device), frequencies)
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-    ''',
-)
 
-_MASKED_CAUSAL_ATTENTION = code.helper(
-    "_masked_causal_attention",
-    '''
-    def _masked_causal_attention(
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        mask: torch.Tensor | None,
-        dropout_p: float,
-        is_causal: bool,
-        scale: float | None,
-        enable_gqa: bool,
-    ) -> torch.Tensor:
-        """torch takes a mask or is_causal, and not both. Without a mask, this keeps its faster causal kernels."""
-        if is_causal and mask is not None:
-            causal = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
-            mask = mask & causal if mask.dtype == torch.bool else mask.masked_fill(~causal, float("-inf"))
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, dropout_p, is_causal and mask is None, scale=scale, enable_gqa=enable_gqa
-        )
-    ''',
-)
+@FAMILY.declare(Api.CUSTOM, "attention")
+def flexible_attention(
+    call: CallSite,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: OptionalTensor | None = None,
+    dropout_p: FixedFloat = 0.0,
+    is_causal: Flag = False,
+    scale: FixedFloat | None = None,
+    window: Int | None = None,
+    softcap: FixedFloat | None = None,
+    sinks: Tensor | None = None,
+    documents: OptionalTensor | None = None,
+    past_key: OptionalTensor | None = None,
+    past_value: OptionalTensor | None = None,
+) -> TensorType:
+    for name, tensor in (("query", checks.floating(query)), ("key", key), ("value", value)):
+        checks.has_rank(tensor, f"a {name} of [batch, heads, length, width],", 4, 4)
+        checks.has_dtype(tensor, name, query.dtype)
+        checks.not_empty(call, tensor)
+    batch, heads, queries, width = query.shape
+    checks.same_shape(call, key.shape, (batch, *key.shape[1:3], width), "a key")
+    checks.same_shape(call, value.shape, (*key.shape[:3], value.shape[3]), "a value")
+    _grouped(call, query, key)
+    lengths = [key.shape[2] + past for past in _past_lengths(call, key, value, past_key, past_value)]
+    for length in lengths:
+        if is_causal or window is not None or documents is not None:
+            checks.at_least(call, length, queries, "the number of keys, of which the queries are the last,")
+        if attn_mask is not None:
+            _check_mask(call, attn_mask, query, (batch, heads, queries, length))
+        if documents is not None:
+            checks.has_dtype(documents, "documents", DType.INT64, DType.INT32)
+            checks.same_shape(call, documents.shape, (batch, length), "documents, one for each key,")
+    if sinks is not None:
+        checks.same_shape(call, checks.floating(sinks).shape, (heads,), "sinks, one for each head,")
+    for name, number in (("window", window), ("softcap", softcap)):
+        if number is not None and not 0 < number < 2**62:
+            raise checks.invalid(
+                f"has {name} {number}, which should be positive, and below 2 ** 62", "None turns it off"
+            )
+    checks.probability(call, "dropout_p")
+    if dropout_p:
+        call.pass_on(dropout_p=code.expr("p if self.training else 0.0", p=dropout_p))
+    seen = (
+        lengths[0] if window is None else call.constraints.minimum(lengths[0], window if is_causal else 2 * window - 1)
+    )
+    call.checker.count_macs(batch, heads, queries, seen, width + value.shape[3])
+    call.write_call(ATTENTION)
+    call.follows_model = query.follows(call.checker.dtype)
+    return query.with_shape((batch, heads, queries, value.shape[3]))
 
 
-@FAMILY.declare(Api.CUSTOM)
-def rope(call: CallSite, x: Tensor, theta: FixedFloat = 10000.0) -> TensorType:
-    checks.has_rank(checks.floating(x), "a tensor", 2)
-    if not theta > 0:
-        raise checks.invalid(f"has theta {theta}, which is not positive")
-    if not call.constraints.divisible(x.shape[-1], 2):
-        message = f"cannot rotate the halves of a last axis of size {x.shape[-1]}"
-        raise checks.shape_error(message, "make that size even")
-    call.write("rotate(x, theta)", rotate=_ROPE)
-    return x
+def _past_lengths(
+    call: CallSite, key: TensorType, value: TensorType, past_key: TensorType | None, past_value: TensorType | None
+) -> list[Size]:
+    """The length of the cache, and also 0 if it may be None and its length does not count as 0 then."""
+    if past_key is None and past_value is None:
+        return [0]
+    if past_key is None or past_value is None or past_key.optional != past_value.optional:
+        raise checks.invalid("has only one of past_key and past_value, or one that may be None", "give both alike")
+    checks.has_rank(past_key, "a past_key", 4, 4)
+    length = call.constraints.resolve(past_key.shape[2])
+    for name, past, new in (("past_key", past_key, key), ("past_value", past_value, value)):
+        checks.has_dtype(past, name, new.dtype)
+        checks.same_shape(call, past.shape, checks.resized(new, 2, length).shape, f"a {name}")
+    return [length, 0] if past_key.optional and not call.constraints.vanishes(length) else [length]
+
+
+def _check_mask(call: CallSite, mask: TensorType, query: TensorType, scores: Shape) -> None:
+    checks.has_dtype(mask, "attn_mask", DType.BOOL, query.dtype)
+    checks.has_rank(mask, "an attn_mask", 2)
+    checks.broadcasts_to(call, mask, scores, "attn_mask")
 
 
 @FAMILY.declare(Api.FUNCTIONAL)
@@ -85,12 +111,10 @@ def scaled_dot_product_attention(
         for tensor in (query, value):
             checks.not_empty(call, tensor)
     if attn_mask is not None:
-        checks.has_dtype(attn_mask, "attn_mask", DType.BOOL, query.dtype)
-        checks.has_rank(attn_mask, "an attn_mask", 2)
-        checks.broadcasts_to(call, attn_mask, scores, "attn_mask")
+        _check_mask(call, attn_mask, query, scores)
         if is_causal:
             template = "attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)"
-            call.write(template, attend=_MASKED_CAUSAL_ATTENTION)
+            call.write(template, attend=MASKED_CAUSAL_ATTENTION)
     checks.probability(call, "dropout_p")
     if isinstance(dropout_p, float) and dropout_p > 0:
         message, hint = "has a dropout_p that stays on in eval mode", f"write dropout_p={dropout_p} if training else 0"

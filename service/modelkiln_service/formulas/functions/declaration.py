@@ -178,6 +178,10 @@ class CallSite:
         defaults = {name: p.declared.default for name, p in self._function.parameters.items() if not p.required}
         self._written = code.expr(template, **{**defaults, **self._code, **holes})
 
+    def write_call(self, helper: Expr) -> None:
+        """Makes the code a call of a helper whose parameters are the rule's."""
+        self._written = code.call(helper, *self._function.spell(self._code))
+
     def run(self) -> Any:
         for name, value in self.values.items():
             for tensor in () if self._function.parameters[name].kind is MAY_BE_NONE else _tensors_in(value):
