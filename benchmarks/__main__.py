@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, bystander, crowd, initialising, ranks, running, scaling, validating
+from benchmarks import building, bystander, crowd, decoders, initialising, ranks, running, scaling, validating
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 
@@ -28,6 +28,9 @@ ROWS = {
     "cached": (building.cached, 15),
     "torchscript": (building.torchscript, 41),
     "training": (running.training, 41),
+    "experts": (decoders.experts, 21),
+    "window": (decoders.window, 5),
+    "decoding": (decoders.decoding, 5),
     "memory": (building.memory, 1),
     "ranks": (ranks.ranks, 1),
     "crowd": (crowd.crowd, 10),

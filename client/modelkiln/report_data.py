@@ -134,7 +134,9 @@ class ReportData:
     macs: Size = 0
     _get_graph: Callable[[], report_pb2.Report] | None = field(default=None, repr=False, compare=False)
     frozen_parameter_count: int = 0
-    """The part of `parameter_count` that plugins make with `requires_grad=False`."""
+    """The part of `parameter_count` that is not trained."""
+    active_parameter_count: int = 0
+    """The part of `parameter_count` that one token is computed with. It is less only where experts are sparse."""
 
     @classmethod
     def from_proto(cls, message: report_pb2.Report, with_nodes: Callable[[], report_pb2.Report] | None = None) -> Self:
@@ -147,6 +149,8 @@ class ReportData:
             outputs=[TensorInfo.from_proto(tensor) for tensor in message.outputs],
             constraints=list(message.constraints),
             macs=_size(message.macs),
+            # A server that does not give it has no sparse experts.
+            active_parameter_count=message.active_parameter_count or message.parameter_count,
             _get_graph=with_nodes or (lambda: message),
         )
 

@@ -50,6 +50,8 @@ def _print_report(name: str, report: Report) -> None:
             print_line(f"{name}: {plural(len(report.errors), 'error')}")
         return
     print_line(f"{name}: valid, {plural(report.parameter_count, 'parameter')} ({format_bytes(report.weight_bytes)})")
+    if report.active_parameter_count < report.parameter_count:
+        print_line(f"  active {plural(report.active_parameter_count, 'parameter')} for each token")
     if report.frozen_parameter_count:
         print_line(f"  frozen {plural(report.frozen_parameter_count, 'parameter')}")
     for label, tensors in (("input ", report.inputs), ("output", report.outputs)):

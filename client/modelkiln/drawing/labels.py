@@ -47,6 +47,8 @@ def summary(report: ReportData) -> str:
     if not report.valid:
         return plural(len(report.errors), "error")
     totals = [plural(report.parameter_count, "parameter"), format_bytes(report.weight_bytes)]
+    if report.active_parameter_count < report.parameter_count:
+        totals.insert(1, f"{report.active_parameter_count:,} active")
     if isinstance(report.macs, int):
         totals.append(f"{count_text(report.macs)} multiply-accumulates")
     return ", ".join(totals)

@@ -80,7 +80,9 @@ def _model_record(outline: Outline) -> dict[str, Any]:
         "Inputs": [(tensor.name, tensor) for tensor in report.inputs],
         "Outputs": [(tensor.name, tensor) for tensor in report.outputs],
         "Constraints": [(constraint,) for constraint in report.constraints],
-        "Size": _figures(report.parameter_count, report.weight_bytes, report.macs) if report.valid else [],
+        "Size": [*_figures(report.parameter_count, report.weight_bytes, report.macs), *_active(report)]
+        if report.valid
+        else [],
     }
     return {"name": labels.title(report), "tables": _tables(tables), "diagnostics": _diagnostics(outline.unplaced)}
 
@@ -116,6 +118,11 @@ def _figures(parameter_count: int, weight_bytes: int, macs: int | str) -> list[t
         ("MACs", macs, macs if isinstance(macs, str) else f"{macs:,}"),
     ]
     return [(name, shown) for name, value, shown in rows if value]
+
+
+def _active(report: ReportData) -> list[tuple[str, str]]:
+    is_sparse = report.active_parameter_count < report.parameter_count
+    return [("active parameters", f"{report.active_parameter_count:,}")] if is_sparse else []
 
 
 def _tables(tables: dict[str, Any]) -> dict[str, list[list[str]]]:

@@ -59,6 +59,7 @@ class Report(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     RESULTS_FIELD_NUMBER: builtins.int
     FROZEN_PARAMETER_COUNT_FIELD_NUMBER: builtins.int
+    ACTIVE_PARAMETER_COUNT_FIELD_NUMBER: builtins.int
     valid: builtins.bool
     """True if no diagnostic is an error. The model then runs on any input that has its shapes and meets its constraints."""
     parameter_count: builtins.int
@@ -68,7 +69,11 @@ class Report(google.protobuf.message.Message):
     name: builtins.str
     """The model's name, for people."""
     frozen_parameter_count: builtins.int
-    """The part of `parameter_count` that plugins freeze with `requires_grad=False`. Set only if `valid`."""
+    """The part of `parameter_count` that is not trained. Set only if `valid`."""
+    active_parameter_count: builtins.int
+    """The part of `parameter_count` that one token is computed with: of a stack of experts, only the token's own count.
+    Set only if `valid`, and zero from a server that is older than this field.
+    """
     @property
     def diagnostics(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Diagnostic]:
         """Every mistake, in the order of the file. A node is not reported just because its input failed."""
@@ -112,9 +117,10 @@ class Report(google.protobuf.message.Message):
         name: builtins.str = ...,
         results: collections.abc.Iterable[global___Edge] | None = ...,
         frozen_parameter_count: builtins.int = ...,
+        active_parameter_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["macs", b"macs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["constraints", b"constraints", "diagnostics", b"diagnostics", "frozen_parameter_count", b"frozen_parameter_count", "inputs", b"inputs", "macs", b"macs", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "parameter_count", b"parameter_count", "results", b"results", "valid", b"valid", "weight_bytes", b"weight_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_parameter_count", b"active_parameter_count", "constraints", b"constraints", "diagnostics", b"diagnostics", "frozen_parameter_count", b"frozen_parameter_count", "inputs", b"inputs", "macs", b"macs", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "parameter_count", b"parameter_count", "results", b"results", "valid", b"valid", "weight_bytes", b"weight_bytes"]) -> None: ...
 
 global___Report = Report
 

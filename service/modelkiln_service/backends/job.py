@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,9 +82,9 @@ def distinct_layers(plan: Plan) -> dict[Layer, Placed]:
     return layers
 
 
-def optional_input_warnings(plan: Plan, file_name: str) -> Iterator[Diagnostic]:
+def optional_input_warnings(plan: Plan, file_name: str, taken_empty: Collection[str] = ()) -> Iterator[Diagnostic]:
     """A traced or exported graph has one signature. It takes every input, so that it can do all that the model can."""
     for name, tensor in plan.inputs.items():
-        if tensor.optional:
+        if tensor.optional and name not in taken_empty:
             message = f"the optional input {name} is required by {file_name}, which holds one path through the model"
             yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="remove the input from the spec for a file without it")

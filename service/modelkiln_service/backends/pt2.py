@@ -18,6 +18,7 @@ from modelkiln_service.backends.export.assumptions import (
 from modelkiln_service.backends.export.axes import Axis, input_nodes
 from modelkiln_service.backends.export.capture import captured
 from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS
+from modelkiln_service.backends.export.empty_inputs import taken_empty
 from modelkiln_service.backends.export.verifier import ExportVerifier
 from modelkiln_service.backends.job import BuildJob, BuildOutput, optional_input_warnings
 from modelkiln_service.diagnostics import Diagnostic
@@ -26,8 +27,8 @@ from modelkiln_service.plan.model import Plan
 
 def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     plan, path = job.plan, output.scratch / "model.pt2"
-    with captured(job, DECOMPOSITIONS) as (program, model, warnings):
-        assumptions = find_assumptions(program, plan)
+    with captured(job, DECOMPOSITIONS) as (program, model, warnings, empty_inputs):
+        assumptions = [*find_assumptions(program, plan), *(each.assumption for each in empty_inputs)]
         forget_input_guards(program)
         verifier = ExportVerifier(program.module(), model, plan, path.name, is_lenient=job.mode == "train")
         needed = verifier.verify(assumptions)
@@ -37,7 +38,8 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
                 node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         torch.export.save(program, path)
     output.adopt(path)
-    return [*warnings, *size_caveat(needed, path.name), *optional_input_warnings(plan, path.name), *verifier.warnings]
+    required = optional_input_warnings(plan, path.name, taken_empty(empty_inputs, needed, plan))
+    return [*warnings, *size_caveat(needed, path.name), *required, *verifier.warnings]
 
 
 def _insert_guards(program: ExportedProgram, plan: Plan, needed: Sequence[Assumption]) -> None:

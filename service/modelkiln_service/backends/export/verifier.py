@@ -114,7 +114,7 @@ class ExportVerifier:
 
     def _fault(self, *samples: Sample) -> _Fault | None:
         """What is wrong with the file on the first of these samples that the model takes."""
-        if not (reference := next(references(samples, self.model, _tolerance), None)):
+        if not (reference := next(references(samples, self.model, tolerance), None)):
             return None
         found = reference.compare(self.file)
         if found.error is not None:
@@ -131,7 +131,7 @@ class ExportVerifier:
 
     def _missed(self, sample: Sample) -> frozenset[int]:
         """The outputs in which the file misses results of the model that are finite and well conditioned."""
-        if not (reference := next(references([sample], self.model, _tolerance), None)):
+        if not (reference := next(references([sample], self.model, tolerance), None)):
             return frozenset()
         found = reference.compare(self.file)
         if found.error is not None:
@@ -154,7 +154,7 @@ class ExportVerifier:
         self.warnings.append(Diagnostic(Code.FORMAT_CAVEAT, message, hint=hint))
 
 
-def _tolerance(dtype: torch.dtype, largest: float) -> float:
+def tolerance(dtype: torch.dtype, largest: float) -> float:
     """Wide enough for another runtime's rounding, and too narrow for another computation."""
     return (1e-2 if dtype.itemsize == 2 else 1e-3) * largest + 1e-5
 

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from modelkiln_service.backends.export.assumptions import find_assumptions, size_caveat
 from modelkiln_service.backends.export.axes import check_not_frozen
 from modelkiln_service.backends.export.capture import captured
+from modelkiln_service.backends.export.empty_inputs import taken_empty
 from modelkiln_service.backends.export.verifier import ExportVerifier
 from modelkiln_service.backends.failures import blame, root_cause
 from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported, optional_input_warnings
@@ -34,19 +35,20 @@ _LARGEST_SINGLE_FILE_BYTES = 2**31 - (64 << 20)
 
 def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     plan, path = job.plan, output.scratch / "model.onnx"
-    with captured(job, ONNX_DECOMPOSITIONS) as (program, module, warnings):
+    with captured(job, ONNX_DECOMPOSITIONS) as (program, module, warnings, empty_inputs):
         translated = _translate(program, module, plan)
         model, decomposed = translated.model, translated.exported_program
         assert decomposed is not None
         check_not_frozen(decomposed, plan)
-        assumptions = find_assumptions(decomposed, plan)
+        assumptions = [*find_assumptions(decomposed, plan), *(each.assumption for each in empty_inputs)]
         optimise(model)
-        caveats = [*optional_input_warnings(plan, path.name), *_name_interface(model, plan)]
+        renamed = _name_interface(model, plan)
         ClearMetadataAndDocStringPass()(model)  # Stack traces hold this machine's paths.
         _save(model, path)
         verifier = _verifier(path, model, decomposed, module, job)
         needed = verifier.verify(assumptions)
-    caveats = [*size_caveat(needed, path.name), *caveats, *verifier.warnings]
+    required = optional_input_warnings(plan, path.name, taken_empty(empty_inputs, needed, plan))
+    caveats = [*size_caveat(needed, path.name), *required, *renamed, *verifier.warnings]
     del verifier  # Its session maps the weights' file.
     if needed:
         insert_guards(model.graph, plan, needed)

@@ -58,6 +58,8 @@ _GROUPED_MM = code.helper(
                 groups = rows.tensor_split(ends[:-1].long().cpu())
                 return torch.cat([group @ matrix for group, matrix in zip(groups, weights.unbind())])
             device = rows.device.type
+            if device == "meta":  # There are no values to route by, and one group costs what all do.
+                return rows @ weights[0]
             if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
                 rows, weights = (each.to(torch.get_autocast_dtype(device)) for each in (rows, weights))
             if _has_grouped_kernel(weights):
@@ -95,8 +97,6 @@ def dispatch(call: CallSite, x: Tensor, experts: Tensor, n: Int) -> Pieces:
     checks.same_shape(call, experts.shape, (*x.shape[:-1], experts.shape[-1]), "experts")
     for size, what in ((n, "the number of experts"), (experts.shape[-1], "top_k"), (x.shape[-1], "the width")):
         checks.at_least(call, size, 1, what)
-    if experts.counts_to is not None:
-        checks.at_least(call, n, experts.counts_to, "the number of experts")
     call.write("dispatch(x, experts, n)", dispatch=_DISPATCH)
     top_k = call.constraints.simplify(experts.shape[-1])
     offs = TensorType((n,), DType.INT32, top_k=top_k if isinstance(top_k, int) else 0)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from modelkiln.v1 import report_pb2 as pb
 from modelkiln.v1 import spec_pb2
 from modelkiln_service.diagnostics import Diagnostic
+from modelkiln_service.plan.active_parameters import active_parameter_count
 from modelkiln_service.plan.outline import Row, model_results, outline
 from modelkiln_service.server.jobs.context import AnalysedSpec
 from modelkiln_service.shapes import TensorType
@@ -26,6 +27,7 @@ def write_report(analysed: AnalysedSpec, *, include_nodes: bool = False) -> pb.R
         report.parameter_count = _count(plan.parameter_count)
         # An invalid spec may be too large to list its tensors.
         report.frozen_parameter_count = plan.frozen_parameter_count if analysed.valid else 0
+        report.active_parameter_count = active_parameter_count(plan) if analysed.valid else 0
         report.weight_bytes = _count(plan.weight_bytes)
         report.macs.CopyFrom(_size(plan.macs))
         if include_nodes:
