@@ -35,10 +35,10 @@ def decoding(bench: Bench) -> Iterator[Line]:
     depth, length = (1, 16) if bench.small else (30, 2048)
     ours, theirs = _mistral(bench, {"vocab": 49152, "depth": depth})
     prompt, token = torch.randint(1000, (1, length)), torch.tensor([[7]])
-    past, cache = ours.model(prompt)[1], theirs.model(prompt, use_cache=True).past_key_values
+    past, cache = ours.model(prompt)[1], theirs.model(prompt, use_cache=True).cache
 
     def their_step() -> Any:
-        logits = theirs(token, past_key_values=cache).logits
+        logits = theirs(token, cache=cache).logits
         with bench.untimed():
             cache.crop(-1)
         return logits

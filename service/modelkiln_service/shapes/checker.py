@@ -67,7 +67,7 @@ class Checker:
                 f"has {param}, with a query length of {queries} and a key length of {keys}: "
                 "the mask starts at the first key, so the first query sees only that one"
             )
-            hint = "if the queries come after cached keys, give a mask that ends at the last key; one query needs none"
+            hint = "for queries that come after cached keys, a formula's attention(...) ends its mask at the last key"
             self.warnings.append(Problem(Code.SUSPICIOUS_PARAM, message, hint, param))
 
     def axis(self, dim: int, rank: int, *, param: str = "dim") -> int:

@@ -48,11 +48,12 @@ ATTENTION = code.helper(
         if past_key is not None and past_value is not None:
             keys, values, length = [past_key, key], [past_value, value], past_key.size(2) + length
         first = length - queries
-        rules = (is_causal, window, documents, softcap, sinks, scale, dropout_p)
+        rules = (window, documents, softcap, sinks, scale, dropout_p)
         if not torch.jit.is_scripting():
             # A recorded graph must hold at every length, so it makes no choice by one.
             if torch.jit.is_tracing() or torch.compiler.is_exporting():
-                return _attend(query, keys, values, attn_mask, first, 0, length, *rules)
+                return _attend(query, keys, values, attn_mask, first, 0, length, is_causal, *rules)
+        is_causal = is_causal and queries > 1  # The last query sees every key.
         # A few queries read the cache where it lies. For more, the fused kernel is worth a copy.
         if len(keys) > 1 and queries > 16:
             keys, values = [torch.cat(keys, 2)], [torch.cat(values, 2)]
@@ -77,7 +78,7 @@ ATTENTION = code.helper(
                 low, high = max(first + start - window + 1, 0), min(first + end + window - 1, high)
             mask = None if attn_mask is None else attn_mask[..., start:end, low:high]
             near_keys, near_values = _between(keys, low, high), _between(values, low, high)
-            results.append(_attend(block, near_keys, near_values, mask, first + start, low, high, *rules))
+            results.append(_attend(block, near_keys, near_values, mask, first + start, low, high, is_causal, *rules))
             start = end
         return results[0] if len(results) == 1 else torch.cat(results, 2)
 
@@ -134,11 +135,14 @@ ATTENTION = code.helper(
             scores = softcap * torch.tanh(scores / softcap)
         if mask is not None:
             scores = torch.where(mask, scores, float("-inf")) if mask.dtype == torch.bool else scores + mask
-        # A sink is a score with no value. The lowest one takes a query that sees no key, which then gives zeros.
-        sink = scores.new_full([], -3.4e38) if sinks is None else sinks.to(scores.dtype)[:, None, None]
-        weights = torch.cat([scores, sink.expand(batch, heads, queries, 1)], 3).softmax(3).to(query.dtype)
+        sizes = [key.size(2) for key in keys]
+        if sinks is not None or mask is not None:
+            # A sink is a score with no value. The lowest one takes a query that sees no key, which then gives zeros.
+            sink = scores.new_full([], -3.4e38) if sinks is None else sinks.to(scores.dtype)[:, None, None]
+            scores, sizes = torch.cat([scores, sink.expand(batch, heads, queries, 1)], 3), sizes + [1]
+        weights = scores.softmax(3).to(query.dtype)
         weights = F.dropout(weights, dropout_p) if dropout_p > 0 else weights
-        shares = weights.reshape(batch, groups, -1, weights.size(3)).split([key.size(2) for key in keys] + [1], 3)
+        shares = weights.reshape(batch, groups, -1, weights.size(3)).split(sizes, 3)
         result = shares[0] @ values[0]
         if len(values) > 1:
             result = result + shares[1] @ values[1]
