@@ -51,7 +51,7 @@ class StoredTensor:
     trainable: bool
     """True for a parameter, even a frozen one, and False for a buffer."""
     frozen: bool = False
-    """True for a parameter that a plugin makes with `requires_grad=False`."""
+    """True for a parameter with `requires_grad=False`, by the spec or by a plugin."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Manifest:
     check_inputs: bool
     parameter_count: int
     portable: bool
-    """False if a plugin's own constructor made some weights, whose bytes may then differ on another CPU."""
+    """False if a plugin, a formula or `orthogonal` made some weights, whose bytes may then differ on another CPU."""
     files: list[FileInfo]
     versions: dict[str, str] = field(repr=False)
     inputs: list[TensorInfo] = field(repr=False)
@@ -89,6 +89,8 @@ class Manifest:
     """The file manifest.json."""
     frozen_parameter_count: int = 0
     """The part of `parameter_count` that is not trained."""
+    computed_tensors: list[str] = field(default_factory=list, repr=False)
+    """The keys whose initialiser is a formula or `orthogonal`, non-persistent buffers included."""
 
     @classmethod
     def read(cls, path: StrPath) -> Self:

@@ -62,6 +62,7 @@ class Code(StrEnum):
     ROLE_MISMATCH = "role-mismatch", "A layer does not meet its role's contract, or fills a slot of another role."
     INVALID_SHARING = "invalid-sharing", "A `share` or `tie` joins things that differ, or names nothing."
     INVALID_INIT = "invalid-init", "An initialiser is unknown, does not suit its tensor, or matches no parameter."
+    INVALID_TRAINABLE = "invalid-trainable", "A `trainable` is not true or false, or names no parameter."
     UNMATCHED_OVERRIDE = "unmatched-override", "An override matches no param or node."
     CONSTRAINT_BROKEN = "constraint-broken", "The sizes given do not meet the model's constraints."
     # Plugins
@@ -86,6 +87,7 @@ class Code(StrEnum):
     SUSPICIOUS_SHAPE = "suspicious-shape", "A shape is legal, and not the likely one.", Severity.WARNING
     SUSPICIOUS_VALUE = "suspicious-value", "A word such as `None` or `off` is read as text.", Severity.WARNING
     SUSPICIOUS_INIT = "suspicious-init", "An initialiser passes over a tensor that it matches.", Severity.WARNING
+    IGNORED_TRAINABLE = "ignored-trainable", "A `trainable` decides nothing for any parameter.", Severity.WARNING
     NO_DERIVATIVE = "no-derivative", "A trained path has a missing or invalid derivative.", Severity.WARNING
     ROUNDED_TENSOR = "rounded-tensor", "A plugin's float32 tensor is cast to half precision.", Severity.WARNING
     OPERAND_ORDER = "operand-order", "mlnode would reorder these operands, and get another result.", Severity.WARNING

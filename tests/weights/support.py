@@ -1,4 +1,4 @@
-from tests.support import planned
+from tests.support import analysed, planned
 
 
 def parameters(dtype="float32", **nodes):
@@ -24,3 +24,13 @@ def tied(vocabulary=11):
     embed = {"id": "embed", "type": "Embedding", "params": {"num_embeddings": vocabulary, "embedding_dim": 4}}
     head = linear("head", vocabulary, tie={"weight": "embed.weight"})
     return chain(embed, head, shape=("B", "T"), input_dtype="int64")
+
+
+def holding(kind, init=None, **params):
+    """The spec of a model that gives one Parameter or Buffer, `t`, after its input."""
+    held = {"id": "t", "type": kind, "params": params, "init": init}
+    return {"modelkiln": 1, "inputs": {"x": ["B"]}, "nodes": [held], "outputs": {"same": "x", "held": "t"}}
+
+
+def told(spec, **options):
+    return [f"{each.code}: {each.message}" for each in analysed(spec, **options).diagnostics]

@@ -12,11 +12,13 @@ from typing import Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 from modelkiln.builder import edits
 from modelkiln.builder.graph import Graph, Node, free_name, trace, write_nodes
-from modelkiln.builder.layers import BlockType, Input, Layer, Tensor
+from modelkiln.builder.layers import BlockType, Input, Layer, Tensor, Trainable, write_trainable
 from modelkiln.v1 import spec_pb2
 from modelkiln.values import Shape, Value, write_contract, write_value, write_values
 
 SPEC_VERSION = 1
+_VERSION_WITH_TRAINABLE = 2
+"""A server that lacks the field would skip it in silence, and refuses this version."""
 
 
 @dataclass(frozen=True)
@@ -132,9 +134,12 @@ class Block(_BlockBase, BlockType):
         params: Mapping[str, Value | Param] | None = None,
         role: str = "",
         init: Mapping[str, Value] | None = None,
+        trainable: Trainable = None,
         doc: str = "",
     ) -> None:
-        header = spec_pb2.Block(name=name, role=role, init=write_values(init or {}), doc=doc)
+        header = spec_pb2.Block(
+            name=name, role=role, init=write_values(init or {}), trainable=write_trainable(trainable), doc=doc
+        )
         super().__init__(header, inputs, outputs, params or {})
 
 
@@ -153,9 +158,10 @@ class Model(_BlockBase):
         params: Mapping[str, Value | Param] | None = None,
         blocks: Sequence[Block] = (),
         init: Mapping[str, Value] | None = None,
+        trainable: Trainable = None,
         doc: str = "",
     ) -> None:
-        header = spec_pb2.Block(name=name, init=write_values(init or {}), doc=doc)
+        header = spec_pb2.Block(name=name, init=write_values(init or {}), trainable=write_trainable(trainable), doc=doc)
         super().__init__(header, inputs, outputs, params or {})
         self._named_blocks = tuple(blocks)
         self._request = spec_pb2.ModelSpec(version=SPEC_VERSION)
@@ -169,6 +175,8 @@ class Model(_BlockBase):
         model.blocks.extend(library.messages.values())
         request = copy.deepcopy(self._request)
         request.model.CopyFrom(model)
+        if any(map(_sets_trainable, (model, *request.libraries))):
+            request.version = _VERSION_WITH_TRAINABLE
         if library.renamed:
             _warn_of_missed_patterns(request, library.renamed)
         return request
@@ -178,10 +186,22 @@ def _block_of(node: Node) -> Block | None:
     return cast("Block | None", node.layer._body)
 
 
+def _sets_trainable(block: spec_pb2.Block) -> bool:
+    return any(owner.HasField("trainable") for owner in _owners(block))
+
+
+def _owners(block: spec_pb2.Block) -> Iterator[spec_pb2.Block | spec_pb2.Node]:
+    """All within a block that can have an `init` or a `trainable`."""
+    yield block
+    yield from block.nodes
+    for inner in block.blocks:
+        yield from _owners(inner)
+
+
 def _warn_of_missed_patterns(request: spec_pb2.ModelSpec, renamed: Mapping[str, str]) -> None:
-    """`@Name` in an init or an override does not match a second block of that name, which is numbered."""
-    owners = [owner for block in (request.model, *request.model.blocks) for owner in (block, *block.nodes)]
-    for rule in (*request.overrides, *(rule for owner in owners for rule in owner.init)):  # type: ignore[attr-defined]
+    """`@Name` in a pattern does not match a second block of that name, which is numbered."""
+    rules = (rule for owner in _owners(request.model) for rule in (*owner.init, *owner.trainable.map_value.entries))
+    for rule in (*request.overrides, *rules):
         for new, old in renamed.items():
             if f"@{old}" in re.split(r"[./]", rule.name):
                 message = f"the pattern {rule.name} does not reach the changed {old}, which is now {new}"
@@ -201,8 +221,8 @@ class Selection(Generic[Edited]):
     def replace(self, layer: Layer, *, inherit: bool = True) -> Edited:
         """Each node keeps its id and its inputs, and gets weights of its own.
 
-        It inherits the `repeat`, `when`, `expect` and `outputs` that the layer does not set. A `share`, `tie` or `init`
-        is dropped, with a warning. With `inherit=False` it has only the layer's settings, with no warning.
+        It inherits the `repeat`, `when`, `expect` and `outputs` that the layer does not set. A `share`, `tie`, `init`
+        or `trainable` is dropped, with a warning. With `inherit=False` it has only the layer's settings, in silence.
         """
         selected = frozenset(self.paths)
         for path, node in self._owner._walk("") if inherit else ():
@@ -213,6 +233,10 @@ class Selection(Generic[Edited]):
 
     def with_params(self, **params: Value) -> Edited:
         return self._edit(lambda graph, ids: edits.change_layers(graph, ids, lambda old: old.with_params(**params)))
+
+    def trainable(self, setting: Trainable) -> Edited:
+        """False freezes the parameters of each node."""
+        return self._edit(lambda graph, ids: edits.change_layers(graph, ids, lambda old: old.trainable(setting)))
 
     def remove(self) -> Edited:
         """Each node's readers then read its first input."""

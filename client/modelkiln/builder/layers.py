@@ -6,11 +6,14 @@ import copy
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, cast
+from typing import Any, Protocol, Self, TypeAlias, cast
 
 from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import spec_pb2
 from modelkiln.values import Shape, Value, write_contract, write_value, write_values
+
+Trainable: TypeAlias = bool | str | Mapping[str, bool | str | None] | None
+"""A string is a `$` value."""
 
 _call_numbers = itertools.count()
 
@@ -92,6 +95,10 @@ class Layer:
         """A Parameter or Buffer takes its one initialiser by position."""
         return self._with(spec_pb2.Node(init=write_values(by_parameter if only is None else {"": only})))
 
+    def trainable(self, setting: Trainable) -> Self:
+        """False freezes its parameters. A mapping picks them by path or pattern."""
+        return self._with(spec_pb2.Node(trainable=write_value(setting, "trainable")))
+
     def _with(self, change: spec_pb2.Node) -> Self:
         changed = copy.copy(self)
         changed._node = copy.deepcopy(self._node)
@@ -99,6 +106,10 @@ class Layer:
             changed._node.ClearField(cast(Any, descriptor.name))
         changed._node.MergeFrom(change)
         return changed
+
+
+def write_trainable(setting: Trainable) -> spec_pb2.Value | None:
+    return None if setting is None else write_value(setting, "trainable")
 
 
 def formula(text: str, id: str | None = None) -> Layer:

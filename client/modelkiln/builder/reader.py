@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from modelkiln.builder.blocks import SPEC_VERSION, Block, Model, Param, write_param
 from modelkiln.builder.graph import Graph, Node, Ref
-from modelkiln.builder.layers import Layer, formula
+from modelkiln.builder.layers import Layer, formula, write_trainable
 from modelkiln.builder.spec_json import Data, input_names, listed, output_refs, read_wires
 from modelkiln.builder.wiring_probe import check_same_graph, probe_wiring
 from modelkiln.requests import Document, SourceOptions, Spec, model_source
@@ -101,6 +101,7 @@ def _read_header(name: str, data: Data) -> spec_pb2.Block:
         role=data.get("role", ""),
         doc=data.get("doc", ""),
         init=write_values(data.get("init", {})),
+        trainable=write_trainable(data.get("trainable")),
         metadata=write_values(data.get("metadata", {})),
         blocks=[_read_verbatim(*each) for each in data.get("blocks", {}).items()],
     )
@@ -129,6 +130,7 @@ def _read_layer(data: Data, blocks: Mapping[str, Block]) -> Layer:
         share=data.get("share", ""),
         ties=[spec_pb2.Tie(parameter=own, target=target) for own, target in data.get("tie", {}).items()],
         init=write_values(init if isinstance(init, dict) and "name" not in init else {"": init}),
+        trainable=write_trainable(data.get("trainable")),
         doc=data.get("doc", ""),
     )
     return layer._with(settings)

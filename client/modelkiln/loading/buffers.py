@@ -1,23 +1,28 @@
-"""Non-persistent buffers, which no build stores. `load` saves their initial values, since `to_empty` wipes them."""
+"""Non-persistent buffers, which no build stores. Their initial values are kept, since `to_empty` wipes them."""
 
 from __future__ import annotations
 
 import torch
 from torch import nn
 
-_KEPT = "_modelkiln_buffers"
+from modelkiln.weights.unstored import KEPT_ATTRIBUTE
 
 
 def keep_unstored_buffers(model: nn.Module) -> None:
+    """For plugins' buffers. model.py keeps the spec's own."""
     stored = set(map(id, model.state_dict(keep_vars=True).values()))
     for module in model.modules():
         buffers = module.named_buffers(recurse=False, remove_duplicate=False)
         if unstored := {name: buffer for name, buffer in buffers if id(buffer) not in stored}:
-            vars(module)[_KEPT] = unstored
+            vars(module)[KEPT_ATTRIBUTE] = unstored
 
 
 def initial_values(module: nn.Module, name: str) -> torch.Tensor | None:
-    kept: dict[str, torch.Tensor] = vars(module).get(_KEPT, {})
+    # A scripted module has its attributes elsewhere. A wrapper would answer `getattr` with those of what it wraps.
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    kept: dict[str, torch.Tensor] = (
+        getattr(module, KEPT_ATTRIBUTE, {}) if is_scripted else vars(module).get(KEPT_ATTRIBUTE, {})
+    )
     return kept.get(name)
 
 

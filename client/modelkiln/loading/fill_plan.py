@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from modelkiln.errors import LoadError
-from modelkiln.loading import adapters
+from modelkiln.loading import adapters, buffers
 from modelkiln.loading.destinations import dtype_of
 from modelkiln.loading.key_mapping import ModuleLocation, PeftRole, is_a, join, locate_modules
 from modelkiln.loading.shards import ShardFinder, UnknownSharding, check_fsdp_order, local_tensor
@@ -54,6 +54,8 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: Shar
         key = join(location.key, attribute)
         if location.role is PeftRole.ADAPTER or (key not in stored and adapters.is_peft(location.module)):
             plan.adapters[name] = tensor
+        elif key not in stored and buffers.initial_values(location.module, attribute) is not None:
+            plan.unstored[name] = location.module, attribute  # TorchScript has every buffer in its state dict.
         elif location.cut_list is not None:
             mismatches.append(_renumbered(location.cut_list))
         elif key not in stored:

@@ -89,6 +89,14 @@ def _child_location(outer: ModuleLocation, name: str, *, is_peft: bool) -> Modul
     return outer if is_wrapped else outer._replace(key=join(outer.key, name))
 
 
+def _length(items: nn.Module) -> int:
+    try:
+        return len(items)  # type: ignore[arg-type]
+    except NotImplementedError:  # A list that was loaded from a TorchScript file.
+        members = (*items.named_modules(remove_duplicate=False), *items.named_parameters(remove_duplicate=False))
+        return len({key.partition(".")[0] for key, _ in members if key})
+
+
 class _BuildKeys:
     def __init__(self, keys: Collection[str]) -> None:
         self._digest = keys_digest(keys)
@@ -114,7 +122,7 @@ class _BuildKeys:
             return False
         if any(self._recorded_key(child) not in (None, join(location.key, name)) for name, child in children.items()):
             return True
-        length = len(location.module)  # type: ignore[arg-type]
+        length = _length(location.module)
         if any(name.isdecimal() and int(name) >= length for name in children):
             return False  # A slice of a Sequential keeps its numbers.
         # A Sequential's activations can make up the length.

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from modelkiln.v1 import report_pb2 as modelkiln_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmodelkiln/v1/manifest.proto\x12\x0cmodelkiln.v1\x1a\x19modelkiln/v1/report.proto\"\xaf\x05\n\x08Manifest\x12\x18\n\x10manifest_version\x18\x01 \x01(\r\x12\x13\n\x0bplan_digest\x18\x02 \x01(\t\x12\x11\n\tspec_json\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0c\n\x04mode\x18\x06 \x01(\t\x12\x14\n\x0c\x63heck_inputs\x18\x07 \x01(\x08\x12\x30\n\ncheckpoint\x18\x08 \x01(\x0b\x32\x1c.modelkiln.v1.CheckpointInfo\x12\x36\n\x08versions\x18\t \x03(\x0b\x32$.modelkiln.v1.Manifest.VersionsEntry\x12(\n\x06inputs\x18\n \x03(\x0b\x32\x18.modelkiln.v1.TensorInfo\x12)\n\x07outputs\x18\x0b \x03(\x0b\x32\x18.modelkiln.v1.TensorInfo\x12\x13\n\x0b\x63onstraints\x18\x0c \x03(\t\x12\x17\n\x0fparameter_count\x18\r \x01(\x04\x12+\n\x07tensors\x18\x0e \x03(\x0b\x32\x1a.modelkiln.v1.StoredTensor\x12%\n\x05\x66iles\x18\x0f \x03(\x0b\x32\x16.modelkiln.v1.FileInfo\x12%\n\x07renamed\x18\x10 \x03(\x0b\x32\x14.modelkiln.v1.Rename\x12)\n\x07plugins\x18\x11 \x03(\x0b\x32\x18.modelkiln.v1.PluginInfo\x12\x10\n\x08portable\x18\x12 \x01(\x08\x12*\n\x08warnings\x18\x13 \x03(\x0b\x32\x18.modelkiln.v1.Diagnostic\x12\x1e\n\x16\x66rozen_parameter_count\x18\x14 \x01(\x04\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\x0e\x43heckpointInfo\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12%\n\x07renames\x18\x02 \x03(\x0b\x32\x14.modelkiln.v1.Rename\x12\x0f\n\x07partial\x18\x03 \x01(\x08\"\x98\x01\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x14\n\x0coffset_bytes\x18\x04 \x01(\x04\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\x12\x11\n\ttrainable\x18\x07 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x08 \x01(\x08\"\x83\x01\n\x08\x46ileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x1c\n\x14\x63hecksum_chunk_bytes\x18\x05 \x01(\x04\x12\x17\n\x0f\x63hunk_checksums\x18\x06 \x01(\x0c\"+\n\x06Rename\x12\x10\n\x08original\x18\x01 \x01(\t\x12\x0f\n\x07renamed\x18\x02 \x01(\t\">\n\nPluginInfo\x12\x0f\n\x07library\x18\x01 \x01(\t\x12\x0e\n\x06module\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\tB\x1aZ\x18modelkiln/v1;modelkilnv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmodelkiln/v1/manifest.proto\x12\x0cmodelkiln.v1\x1a\x19modelkiln/v1/report.proto\"\xc9\x05\n\x08Manifest\x12\x18\n\x10manifest_version\x18\x01 \x01(\r\x12\x13\n\x0bplan_digest\x18\x02 \x01(\t\x12\x11\n\tspec_json\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0c\n\x04mode\x18\x06 \x01(\t\x12\x14\n\x0c\x63heck_inputs\x18\x07 \x01(\x08\x12\x30\n\ncheckpoint\x18\x08 \x01(\x0b\x32\x1c.modelkiln.v1.CheckpointInfo\x12\x36\n\x08versions\x18\t \x03(\x0b\x32$.modelkiln.v1.Manifest.VersionsEntry\x12(\n\x06inputs\x18\n \x03(\x0b\x32\x18.modelkiln.v1.TensorInfo\x12)\n\x07outputs\x18\x0b \x03(\x0b\x32\x18.modelkiln.v1.TensorInfo\x12\x13\n\x0b\x63onstraints\x18\x0c \x03(\t\x12\x17\n\x0fparameter_count\x18\r \x01(\x04\x12+\n\x07tensors\x18\x0e \x03(\x0b\x32\x1a.modelkiln.v1.StoredTensor\x12%\n\x05\x66iles\x18\x0f \x03(\x0b\x32\x16.modelkiln.v1.FileInfo\x12%\n\x07renamed\x18\x10 \x03(\x0b\x32\x14.modelkiln.v1.Rename\x12)\n\x07plugins\x18\x11 \x03(\x0b\x32\x18.modelkiln.v1.PluginInfo\x12\x10\n\x08portable\x18\x12 \x01(\x08\x12*\n\x08warnings\x18\x13 \x03(\x0b\x32\x18.modelkiln.v1.Diagnostic\x12\x1e\n\x16\x66rozen_parameter_count\x18\x14 \x01(\x04\x12\x18\n\x10\x63omputed_tensors\x18\x15 \x03(\t\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"X\n\x0e\x43heckpointInfo\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12%\n\x07renames\x18\x02 \x03(\x0b\x32\x14.modelkiln.v1.Rename\x12\x0f\n\x07partial\x18\x03 \x01(\x08\"\x98\x01\n\x0cStoredTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x14\n\x0coffset_bytes\x18\x04 \x01(\x04\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\x12\x11\n\ttrainable\x18\x07 \x01(\x08\x12\x0e\n\x06\x66rozen\x18\x08 \x01(\x08\"\x83\x01\n\x08\x46ileInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x12\n\nsize_bytes\x18\x04 \x01(\x04\x12\x1c\n\x14\x63hecksum_chunk_bytes\x18\x05 \x01(\x04\x12\x17\n\x0f\x63hunk_checksums\x18\x06 \x01(\x0c\"+\n\x06Rename\x12\x10\n\x08original\x18\x01 \x01(\t\x12\x0f\n\x07renamed\x18\x02 \x01(\t\">\n\nPluginInfo\x12\x0f\n\x07library\x18\x01 \x01(\t\x12\x0e\n\x06module\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\tB\x1aZ\x18modelkiln/v1;modelkilnv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,17 +26,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MANIFEST_VERSIONSENTRY']._loaded_options = None
   _globals['_MANIFEST_VERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST']._serialized_start=73
-  _globals['_MANIFEST']._serialized_end=760
-  _globals['_MANIFEST_VERSIONSENTRY']._serialized_start=713
-  _globals['_MANIFEST_VERSIONSENTRY']._serialized_end=760
-  _globals['_CHECKPOINTINFO']._serialized_start=762
-  _globals['_CHECKPOINTINFO']._serialized_end=850
-  _globals['_STOREDTENSOR']._serialized_start=853
-  _globals['_STOREDTENSOR']._serialized_end=1005
-  _globals['_FILEINFO']._serialized_start=1008
-  _globals['_FILEINFO']._serialized_end=1139
-  _globals['_RENAME']._serialized_start=1141
-  _globals['_RENAME']._serialized_end=1184
-  _globals['_PLUGININFO']._serialized_start=1186
-  _globals['_PLUGININFO']._serialized_end=1248
+  _globals['_MANIFEST']._serialized_end=786
+  _globals['_MANIFEST_VERSIONSENTRY']._serialized_start=739
+  _globals['_MANIFEST_VERSIONSENTRY']._serialized_end=786
+  _globals['_CHECKPOINTINFO']._serialized_start=788
+  _globals['_CHECKPOINTINFO']._serialized_end=876
+  _globals['_STOREDTENSOR']._serialized_start=879
+  _globals['_STOREDTENSOR']._serialized_end=1031
+  _globals['_FILEINFO']._serialized_start=1034
+  _globals['_FILEINFO']._serialized_end=1165
+  _globals['_RENAME']._serialized_start=1167
+  _globals['_RENAME']._serialized_end=1210
+  _globals['_PLUGININFO']._serialized_start=1212
+  _globals['_PLUGININFO']._serialized_end=1274
 # @@protoc_insertion_point(module_scope)

@@ -58,6 +58,7 @@ class Manifest(google.protobuf.message.Message):
     PORTABLE_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     FROZEN_PARAMETER_COUNT_FIELD_NUMBER: builtins.int
+    COMPUTED_TENSORS_FIELD_NUMBER: builtins.int
     manifest_version: builtins.int
     """The version of this format: 1. Refuse a version that you do not know."""
     plan_digest: builtins.str
@@ -72,7 +73,9 @@ class Manifest(google.protobuf.message.Message):
     parameter_count: builtins.int
     """As in Report: frozen parameters are included."""
     portable: builtins.bool
-    """False if a plugin's own constructor made some weights: those bytes may differ on another CPU."""
+    """False if torch made some of `tensors`, whose bytes may then differ on another CPU: a plugin's own constructor, an
+    initialiser's formula, or "orthogonal".
+    """
     frozen_parameter_count: builtins.int
     """The part of `parameter_count` that is frozen. Read its absence from an older manifest.json as 0."""
     @property
@@ -109,6 +112,12 @@ class Manifest(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[modelkiln.v1.report_pb2.Diagnostic]:
         """What a user of these files should know, such as a format that had to be traced."""
 
+    @property
+    def computed_tensors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The keys whose initialiser is a formula or "orthogonal", so that their last bits may differ on another CPU.
+        Non-persistent buffers are among them, though not among `tensors`. Read its absence as empty.
+        """
+
     def __init__(
         self,
         *,
@@ -132,9 +141,10 @@ class Manifest(google.protobuf.message.Message):
         portable: builtins.bool = ...,
         warnings: collections.abc.Iterable[modelkiln.v1.report_pb2.Diagnostic] | None = ...,
         frozen_parameter_count: builtins.int = ...,
+        computed_tensors: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "constraints", b"constraints", "dtype", b"dtype", "files", b"files", "frozen_parameter_count", b"frozen_parameter_count", "inputs", b"inputs", "manifest_version", b"manifest_version", "mode", b"mode", "outputs", b"outputs", "parameter_count", b"parameter_count", "plan_digest", b"plan_digest", "plugins", b"plugins", "portable", b"portable", "renamed", b"renamed", "seed", b"seed", "spec_json", b"spec_json", "tensors", b"tensors", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "computed_tensors", b"computed_tensors", "constraints", b"constraints", "dtype", b"dtype", "files", b"files", "frozen_parameter_count", b"frozen_parameter_count", "inputs", b"inputs", "manifest_version", b"manifest_version", "mode", b"mode", "outputs", b"outputs", "parameter_count", b"parameter_count", "plan_digest", b"plan_digest", "plugins", b"plugins", "portable", b"portable", "renamed", b"renamed", "seed", b"seed", "spec_json", b"spec_json", "tensors", b"tensors", "versions", b"versions", "warnings", b"warnings"]) -> None: ...
 
 global___Manifest = Manifest
 
@@ -185,7 +195,7 @@ class StoredTensor(google.protobuf.message.Message):
     trainable: builtins.bool
     """True for a parameter, even a frozen one, and false for a buffer."""
     frozen: builtins.bool
-    """True for a parameter that a plugin makes with `requires_grad=False`. Read its absence as false."""
+    """True for a parameter with `requires_grad=False`, by the spec or by a plugin. Read its absence as false."""
     @property
     def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property

@@ -21,7 +21,7 @@ class Recipe(google.protobuf.message.Message):
     nearest, ties to even, and what is too large becomes infinite. "float16" and "bfloat16" are reached by way of
     "float32", and a NaN in "bfloat16" is 0x7FC0. Converting to an integer truncates, and any non-zero is a true "bool".
     The dtypes are "float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8" and "bool",
-    which is one byte, 0 or 1. Integers and "bool" do not go by way of "float32", and are seeded only with a constant.
+    which is one byte, 0 or 1. Integers and "bool" do not go by way of "float32", and take no random initialiser.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -147,7 +147,7 @@ global___StoredSource = StoredSource
 
 @typing.final
 class SourceFile(google.protobuf.message.Message):
-    """A blob for ReadArtifact: an uploaded checkpoint, or recipe.data, which holds what plugins' constructors made."""
+    """A blob for ReadArtifact: an uploaded checkpoint, or recipe.data, which holds what plugins, formulas and "orthogonal" made."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -269,11 +269,44 @@ class Initialiser(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["high", b"high", "low", b"low", "mean", b"mean", "std", b"std"]) -> None: ...
 
+    @typing.final
+    class Eye(google.protobuf.message.Message):
+        """Element i is 1 if floor(i / columns) equals i % columns, and otherwise +0."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        COLUMNS_FIELD_NUMBER: builtins.int
+        columns: builtins.int
+        def __init__(
+            self,
+            *,
+            columns: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["columns", b"columns"]) -> None: ...
+
+    @typing.final
+    class Values(google.protobuf.message.Message):
+        """Element i is values[i % n], converted to the dtype, where n is the number of values. There is at least one."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        VALUES_FIELD_NUMBER: builtins.int
+        @property
+        def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            values: collections.abc.Iterable[builtins.float] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+
     DTYPE_FIELD_NUMBER: builtins.int
     CONSTANT_FIELD_NUMBER: builtins.int
     UNIFORM_FIELD_NUMBER: builtins.int
     NORMAL_FIELD_NUMBER: builtins.int
     TRUNCATED_NORMAL_FIELD_NUMBER: builtins.int
+    EYE_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
     KNOWN_VALUES_FIELD_NUMBER: builtins.int
     KNOWN_CHECKSUM_FIELD_NUMBER: builtins.int
     dtype: builtins.str
@@ -285,7 +318,7 @@ class Initialiser(google.protobuf.message.Message):
     """
     known_checksum: builtins.int
     """The CRC-32 (zlib's) of its first 1,024 elements, followed by the same elements made with the dtype "float32".
-    Those are made afresh from r or the constant, not converted, and follow even if `dtype` is "float32".
+    Those are made afresh from r or the given numbers, not converted, and follow even if `dtype` is "float32".
     """
     @property
     def uniform(self) -> global___Initialiser.Uniform: ...
@@ -293,6 +326,10 @@ class Initialiser(google.protobuf.message.Message):
     def normal(self) -> global___Initialiser.Normal: ...
     @property
     def truncated_normal(self) -> global___Initialiser.TruncatedNormal: ...
+    @property
+    def eye(self) -> global___Initialiser.Eye: ...
+    @property
+    def values(self) -> global___Initialiser.Values: ...
     def __init__(
         self,
         *,
@@ -301,11 +338,13 @@ class Initialiser(google.protobuf.message.Message):
         uniform: global___Initialiser.Uniform | None = ...,
         normal: global___Initialiser.Normal | None = ...,
         truncated_normal: global___Initialiser.TruncatedNormal | None = ...,
+        eye: global___Initialiser.Eye | None = ...,
+        values: global___Initialiser.Values | None = ...,
         known_values: builtins.bytes = ...,
         known_checksum: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["constant", b"constant", "kind", b"kind", "normal", b"normal", "truncated_normal", b"truncated_normal", "uniform", b"uniform"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["constant", b"constant", "dtype", b"dtype", "kind", b"kind", "known_checksum", b"known_checksum", "known_values", b"known_values", "normal", b"normal", "truncated_normal", b"truncated_normal", "uniform", b"uniform"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["constant", "uniform", "normal", "truncated_normal"] | None: ...
+    def HasField(self, field_name: typing.Literal["constant", b"constant", "eye", b"eye", "kind", b"kind", "normal", b"normal", "truncated_normal", b"truncated_normal", "uniform", b"uniform", "values", b"values"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["constant", b"constant", "dtype", b"dtype", "eye", b"eye", "kind", b"kind", "known_checksum", b"known_checksum", "known_values", b"known_values", "normal", b"normal", "truncated_normal", b"truncated_normal", "uniform", b"uniform", "values", b"values"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["constant", "uniform", "normal", "truncated_normal", "eye", "values"] | None: ...
 
 global___Initialiser = Initialiser

@@ -30,7 +30,9 @@ class ModelSpec(google.protobuf.message.Message):
     LIBRARIES_FIELD_NUMBER: builtins.int
     OVERRIDES_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """The version of the spec language: 1. Zero is read as 1, and any other version is refused."""
+    """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable`, so that
+    a server from before that field refuses the spec, and does not skip the field. Any other version is refused.
+    """
     @property
     def model(self) -> global___Block:
         """The model is a block whose inputs all have shapes."""
@@ -72,6 +74,7 @@ class Block(google.protobuf.message.Message):
     INIT_FIELD_NUMBER: builtins.int
     DOC_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
+    TRAINABLE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The type name by which nodes use this block. A model's own name is for people, and is no part of the cache key."""
     role: builtins.str
@@ -109,6 +112,10 @@ class Block(google.protobuf.message.Message):
     def metadata(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedValue]:
         """For people; no part of the cache key."""
 
+    @property
+    def trainable(self) -> global___Value:
+        """As in Node, for all that the block holds. A bool here gives way to a bool on the node that uses the block."""
+
     def __init__(
         self,
         *,
@@ -122,8 +129,10 @@ class Block(google.protobuf.message.Message):
         init: collections.abc.Iterable[global___NamedValue] | None = ...,
         doc: builtins.str = ...,
         metadata: collections.abc.Iterable[global___NamedValue] | None = ...,
+        trainable: global___Value | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "doc", b"doc", "init", b"init", "inputs", b"inputs", "metadata", b"metadata", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "params", b"params", "role", b"role"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["trainable", b"trainable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "doc", b"doc", "init", b"init", "inputs", b"inputs", "metadata", b"metadata", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "params", b"params", "role", b"role", "trainable", b"trainable"]) -> None: ...
 
 global___Block = Block
 
@@ -312,6 +321,7 @@ class Node(google.protobuf.message.Message):
     INIT_FIELD_NUMBER: builtins.int
     DOC_FIELD_NUMBER: builtins.int
     UNWIRED_FIELD_NUMBER: builtins.int
+    TRAINABLE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Its name in refs and in state-dict keys. The default is "<type>_<n>", counted by type within the block.
     A "/" nests: the node "stem/conv" has the key "stem.conv.weight". An id that cannot be a Python attribute is
@@ -360,8 +370,15 @@ class Node(google.protobuf.message.Message):
     def ties(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tie]: ...
     @property
     def init(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedValue]:
-        """Initialisers by parameter name or pattern: a name such as "zeros", a number, or a map of "name" and settings.
+        """Initialisers by parameter name or pattern: a name such as "zeros", a number, a list of the tensor's values, or a
+        map of "name" and settings. Their "$" values may also use the tensor's `fan_in`, `fan_out` and `shape`.
         A Parameter or Buffer node takes one entry, named "".
+        """
+
+    @property
+    def trainable(self) -> global___Value:
+        """False freezes the node's parameters. It is a bool, a map from paths or patterns to bools, or a "$" value of either.
+        The setting nearest to a parameter wins, and within one map the last. Null sets nothing.
         """
 
     def __init__(
@@ -381,9 +398,10 @@ class Node(google.protobuf.message.Message):
         init: collections.abc.Iterable[global___NamedValue] | None = ...,
         doc: builtins.str = ...,
         unwired: builtins.bool = ...,
+        trainable: global___Value | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "expect", b"expect", "expr", b"expr", "operation", b"operation", "repeat", b"repeat", "when", b"when"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "doc", b"doc", "expect", b"expect", "expr", b"expr", "id", b"id", "init", b"init", "inputs", b"inputs", "operation", b"operation", "outputs", b"outputs", "repeat", b"repeat", "share", b"share", "ties", b"ties", "unwired", b"unwired", "when", b"when"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "expect", b"expect", "expr", b"expr", "operation", b"operation", "repeat", b"repeat", "trainable", b"trainable", "when", b"when"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "doc", b"doc", "expect", b"expect", "expr", b"expr", "id", b"id", "init", b"init", "inputs", b"inputs", "operation", b"operation", "outputs", b"outputs", "repeat", b"repeat", "share", b"share", "ties", b"ties", "trainable", b"trainable", "unwired", b"unwired", "when", b"when"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chain", b"_chain"]) -> typing.Literal["chain"] | None: ...
     @typing.overload

@@ -24,6 +24,10 @@ class Runs(NamedTuple):
     def size(self) -> int:
         return len(self.starts) * self.length
 
+    def indices(self) -> NDArray[np.int64]:
+        """The number of each element in the tensor."""
+        return (self.starts[:, None] + np.arange(self.length)).ravel()
+
     def count_before(self, index: int) -> int:
         """How many of the elements come before this one of the tensor."""
         return int((index - self.starts).clip(0, self.length).sum())

@@ -35,4 +35,19 @@ class TruncatedNormal:
     high: float
 
 
-Distribution: TypeAlias = Constant | Uniform | Normal | TruncatedNormal
+@dataclass(frozen=True, slots=True)
+class Eye:
+    """Ones on the diagonal of a matrix."""
+
+    columns: int
+
+
+@dataclass(frozen=True, slots=True)
+class Values:
+    """Every element, in row-major order."""
+
+    values: tuple[float, ...]
+
+
+Random: TypeAlias = Uniform | Normal | TruncatedNormal
+Distribution: TypeAlias = Constant | Eye | Values | Random

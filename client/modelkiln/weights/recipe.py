@@ -9,12 +9,13 @@ from typing import NamedTuple, TypeAlias
 from modelkiln.manifest import Manifest
 from modelkiln.v1 import recipe_pb2 as pb
 from modelkiln.weights.elements import STORAGE, Filler
-from modelkiln.weights.initialisers import Constant, Distribution, Normal, TruncatedNormal, Uniform
+from modelkiln.weights.initialisers import Constant, Distribution, Eye, Normal, TruncatedNormal, Uniform, Values
 from modelkiln.weights.seeded import KnownAnswer, known_answer, seeded_filler, with_zero_row
 from modelkiln.weights.stored import Read, stored_filler
 
 _VERSION = 1
-_RANDOM_KINDS = {"uniform": Uniform, "normal": Normal, "truncated_normal": TruncatedNormal}
+_KINDS = {"uniform": Uniform, "normal": Normal, "truncated_normal": TruncatedNormal, "eye": Eye, "values": Values}
+"""The initialisers whose messages have the same fields, by their names in the proto."""
 
 
 class SourceFile(NamedTuple):
@@ -129,7 +130,7 @@ def _write_initialiser(initialiser: Distribution, dtype: str, seed: int) -> pb.I
     if isinstance(initialiser, Constant):
         message.constant = initialiser.value
     else:
-        (name,) = (name for name, kind in _RANDOM_KINDS.items() if isinstance(initialiser, kind))
+        (name,) = (name for name, kind in _KINDS.items() if isinstance(initialiser, kind))
         getattr(message, name).CopyFrom(type(getattr(message, name))(**asdict(initialiser)))
     return message
 
@@ -139,6 +140,8 @@ def _read_initialiser(message: pb.Initialiser) -> Distribution | None:
         return None
     if name == "constant":
         return Constant(message.constant)
-    kind, numbers = _RANDOM_KINDS[name], getattr(message, name)
+    if name == "values":
+        return Values(tuple(message.values.values))
+    kind, numbers = _KINDS[name], getattr(message, name)
     initialiser: Distribution = kind(*(getattr(numbers, field.name) for field in fields(kind)))
     return initialiser

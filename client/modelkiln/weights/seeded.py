@@ -14,7 +14,7 @@ import numpy as np
 
 from modelkiln.weights.boxes import Runs
 from modelkiln.weights.elements import STORAGE, Array, Filler, encode, scratch
-from modelkiln.weights.initialisers import Constant, Distribution, Normal, TruncatedNormal, Uniform
+from modelkiln.weights.initialisers import Constant, Distribution, Eye, Normal, Random, TruncatedNormal, Uniform, Values
 from modelkiln.weights.keystream import random_bits, stream_key
 from modelkiln.weights.quantiles import normal_quantiles
 
@@ -41,9 +41,13 @@ class _Sampler(NamedTuple):
 
 def seeded_filler(initialiser: Distribution, dtype: str, seed: int, name: str) -> Filler:
     if isinstance(initialiser, Constant):
-        element = np.empty(1, STORAGE[dtype])
-        encode(np.array([initialiser.value], np.float64), dtype, element)
-        return lambda runs, out: out.fill(element[0])
+        (element,) = _encoded([initialiser.value], dtype)
+        return lambda runs, out: out.fill(element)
+    if isinstance(initialiser, Values):
+        table = _encoded(initialiser.values, dtype)
+        return lambda runs, out: np.copyto(out, table[runs.indices() % len(table)])
+    if isinstance(initialiser, Eye):
+        return _eye_filler(initialiser.columns, dtype)
     key, real = stream_key(seed, name), np.float64 if dtype == "float64" else np.float32
 
     def fill(runs: Runs, out: Array) -> None:
@@ -82,7 +86,23 @@ def known_answer(initialiser: Distribution, dtype: str, seed: int) -> KnownAnswe
     return KnownAnswer(own[:_KNOWN_VALUES].tobytes(), zlib.crc32(own.tobytes() + single.tobytes()))
 
 
-def _sampler(initialiser: Uniform | Normal | TruncatedNormal) -> _Sampler:
+def _encoded(numbers: Sequence[float], dtype: str) -> Array:
+    elements = np.empty(len(numbers), STORAGE[dtype])
+    encode(np.array(numbers, np.float64), dtype, elements)
+    return elements
+
+
+def _eye_filler(columns: int, dtype: str) -> Filler:
+    (one,) = _encoded([1.0], dtype)
+
+    def fill(runs: Runs, out: Array) -> None:
+        out.fill(0)
+        out[np.equal(*np.divmod(runs.indices(), columns))] = one
+
+    return fill
+
+
+def _sampler(initialiser: Random) -> _Sampler:
     match initialiser:
         case Uniform(low, high):
             return _Sampler(_signed_24_bits, (high / 2 - low / 2) / 2**23, low / 2 + high / 2)

@@ -16,6 +16,7 @@ from modelkiln_service.analysis.resolve.definitions import Definition, Namespace
 from modelkiln_service.analysis.resolve.params import Choice, params_key
 from modelkiln_service.analysis.resolve.path_rules import PathRules, without
 from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.analysis.resolve.weight_settings import with_settings
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, Port
 from modelkiln_service.diagnostics import Code, Problem, Problems
@@ -38,6 +39,8 @@ class NodeInstance:
     wires: Wires = ()
     path_rules: PathRules = ()
     overrides: Sequence[PathRule] = ()
+    weight_overrides: Sequence[PathRule] = ()
+    """Those that set its `init`, `tie` or `trainable`, which are moved here once its params are known."""
     previous: NodeOutputs | None = None
     """The copy before, in a chain."""
     inputs: Inputs = field(default_factory=dict)
@@ -60,7 +63,7 @@ class ComponentAnalyser:
             values = {rule.target: rule.value for rule in use.overrides}
             for problem in error:
                 problem.hint = hint_for(problem, node, values, self.context, self.namespace, use.scope)
-            overrides = {rule.target: rule.origin for rule in use.overrides}
+            overrides = {rule.target: rule.origin for rule in (*use.overrides, *use.weight_overrides)}
             kind = (node.type or "formula") if use.kind is None else use.kind
             self.context.report_node(error, node, use.path, kind, use.inputs, overrides)
 
@@ -76,12 +79,24 @@ class ComponentAnalyser:
         node = use.wired.node
         use.kind = choice.name
         slot_role = use.scope.role_of(node.type) if node.type and node.type.startswith("$") else None
-        definition = definitions.find(self.context, self.namespace, choice.name, slot_role)
+        namespace = self.namespace
+        if (
+            use.overrides
+            and _type_overrides(use)
+            and not definitions.find_quietly(self.context, namespace, choice.name)
+        ):
+            namespace = namespace.root  # An override may name a block of the request, which the server's cannot see.
+        definition = definitions.find(self.context, self.namespace if slot_role else namespace, choice.name, slot_role)
         if definition.role and not slot_role:
             definition = definitions.best_fit(definition, node.params)
         if definition.name != choice.name:
             use.kind = definition.name
             self.report(use, Problem(Code.TYPE_CASE, f"has its type written as {choice.name}", f"write {use.kind}"))
+        if use.overrides:
+            names = {*definition.param_names, *node.params}
+            use.weight_overrides = [rule for rule in use.overrides if rule.sets_weights(names)]
+            use.overrides = [rule for rule in use.overrides if not rule.sets_weights(names)]
+        use.path_rules = with_settings(self.context, use.path_rules, node, use.weight_overrides, use.scope)
         params, target = self._params(use, definition), definition.target
         if chosen := choice.params:
             # A slot value's params beat the node's, but not an override, which would then do nothing.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
@@ -48,16 +48,19 @@ Params: TypeAlias = Mapping[str, Value]
 
 @dataclass(frozen=True, slots=True)
 class PathRule:
-    """An override or an initialiser, which finds its nodes by a path pattern."""
+    """An override, or an entry of an `init` or a `trainable`, which finds its nodes by a path pattern."""
 
-    kind: Literal["override", "init"]
+    kind: Literal["override", "init", "trainable", "caller"]
+    """A `caller` tells a block that the node which uses it has set `trainable` for the whole of it."""
     key: str
     origin: Origin
     value: Value = field(compare=False)
-    """For an init, its Scheme."""
+    """For an init, its Scheme or OpenScheme."""
     value_text: str = ""
     """Stands in for `value`, which cannot be hashed."""
     from_registry: bool = False
+    override: PathRule | None = None
+    """The override that gave this entry, if one did."""
 
     @property
     def is_pattern(self) -> bool:
@@ -65,12 +68,17 @@ class PathRule:
 
     @property
     def target(self) -> str:
-        """What an override sets: a param, `type`, `repeat` or `when`."""
+        """What an override sets: a param, or a key of the node."""
         return self.key.rpartition(".")[2]
 
     @property
     def sets_param(self) -> bool:
         return self.target not in ("type", "repeat", "when") or self.key.endswith(f".params.{self.target}")
+
+    def sets_weights(self, params: Container[str]) -> bool:
+        """Whether it sets the node's `init`, `tie` or `trainable`. A param of that name, as in PReLU, comes first."""
+        is_param = self.target in params or self.key.endswith(f".params.{self.target}")
+        return self.target in ("init", "tie", "trainable") and not is_param
 
 
 @dataclass
@@ -89,11 +97,13 @@ class AnalysisContext:
     call_site: Origin | None = None
     """Within a block from the registry, the user's node that led there: the only line that they can change."""
     rules: dict[PathRule, bool] = field(default_factory=dict)
-    """Every override and initialiser pattern, and whether it has matched anything."""
+    """Every path rule, and whether it has matched anything."""
     trie_nodes: dict[Hashable, Any] = field(default_factory=dict)
     """Interns the nodes of `path_rules`."""
     init_rules: dict[Layer, Mapping[str, PathRule]] = field(default_factory=dict)
     """The rule that chose each of a layer's `schemes`."""
+    trainable_rules: dict[Layer, Mapping[str, Sequence[PathRule]]] = field(default_factory=dict)
+    """The `trainable` rules that match each of a layer's parameters. The last decides."""
     components: dict[tuple[type[Component], str], Component] = field(default_factory=dict)
     """By class and the repr of the params, so that equal components are one object."""
     layers: dict[Hashable, tuple[Layer, list[Problem]]] = field(default_factory=dict)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from modelkiln.syntax import ALL_COPIES
 from modelkiln_service.analysis.components import ComponentAnalyser
-from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, TypedRef
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Inputs, Params, PathRule, TypedRef
 from modelkiln_service.analysis.graph.ports import NodeOutputs
 from modelkiln_service.analysis.graph.weight_index import WeightIndex
 from modelkiln_service.analysis.graph.weight_sharing import resolve_ties, tie_targets
@@ -19,10 +19,10 @@ from modelkiln_service.analysis.nodes import NodeAnalyser
 from modelkiln_service.analysis.resolve import contracts, definitions
 from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Namespace
-from modelkiln_service.analysis.resolve.initialisers import start_inits
 from modelkiln_service.analysis.resolve.params import bind_params, params_key, size_dependent
 from modelkiln_service.analysis.resolve.path_rules import PathRules
 from modelkiln_service.analysis.resolve.scope import FAILED, Scope
+from modelkiln_service.analysis.resolve.weight_settings import with_settings
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, Problems
 from modelkiln_service.plan.model import Graph, Ref, Step, describe_contract, join, total
@@ -59,7 +59,7 @@ class BlockAnalyser:
                 hint = f"the block {namespace.block.name} hides the layer of that name, even within itself: rename it"
             raise context.past_limit(namespace.block.origin, path, message, "max_nesting", hint)
         if graph is None:
-            is_as_written = all(each.kind == "init" for each in path_rules)
+            is_as_written = all(each.kind != "override" for each in path_rules)
             if is_as_written and definitions.min_nodes(context, namespace) > context.limits.max_nodes:
                 raise context.too_many_nodes(namespace.block.origin, path)
             scope = _scope_for(context, namespace, params)
@@ -81,8 +81,15 @@ class BlockAnalyser:
         return graph
 
     def build_graph(
-        self, namespace: Namespace, scope: Scope, inputs: Inputs, path_rules: PathRules, path: str
+        self,
+        namespace: Namespace,
+        scope: Scope,
+        inputs: Inputs,
+        path_rules: PathRules,
+        path: str,
+        overrides: Sequence[PathRule] = (),
     ) -> Graph:
+        """`overrides` are those of the model's own `init` and `trainable`."""
         context, block = self.context, namespace.block
         context.spend(block.origin, path, len(block.nodes))
         wiring = self.wirings.get(namespace) or wire(context, namespace, path)
@@ -95,8 +102,7 @@ class BlockAnalyser:
                 replace(inputs[name], ref=Ref(name)) if name in inputs else TypedRef(Ref(name), None, join(path, name))
             )
         values = {name: NodeOutputs(name, {}, wired) for name, wired in own.items()}
-        if block.init:
-            path_rules += start_inits(context, block.init, block.origin.at("init"), scope)
+        path_rules = with_settings(context, path_rules, block, overrides, scope)
         components = ComponentAnalyser(context, namespace, self.use_block)
         analyser = NodeAnalyser(context, components, scope, path, path_rules, list(own.values()), values)
         steps: list[Step] = []
@@ -208,7 +214,7 @@ def _with_ties(context: AnalysisContext, step: Step, weights: WeightIndex, scope
     problems = []
     try:
         targets = tie_targets(step.node, scope)
-        step = step._replace(ties=resolve_ties(context, step, targets, weights))
+        step = step._replace(ties=resolve_ties(context, step, scope, weights))
         for name in filter(targets.__contains__, step.node.init or ()):
             tensor = name or "its tensor"
             message = f"has an init for {tensor}, which is tied to {targets[name]} and starts as that does"

@@ -2,24 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import TypeGuard
 
-from modelkiln_service.analysis.context import AnalysisContext, Params, PathRule
-from modelkiln_service.analysis.resolve.path_rules import PathRules, descend, matched
+from modelkiln_service.analysis.context import AnalysisContext, Params
+from modelkiln_service.analysis.layer_weights import apply_rules
+from modelkiln_service.analysis.resolve.path_rules import PathRules
 from modelkiln_service.catalog.component import Component, InferContext
-from modelkiln_service.catalog.initialisers import Constant, Initialiser, Uniform, Weight
-from modelkiln_service.catalog.schemes import Scheme
+from modelkiln_service.catalog.initialisers import Values
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.plan.model import Layer, Totals
-from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.checks import FLOATING
 from modelkiln_service.shapes.costs import Cost
 from modelkiln_service.shapes.domains import LARGEST
-from modelkiln_service.shapes.dtypes import RANGES
 
 # A layer that stands for a whole stack counts as more than one node, or `max_nodes` would not bound the work.
 _WEIGHTS_PER_NODE = 16
+_VALUES_PER_NODE = 1024
 _NO_COST = Totals()
 _is_int: Callable[[object], TypeGuard[int]] = int.__instancecheck__  # type: ignore[assignment]
 """Filters a shape with no Python call for each size."""
@@ -61,9 +60,9 @@ def _infer(context: AnalysisContext, component: Component, infer_context: InferC
     if infer_context.filled:
         component = component.model_copy(update=infer_context.filled)
     weights = tuple(component.weights())
-    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, weights, _NO_COST, {})
+    layer = Layer(component, infer_context.inputs, infer_context.wanted, outputs, weights, _NO_COST, {}, {})
     if path_rules:
-        _apply_inits(context, layer, path_rules)
+        apply_rules(context, layer, path_rules)
     if weights or infer_context.macs:
         layer.totals = _totals(context, layer, infer_context.macs)
     # The outputs follow a cast of the module if all its floating inputs do, or with none, if a weight does.
@@ -96,45 +95,7 @@ def _totals(context: AnalysisContext, layer: Layer, macs: Cost) -> Totals:
         message = f"has {weight_bytes:,} bytes of weights, past the limit max_model_bytes"
         raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_model_bytes:,}")
     nodes = 1 + len(layer.weights) // _WEIGHTS_PER_NODE
+    if layer.schemes:  # Literal values are written out for each tensor that has them.
+        literals = (each.initialiser for each in layer.weights if isinstance(each.initialiser, Values))
+        nodes += sum(len(each.values) for each in literals) // _VALUES_PER_NODE
     return Totals(nodes, parameters, weight_bytes, macs, layer.component.overwrites_weights, has_frozen)
-
-
-def _apply_inits(context: AnalysisContext, layer: Layer, path_rules: PathRules) -> None:
-    rules = {weight.name: rule for weight in layer.weights if (rule := _rule_for(context, weight, path_rules))}
-    context.init_rules[layer] = rules
-    layer.schemes = {name: rule.value for name, rule in rules.items()}
-    layer.weights = tuple(
-        replace(each, initialiser=layer.schemes[each.name].initialiser(each.shape)) if each.name in rules else each
-        for each in layer.weights
-    )
-
-
-def _rule_for(context: AnalysisContext, weight: Weight, path_rules: PathRules) -> PathRule | None:
-    """An exact name beats a pattern. Of exact names the outermost wins, and of patterns the nearest and last."""
-    rules = matched(descend(path_rules, weight.name), "init")
-    for rule in rules:
-        context.rules[rule] = True
-    for rule in [*(rule for rule in rules if not rule.is_pattern), *(r for r in reversed(rules) if r.is_pattern)]:
-        scheme: Scheme = rule.value
-        if not scheme.suits(weight.shape):
-            reason = f"{scheme.name} needs two or more axes"
-        elif weight.dtype and not weight.dtype.is_floating and not isinstance(scheme.initialiser((1, 1)), Constant):
-            reason = f"only a constant suits {weight.dtype}"
-        elif weight.trainable or not rule.is_pattern:
-            _check_range(scheme.initialiser(weight.shape), weight.dtype or context.dtype, weight.name)
-            return rule
-        if not rule.is_pattern:
-            raise Problem(Code.INVALID_INIT, f"cannot initialise {weight.name or 'its tensor'}: {reason}")
-    return None
-
-
-def _check_range(initialiser: Initialiser, dtype: DType, name: str) -> None:
-    """torch.nn.init refuses a number that the dtype cannot hold, so model.py could not make its module."""
-    values = [initialiser.value] if isinstance(initialiser, Constant) else []
-    if isinstance(initialiser, Uniform):
-        values = [initialiser.low, initialiser.high, initialiser.high - initialiser.low]
-    low, high = RANGES.get(dtype, (-math.inf, math.inf))
-    for value in values:
-        if not low <= value <= high:
-            message = f"cannot initialise {name or 'its tensor'}: {dtype} cannot hold {value:g}"
-            raise Problem(Code.INVALID_INIT, message, f"use a value from {low:g} to {high:g}")

@@ -9,6 +9,8 @@ from functools import partial
 from modelkiln.collector import collector_paused
 from modelkiln_service.analysis.checks.gradients import warn_of_missing_derivatives
 from modelkiln_service.analysis.checks.ignored_inits import warn_of_ignored_inits
+from modelkiln_service.analysis.checks.trainable import check_trainable
+from modelkiln_service.analysis.checks.unmatched_rules import report_unmatched_rules
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule, TypedRef
 from modelkiln_service.analysis.graph.weight_sharing import Sharing, resolve_sharing
 from modelkiln_service.analysis.graphs import BlockAnalyser, meet_input_contracts
@@ -64,7 +66,7 @@ def analyse(
     except Problem as problem:
         context.report_problem(spec.origin, problem, "the model")
     if not any(diagnostic.is_error for diagnostic in context.diagnostics):
-        _report_unmatched_rules(context, spec)
+        report_unmatched_rules(context, spec)
     sizes = _with_sizes(context, spec, options.sizes)
     plan = Plan(
         name=spec.name,
@@ -87,6 +89,8 @@ def analyse(
             warn_of_missing_derivatives(context, plan)
         if sharing.aliases and context.rules:
             warn_of_ignored_inits(context, plan)
+        if context.trainable_rules:
+            check_trainable(context, plan)
     return Analysis(tuple(sorted(context.diagnostics, key=lambda each: (each.file, each.line))), plan)
 
 
@@ -101,22 +105,23 @@ def _build(context: AnalysisContext, spec: ModelSpec) -> Graph:
         context.report_problem(origin, problem, "the model")
     for namespace in (model, *model.libraries):
         _check_roles(blocks, namespace)
-    path_rules = _path_overrides(context, spec)
+    path_rules, own_overrides = _path_overrides(context, spec)
     inputs = dict(_inputs(context, spec, scope))
     shapes = [each.type.shape for each in inputs.values() if each.type and not each.type.optional]
     required = symbols_in(size for shape in shapes for size in shape)
     context.constraints.optional = frozenset(context.constraints.domains) - required
     meet_input_contracts(context, spec, inputs, scope)
-    return replace(blocks.build_graph(model, scope, inputs, path_rules, ""), is_root=True)
+    return replace(blocks.build_graph(model, scope, inputs, path_rules, "", own_overrides), is_root=True)
 
 
-def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
+def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> tuple[PathRules, list[PathRule]]:
+    """Those for nodes, and those that set the model's own `init` or `trainable`."""
     names = dict.fromkeys(param.name for param in spec.params)
     rules = []
     for override in spec.overrides:
         if override.key in names:
             continue
-        if "." in override.key:
+        if "." in override.key or override.key in ("init", "trainable"):
             rules.append(PathRule("override", override.key, override.origin, override.value, repr(override.value)))
         else:
             hint = suggest(override.key, names) if context.can_search(len(names)) else ""
@@ -124,7 +129,7 @@ def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> PathRules:
             message = f"the override {override.key} matches no param of the model"
             context.report(override.origin, Code.UNMATCHED_OVERRIDE, message, hint=hint)
     context.rules.update(dict.fromkeys(rules, False))
-    return start(context, rules)
+    return start(context, (rule for rule in rules if "." in rule.key)), [rule for rule in rules if "." not in rule.key]
 
 
 def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, TypedRef]]:
@@ -171,23 +176,6 @@ def _check_roles(blocks: BlockAnalyser, outer: Namespace) -> None:
         for each in problems:
             about = f"the block {block.name}"
             blocks.context.report_problem(block.origin, each, about, expected=each.expected, actual=each.actual)
-
-
-def _report_unmatched_rules(context: AnalysisContext, spec: ModelSpec) -> None:
-    slots = {param.name for param in spec.params if param.role}
-    for rule in (rule for rule, is_used in context.rules.items() if not is_used and not rule.from_registry):
-        if rule.kind == "override":
-            hint = "a key is a node's path, then a param or `type`; a repeat's copies are id.0, id.1, ... or id.*"
-            slot = rule.key.rpartition(".")[0]
-            if slot in slots:
-                hint = f"{slot} is a slot, and takes its params with its name: {{name: ..., {rule.target}: ...}}"
-            context.report(rule.origin, Code.UNMATCHED_OVERRIDE, f"the override {rule.key} matches nothing", hint=hint)
-        else:
-            code = Code.SUSPICIOUS_PARAM if rule.is_pattern else Code.INVALID_INIT
-            hint = "name a parameter as the state dict does, starting from here: weight, fc.bias, @Linear.weight"
-            if not rule.key:
-                hint = "only a Parameter or Buffer takes a bare initialiser: write init: {weight: ...}"
-            context.report(rule.origin, code, f"the init of {rule.key or 'this node'} matches no parameter", hint=hint)
 
 
 def _warn_of_training_obstacles(context: AnalysisContext, plan: Plan) -> None:

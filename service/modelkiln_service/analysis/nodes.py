@@ -14,10 +14,10 @@ from modelkiln_service.analysis.graph.weight_sharing import with_share_resolved
 from modelkiln_service.analysis.graph.wiring import WiredNode
 from modelkiln_service.analysis.layers import configure, use_layer
 from modelkiln_service.analysis.resolve import contracts
-from modelkiln_service.analysis.resolve.initialisers import start_inits
 from modelkiln_service.analysis.resolve.params import read_choice, type_name
 from modelkiln_service.analysis.resolve.path_rules import PathRules, descend, matched
 from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.analysis.resolve.weight_settings import overridden_tie, with_settings
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import names_within
@@ -137,11 +137,11 @@ class NodeAnalyser:
             message = f"has when {when!r:.80}, which is not true or false"
             raise Problem(Code.INVALID_PARAM, message, "write true, false or a $ value", "when")
         written = self._setting(use, "type", wired.node.type) if when else None
-        if wired.node.init and (written is not None or (when and wired.formula)):
-            use.path_rules += start_inits(self.context, wired.node.init, wired.node.origin.at("init"), use.scope)
         if written is not None:
             return self._step(use, self.components.operation(use, read_choice(written, "type")), index)
         if when and wired.formula and not any(rule.target == "type" for rule in use.overrides):
+            # It has no weights, so these can only be reported as matching nothing.
+            with_settings(self.context, (), wired.node, (), use.scope)
             expression, operands = self._formula(use)
             if expression:
                 return self._step(use, expression, index, operands)
@@ -153,6 +153,8 @@ class NodeAnalyser:
         self, use: NodeInstance, operation: Operation, index: int | None = None, operands: Operands | None = None
     ) -> tuple[Step, NodeOutputs]:
         wired, node = use.wired, use.wired.node
+        if use.weight_overrides:
+            node = node._replace(tie=overridden_tie(self.context, node, use.weight_overrides))
         if node.share:
             text_values.check_share(self.context, node, use.path)
             node = with_share_resolved(node, use.scope)
@@ -210,6 +212,9 @@ class NodeAnalyser:
         outputs = {port: each.type for port, each in last.ports.items() if each.type}
         repeat = Repeat(tuple(copies), outputs, total(copies))
         step = Step(wired.id, wired.attribute, repeat, copies[0].inputs, wired.node)
+        if self.path_rules:  # Overrides may have changed the copies' ties.
+            tie = {name: target for each in copies for name, target in (each.node.tie or {}).items()}
+            step = step._replace(node=wired.node._replace(tie=tie or None))
         default = last.default and replace(last.default, producer=use.path)
         return step, replace(last, default=default, copies=results if last.ports else None)
 

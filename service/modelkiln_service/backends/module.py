@@ -20,8 +20,10 @@ from modelkiln.loading.source import Rewrite, execute_source
 from modelkiln.weights.elements import STORAGE, Array
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.source import lower
+from modelkiln_service.catalog.initialisers import Computed
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Plan, Tensor
+from modelkiln_service.weights.computed import compute
 from modelkiln_service.weights.sources import Sources
 from modelkiln_service.weights.stream import fill_arrays
 
@@ -48,6 +50,10 @@ def instantiate(plan: Plan, weights: Mapping[str, torch.Tensor], rewrite: Rewrit
 
     `rewrite` changes the code that runs. It must keep the line numbers, by which a failure is traced to its node.
     """
+    # model.py would raise for a formula that fails, with no word of its node, and would let a NaN by.
+    for tensor in {each.weight: each for each in plan.unstored}.values():
+        if isinstance(tensor.weight.initialiser, Computed):
+            compute(tensor, seed=0)
     # Torch's warnings are for whoever calls it, which is us.
     with _imported(lower(plan), rewrite) as source, warnings.catch_warnings(action="ignore"):
         # A plugin may hold tensors outside its state dict, which only its constructor can make.

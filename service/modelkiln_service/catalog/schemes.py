@@ -7,19 +7,41 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from modelkiln_service.catalog.initialisers import Constant, Initialiser, Normal, TruncatedNormal, Uniform
+from modelkiln_service import code
+from modelkiln_service.catalog.initialisers import (
+    Computed,
+    Constant,
+    Eye,
+    Initialiser,
+    Normal,
+    TruncatedNormal,
+    Uniform,
+    Values,
+)
 
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 _GAINS |= {f"conv{kind}{axes}d": 1.0 for kind in ("", "_transpose") for axes in (1, 2, 3)}
 CHOICES = {"mode": ("fan_in", "fan_out"), "nonlinearity": ("leaky_relu", *_GAINS)}
 
 
-def _xavier(fans: Mapping[str, int], gain: float) -> float:
-    return gain * math.sqrt(2 / (fans["fan_in"] + fans["fan_out"]))
+def fans(shape: tuple[int, ...]) -> dict[str, int]:
+    """Of a tensor with two or more axes, as torch counts them."""
+    field = math.prod(shape[2:])
+    return {"fan_in": shape[1] * field, "fan_out": shape[0] * field}
 
 
-def _kaiming(fans: Mapping[str, int], a: float, mode: str, nonlinearity: str) -> float:
-    return _GAINS.get(nonlinearity, math.sqrt(2 / (1 + a * a))) / math.sqrt(fans[mode])
+def _xavier(shape: tuple[int, ...], gain: float) -> float:
+    return gain * math.sqrt(2 / sum(fans(shape).values()))
+
+
+def _kaiming(shape: tuple[int, ...], a: float, mode: str, nonlinearity: str) -> float:
+    return _GAINS.get(nonlinearity, math.sqrt(2 / (1 + a * a))) / math.sqrt(fans(shape)[mode])
+
+
+def _orthogonal(shape: tuple[int, ...], gain: float) -> Computed:
+    """In float64, so that it is orthogonal to the last bit of any other dtype."""
+    template = "nn.init.orthogonal_(torch.empty(shape, dtype=torch.float64, device='cpu'), gain)"
+    return Computed(f"orthogonal({gain})", code.expr(template, shape=shape, gain=gain), is_random=True)
 
 
 def _uniform_with(std: float) -> Uniform:
@@ -27,10 +49,13 @@ def _uniform_with(std: float) -> Uniform:
 
 
 class _Kind(NamedTuple):
-    torch_name: str
+    torch_name: str | None
+    """The function of torch.nn.init that model.py calls. With none, model.py copies the values in."""
     defaults: Mapping[str, Any]
+    """None is an argument that must be given."""
     distribution: Callable[..., Initialiser]
-    needs_fans: bool = False
+    needs_matrix: bool = False
+    """Whether it takes the tensor's shape, which must have two or more axes."""
 
 
 _KAIMING = {"a": 0.0, "mode": "fan_in", "nonlinearity": "leaky_relu"}
@@ -49,7 +74,18 @@ KINDS: Mapping[str, _Kind] = {
     "xavier_normal": _Kind("xavier_normal_", {"gain": 1.0}, lambda **a: Normal(0.0, _xavier(**a)), True),
     "kaiming_uniform": _Kind("kaiming_uniform_", _KAIMING, lambda **a: _uniform_with(_kaiming(**a)), True),
     "kaiming_normal": _Kind("kaiming_normal_", _KAIMING, lambda **a: Normal(0.0, _kaiming(**a)), True),
+    "orthogonal": _Kind(None, {"gain": 1.0}, _orthogonal, True),
+    "eye": _Kind(None, {}, lambda shape: Eye(shape[1]), True),
+    "values": _Kind(None, {"values": None}, lambda values: Values(tuple(map(float, _flattened(values))))),
+    "formula": _Kind(None, {"expr": None, "let": {}}, lambda computed: computed),
 }
+
+
+def _flattened(values: list[Any]) -> list[Any]:
+    """The numbers in nested lists of equal depth."""
+    while isinstance(values[0], list):
+        values = [item for row in values for item in row]
+    return values
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,18 +93,23 @@ class Scheme:
     name: str
     arguments: Mapping[str, Any]
     """Those that are not at their defaults."""
+    computed: Computed | None = None
+    """A formula, once it is bound to its tensor."""
 
     @property
-    def torch_name(self) -> str:
+    def torch_name(self) -> str | None:
         return KINDS[self.name].torch_name
 
-    def suits(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) >= 2 or not KINDS[self.name].needs_fans
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        """Why it does not suit a tensor of this shape, if it does not."""
+        if self.name == "eye" and len(shape) != 2:
+            return "eye needs two axes"
+        return f"{self.name} needs two or more axes" if KINDS[self.name].needs_matrix and len(shape) < 2 else None
 
     def initialiser(self, shape: tuple[int, ...]) -> Initialiser:
         kind = KINDS[self.name]
-        arguments = {**kind.defaults, **self.arguments}
-        if kind.needs_fans:
-            field = math.prod(shape[2:])
-            arguments["fans"] = {"fan_in": shape[1] * field, "fan_out": shape[0] * field}
-        return kind.distribution(**arguments)
+        if self.computed:
+            return kind.distribution(self.computed)
+        return kind.distribution(
+            **{**kind.defaults, **self.arguments}, **({"shape": shape} if kind.needs_matrix else {})
+        )

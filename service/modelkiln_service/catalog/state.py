@@ -1,4 +1,4 @@
-"""Layers that hold one tensor of the state dict under their own id: parameters and buffers."""
+"""Layers that hold one tensor under their own id: parameters and buffers."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated
@@ -6,48 +6,75 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from modelkiln_service import code
-from modelkiln_service.catalog.builtin import Builtin, torch_layer
+from modelkiln_service.catalog.builtin import Builtin, by_fan_in, torch_layer
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import ZEROS, Weight
-from modelkiln_service.catalog.params import FixedShape
+from modelkiln_service.catalog.params import Count, FixedShape, Flag
 from modelkiln_service.code import Expr
+from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import DType, TensorType
 from modelkiln_service.shapes.dtypes import as_dtype
+
+_UNSTORED_BUFFER = code.helper(
+    "_unstored_buffer",
+    '''
+    def _unstored_buffer(size: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A buffer that is in no state dict. Nothing would fill it later, so in a model on meta it is on the CPU."""
+        device = "cpu" if torch.empty(0).is_meta else None
+        return nn.Buffer(torch.zeros(size, dtype=dtype, device=device), persistent=False)
+    ''',
+)
 
 
 class _State(Builtin):
     input_ports = ()
 
     shape: FixedShape
-
-    def call(self, call: Call) -> Expr:
-        return call.module
-
-
-class Parameter(_State):
-    """A tensor that is trained. It starts as zeros, unless the node has `init`."""
-
-    def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        return {"output": TensorType(self.shape, context.dtype)}
-
-    def weights(self) -> Iterator[Weight]:
-        yield Weight("", self.shape, ZEROS)
-
-    def constructor(self, dtype: DType) -> Expr | None:
-        return torch_layer("Parameter", code.expr("torch.zeros(size=shape)", shape=self.shape))
-
-
-class Buffer(_State):
-    """A tensor that is saved and not trained. It starts as zeros, unless the node has `init`."""
-
     dtype: Annotated[DType, BeforeValidator(as_dtype)] | None = None
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         return {"output": TensorType(self.shape, self.dtype or context.dtype)}
 
+    def call(self, call: Call) -> Expr:
+        return call.module
+
+    def zeros(self) -> Expr:
+        keywords: dict[str, object] = {"size": self.shape, **({"dtype": self.dtype} if self.dtype else {})}
+        return code.call(code.expr("torch.zeros"), (), keywords)
+
+
+class Parameter(_State):
+    """A tensor that is trained. Without `init` it starts as zeros, or as in a Linear with `in_features` inputs."""
+
+    in_features: Count | None = None
+
+    def conflicts(self) -> Iterator[Problem]:
+        if self.dtype and not self.dtype.is_floating:
+            yield InferContext.refuse(
+                "dtype", self.dtype.value, "which cannot be trained", "make it floating, or use a Buffer"
+            )
+
     def weights(self) -> Iterator[Weight]:
-        yield Weight("", self.shape, ZEROS, trainable=False, dtype=self.dtype)
+        yield Weight("", self.shape, by_fan_in(self.in_features) if self.in_features else ZEROS, dtype=self.dtype)
 
     def constructor(self, dtype: DType) -> Expr | None:
-        keywords: dict[str, object] = {"size": self.shape, **({"dtype": self.dtype} if self.dtype else {})}
-        return torch_layer("Buffer", code.call(code.expr("torch.zeros"), (), keywords))
+        if self.in_features is None:
+            return torch_layer("Parameter", self.zeros())
+        bounds = by_fan_in(self.in_features)
+        drawn = code.expr("nn.init.uniform_(zeros, low, high)", zeros=self.zeros(), low=bounds.low, high=bounds.high)
+        return torch_layer("Parameter", drawn)
+
+
+class Buffer(_State):
+    """A tensor that is not trained, and is saved if it is `persistent`. Without `init` it starts as zeros."""
+
+    persistent: Flag = True
+
+    def weights(self) -> Iterator[Weight]:
+        yield Weight("", self.shape, ZEROS, trainable=False, dtype=self.dtype, persistent=self.persistent)
+
+    def constructor(self, dtype: DType) -> Expr | None:
+        if self.persistent:
+            return torch_layer("Buffer", self.zeros())
+        # In its final dtype, since no stored values will replace what a cast from float32 gave.
+        return code.call(_UNSTORED_BUFFER, (), {"size": self.shape, "dtype": self.dtype or dtype})

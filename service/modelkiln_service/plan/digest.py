@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from modelkiln.digests import digest_of
 from modelkiln_service.plan.effects import may_draw, updated_weights
 from modelkiln_service.plan.flatten import FlatNode, flat_graph
-from modelkiln_service.plan.model import Expression, Layer, Plan, join
+from modelkiln_service.plan.model import Expression, Layer, Plan, Tensor, join
 
 _SQUEEZE = re.compile(r"\bsqueeze\(")
 
@@ -37,11 +37,19 @@ def plan_digest(plan: Plan) -> str:
             plan.dtype,
             [(name, str(tensor)) for name, tensor in plan.root.inputs.items()],
             [(name, digests[ref]) for name, ref in results.items()],
-            [(t.name, t.dtype, t.aliases, repr(t.weight)) for t in plan.tensors],
+            [(t.name, t.dtype, t.aliases, repr(t.weight), *_settings(t)) for t in plan.all_tensors],
             plan.plugins,
             *_shared_plugins(uses),
         ]
     )
+
+
+def _settings(tensor: Tensor) -> list[str]:
+    """What a weight's repr leaves out. It is empty at the defaults, so that stored manifests keep their digests."""
+    weight, layer = tensor.weight, tensor.owner.operation
+    if isinstance(layer, Layer) and weight.name in layer.trainable:
+        return ["frozen" if weight.frozen else "thawed"]
+    return [] if weight.persistent else ["unstored"]
 
 
 def _live_nodes(refs: set[str], uses: Sequence[FlatNode]) -> list[FlatNode]:

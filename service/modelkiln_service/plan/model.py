@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from modelkiln_service.catalog.component import Component, Plugin
-from modelkiln_service.catalog.initialisers import Constructed, Weight
+from modelkiln_service.catalog.initialisers import Computed, Constructed, Weight
 from modelkiln_service.catalog.schemes import Scheme
 from modelkiln_service.formulas import Formula
 from modelkiln_service.shapes import Constraints, DType, TensorType, format_shape
@@ -85,6 +85,8 @@ class Layer:
     totals: Totals
     schemes: Mapping[str, Scheme]
     """The weights whose initialiser the spec chose, by name."""
+    trainable: Mapping[str, bool]
+    """The parameters that the spec froze, or thawed where a plugin had frozen them, by name."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -170,7 +172,7 @@ class Placed(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """A parameter or buffer of the model. It is stored once, however many keys it has."""
+    """A parameter or buffer of the model. It is one tensor, however many keys it has."""
 
     name: str
     dtype: DType
@@ -219,6 +221,16 @@ class Plan:
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
+        """Those of the state dict."""
+        return tuple(tensor for tensor in self.all_tensors if tensor.weight.persistent)
+
+    @cached_property
+    def unstored(self) -> tuple[Tensor, ...]:
+        """The spec's non-persistent buffers."""
+        return tuple(tensor for tensor in self.all_tensors if not tensor.weight.persistent)
+
+    @cached_property
+    def all_tensors(self) -> tuple[Tensor, ...]:
         owned: dict[str, tuple[Weight, Placed]] = {}
         aliases: dict[str, list[str]] = {}
         for placed in self.walk():
@@ -246,7 +258,8 @@ class Plan:
 
     @property
     def portable(self) -> bool:
-        return not any(isinstance(tensor.weight.initialiser, Constructed) for tensor in self.tensors)
+        """Whether the stored tensors can be made without torch, and so have the same bytes on any CPU."""
+        return not any(isinstance(tensor.weight.initialiser, Constructed | Computed) for tensor in self.tensors)
 
 
 def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:

@@ -83,6 +83,8 @@ class Node(NamedTuple):
     tie: dict[str, str] | None = None
     init: dict[str, Value] | None = None
     """By parameter name or pattern. The one initialiser of a Parameter or Buffer node is under the empty name."""
+    trainable: Value = None
+    """A bool, a mapping from paths and patterns to bools, or a `$` value."""
     doc: str = ""
     origin: Origin = NOWHERE
 
@@ -98,6 +100,7 @@ class Block(SpecPart):
     blocks: tuple[Block, ...] = ()
     role: str | None = None
     init: dict[str, Value] | None = None
+    trainable: Value = None
     doc: str = ""
     metadata: dict[str, Value] = Field(default_factory=dict)
 

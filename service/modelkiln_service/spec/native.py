@@ -20,7 +20,7 @@ from modelkiln_service.spec.model import (
 )
 from modelkiln_service.spec.respelling import respelled
 
-BLOCK_KEYS = ("name", "doc", "metadata", "role", "params", "inputs", "blocks", "nodes", "outputs", "init")
+BLOCK_KEYS = ("name", "doc", "metadata", "role", "params", "inputs", "blocks", "nodes", "outputs", "init", "trainable")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
 MODEL_KEYS = (*LIBRARY_KEYS, "libraries", "overrides")
 NODE_KEYS = tuple(key for key in Node._fields if key != "origin")
@@ -30,6 +30,7 @@ PARAM_TYPES = get_args(ParamType)
 
 _COMMON_NODE_KEYS = frozenset({"id", "type", "expr", "params", "inputs"})
 _NODE_SYNONYMS = {"name": "id", "layer": "type", "op": "type", "formula": "expr", "kwargs": "params", "from": "inputs"}
+_NODE_SYNONYMS |= {"requires_grad": "trainable"}
 _PARAMS_HINT = "a layer's own settings go under params"
 
 
@@ -107,6 +108,7 @@ def _block_fields(data: Mapping, origin: Origin, fields: Fields, depth: int) -> 
         "metadata": fields.values(data, "metadata", origin),
         "role": fields.name(data, "role", origin),
         "init": fields.values(data, "init", origin) or None,
+        "trainable": fields.value(data.get("trainable"), origin.at("trainable")),
         "params": tuple(_param(*entry, fields) for entry in fields.entries(data, "params", origin)),
         "inputs": tuple(read_input(*entry, fields) for entry in inputs),
         "blocks": tuple(_block(*entry, fields, depth + 1) for entry in fields.entries(data, "blocks", origin)),
@@ -223,6 +225,7 @@ def _rare_node_fields(data: Mapping, origin: Origin, fields: Fields) -> Mapping:
         "share": _share(data, origin, fields),
         "tie": tie or None,
         "init": _node_init(data, origin, fields),
+        "trainable": fields.value(data.get("trainable"), origin.at("trainable")),
         "doc": fields.text(data, "doc", origin),
     }
 
@@ -237,7 +240,7 @@ def _share(data: Mapping, origin: Origin, fields: Fields) -> str | None:
 
 def is_initialiser(value: Any) -> bool:
     """As opposed to a mapping of them, by parameter."""
-    return type(value) in (str, int, float) or (isinstance(value, dict) and "name" in value)
+    return type(value) in (str, int, float, list) or (isinstance(value, dict) and "name" in value)
 
 
 def _node_init(data: Mapping, origin: Origin, fields: Fields) -> dict[str, Value] | None:

@@ -35,7 +35,11 @@ def _block(block: Block) -> Mapping:
             for item in block.outputs
         },
         init=block.init,
-    )
+    ) | _trainable(block)
+
+
+def _trainable(owner: Block | Node) -> Mapping:
+    return {} if owner.trainable is None else {"trainable": owner.trainable}
 
 
 def _param(param: Param) -> Any:
@@ -61,6 +65,7 @@ def _node(node: Node) -> Mapping:
         written["chain"] = False
     if node.when is not True:
         written["when"] = node.when
+    written |= _trainable(node)
     init = node.init or {}
     return written | _without_empty(
         params=node.params,

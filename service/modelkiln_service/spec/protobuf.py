@@ -29,6 +29,8 @@ from modelkiln_service.spec.native import check_operation, param_type
 from modelkiln_service.spec.reading import read_document, with_libraries
 
 _REQUEST = Origin(Source())
+_VERSION_WITH_TRAINABLE = 2
+"""The same language. A server that lacks the field would skip it in silence, and refuses this version."""
 
 
 @collector_paused()
@@ -82,7 +84,7 @@ def _override(message: compiler_pb2.Override, origin: Origin, fields: Fields) ->
 
 
 def _model(message: spec_pb2.ModelSpec, origin: Origin, fields: Fields) -> ModelSpec:
-    if message.version not in (0, SPEC_VERSION):
+    if message.version not in (0, SPEC_VERSION, _VERSION_WITH_TRAINABLE):
         text = f"the spec is in version {message.version} of the spec language, and this server reads {SPEC_VERSION}"
         raise fields.fatal(origin.at("version"), Code.UNKNOWN_VERSION, text)
     fields.check_size(message.ByteSize(), origin, "the spec has {size} bytes, and max_spec_bytes allows {allowed}")
@@ -115,6 +117,7 @@ def _block_fields(message: spec_pb2.Block, origin: Origin, fields: Fields, depth
         "metadata": _values(message.metadata, origin.at("metadata"), fields),
         "role": _name(message, "role", origin, fields),
         "init": _values(message.init, origin.at("init"), fields) or None,
+        "trainable": _value(message.trainable, origin.at("trainable"), fields),
         "params": tuple(_param(*named, fields) for named in _named(message.params, origin.at("params"), fields)),
         "inputs": tuple(
             Input(name=item.name, optional=item.optional, **_contract_fields(item.contract, place, fields))
@@ -197,7 +200,7 @@ def _node(message: spec_pb2.Node, origin: Origin, fields: Fields) -> Node:
                 given["outputs"] = fields.names({"outputs": list(value)}, "outputs", origin)
             case "id" | "share":
                 given[field.name] = _name(message, field.name, origin, fields)
-            case "repeat" | "when":
+            case "repeat" | "when" | "trainable":
                 if value.WhichOneof("kind"):  # Null leaves the default.
                     given[field.name] = _value(value, origin.at(field.name), fields)
             case "expect":

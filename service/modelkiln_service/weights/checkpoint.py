@@ -50,6 +50,8 @@ def match(plan: Plan, checkpoint: Checkpoint) -> CheckpointMatch:
     for key, stored in held.items():
         if (tensor := destinations.get(key)) is None:
             extra[key] = stored
+        elif not tensor.weight.persistent:
+            continue  # Other code may have stored this buffer. Here the spec decides its values.
         elif _fits(stored, tensor):
             found.setdefault(tensor.name, {})[key] = stored
         else:
@@ -100,7 +102,7 @@ def _same_bytes(path: Path, left: StoredTensor, right: StoredTensor) -> bool:
 
 def _tensors_by_key(plan: Plan) -> dict[str, Tensor]:
     """Each tensor under every key that names it: its own, its aliases, and those from before an id was renamed."""
-    places = {key: tensor for tensor in plan.tensors for key in (tensor.name, *tensor.aliases)}
+    places = {key: tensor for tensor in plan.all_tensors for key in (tensor.name, *tensor.aliases)}
     for placed in plan.walk():
         if isinstance(placed.operation, Layer) and placed.path in plan.renamed:
             for weight in placed.operation.weights:

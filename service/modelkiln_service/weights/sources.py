@@ -17,7 +17,7 @@ from modelkiln.weights.keystream import stream_key
 from modelkiln.weights.recipe import RecipeTensor, Seeded, SourceFile, Stored
 from modelkiln.weights.seeded import with_zero_row
 from modelkiln.weights.stored import stored_filler
-from modelkiln_service.catalog.initialisers import Constructed
+from modelkiln_service.catalog.initialisers import Computed, Constructed
 from modelkiln_service.diagnostics import Code, Diagnostic, Problem
 from modelkiln_service.plan.model import Layer, Plan, Tensor
 from modelkiln_service.registry.crashes import PluginCall, calling_plugin
@@ -41,7 +41,7 @@ class Sources:
         self._plugin_warnings: list[Diagnostic] = []
         self._awaited: defaultdict[str, set[str]] = defaultdict(set)
         for tensor in plan.tensors:
-            if self.source(tensor) is None:
+            if isinstance(tensor.weight.initialiser, Constructed) and self.source(tensor) is None:
                 self._awaited[tensor.owner.key].add(tensor.weight.name)
 
     @property
@@ -51,12 +51,12 @@ class Sources:
         return (*self._match.warnings, *self._plugin_warnings, *overflows)
 
     def source(self, tensor: Tensor) -> Seeded | Stored | None:
-        """None for a tensor that only a plugin's constructor can make."""
+        """None for a tensor that only torch can make: by a plugin's constructor, or by computing it."""
         if self._file and (copies := self._match.found.get(tensor.name)):
             stored = next(iter(copies.values()))
             return Stored(self._file, stored.offset_bytes, stored.dtype)
         weight = tensor.weight
-        if isinstance(weight.initialiser, Constructed):
+        if isinstance(weight.initialiser, Constructed | Computed):
             return None
         return Seeded(weight.initialiser, self._seed, _zero_row(tensor))
 
@@ -71,7 +71,7 @@ class Sources:
 
     def _filler(self, tensor: Tensor) -> Filler:
         if (source := self.source(tensor)) is None:
-            content, row = self._construct(tensor).view(np.uint8).data, _zero_row(tensor)
+            content, row = self._make(tensor).view(np.uint8).data, _zero_row(tensor)
             filler = stored_filler(lambda start, stop: content[start:stop], 0, tensor.dtype, tensor.dtype)
             return filler if row is None else with_zero_row(filler, row, tensor.weight.shape)
         described = recipe_tensor(tensor, source)
@@ -82,15 +82,26 @@ class Sources:
             return _watched(filler, tensor.dtype, unconverted, source.dtype, on_overflow)
         return filler
 
-    def _construct(self, tensor: Tensor) -> Array:
-        """A node is constructed for the first of its tensors, and released after the last."""
+    def _make(self, tensor: Tensor) -> Array:
         import torch
 
+        from modelkiln_service.weights.computed import compute
+
+        is_computed = isinstance(tensor.weight.initialiser, Computed)
+        made = compute(tensor, self._seed_for(tensor.name)) if is_computed else self._construct(tensor)
+        flat = made.detach().to("cpu", getattr(torch, tensor.dtype)).reshape(-1).contiguous()
+        elements: Array = (flat.view(torch.uint16) if tensor.dtype is DType.BFLOAT16 else flat).numpy()
+        return elements
+
+    def _seed_for(self, key: str) -> int:
+        return int.from_bytes(stream_key(self._seed, key)[:8], "little")
+
+    def _construct(self, tensor: Tensor) -> Any:
+        """A node is constructed for the first of its tensors, and released after the last."""
         node = tensor.owner
         assert isinstance(node.operation, Layer)
         if node.key not in self._constructed:
-            seed = int.from_bytes(stream_key(self._seed, node.key)[:8], "little")
-            component = node.operation.component
+            seed, component = self._seed_for(node.key), node.operation.component
             library = plugin.library if (plugin := component.plugin()) else "torch"
             try:
                 with calling_plugin(PluginCall(node.key, library, node.path)):
@@ -112,9 +123,7 @@ class Sources:
             )
             hint = "a constructor must give the same names and shapes each time"
             raise Problem(Code.PLUGIN_FAILED, message, hint).in_build_of(node.path, node.step.node.origin)
-        flat = made.detach().to("cpu", getattr(torch, tensor.dtype)).reshape(-1).contiguous()
-        elements: Array = (flat.view(torch.uint16) if tensor.dtype is DType.BFLOAT16 else flat).numpy()
-        return elements
+        return made
 
 
 def recipe_tensor(tensor: Tensor, source: Seeded | Stored) -> RecipeTensor:

@@ -52,6 +52,9 @@ def warn_of_missing_derivatives(context: AnalysisContext, plan: Plan) -> None:
 class _Tracer:
     def __init__(self, plan: Plan) -> None:
         self.aliases = plan.aliases
+        self.frozen = (
+            {each.name for each in plan.tensors if each.weight.frozen} if plan.root.totals.has_frozen else set()
+        )
         self.saved: defaultdict[str, list[_Value]] = defaultdict(list)
         """By the key of a weight, the results whose backward needs it unchanged."""
 
@@ -72,8 +75,8 @@ class _Tracer:
     def _layer(self, layer: Layer, value: _Value, key: str, read: Mapping[str, list[_Value]]) -> _Value | None:
         constant = {port.name for port in layer.component.ports() if not port.differentiable}
         value.parents = [parent for port, found in read.items() if port not in constant for parent in found]
-        keys = (join(key, weight.name) for weight in layer.weights if weight.trainable and not weight.frozen)
-        trained = [self.aliases.get(each, each) for each in keys]
+        keys = (join(key, weight.name) for weight in layer.weights if weight.trainable)
+        trained = [owner for each in keys if (owner := self.aliases.get(each, each)) not in self.frozen]
         for owner in trained:
             if layer.component.overwrites_weights:
                 for earlier in self.saved.pop(owner, ()):

@@ -1,16 +1,15 @@
 """Warns when an `init` has no effect, because its weight is tied to or shared with another."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator
 
+from modelkiln_service.analysis.checks.joined_steps import joined_steps
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.plan.model import Layer, Plan, Step, join
 
 
 def warn_of_ignored_inits(context: AnalysisContext, plan: Plan) -> None:
-    keys = [key.split(".") for key in {*plan.aliases, *plan.aliases.values()}]
-    prefixes = {".".join(parts[: end + 1]) for parts in keys for end in range(len(parts))}
-    steps = list(_steps(plan.root.steps, "", "", prefixes))
+    steps = list(joined_steps(plan))
     found = {
         join(key, weight.name): (path, weight.initialiser, context.init_rules.get(step.operation, {}).get(weight.name))
         for path, key, step in steps
@@ -23,7 +22,7 @@ def warn_of_ignored_inits(context: AnalysisContext, plan: Plan) -> None:
         path, initialiser, rule = found[alias]
         if rule and not rule.from_registry and rule.origin not in warned and initialiser != found[owner][1]:
             warned.add(rule.origin)
-            message = f"the init of {rule.key} passes over {alias}, which is {owner} and starts as that does"
+            message = f"the init of {rule.key or path} passes over {alias}, which is {owner} and starts as that does"
             hint = f"give {owner} the init, or keep {alias} out of this one"
             context.report(rule.origin, Code.SUSPICIOUS_INIT, message, node=path, hint=hint)
 
@@ -31,11 +30,3 @@ def warn_of_ignored_inits(context: AnalysisContext, plan: Plan) -> None:
 def _already_warned(step: Step) -> Iterator[str]:
     node = step.node
     return (name for name in node.init or () if node.share or name in (node.tie or ()))
-
-
-def _steps(steps: Sequence[Step], path: str, key: str, prefixes: Set[str]) -> Iterator[tuple[str, str, Step]]:
-    """The steps whose keys are among the prefixes, each after its path and its key."""
-    for step in steps:
-        if (inner := join(key, step.attribute)) in prefixes:
-            yield join(path, step.id), inner, step
-            yield from _steps(step.contents, join(path, step.id), inner, prefixes)

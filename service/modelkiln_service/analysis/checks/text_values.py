@@ -78,7 +78,7 @@ def _tested_names(context: AnalysisContext, block: Block) -> set[str]:
     if id(block) not in context.tested_names:
         tested = {name for inner in block.blocks for name in _tested_names(context, inner)}
         for node in block.nodes:
-            tested.update(names_within([node.share, node.tie], context.limits))
+            tested.update(names_within([node.share, node.tie, node.trainable], context.limits))
             values = _substitutions([node.type, node.params, node.repeat, node.when, node.init])
             tested.update(*(_tested_in(text, context.limits) for text in (*values, node.expr) if text))
         for text in _substitutions([param.default for param in block.params]):

@@ -8,6 +8,7 @@ from operator import attrgetter
 from modelkiln_service.analysis.context import AnalysisContext
 from modelkiln_service.analysis.graph.wiring import WiredNode, Wiring
 from modelkiln_service.analysis.resolve.contracts import size_names
+from modelkiln_service.analysis.resolve.init_formulas import formula_names
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import names_within, parse_formula
 from modelkiln_service.limits import Limits
@@ -68,7 +69,7 @@ def _size_edges(block: Block, wiring: Wiring, limits: Limits) -> Iterator[tuple[
     for name, wired in wiring.nodes.items() if binders else ():
         node = wired.node
         values = [node.type, node.params, node.repeat, node.when, node.init, node.expect and node.expect.shape]
-        used = list(names_within(values, limits))
+        used = [*names_within([*values, node.trainable], limits), *formula_names(node.init, limits)]
         used += [each for each in wired.formula.names if each not in tensors] if wired.formula else []
         yield from ((binders[size], name) for size in used if binders.get(size, name) != name)
 

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from modelkiln_service import code
@@ -37,14 +37,15 @@ def tie_targets(node: Node, scope: Scope) -> dict[str, str]:
     return {name: target for name, target in targets.items() if target is not None}
 
 
-def resolve_ties(
-    context: AnalysisContext, step: Step, targets: Mapping[str, str], weights: WeightIndex
-) -> tuple[Tie, ...]:
-    """A step's ties, as keys within its graph."""
+def resolve_ties(context: AnalysisContext, step: Step, scope: Scope, weights: WeightIndex) -> tuple[Tie, ...]:
+    """A step's ties, as keys within its graph. An override may give each copy of a repeat its own."""
     ties, own_weights = [], WeightIndex([step])
     is_repeat = isinstance(step.operation, Repeat)
-    prefixes = [join(step.id, copy.id) for copy in step.contents if copy.node.tie] if is_repeat else [step.id]
-    for name, target in targets.items():
+    holders: dict[tuple[str, str], list[str]] = {}
+    for each in step.contents if is_repeat else [step]:
+        for tie in tie_targets(each.node, scope).items():
+            holders.setdefault(tie, []).append(join(step.id, each.id) if is_repeat else step.id)
+    for (name, target), prefixes in holders.items():
         target_key, target_weight = _find_weight(context, weights, target, besides=step)
         for prefix in prefixes:
             # The one tensor of a Parameter or Buffer has no name, and is called `weight` here.
@@ -64,7 +65,8 @@ def resolve_ties(
 
 
 def _describe(weight: Weight) -> str:
-    return f"{weight.dtype or ''}{format_shape(weight.shape)} {'parameter' if weight.trainable else 'buffer'}"
+    kind = "parameter" if weight.trainable else "buffer" if weight.persistent else "non-persistent buffer"
+    return f"{weight.dtype or ''}{format_shape(weight.shape)} {kind}"
 
 
 def _find_weight(

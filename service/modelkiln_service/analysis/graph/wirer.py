@@ -25,7 +25,7 @@ from modelkiln_service.plan.model import Ref, join
 from modelkiln_service.spec.model import Block, Node, Output, Wire
 from modelkiln_service.spec.respelling import respelled
 
-_settings = attrgetter("repeat", "when", "init", "expect", "outputs", "share")
+_settings = attrgetter("repeat", "when", "init", "trainable", "expect", "outputs", "share")
 _NO_SETTINGS = _settings(Node())
 _ANY_WIRE = None, TypedRef(Ref(""), None, "", known=False)
 _JOINED_NAMES = re.compile(r"\b\w++(?:[-/]\w++)+")

@@ -1,4 +1,4 @@
-"""Overrides and initialiser patterns: rules that find their nodes by path.
+"""Overrides, and the patterns of `init` and `trainable`: rules that find their nodes by path.
 
 A rule travels down the model with what is left of its pattern, and is dropped where it can no longer match. Uses of a
 block that the same rules reach are therefore still equal, and are still analysed once. Rules that have matched alike
@@ -20,6 +20,8 @@ from modelkiln_service.analysis.context import AnalysisContext, PathRule
 from modelkiln_service.analysis.resolve.globs import GlobIndex
 
 _ANY_PARTS = "**"
+_NEAREST_WINS = "trainable"
+"""The kind of rule that counts again each time that it is started, as in a block that contains itself."""
 _SEPARATORS = re.compile(r"[./]")
 
 
@@ -76,7 +78,7 @@ class _TrieNode:
 
 
 class RuleSet(NamedTuple):
-    """What is left of the model's overrides, or of one `init`."""
+    """What is left of the model's overrides, or of one `init` or `trainable`."""
 
     kind: str
     nodes: frozenset[_TrieNode]
@@ -104,7 +106,8 @@ def descend(path_rules: PathRules, name: str, type_name: str = "") -> PathRules:
         seen: set[_TrieNode] = set()  # A block that contains itself starts its `init` again at each depth.
         for kind, nodes, dropped in path_rules:
             reached = {after for node in nodes for after in node.after(part, part_type)} - seen
-            seen |= reached
+            if kind != _NEAREST_WINS:
+                seen |= reached
             left += _remaining(kind, reached, dropped)
         path_rules = tuple(left)
     return path_rules
@@ -116,12 +119,12 @@ def without(path_rules: PathRules, rules: Set[PathRule]) -> PathRules:
 
 def matched(path_rules: PathRules, kind: str) -> list[PathRule]:
     """The rules whose pattern ends here, in order."""
-    found: dict[PathRule, None] = {}
+    found: list[PathRule] = []
     for each in path_rules:
         if each.kind == kind:
             ended = sorted((match for node in each.nodes for match in node.ended), key=lambda match: match.position)
-            found |= {match.rule: None for match in ended if match.rule not in each.dropped}
-    return list(found)
+            found += [match.rule for match in ended if match.rule not in each.dropped]
+    return found if kind == _NEAREST_WINS else list(dict.fromkeys(found))
 
 
 def _remaining(kind: str, nodes: Set[_TrieNode], dropped: frozenset[PathRule]) -> PathRules:
@@ -133,11 +136,12 @@ def _remaining(kind: str, nodes: Set[_TrieNode], dropped: frozenset[PathRule]) -
 
 
 def _pattern(rule: PathRule) -> tuple[str, ...]:
-    path = rule.key if rule.kind == "init" else rule.key.rpartition(".")[0].removesuffix(".params")
+    path = rule.key.rpartition(".")[0].removesuffix(".params") if rule.kind == "override" else rule.key
     parts: list[str] = []
     for part in _SEPARATORS.split(path) if path else ():
         parts += ["*", _ANY_PARTS] if part == "*" else [_ANY_PARTS, part] if part.startswith("@") else [part]
-    return tuple(parts)
+    # A `trainable` reaches all that is within what it names.
+    return (*parts, _ANY_PARTS) if rule.kind == "trainable" else tuple(parts)
 
 
 def _interned(context: AnalysisContext, matches: Iterable[_PartialMatch]) -> _TrieNode:

@@ -14,6 +14,7 @@ from functools import partial
 
 from modelkiln_service import code
 from modelkiln_service.backends.source.forward import write_forward
+from modelkiln_service.backends.source.initial_values import keep_unstored
 from modelkiln_service.backends.source.input_checks import write_input_checks
 from modelkiln_service.backends.source.marks import mark_layers
 from modelkiln_service.backends.source.members import (
@@ -59,7 +60,7 @@ def write_classes(plan: Plan) -> list[ast.ClassDef]:
             words = re.split(r"_+", code.asciify(family[0].graph.name))
             writer.write(writer.namer.new("".join(word[:1].upper() + word[1:] for word in words), "Block"), family)
     root = writer.draft(plan.root)
-    root.initialisers.extend([*_cast_and_share(plan), *mark_layers(plan)])
+    root.initialisers.extend([*_cast_and_share(plan), *keep_unstored(plan), *mark_layers(plan)])
     writer.write(MODEL_CLASS, [root])
     return writer.classes
 

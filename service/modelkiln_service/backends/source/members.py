@@ -1,4 +1,4 @@
-"""The body of a graph's `__init__`: its submodules, their containers, and the initialisers that the spec chose."""
+"""The body of a graph's `__init__`: its submodules, their containers, and what the spec chose for their weights."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from modelkiln_service import code
+from modelkiln_service.backends.source.initial_values import initialise
 from modelkiln_service.backends.source.names import member
 from modelkiln_service.code import Expr
 from modelkiln_service.plan.model import Graph, Layer, Operation, Repeat, Step
@@ -154,8 +155,15 @@ def _initialisers(step: Step, module: Expr) -> list[ast.stmt]:
     if isinstance(layer, Layer):
         for weight in layer.weights:
             if scheme := layer.schemes.get(weight.name):
-                tensor, function = member(weight.name, module), code.attribute(code.expr("nn.init"), scheme.torch_name)
-                statements.append(ast.Expr(code.call(function, [tensor], scheme.arguments)))
-                if weight.zero_row is not None:
-                    statements += code.statements("nn.init.zeros_(tensor[row])", tensor=tensor, row=weight.zero_row)
+                statements += initialise(member(weight.name, module), weight, scheme)
+        if layer.trainable:
+            statements += _requires_grad(layer, module)
     return statements
+
+
+def _requires_grad(layer: Layer, module: Expr) -> Iterator[ast.stmt]:
+    """One call for the whole layer, where all its parameters change alike."""
+    settings = {layer.trainable.get(weight.name) for weight in layer.weights if weight.trainable}
+    changes = {"": True in settings} if len(settings) == 1 else layer.trainable
+    for name, is_trained in changes.items():
+        yield from code.statements("held.requires_grad_(flag)", held=member(name, module), flag=is_trained)

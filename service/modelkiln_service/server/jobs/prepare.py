@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1 import manifest_pb2
 from modelkiln_service.backends import FORMATS, versions
+from modelkiln_service.catalog.initialisers import Computed
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.plan.model import Plan
@@ -99,6 +100,7 @@ def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, p
         renamed=[manifest_pb2.Rename(original=path, renamed=key) for path, key in plan.renamed.items()],
         plugins=[manifest_pb2.PluginInfo(**plugin._asdict()) for plugin in plan.plugins],
         portable=plan.portable,
+        computed_tensors=[each.name for each in plan.all_tensors if isinstance(each.weight.initialiser, Computed)],
     )
     for tensor, offset_bytes in layout(plan).slots:
         manifest.tensors.add(

@@ -139,6 +139,8 @@ class _MlnodeWriter:
             yield "mlnode does not build this type"
         if node.tie or node.init:
             yield f"the format has no {'tie' if node.tie else 'init'}"
+        if node.trainable is not None:
+            yield "the format cannot freeze parameters"
         if name in UNUSABLE_IDS and kind not in OPS:
             yield "mlnode keeps its layers in a ModuleDict, which has a method of this name"
         ports = PORTS.get(kind, ())
