@@ -161,6 +161,16 @@ def test_a_padding_row_stays_zero(tmp_path):
         )
 
 
+def test_every_copy_of_a_layer_gets_a_formula_with_a_helper_function(tmp_path):
+    init = {"weight": formula("rope(square)", square="ones(shape)")}
+    plan = chain(linear("fc", 8, repeat=2, init=init))
+    first, second = (each.weight for each in module_of(plan).fc)
+    angles = torch.outer(torch.arange(8), 10000 ** (-torch.arange(4) / 4))
+    expected = torch.cat([angles.cos() - angles.sin(), angles.cos() + angles.sin()], 1)
+    for made in (first, second, weights(plan, tmp_path)["fc.1.weight"]):
+        torch.testing.assert_close(made, expected)
+
+
 def test_a_rank_makes_its_own_box_of_eye_and_of_literal_values(tmp_path):
     literal = torch.arange(35.0).view(5, 7)
     plan = parameters(eye=([5, 7], "eye"), literal=([5, 7], literal.tolist()))

@@ -209,7 +209,7 @@ class CompileRequest(google.protobuf.message.Message):
     check_inputs: builtins.bool
     """Builds the contracts of the model's inputs into the module, so that a wrong call names the input and the size."""
     omit_constructed: builtins.bool
-    """Leaves the tensors that plugins' constructors make out of the format "recipe", so that none has to run.
+    """Leaves the tensors of recipe.data out of the format "recipe", so that no plugin and no formula has to run.
     It is for a client that has another source for them, such as a pinned model.safetensors.
     """
     accept_early_progress: builtins.bool

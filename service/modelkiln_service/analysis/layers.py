@@ -8,7 +8,7 @@ from modelkiln_service.analysis.context import AnalysisContext, Params
 from modelkiln_service.analysis.layer_weights import apply_rules
 from modelkiln_service.analysis.resolve.path_rules import PathRules
 from modelkiln_service.catalog.component import Component, InferContext
-from modelkiln_service.catalog.initialisers import Values
+from modelkiln_service.catalog.initialisers import Computed, Values
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.plan.model import Layer, Totals
 from modelkiln_service.shapes import TensorType
@@ -95,7 +95,10 @@ def _totals(context: AnalysisContext, layer: Layer, macs: Cost) -> Totals:
         message = f"has {weight_bytes:,} bytes of weights, past the limit max_model_bytes"
         raise Problem(Code.LIMIT_EXCEEDED, f"{message} of {context.limits.max_model_bytes:,}")
     nodes = 1 + len(layer.weights) // _WEIGHTS_PER_NODE
-    if layer.schemes:  # Literal values are written out for each tensor that has them.
-        literals = (each.initialiser for each in layer.weights if isinstance(each.initialiser, Values))
-        nodes += sum(len(each.values) for each in literals) // _VALUES_PER_NODE
+    for weight in layer.weights if layer.schemes else ():
+        # Literal values and formulas are written out for each tensor that has them.
+        if isinstance(weight.initialiser, Values):
+            nodes += len(weight.initialiser.values) // _VALUES_PER_NODE
+        elif isinstance(weight.initialiser, Computed):
+            nodes += len(weight.initialiser.steps)
     return Totals(nodes, parameters, weight_bytes, macs, layer.component.overwrites_weights, has_frozen)

@@ -25,7 +25,7 @@ class BuildJob:
     threads: int = 1
     """How many generate the weights, whose values do not depend on it."""
     omit_constructed: bool = False
-    """Leaves what plugins' constructors make out of the recipe."""
+    """Leaves out of the recipe what only torch can make."""
 
 
 class Sink(Protocol):
