@@ -14,7 +14,13 @@ from tests.builder.helpers import opened, spec_of
 from tests.source.test_random_programs import draw_block
 from tests.support import EXAMPLES, ROOT, analysed, planned
 
-EXAMPLE_SPECS = [*EXAMPLES.glob("*.yaml"), ROOT / "fuzz/seeds/everything.mlnode.json"]
+MLNODE_SEED = ROOT / "fuzz/seeds/everything.mlnode.json"
+EVERY_EXAMPLE = [*EXAMPLES.glob("*.yaml"), MLNODE_SEED]
+# Those that release 0.1.0 can read too.
+EXAMPLE_SPECS = [
+    *(EXAMPLES / f"{name}.yaml" for name in ("encoder", "llama", "mish", "resnet50", "slots")),
+    MLNODE_SEED,
+]
 LINEAR = {"type": "Linear", "params": {"out_features": 4}}
 STORED = {"params": {"shape": [4]}}
 BLOCKS = {
@@ -83,13 +89,13 @@ def test_a_random_spec_keeps_its_digest(draw, count):
 
 
 def test_every_example_keeps_its_digest():
-    for path in EXAMPLE_SPECS:
+    for path in EVERY_EXAMPLE:
         assert digest(spec_of(opened(path))) == digest(path), path
 
 
 def test_every_example_keeps_its_digest_when_its_wiring_is_probed(kiln):
     validate = partial(kiln.validate, nodes=True)
-    for path in EXAMPLE_SPECS:
+    for path in EVERY_EXAMPLE:
         data = json.loads(kiln.convert(path, "json").text)
         model = read_model(data, probe_wiring(validate, data, validate(path)))
         assert digest(spec_of(model)) == digest(path), path
