@@ -18,11 +18,10 @@ def keep_unstored_buffers(model: nn.Module) -> None:
 
 
 def initial_values(module: nn.Module, name: str) -> torch.Tensor | None:
-    # A scripted module has its attributes elsewhere. A wrapper would answer `getattr` with those of what it wraps.
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
-    kept: dict[str, torch.Tensor] = (
-        getattr(module, KEPT_ATTRIBUTE, {}) if is_scripted else vars(module).get(KEPT_ATTRIBUTE, {})
-    )
+    # Only a scripted module is asked by `getattr`, which a wrapper would answer for what it wraps.
+    kept: dict[str, torch.Tensor] = vars(module).get(KEPT_ATTRIBUTE, {})
+    if isinstance(module, torch.jit.ScriptModule):
+        kept = getattr(module, KEPT_ATTRIBUTE, {})
     return kept.get(name)
 
 

@@ -57,7 +57,7 @@ def find_sources(builds: BuildFetcher, manifest: Manifest) -> WeightSources:
 
     if manifest.file("recipe"):
         return following(manifest)
-    reason = "a plugin, a formula or `orthogonal` made some of them"
+    reason = "a plugin made some of them" if manifest.plugins else "the server computed some of them"
     try:
         if in_file is None and manifest.portable:
             return use_companion(builds, manifest, "recipe", following)

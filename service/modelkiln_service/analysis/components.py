@@ -80,13 +80,10 @@ class ComponentAnalyser:
         use.kind = choice.name
         slot_role = use.scope.role_of(node.type) if node.type and node.type.startswith("$") else None
         namespace = self.namespace
-        if (
-            use.overrides
-            and _type_overrides(use)
-            and not definitions.find_quietly(self.context, namespace, choice.name)
-        ):
+        is_retyped = bool(use.overrides and not slot_role and _type_overrides(use))
+        if is_retyped and not definitions.find_quietly(self.context, namespace, choice.name):
             namespace = namespace.root  # An override may name a block of the request, which the server's cannot see.
-        definition = definitions.find(self.context, self.namespace if slot_role else namespace, choice.name, slot_role)
+        definition = definitions.find(self.context, namespace, choice.name, slot_role)
         if definition.role and not slot_role:
             definition = definitions.best_fit(definition, node.params)
         if definition.name != choice.name:

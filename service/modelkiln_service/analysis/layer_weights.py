@@ -28,23 +28,16 @@ def apply_rules(context: AnalysisContext, layer: Layer, path_rules: PathRules) -
             init_rules[name], schemes[name], initialiser = chosen
             changed = replace(changed, initialiser=initialiser)
         # Only a plugin has parameters that are not floating, and torch cannot train them.
-        if (
-            weight.trainable
-            and (weight.dtype or context.dtype).is_floating
-            and (rules := matched(reaching, "trainable"))
-        ):
+        can_train = weight.trainable and (weight.dtype or context.dtype).is_floating
+        if can_train and (rules := matched(reaching, "trainable")):
             trainable_rules[name] = rules
             context.rules.update(dict.fromkeys(rules, True))
             if rules[-1].value == weight.frozen:
                 trainable[name] = rules[-1].value
                 changed = replace(changed, frozen=not weight.frozen)
         weights.append(changed)
-    context.init_rules[layer], layer.schemes, layer.trainable, layer.weights = (
-        init_rules,
-        schemes,
-        trainable,
-        tuple(weights),
-    )
+    layer.schemes, layer.trainable, layer.weights = schemes, trainable, tuple(weights)
+    context.init_rules[layer] = init_rules
     if trainable_rules:
         context.trainable_rules[layer] = trainable_rules
 

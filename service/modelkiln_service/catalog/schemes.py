@@ -108,8 +108,9 @@ class Scheme:
 
     def initialiser(self, shape: tuple[int, ...]) -> Initialiser:
         kind = KINDS[self.name]
-        if self.computed:
-            return kind.distribution(self.computed)
-        return kind.distribution(
-            **{**kind.defaults, **self.arguments}, **({"shape": shape} if kind.needs_matrix else {})
+        arguments: dict[str, Any] = (
+            {"computed": self.computed} if self.computed else {**kind.defaults, **self.arguments}
         )
+        if kind.needs_matrix:
+            arguments["shape"] = shape
+        return kind.distribution(**arguments)
