@@ -81,8 +81,7 @@ function table(peak, below, above) {
 }
 
 function distribution(initialiser) {
-  if (!initialiser.kind) throw new Error("this kind of initialiser is unknown: use ReadTensors");
-  const { mean, std, low, high } = initialiser[initialiser.kind];
+  const { mean, std, low, high } = initialiser[initialiser.kind] ?? {};
   switch (initialiser.kind) {
     case "constant":
       return { constant: initialiser.constant };
@@ -95,6 +94,8 @@ function distribution(initialiser) {
       const draw = table(clamp((shift - mean) / u, -1e15, 1e15), (shift - low) / u, (high - shift) / u);
       return { draw, scale: std, shift, low, high };
     }
+    default:
+      throw new Error("this kind of initialiser is unknown: use ReadTensors");
   }
 }
 

@@ -48,18 +48,15 @@ class Judge(nn.Module):
         self.flags = {name: params.pop(name) for name in CALL_FLAGS if attends and name in params}
         with warnings.catch_warnings(action="ignore"):
             self.layer = self._layer(case.type, params)
-        if case.type != "Buffer":
+        if case.type not in ("Parameter", "Buffer"):
             self.to(self.dtype)
 
     def _layer(self, name, params):
         if name in FUNCTIONS:
             return FUNCTIONS[name](**params)
-        if name == "Parameter":
-            return (lambda shape: nn.Parameter(torch.zeros(shape)))(**params)
-        if name == "Buffer":
-            return (lambda shape, dtype=self.case.dtype: nn.Buffer(torch.zeros(shape, dtype=getattr(torch, dtype))))(
-                **params
-            )
+        if name in ("Parameter", "Buffer"):
+            zeros = (lambda shape, dtype=self.case.dtype: torch.zeros(shape, dtype=getattr(torch, dtype)))(**params)
+            return getattr(nn, name)(zeros)
         if name in ("TransformerEncoder", "TransformerDecoder"):
             depth, has_norm = params.pop("num_layers", 6), params.pop("norm", False)
             layer = getattr(nn, f"{name}Layer")(**params)

@@ -11,7 +11,7 @@ from modelkiln.manifest import Manifest
 from modelkiln_service.server.jobs.manifests import read_manifest
 from tests.backends.support import build
 from tests.registry.helpers import direct
-from tests.support import planned
+from tests.support import module_of, planned
 
 SPEC = direct("tables:HalfFrozen", shape=["B", 8], dtype="floating")
 TRAINED = {"n.fixed.weight": False, "n.fixed.bias": False, "n.tuned.weight": True, "n.tuned.bias": True}
@@ -25,6 +25,12 @@ def test_a_shared_frozen_parameter_counts_once(worker):
     nodes = [SPEC["nodes"][0] | {"id": id, "inputs": "x", "share": "one"} for id in "ab"]
     plan = planned(SPEC | {"nodes": [*nodes, {"expr": "a + b"}]}, registry=worker)
     assert (plan.parameter_count, plan.frozen_parameter_count) == (90, 72)
+
+
+def test_the_spec_freezes_and_thaws_a_plugins_parameters(worker):
+    plan = planned(SPEC, registry=worker, overrides={"n.trainable": {"fixed.bias": True, "tuned": False}})
+    assert trained(module_of(plan)) == dict.fromkeys(TRAINED, False) | {"n.fixed.bias": True}
+    assert plan.frozen_parameter_count == 82
 
 
 @pytest.mark.integration

@@ -61,7 +61,7 @@ def merge(name, dice):
 
 @draws("Parameter|Buffer")
 def state(name, dice):
-    dtype = dice.some(dtype=("int64", "bool", "float32", "half")) if name == "Buffer" else {}
+    dtype = dice.some(dtype=("float32", "half", *(("int64", "bool") if name == "Buffer" else ())))
     return Case(name, {"shape": dice.pick(dice.shape(0, 3), 4)} | dtype, {})
 
 
