@@ -43,11 +43,11 @@ blocks:
       - expr: silu(gate_proj) * up_proj
       - {id: down_proj, type: Linear, params: {out_features: $width, bias: false}}
   Layer:
-    params: {layer: 0}
+    params: {layer_idx: 0}
     inputs: {x: {}, cos: {}, sin: {}, past: {optional: true}}
     nodes:
       - {id: input_layernorm, type: RMSNorm, params: {eps: $eps}}
-      - {id: own_past, expr: "None if past is None else past[layer]"}
+      - {id: own_past, expr: "None if past is None else past[layer_idx]"}
       - {id: self_attn, type: Attention, inputs: [input_layernorm, cos, sin, own_past]}
       - {id: h, expr: x + self_attn}
       - {id: post_attention_layernorm, type: RMSNorm, params: {eps: $eps}}
@@ -59,7 +59,7 @@ blocks:
     nodes:
       - {id: embed_tokens, type: Embedding, params: {num_embeddings: $vocab, embedding_dim: $width}, init: {weight: {name: normal, std: 0.02}}}
       - {id: rotary, expr: "rope_tables(arange(T) + (0 if past is None else P), head_dim, theta, rope_scaling)"}
-      - {id: layers, type: Layer, repeat: $depth, inputs: [embed_tokens, rotary.cos, rotary.sin, past], params: {layer: $index}}
+      - {id: layers, type: Layer, repeat: $depth, inputs: [embed_tokens, rotary.cos, rotary.sin, past], params: {layer_idx: $index}}
       - {id: norm, type: RMSNorm, params: {eps: $eps}}
       - {id: new, expr: "stack(layers[:].new)"}
     outputs: {y: norm, new: new}

@@ -160,3 +160,30 @@ def test_a_built_in_contract_names_the_input_and_the_size(inputs, message):
         with pytest.raises((ValueError, torch.jit.Error)) as caught:
             each(*inputs)
         assert str(caught.value).strip().endswith(message)
+
+
+def copies_of(*nodes, params="{k: $index}"):
+    return f"""
+        modelkiln: 1
+        inputs: {{x: {{shape: [B, 3, 4]}}}}
+        blocks: {{Layer: {{params: {{k: 0, save: 1.0}}, nodes: [{", ".join(nodes)}]}}}}
+        nodes: [{{id: layers, type: Layer, repeat: 3, params: {params}}}]
+        """
+
+
+@pytest.mark.parametrize(
+    ("spec", "classes", "expected"),
+    [
+        (copies_of('{expr: "x + x[:, k, None]"}'), 1, lambda x, k: x + x[:, k, None]),
+        # The param has the name of a scripted module's method.
+        (copies_of("{expr: x * save}", params="{save: $(index + 0.5)}"), 1, lambda x, k: x * (k + 0.5)),
+        (copies_of('{expr: "roll(x, k, 1)"}', "{id: act, type: Tanh}"), 1, lambda x, k: x.roll(k, 1).tanh()),
+        (copies_of('{expr: "x * k + (7 if k == 1 else 9)"}'), 2, lambda x, k: x * k + (7 if k == 1 else 9)),
+        (copies_of('{expr: "x + unbind(x, 1)[k][:, None]"}'), 3, lambda x, k: x + x[:, k, None]),
+    ],
+)
+def test_uses_whose_formulas_differ_by_a_param_share_a_class(spec, classes, expected):
+    model, x = built(spec), torch.randn(2, 3, 4)
+    assert len({type(layer) for layer in model.layers}) == classes
+    for each in (model, torch_compat.script(model)):
+        torch.testing.assert_close(each(x), expected(expected(expected(x, 0), 1), 2))

@@ -252,3 +252,11 @@ def test_the_builder_freezes_a_selection_in_a_version_that_an_older_server_refus
 def test_mlnode_refuses_a_frozen_layer():
     with pytest.raises(DiagnosticError, match="the format cannot freeze parameters"):
         write_spec(flatten(chain(linear("fc", 2, trainable=False)), with_shapes=True), "mlnode")
+
+
+def test_a_pattern_that_finds_a_param_called_init_leaves_other_tensors_alone():
+    scale = {"id": "scale", "type": "Parameter", "params": {"shape": [8]}}
+    nodes = [scale, {"id": "scaled", "expr": "x * scale"}]
+    for more, values in (([], [0.5]), ([{"id": "act", "type": "PReLU"}], [0, 0.5])):
+        plan = chain(*nodes, *more, overrides={"*.init": 0.5})
+        assert [tensor.weight.initialiser.value for tensor in plan.tensors] == values

@@ -93,6 +93,8 @@ class ComponentAnalyser:
             names = {*definition.param_names, *node.params}
             use.weight_overrides = [rule for rule in use.overrides if rule.sets_weights(names)]
             use.overrides = [rule for rule in use.overrides if not rule.sets_weights(names)]
+            self.context.weight_overrides.update(use.weight_overrides)
+            self.context.param_overrides.update(use.overrides)
         use.path_rules = with_settings(self.context, use.path_rules, node, use.weight_overrides, use.scope)
         params, target = self._params(use, definition), definition.target
         if chosen := choice.params:

@@ -98,6 +98,10 @@ class AnalysisContext:
     """Within a block from the registry, the user's node that led there: the only line that they can change."""
     rules: dict[PathRule, bool] = field(default_factory=dict)
     """Every path rule, and whether it has matched anything."""
+    weight_overrides: set[PathRule] = field(default_factory=set)
+    """The overrides that have set a node's `init`, `tie` or `trainable`."""
+    param_overrides: set[PathRule] = field(default_factory=set)
+    """Those that have been taken for anything else, as one is where the node has a param of that name."""
     trie_nodes: dict[Hashable, Any] = field(default_factory=dict)
     """Interns the nodes of `path_rules`."""
     init_rules: dict[Layer, Mapping[str, PathRule]] = field(default_factory=dict)

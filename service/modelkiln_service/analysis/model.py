@@ -65,6 +65,15 @@ def analyse(
         context.diagnostics += error.diagnostics
     except Problem as problem:
         context.report_problem(spec.origin, problem, "the model")
+    if twofold := {rule.key for rule in context.weight_overrides & context.param_overrides}:
+        # A pattern that finds a param of its name, as `*.init` does in a PReLU, means that param wherever it reaches.
+        overrides = [
+            each.model_copy(update={"key": ".params.".join(each.key.rsplit(".", 1))}) if each.key in twofold else each
+            for each in spec.overrides
+        ]
+        return analyse(
+            spec.model_copy(update={"overrides": tuple(overrides)}), registry, limits, options, max_steps=max_steps
+        )
     if not any(diagnostic.is_error for diagnostic in context.diagnostics):
         report_unmatched_rules(context, spec)
     sizes = _with_sizes(context, spec, options.sizes)

@@ -12,7 +12,6 @@ def report_unmatched_rules(context: AnalysisContext, spec: ModelSpec) -> None:
     # These reached a node, and are judged by the entries that they gave it.
     applied = {rule.override for rule in context.rules}
     for rule, is_used in context.rules.items():
-        # An override's pattern may have found a param called `init` on some nodes, and then skips the others.
         if is_used or rule in applied or (context.rules[rule.override] if rule.override else rule.from_registry):
             continue
         if rule.kind == "override":

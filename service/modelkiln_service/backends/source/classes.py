@@ -1,19 +1,22 @@
 """The classes of model.py, one for each block.
 
-Uses of a block that differ only in the constants of their constructors share one class, and those constants become
-its arguments: ResNet's sixteen bottlenecks are two classes, one with a projection and one without.
+Uses of a block that differ only in the constants of their constructors, or in params that their formulas read, share
+one class, which takes those as arguments: ResNet's sixteen bottlenecks are two classes, with a projection and without.
 """
 
 from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from modelkiln_service import code
+from modelkiln_service.analysis.graph.attribute_names import RESERVED
 from modelkiln_service.backends.source.forward import write_forward
+from modelkiln_service.backends.source.forward_params import param_positions, split_numbers, with_numbers
 from modelkiln_service.backends.source.initial_values import keep_unstored
 from modelkiln_service.backends.source.input_checks import write_input_checks
 from modelkiln_service.backends.source.marks import mark_layers
@@ -44,9 +47,13 @@ class _Draft:
     initialisers: list[ast.stmt]
     forward: ast.FunctionDef
 
+    @cached_property
+    def code_and_numbers(self) -> tuple[str, list[float]]:
+        return split_numbers(self.forward)
+
     def structure(self) -> str:
         members = [(m.attribute, m.is_list, [(made.structure(), n) for made, n in m.runs]) for m in self.members]
-        return repr((self.graph.name, members, list(map(ast.dump, [*self.initialisers, self.forward]))))
+        return repr((self.graph.name, members, list(map(ast.dump, self.initialisers)), self.code_and_numbers[0]))
 
 
 def write_classes(plan: Plan) -> list[ast.ClassDef]:
@@ -56,13 +63,27 @@ def write_classes(plan: Plan) -> list[ast.ClassDef]:
         families: dict[str, list[_Draft]] = {}
         for draft in map(writer.draft, level):
             families.setdefault(draft.structure(), []).append(draft)
-        for family in families.values():
+        for family in (part for whole in families.values() for part in _by_numbers(whole)):
             words = re.split(r"_+", code.asciify(family[0].graph.name))
             writer.write(writer.namer.new("".join(word[:1].upper() + word[1:] for word in words), "Block"), family)
     root = writer.draft(plan.root)
     root.initialisers.extend([*_cast_and_share(plan), *keep_unstored(plan), *mark_layers(plan)])
     writer.write(MODEL_CLASS, [root])
     return writer.classes
+
+
+def _param_positions(family: Sequence[_Draft]) -> dict[int, str]:
+    if len(family) == 1:
+        return {}
+    return param_positions([each.code_and_numbers[1] for each in family], [each.graph.params for each in family])
+
+
+def _by_numbers(family: list[_Draft]) -> Iterable[list[_Draft]]:
+    """Splits a family by the numbers in `forward` that are no param's."""
+    of_params, parts = _param_positions(family), defaultdict(list)
+    for draft in family:
+        parts[repr([n for at, n in enumerate(draft.code_and_numbers[1]) if at not in of_params])].append(draft)
+    return parts.values()
 
 
 def _by_depth(root: Graph) -> list[list[Graph]]:
@@ -122,6 +143,14 @@ class _ClassWriter:
                 for index, (_, count) in enumerate(first.runs)
             ]
             body.append(write_member(first.attribute, runs, is_list=first.is_list))
+        forward, positions = family[0].forward, _param_positions(family)
+        if positions:
+            namer = Namer([*RESERVED, *(each.attribute.partition(".")[0] for each in family[0].members)])
+            attributes = {param: namer.new(param) for param in dict.fromkeys(positions.values())}
+            for param, attribute in attributes.items():
+                argument = arguments.name_for([draft.graph.params[param] for draft in family], param, "")
+                body.append(assign_member(attribute, code.name(argument)))
+            forward = with_numbers(forward, {at: member(attributes[param]) for at, param in positions.items()})
         (definition,) = code.statements(
             """
             class Block(nn.Module):
@@ -135,7 +164,7 @@ class _ClassWriter:
         constructor.body += [*body, *family[0].initialisers]
         constructor.args.args += arguments.declarations()
         definition.name = code.identifier(name)
-        definition.body = [constructor, family[0].forward] if len(constructor.body) > 1 else [family[0].forward]
+        definition.body = [constructor, forward] if len(constructor.body) > 1 else [forward]
         self.classes.append(definition)
         for index, draft in enumerate(family):
             constants = {argument: values[index] for argument, values in arguments.values.items()}
@@ -157,10 +186,10 @@ class _Arguments:
         for keyword in dict.fromkeys(keyword for version in versions for keyword in version.constants):
             values = [version.constants.get(keyword, version.defaults.get(keyword)) for version in versions]
             varies = len(set(map(repr, values))) > 1
-            keywords[keyword] = code.name(self._argument(values, keyword, attribute)) if varies else values[0]
+            keywords[keyword] = code.name(self.name_for(values, keyword, attribute)) if varies else values[0]
         return versions[0].written(keywords)
 
-    def _argument(self, values: list[object], keyword: str, attribute: str) -> str:
+    def name_for(self, values: list[object], keyword: str, attribute: str) -> str:
         text = repr(values)
         if text not in self._by_values:
             preferred = self._params.get(text, keyword)
