@@ -71,6 +71,8 @@ class Case:
         values = torch.randint(self._index_limit(port), shape, generator=generator)
         if port == "offsets" and len(shape) == 1 and self.shapes.get("input"):
             values = torch.linspace(0, self.shapes["input"][0], shape[0]).long()
+        elif port == "lengths" and len(sequence := self.shapes.get("input", [])) == 3:
+            values = 1 + torch.randint(sequence[bool(self.params.get("batch_first"))], shape, generator=generator)
         elif port.endswith("lengths"):
             values = torch.ones(shape)
             if port == "target_lengths" and len(joined := self.shapes.get("targets", [])) == 1:

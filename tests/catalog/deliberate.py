@@ -135,6 +135,18 @@ def lstm_state(case):
 
 
 @refused
+def packed_shapes(case):
+    """Beside `lengths`, an input of another batch size, or a first state of another shape: packed, torch lets it by."""
+    if "lengths" not in case.shapes:
+        return False
+    shape, params = case.shapes.get("input", []), case.params
+    batch = shape[not params.get("batch_first") :][:1]
+    depth = params.get("num_layers", 1) * (2 if params.get("bidirectional") else 1)
+    states = [case.shapes[port][:-1] for port in ("h_0", "c_0") if port in case.shapes]
+    return case.shapes["lengths"] != batch or any(state != [depth, *batch] for state in states)
+
+
+@refused
 def mask_dtype(case):
     """An additive attention mask in another dtype than the weights, which only some of torch's kernels take."""
     return any("mask" in port and "float" in dtype and dtype != case.dtype for port, dtype in case.dtypes.items())
@@ -158,8 +170,8 @@ def loss_shapes(case):
 
 @refused
 def narrow_indices(case):
-    """A bag's indices and offsets, and CTC targets, must be int32 or int64."""
-    ports = ("input", "offsets") if case.type == "EmbeddingBag" else ("targets",)
+    """A bag's indices and offsets, CTC targets, and a recurrent layer's `lengths` must be int32 or int64."""
+    ports = ("input", "offsets") if case.type == "EmbeddingBag" else ("targets", "lengths")
     return any(case.dtypes.get(port, "int64") not in ("int32", "int64") for port in ports)
 
 

@@ -1,11 +1,13 @@
 """What torch itself makes of a case. Nothing here comes from the catalog."""
 
 import operator
+import re
 import warnings
 from functools import reduce
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, rnn
 
 FUNCTIONS = {
     "Add": lambda: lambda *xs: reduce(operator.add, xs),
@@ -67,7 +69,18 @@ class Judge(nn.Module):
         for param in ("weight", "pos_weight") if name.endswith("Loss") else ():
             if params.get(param) is not None:
                 self.class_weights[param] = torch.tensor(params.pop(param), dtype=torch.float64)
+        if re.fullmatch("(Lazy)?(Linear|Conv.*)", name):
+            return self._weight_normed(name, **params)
         return getattr(nn, name)(**params)
+
+    def _weight_normed(self, name, weight_norm=False, weight_norm_dim=0, **params):
+        layer = getattr(nn, name)(**params)
+        if not weight_norm:
+            assert weight_norm_dim == 0
+            return layer
+        if name.startswith("Lazy"):
+            layer(self.case.tensors()["input"].float())
+        return parametrizations.weight_norm(layer, dim=weight_norm_dim)
 
     def forward(self, tensors):
         name = self.case.type
@@ -103,10 +116,8 @@ class Judge(nn.Module):
             )
         if "Transformer" in name:
             return self.layer(**self._with_causal_masks(tensors))
-        if name.startswith("LSTM") and set(tensors) != {"input"}:
-            return self.layer(tensors["input"], (tensors["h_0"], tensors["c_0"]))
         if name.startswith(("RNN", "GRU", "LSTM")):
-            return self.layer(tensors["input"], tensors.get("h_0"))
+            return self._recurrent(**tensors)
         if "output_size" in tensors:
             axes, like = int(name[-2]), tensors.pop("output_size")
             return self.layer(*tensors.values(), output_size=[like.shape[axis] for axis in range(-axes, 0)])
@@ -119,6 +130,16 @@ class Judge(nn.Module):
         for param, values in self.class_weights.items():
             self.layer.register_buffer(param, values.to(tensors["input"].dtype), persistent=False)
         return self.layer(*tensors.values())
+
+    def _recurrent(self, input, h_0=None, c_0=None, lengths=None):
+        has_pair = self.case.type.startswith("LSTM") and (h_0 is not None or c_0 is not None)
+        state = (h_0, c_0) if has_pair else h_0
+        if lengths is None:
+            return self.layer(input, state)
+        batch_first = self.layer.batch_first
+        self.layer.check_input(input, None)  # Packed, an input of the wrong width can crash torch.
+        output, state = self.layer(rnn.pack_padded_sequence(input, lengths, batch_first, enforce_sorted=False), state)
+        return rnn.pad_packed_sequence(output, batch_first, total_length=input.size(int(batch_first)))[0], state
 
     def _adaptive_softmax(self, tensors):
         x = tensors["input"]

@@ -38,7 +38,7 @@ CHOSEN = [
 
 def fresh_state(case):
     judge = Judge(case)
-    if case.type.startswith("Lazy"):
+    if isinstance(judge.layer, torch.nn.modules.lazy.LazyModuleMixin):
         judge.layer.initialize_parameters(case.tensors()["input"])
     return judge.state_dict()
 
@@ -56,6 +56,8 @@ def assert_distributions(case):
             assert not drawn[:, row].any()
             drawn = np.delete(drawn, row, axis=1)
         match tensor.weight.initialiser:
+            case Constant(value) if tensor.name.endswith("original0"):
+                assert np.sqrt(np.square(drawn).mean()) == pytest.approx(value, rel=0.1), "the typical norm of v"
             case Constant(value):
                 np.testing.assert_allclose(drawn, value, rtol=1e-6, err_msg=tensor.name)
             case Uniform(low, high):

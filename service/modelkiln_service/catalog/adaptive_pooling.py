@@ -10,8 +10,8 @@ from modelkiln_service.catalog.params import MAX_WINDOW, Sizes, integer, number,
 from modelkiln_service.catalog.windows import MaxPoolBase
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Shape, TensorType, checks, format_shape
-from modelkiln_service.shapes.rules import resizing, spread
+from modelkiln_service.shapes import DType, Shape, TensorType, checks
+from modelkiln_service.shapes.rules import pooling, resizing, spread
 
 
 def _size_or_null(value: Any) -> int | None:
@@ -34,11 +34,6 @@ class _Adaptive(Builtin):
         """torch's module cannot be scripted then, so its function is called with the size at hand."""
         return None in self._wanted_sizes
 
-    def _pooled(self, context: InferContext) -> TensorType:
-        tensor = checks.of_dtype(context, checks.FLOATING)
-        pairs = zip(self._wanted_sizes, tensor.shape[-self.axes :], strict=True)
-        return tensor.with_shape((*tensor.shape[: -self.axes], *(wanted or size for wanted, size in pairs)))
-
     def constructor(self, dtype: DType) -> Expr | None:
         return None if self._keeps_an_axis else super().constructor(dtype)
 
@@ -57,16 +52,7 @@ class _AdaptiveAvgPool(_Adaptive):
     """Means over windows that are sized to give `output_size`. A null entry keeps that axis as it is."""
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = context.inputs["input"]
-        if self.output_size == 1 and self.axes > 1:
-            # torch takes a plain mean here, under any number of leading axes.
-            checks.of_rank(context, f"..., {checks.spatial_form(self.axes)}")
-            if tensor.rank == self.axes:
-                message = f"averages every axis of {format_shape(tensor.shape)}, the first included"
-                context.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "pool over fewer axes", port="input"))
-        else:
-            checks.spatial(context, self.axes)
-        return {"output": self._pooled(context)}
+        return {"output": pooling.adaptive_average_pool(context, self._wanted_sizes)}
 
     def call(self, call: Call) -> Expr:
         if call.types["input"].rank == self.axes:
@@ -79,8 +65,7 @@ class _AdaptiveMaxPool(MaxPoolBase, _Adaptive):
     """Maxima over windows that are sized to give `output_size`. A null entry keeps that axis as it is."""
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.spatial(context, self.axes)
-        return self.results(context, self._pooled(context))
+        return self.results(context, pooling.adaptive_max_pool(context, self._wanted_sizes))
 
     def call(self, call: Call) -> Expr:
         return self._call(call, f"adaptive_max_pool{self.axes}d{'_with_indices' if self.return_indices else ''}")

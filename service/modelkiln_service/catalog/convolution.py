@@ -1,15 +1,15 @@
-"""Convolutions, and their transposes."""
+"""Convolutions, and their transposes. `weight_norm` is as in [Linear](#linear)."""
 
-import math
 from collections.abc import Iterator, Mapping
 from itertools import starmap
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from modelkiln_service import code
-from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy, variants
-from modelkiln_service.catalog.component import Call, Component, InferContext, Port
+from modelkiln_service.catalog.builtin import known, lazy, variants
+from modelkiln_service.catalog.component import Call, InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
-from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Margins, Sizes, Steps, integer, per_axis
+from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Integer, Margins, Sizes, Steps, integer, per_axis
+from modelkiln_service.catalog.weight_norm import WeightNormable
 from modelkiln_service.catalog.windows import output_size_keyword
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
@@ -21,10 +21,10 @@ _Padding = Annotated[
     int | tuple[int, ...] | Literal["same", "valid"],
     per_axis(integer(0, MAX_WINDOW), spreads=True, words=("same", "valid")),
 ]
-_AFTER_PADDING = ("dilation", "groups", "bias", "padding_mode")
+_AFTER_PADDING = ("dilation", "groups", "bias", "padding_mode", "weight_norm_dim")
 
 
-class _Convolution(Builtin):
+class _Convolution(WeightNormable):
     in_channels: Count | None = None
     out_channels: Count
     kernel_size: Sizes
@@ -60,10 +60,7 @@ class _Convolution(Builtin):
         return (channels // self.groups, *spread(self.kernel_size, self.axes))
 
     def _weights(self, count: int, shape: tuple[int, ...]) -> Iterator[Weight]:
-        initialiser = by_fan_in(math.prod(shape))
-        yield Weight("weight", (count, *shape), initialiser)
-        if self.bias:
-            yield Weight("bias", (self.out_channels,), initialiser)
+        return self.weight_and_bias((count, *shape), self.out_channels * self.bias)
 
 
 class _Conv(_Convolution):
@@ -71,12 +68,16 @@ class _Conv(_Convolution):
 
     padding: _Padding = 0
     padding_mode: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"
+    weight_norm: Flag = False
+    weight_norm_dim: Integer | None = 0
 
     def conflicts(self) -> Iterator[Problem]:
-        return starmap(self.refuse, self._group_conflicts() + convolution.padding_conflicts(self.padding, self.stride))
+        of_padding = convolution.padding_conflicts(self.padding, self.stride)
+        yield from starmap(self.refuse, self._group_conflicts() + of_padding)
+        yield from super().conflicts()
 
-    def canonical(self) -> Component:
-        return self.but(padding=0) if self.padding == "valid" else self
+    def canonical(self) -> Self:
+        return self.but(padding=0).canonical() if self.padding == "valid" else super().canonical()
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         width, same, mode = self._in_channels(context) // self.groups, self.padding == "same", self.padding_mode
@@ -96,18 +97,21 @@ class _ConvTranspose(_Convolution):
     padding: Margins = 0
     output_padding: Margins = 0
     padding_mode: Literal["zeros"] = "zeros"
+    weight_norm: Flag = False
+    weight_norm_dim: Integer | None = 0
 
     def _windows(self) -> Windows:
         return windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
 
     def conflicts(self) -> Iterator[Problem]:
         of_padding = convolution.output_padding_conflicts(self._windows(), self.output_padding)
-        return starmap(self.refuse, self._group_conflicts() + of_padding)
+        yield from starmap(self.refuse, self._group_conflicts() + of_padding)
+        yield from super().conflicts()
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         self._in_channels(context)
-        along, extra = self._windows(), self.output_padding
-        return {"output": convolution.convolve_transposed(context, along, self.out_channels, self.groups, extra)}
+        along, width, extra = self._windows(), self.out_channels // self.groups, self.output_padding
+        return {"output": convolution.convolve_transposed(context, along, width, self.out_channels, extra)}
 
     def weights(self) -> Iterator[Weight]:
         return self._weights(known(self.in_channels), self._filter(self.out_channels))

@@ -1,11 +1,19 @@
-"""Dense layers."""
+"""Dense layers.
+
+With `weight_norm`, the weight of a `Linear` or a convolution is `g * v / norm(v)`, with a norm for each index along
+`weight_norm_dim`, or one for the whole weight if that is null or -1. The keys are those of torch's
+`parametrizations.weight_norm`: `parametrizations.weight.original0` for `g`, and `original1` for `v`. `v` starts as the
+weight would. In torch `g` starts as the norm of `v`. Here it starts as a constant, the root mean square of that norm
+over all draws, and does not follow an `init` of `v`: set both, or only `g`, which alone decides the scale.
+"""
 
 from collections.abc import Iterator, Mapping
 
-from modelkiln_service.catalog.builtin import Builtin, by_fan_in, dense_weights, known, lazy
+from modelkiln_service.catalog.builtin import Builtin, by_fan_in, known, lazy
 from modelkiln_service.catalog.component import InferContext, Port
 from modelkiln_service.catalog.initialisers import Weight
-from modelkiln_service.catalog.params import Count, Flag
+from modelkiln_service.catalog.params import Count, Flag, Integer
+from modelkiln_service.catalog.weight_norm import WeightNormable
 from modelkiln_service.shapes import TensorType, checks
 
 _WRONG_AXIS = (
@@ -17,12 +25,14 @@ class Identity(Builtin):
     """Hands its input on."""
 
 
-class Linear(Builtin):
+class Linear(WeightNormable):
     """An affine map of the last axis."""
 
     in_features: Count | None = None
     out_features: Count
     bias: Flag = True
+    weight_norm: Flag = False
+    weight_norm_dim: Integer | None = 0
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
         checks.like_weights(context)
@@ -33,7 +43,7 @@ class Linear(Builtin):
         return {"output": tensor.with_shape((*tensor.shape[:-1], self.out_features))}
 
     def weights(self) -> Iterator[Weight]:
-        return dense_weights(known(self.in_features), self.out_features, bias=self.bias)
+        return self.weight_and_bias((self.out_features, known(self.in_features)), self.out_features * self.bias)
 
 
 LazyLinear = lazy(Linear, "in_features")

@@ -1,6 +1,6 @@
 """Normalisation over a batch, a sample, a group of channels or the last axes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Builtin, call_in_float32, known, lazy, variants
@@ -9,7 +9,8 @@ from modelkiln_service.catalog.initialisers import ONES, ZEROS, Weight
 from modelkiln_service.catalog.params import Count, FixedShape, Flag, NonNegative, Positive, Real
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.shapes import Constraints, DType, Size, TensorType, checks, format_shape, product
+from modelkiln_service.shapes import Constraints, DType, Size, TensorType, checks, format_shape
+from modelkiln_service.shapes.rules import normalisation
 
 _BATCH_FORMS = (["N, C, ..."], ["N, C", "N, C, L"], ["N, C, H, W"], ["N, C, D, H, W"])
 """By the number of spatial axes. SyncBatchNorm takes any, and counts as 0."""
@@ -52,15 +53,6 @@ def _normalised(context: InferContext, *, has_weights: bool) -> TensorType:
     )
 
 
-def _needs_several(context: InferContext, sizes: Sequence[Size], where: str) -> None:
-    # One axis that is long enough settles it, and keeps a product that always holds out of the constraints.
-    is_settled = any(context.constraints.always_at_least(size, 2) for size in sizes)
-    if not is_settled and not context.constraints.at_least(product(sizes), 2):
-        wants, shape = f"more than one value {where}", format_shape(context.inputs["input"].shape)
-        hint = "one value has no variance: use a larger input, or LayerNorm"
-        raise context.mismatch("input", wants, expected=wants, actual=shape, hint=hint)
-
-
 class _RunningNorm(Builtin):
     num_features: Count | None = None
     eps: Positive = 1e-5
@@ -95,14 +87,9 @@ class _BatchNorm(_RunningNorm):
     """Normalises each channel over the batch and the spatial axes."""
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        batch, channels, *sizes = checks.of_rank(context, *_BATCH_FORMS[self.axes]).shape
-        self._check_channels(context, channels)
+        self._check_channels(context, checks.of_rank(context, *_BATCH_FORMS[self.axes]).shape[1])
         tensor = _normalised(context, has_weights=self.affine or self.track_running_stats)
-        counts = (batch, *sizes)
-        is_several = any(isinstance(count, int) and count > 1 for count in counts)
-        # Running statistics serve a batch of one in evaluation, so a free batch size is left free.
-        if not is_several and (not self.track_running_stats or context.constraints.bounds(product(counts))[1] < 2):
-            _needs_several(context, counts, "in each channel")
+        normalisation.over_batch(context, may_evaluate=self.track_running_stats)
         return {"output": tensor}
 
     def training_obstacle(self, inputs: Mapping[str, TensorType], sizes: Constraints) -> str | None:
@@ -134,7 +121,7 @@ class _InstanceNorm(_RunningNorm):
             checks.not_empty(context)
         self._check_channels(context, leading[-1])
         tensor = _normalised(context, has_weights=self.affine)
-        _needs_several(context, sizes, "in each channel of a sample")
+        normalisation.needs_several(context, sizes, "in each channel of a sample")
         return {"output": tensor}
 
 
@@ -157,10 +144,7 @@ class GroupNorm(Builtin):
         tensor = checks.of_rank(context, "N, C, ...")
         if self.affine or self.num_channels is None:
             context.size_param("num_channels", self.num_channels, tensor.shape[1], "channels")
-        width = checks.multiple_of(
-            context, 1, self.num_groups, param="num_groups", hint="choose a divisor of the channels"
-        )
-        _needs_several(context, (tensor.shape[0], width, *tensor.shape[2:]), "in each group")
+        normalisation.over_groups(context, self.num_groups)
         return {"output": tensor}
 
     def weights(self) -> Iterator[Weight]:

@@ -1,4 +1,9 @@
-"""Recurrent layers over a whole sequence, and the cells that take one step. An unwired state starts at zero."""
+"""Recurrent layers over a whole sequence, and the cells that take one step. An unwired state starts at zero.
+
+`lengths` gives the number of steps in each sequence of a padded batch, in any order, from 1 to the padded length. The
+results are those of `pack_padded_sequence`: the padding is never read, the output is zero there and as long as the
+input, and `h_n` and `c_n` are the states at each sequence's own end. A length out of range raises an error.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar, Literal
@@ -14,6 +19,7 @@ from modelkiln_service.shapes import Shape, TensorType, checks
 
 _ONE_STATE = (Port("input"), Port("h_0", optional=True, also=("hx", "hidden")))
 _TWO_STATES = (Port("input"), Port("h_0", optional=True), Port("c_0", optional=True))
+_LENGTHS = Port("lengths", optional=True, differentiable=False)
 
 _LSTM_STATE = code.helper(
     "_lstm_state",
@@ -25,6 +31,33 @@ _LSTM_STATE = code.helper(
             raise ValueError("an LSTM takes both h_0 and c_0, or neither")
         return None
     """,
+)
+_PACK = code.helper(
+    "_pack",
+    '''
+    def _pack(
+        x: torch.Tensor, lengths: torch.Tensor | None, batch_first: bool, width: int
+    ) -> nn.utils.rnn.PackedSequence:
+        """Without lengths, every sequence is whole."""
+        steps, batch = x.size(int(batch_first)), x.size(1 - int(batch_first))
+        lengths = torch.full([batch], steps, device="cpu") if lengths is None else lengths.cpu().long()
+        # torch checks none of these in a packed sequence, and may read out of bounds.
+        if x.size(-1) != width or lengths.numel() != batch or bool(((lengths < 1) | (lengths > steps)).any()):
+            raise ValueError(f"expected {batch} lengths from 1 to {steps}, and {width} features")
+        return nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False)
+    ''',
+)
+# TorchScript has no generic functions, so there is one for each type of state.
+_UNPADDING = """
+    def {name}(
+        result: tuple[nn.utils.rnn.PackedSequence, {state}], x: torch.Tensor, batch_first: bool
+    ) -> tuple[torch.Tensor, {state}]:
+        output, _ = nn.utils.rnn.pad_packed_sequence(result[0], batch_first, total_length=x.size(int(batch_first)))
+        return output, result[1]
+    """
+_UNPACK = code.helper("_unpack", _UNPADDING.format(name="_unpack", state="torch.Tensor"))
+_UNPACK_LSTM = code.helper(
+    "_unpack_lstm", _UNPADDING.format(name="_unpack_lstm", state="tuple[torch.Tensor, torch.Tensor]")
 )
 
 
@@ -63,7 +96,10 @@ class _Recurrent(Builtin):
         context.count_macs(*context.inputs["input"].shape[:-1], sum(rows * columns for rows, columns in matrices))
 
     def call(self, call: Call) -> Expr:
-        tensor, *states = call.inputs.values()
+        return self._run(call, call.inputs["input"])
+
+    def _run(self, call: Call, tensor: Expr) -> Expr:
+        states = [call.inputs[port] for port in ("h_0", "c_0") if port in call.inputs]
         if len(states) == 2:
             may_lack = call.types["h_0"].optional or call.types["c_0"].optional
             states = [code.call(_LSTM_STATE, states) if may_lack else code.literal(tuple(states))]
@@ -71,7 +107,9 @@ class _Recurrent(Builtin):
 
 
 class _RecurrentStack(_Recurrent):
+    input_ports: ClassVar[tuple[Port, ...]] = (*_ONE_STATE, _LENGTHS)
     output_ports: ClassVar[tuple[str, ...]] = ("output", "h_n")
+    unpack: ClassVar[Expr] = _UNPACK
 
     num_layers: Depth = 1
     batch_first: Flag = False
@@ -91,6 +129,10 @@ class _RecurrentStack(_Recurrent):
         depth = self.num_layers * len(self._directions)
         states = {name: (depth, *batch, width) for name, width in self._state_widths.items()}
         self._count_macs(context, self._read(context, {f"{name}_0": shape for name, shape in states.items()}))
+        if "lengths" in context.inputs:
+            checks.of_rank(context, "N, L, E" if self.batch_first else "L, N, E")
+            checks.of_dtype(context, checks.INDICES, "lengths")
+            checks.of_shape(context, "lengths", batch, "give one length for each sequence, and check batch_first")
         checks.warn_if_batch_is_time(context, "input", batch_first=self.batch_first)
         if self.dropout and self.num_layers == 1:
             message = "has dropout, which acts only between layers, and one layer"
@@ -106,6 +148,13 @@ class _RecurrentStack(_Recurrent):
             inputs = state * len(self._directions) if layer else known(self.input_size)
             for direction in self._directions:
                 yield from self._step_weights(inputs, state, f"_l{layer}{direction}")
+
+    def call(self, call: Call) -> Expr:
+        if "lengths" not in call.inputs:
+            return super().call(call)
+        tensor, layout = call.inputs["input"], {"batch_first": self.batch_first}
+        packed = code.call(_PACK, [tensor, call.inputs["lengths"]], layout | {"width": self.input_size})
+        return code.call(self.unpack, [self._run(call, packed), tensor], layout)
 
 
 class RNN(_RecurrentStack):
@@ -123,8 +172,9 @@ class GRU(_RecurrentStack):
 class LSTM(_RecurrentStack):
     """Long short-term memory. Wire both first states, or neither."""
 
-    input_ports = _TWO_STATES
+    input_ports = (*_TWO_STATES, _LENGTHS)
     output_ports = ("output", "h_n", "c_n")
+    unpack = _UNPACK_LSTM
     gates = 4
 
     proj_size: Natural = 0

@@ -61,5 +61,9 @@ def image(name, dice, channels=None):
 BOTH = (True, False)
 
 
+def weight_norm(dice):
+    return {"weight_norm": True} | dice.some(weight_norm_dim=(1, 2, None, -1, -2)) if dice.chance(30) else {}
+
+
 def broadcastable(dice, shape):
     return [1 if dice.chance(15) else size for size in shape[dice.pick(0, 0, 0, 1, 4) :]]

@@ -1,13 +1,13 @@
 """Draws of dense layers, norms and activations."""
 
 from tests.catalog.case import Case
-from tests.catalog.draws.dice import BOTH, axes_of, draws, image, sized
+from tests.catalog.draws.dice import BOTH, axes_of, draws, image, sized, weight_norm
 
 
 @draws("(Lazy)?Linear")
 def linear(name, dice):
     shape = dice.shape(1, 3)
-    params = {"out_features": dice.int(1, 6)} | dice.some(bias=BOTH)
+    params = {"out_features": dice.int(1, 6)} | dice.some(bias=BOTH) | weight_norm(dice)
     return sized(name, dice, {"in_features": shape[-1]}, params, {"input": shape})
 
 

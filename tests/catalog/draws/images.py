@@ -3,7 +3,7 @@
 import math
 
 from tests.catalog.case import Case
-from tests.catalog.draws.dice import BOTH, axes_of, draws, image, sized
+from tests.catalog.draws.dice import BOTH, axes_of, draws, image, sized, weight_norm
 
 
 @draws("(Lazy)?Conv(Transpose)?[123]d")
@@ -12,6 +12,7 @@ def convolution(name, dice):
     shapes = {"input": image(name, dice, groups * dice.int(1, 2))}
     params = {"out_channels": groups * dice.int(1, 3), "kernel_size": dice.per_axis(axes, 1, 3), "groups": groups}
     params |= dice.some(stride=dice.per_axis(axes, 1, 3), dilation=dice.per_axis(axes, 1, 2), bias=BOTH)
+    params |= weight_norm(dice)
     if "Transpose" not in name:
         padding = (dice.per_axis(axes, 0, 3), 1, "same", "valid")
         params |= dice.some(padding=padding, padding_mode=("zeros", "reflect", "replicate", "circular"))

@@ -41,7 +41,9 @@ def recurrent(name, dice):
     if dice.chance(40):
         widths = {"h": params.get("proj_size", hidden), "c": hidden}
         shapes |= {f"{state}_0": [*depth, *batch, widths[state]] for state in states}
-    return sized(name, dice, {"input_size": width}, params, shapes, reads=dice.subset(*results))
+    dtypes = {"lengths": dice.pick("int64", "int32")} if batch and depth and dice.chance(40) else {}
+    shapes |= dict.fromkeys(dtypes, batch)
+    return sized(name, dice, {"input_size": width}, params, shapes, dtypes=dtypes, reads=dice.subset(*results))
 
 
 def masks(dice, batch, heads, uses):

@@ -59,7 +59,8 @@ def convolve(
     return tensor.with_shape(shape)
 
 
-def convolve_transposed(checker: Checker, along: Windows, filters: int, groups: int, extra: PerAxis) -> TensorType:
+def convolve_transposed(checker: Checker, along: Windows, width: Size, filters: Size, extra: PerAxis) -> TensorType:
+    """`width` is the number of output channels in a group."""
     tensor, sizes = checker.inputs["input"], unslide(checker, along, extra)
-    checker.count_macs(*tensor.shape, filters // groups, *[window.kernel for window in along])
+    checker.count_macs(*tensor.shape, width, *[window.kernel for window in along])
     return tensor.with_shape((*tensor.shape[: -len(along) - 1], filters, *sizes))

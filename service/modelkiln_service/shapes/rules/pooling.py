@@ -1,6 +1,6 @@
-"""The shape rules of max pooling, average pooling and unpooling."""
+"""The shape rules of max pooling, average pooling, their adaptive forms and unpooling."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import checks
@@ -8,6 +8,7 @@ from modelkiln_service.shapes.checker import Checker
 from modelkiln_service.shapes.dtypes import DType
 from modelkiln_service.shapes.rules import Conflict
 from modelkiln_service.shapes.rules.windows import Windows, slide, unslide
+from modelkiln_service.shapes.sizes import Size
 from modelkiln_service.shapes.tensors import TensorType, format_shape
 
 _AVERAGED = checks.FLOATING | {DType.INT64}
@@ -40,6 +41,31 @@ def average_pool(
         hint = "in three dimensions, torch wants the kernel to fit without the padding"
         checks.long_enough(checker, window.axis, window.kernel, param="kernel_size", hint=hint)
     return tensor.with_shape(leading + slide(checker, along, ceil_mode=ceil_mode))
+
+
+def adaptive_max_pool(checker: Checker, sizes: Sequence[Size | None]) -> TensorType:
+    """`sizes` has an item for each spatial axis. None keeps that axis as it is."""
+    checks.spatial(checker, len(sizes))
+    return _pooled_to(checker, sizes)
+
+
+def adaptive_average_pool(checker: Checker, sizes: Sequence[Size | None]) -> TensorType:
+    tensor, axes = checker.inputs["input"], len(sizes)
+    if axes > 1 and all(size == 1 for size in sizes):
+        # torch takes a plain mean here, under any number of leading axes.
+        checks.of_rank(checker, f"..., {checks.spatial_form(axes)}")
+        if tensor.rank == axes:
+            message = f"averages every axis of {format_shape(tensor.shape)}, the first included"
+            checker.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, "pool over fewer axes", port="input"))
+    else:
+        checks.spatial(checker, axes)
+    return _pooled_to(checker, sizes)
+
+
+def _pooled_to(checker: Checker, sizes: Sequence[Size | None]) -> TensorType:
+    tensor, axes = checks.of_dtype(checker, checks.FLOATING), len(sizes)
+    pairs = zip(sizes, tensor.shape[-axes:], strict=True)
+    return tensor.with_shape((*tensor.shape[:-axes], *(size if wanted is None else wanted for wanted, size in pairs)))
 
 
 def unpool(checker: Checker, along: Windows) -> TensorType:
