@@ -26,7 +26,11 @@ NAMES = list(LAYERS)
 GROUPS = [NAMES[start : start + 8] for start in range(0, len(NAMES), 8)]
 
 # What docs/formats.md says that a format lacks, as patterns in a formula.
-NOT_HELD = {"torchscript": r"$^", "pt2": r"one_hot\(.*size", "onnx": r"erfinv|one_hot\(.*size|rand.*bfloat16"}
+NOT_HELD = {
+    "torchscript": r"$^",
+    "pt2": r"one_hot\(.*size",
+    "onnx": r"erfinv|one_hot\(.*size|rand.*bfloat16|groups=size",
+}
 LAYERS_NOT_HELD = {
     "torchscript": set(),
     "pt2": {"CTCLoss"},
@@ -34,11 +38,13 @@ LAYERS_NOT_HELD = {
 }
 # Where it says that ONNX Runtime may differ: a pattern in a formula or a layer's name, the inputs, and by how much.
 ONNX_LIMITS = [
-    (r"rand|bernoulli|gumbel|dropout", MAGNITUDES, math.inf),
+    (r"rand|bernoulli|gumbel|dropout|drop_path", MAGNITUDES, math.inf),
     (r"(topk|sort)\(.*\[1\]|argsort", ["zero"], math.inf),  # The order of ties is not defined.
     (r"dtype=int32", ["huge"], math.inf),  # Nor is a float's cast to an integer that cannot hold it.
+    (r"grid_sample.*reflection", ["huge"], math.inf),  # Nor is the pixel that such a coordinate is reflected to.
     # Squares overflow.
     (r"(?<!_)norm(alize)?\(|cosine_sim|dot_product|CosineSim|PairwiseDist|TripletMargin", ["huge"], math.inf),
+    (r"weight_norm", ["tiny", "huge"], math.inf),  # They underflow too, and there is no eps.
     (r"[sS]i[lL][uU]|glu|GLU|LSTM|GRU|[tT]anhshrink", MAGNITUDES, 1e-6),
 ]
 
@@ -57,6 +63,7 @@ def formula_faults(formulas, format_name, folder, inputs_at=formula_cases.inputs
     return [re.sub(r"^of_f\d+", lambda output: texts[output[0]], line) for line in found]
 
 
+@pytest.mark.filterwarnings("ignore:.*unit-size grids")
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")  # At the least sizes, a variance is of one value.
 @pytest.mark.parametrize("format_name", COLUMNS)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.title)

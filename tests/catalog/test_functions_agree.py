@@ -28,6 +28,25 @@ def convolution(dice, axes):
     return f"Conv{axes}d", params | {"in_channels": 2, "out_channels": 3}, f"conv{axes}d(x, {weight}, {rest})"
 
 
+def transposed(dice, axes):
+    params = window(dice, output_padding=[0, 0, 1], dilation=[1, 2], groups=[1, 2])
+    weight = f"ones([2, {4 // params['groups']}] + [{params['kernel_size']}] * {axes})"
+    rest = keywords({name: value for name, value in params.items() if name != "kernel_size"})
+    text = f"conv_transpose{axes}d(x, {weight}, {rest})"
+    return f"ConvTranspose{axes}d", params | {"in_channels": 2, "out_channels": 4}, text
+
+
+def adaptive(dice, axes):
+    kind, size = dice.choice(["Avg", "Max"]), dice.choice([1, 3, [2] * axes, [None, 3][:axes], [1] * axes])
+    return f"Adaptive{kind}Pool{axes}d", {"output_size": size}, f"adaptive_{kind.lower()}_pool{axes}d(x, {size})"
+
+
+def normalisation(dice, axes):
+    if groups := dice.choice([0, 0, 1, 2]):
+        return "GroupNorm", {"num_groups": groups, "num_channels": 2, "affine": False}, f"group_norm(x, {groups})"
+    return "SyncBatchNorm", {"affine": False, "track_running_stats": False}, "batch_norm(x, None, None)"
+
+
 def maximum(dice, axes):
     params = window(dice, dilation=[1, 2], ceil_mode=[False, True])
     return f"MaxPool{axes}d", params, f"max_pool{axes}d(x, {keywords(params)})"
@@ -100,7 +119,7 @@ def compare(kind, params, text, shape, dtype="float32", cut="..."):
             judged = True
             given = (torch.rand([sizes.get(size, size) for size in shape]) * 4).to(getattr(torch, dtype))
             expected = oracle.evaluate(text, {"x": oracle.evaluate(f"given[{cut}]", {"given": given})})
-            torch.testing.assert_close(module(given), expected)
+            torch.testing.assert_close(module(given), expected, equal_nan=True)
             for (tensor,) in (layer.plan.outputs.values(), function.plan.outputs.values()):
                 inferred = [evaluate(size, sizes) for size in tensor.shape], f"torch.{tensor.dtype}"
                 assert inferred == (list(expected.shape), str(expected.dtype)), (about, sizes)
@@ -109,7 +128,9 @@ def compare(kind, params, text, shape, dtype="float32", cut="..."):
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("count", [20, pytest.param(150, marks=pytest.mark.integration)])
-@pytest.mark.parametrize("family", [convolution, maximum, average, padding, resizing, others])
+@pytest.mark.parametrize(
+    "family", [convolution, transposed, maximum, average, adaptive, normalisation, padding, resizing, others]
+)
 def test_a_layer_and_its_function_agree(family, count):
     dice = random.Random(count)
     assert sum(check(family, dice) for _ in range(count)) >= count // 4

@@ -8,6 +8,7 @@ from modelkiln_service.plan.model import Expression, Layer
 _RANDOM_FUNCTIONS: dict[str, tuple[int, str, float] | None] = {
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "bernoulli", "gumbel_softmax")),
     "dropout": (1, "p", 0.5),
+    "drop_path": (1, "drop_prob", 0.0),
     "scaled_dot_product_attention": (4, "dropout_p", 0.0),
 }
 
@@ -27,6 +28,20 @@ def updated_weights(layer: Layer) -> list[str]:
     """Those that a call changes: running statistics, and a table that is renormalised."""
     renormalises = getattr(layer.component, "max_norm", None) is not None
     return [weight.name for weight in layer.weights if layer.inputs and (renormalises or not weight.trainable)]
+
+
+def updates_operands(expression: Expression) -> bool:
+    """Whether it may change a tensor that it is given: the running statistics of a `batch_norm` that may train."""
+    text = expression.formula.text
+    return "batch_norm" in text and any(map(_is_update, ast.walk(ast.parse(text))))
+
+
+def _is_update(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name("batch_norm"), [_, running_mean, _], keywords):
+            training = [ast.unparse(each.value) for each in keywords if each.arg == "training"]
+            return ast.unparse(running_mean) != "None" and training != ["False"]
+    return False
 
 
 def _is_draw(node: ast.AST) -> bool:

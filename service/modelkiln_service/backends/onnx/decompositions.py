@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from modelkiln_service.backends.export.adaptive_pooling import POOLS_BY_AXIS
 from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS, Decompositions, is_symbolic, with_any_scale
-from modelkiln_service.backends.onnx.resize import adaptive_avg_pool, adaptive_max_pool, resize
+from modelkiln_service.backends.onnx.resize import grid_sample, resize
+from modelkiln_service.backends.onnx.spectra import SPECTRAL_DECOMPOSITIONS
 
 # The series for the gamma function are exact to float32's last place this far from zero.
 _SHIFT = 6
@@ -245,7 +247,7 @@ def _batch_norm(
     centred = channels_last - channels_last.mean(others)
     result = centred * torch.rsqrt(centred.square().mean(others) + eps)
     result = result if weight is None else result * weight
-    return (result if bias is None else result + bias).transpose(1, -1)
+    return (result if bias is None else result + bias).transpose(1, -1).to(input.dtype)
 
 
 def _where(condition: Tensor, *choices: Any, **named: Any) -> Any:
@@ -325,14 +327,10 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 _MULTIPLY = ("mul", "__mul__", "__rmul__")
 _DIVIDE = ("div", "true_divide", "floor_divide", "__truediv__", "__rtruediv__", "__floordiv__")
 _TAKE_NUMBERS = ("remainder", "__mod__", "fmod", "pow", "__pow__", "clamp", "clip")
-_ADAPTIVE_POOLS: dict[str, Callable[..., Any]] = {
-    "adaptive_avg_pool{}d": adaptive_avg_pool,
-    "adaptive_max_pool{}d": adaptive_max_pool,
-    "adaptive_max_pool{}d_with_indices": adaptive_max_pool,
-}
 
 ONNX_DECOMPOSITIONS: Decompositions = {
     **DECOMPOSITIONS,
+    **SPECTRAL_DECOMPOSITIONS,
     **{usual: decomposition for name, decomposition in _BY_NAME.items() for usual in _spellings(name)},
     **{usual: partial(_of_bools, torch.logical_or, usual) for usual in _spellings("add", "__add__", "maximum")},
     **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("minimum")},
@@ -343,9 +341,10 @@ ONNX_DECOMPOSITIONS: Decompositions = {
     **{usual: partial(_scattered, usual) for usual in _spellings("scatter", "scatter_add")},
     **{usual: partial(_joined, usual) for usual in _spellings("cat", "concat", "stack")},
     **{usual: partial(_rounded, usual) for usual in _spellings("floor", "ceil", "round", "trunc")},
-    **{getattr(F, name.format(n)): partial(pool, n) for name, pool in _ADAPTIVE_POOLS.items() for n in (1, 2, 3)},
+    **POOLS_BY_AXIS,
     F.batch_norm: _batch_norm,
     F.dropout: _dropout,
+    F.grid_sample: grid_sample,
     F.interpolate: resize,
     F.rrelu: _rrelu,
     F.scaled_dot_product_attention: partial(with_any_scale, _attention),

@@ -1,4 +1,4 @@
-"""Decompositions of `interpolate` and adaptive pooling. ONNX's Resize rounds some indices otherwise than torch."""
+"""Decompositions of `interpolate` and `grid_sample`. ONNX's Resize rounds some indices otherwise than torch."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 
+from modelkiln_service.backends.export.adaptive_pooling import adaptive_avg_pool
+
+_FAR_OUTSIDE = 16.0
+"""A coordinate at which even a bicubic window misses an image of one pixel."""
 _SMALL_IMAGE = 128
 """Up to this height plus width, torch resizes with a kernel that ignores a factor which changes nothing, or doubles."""
 
@@ -42,42 +45,12 @@ def resize(
     return _separably(_sampled, input, sizes, factors, mode == "bicubic", False)
 
 
-def _windows(pooled: Tensor, axis: int, count: int) -> Tensor:
-    """Which positions of an axis each of adaptive pooling's windows covers: bool[count, length]."""
-    length = pooled.size(axis)
-    window, position = torch.arange(count).unsqueeze(1), torch.arange(length)
-    return (window * length < (position + 1) * count) & (position * count < (window + 1) * length)
-
-
-def _pooled_axes(axes: int, output_size: int | Sequence[int]) -> list[tuple[int, int]]:
-    """From the last axis back, with the size that each is to have. None leaves an axis as it is."""
-    sizes = output_size if isinstance(output_size, Sequence) else [output_size] * axes
-    return [(-back, size) for back, size in enumerate(reversed(sizes), 1) if size is not None]
-
-
-def adaptive_avg_pool(axes: int, input: Tensor, output_size: int | Sequence[int]) -> Tensor:
-    """A window is a box, so its mean can be taken an axis at a time."""
-    pooled = _pooled_axes(axes, output_size)
-    if whole := [axis for axis, count in pooled if statically_known_true(count == 1)]:
-        input = input.mean(whole, keepdim=True)
-    for axis, count in pooled:
-        if axis not in whole:
-            windows = _windows(input, axis, count).to(input.dtype)
-            input = (input.transpose(axis, -1) @ (windows / windows.sum(1, keepdim=True)).T).transpose(axis, -1)
-    return input
-
-
-def adaptive_max_pool(
-    axes: int, input: Tensor, output_size: int | Sequence[int], return_indices: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
-    """An axis at a time too. The last axis goes first, so that of equal values the first is found, as in torch."""
-    space = input.shape[-axes:]
-    indices = torch.arange(math.prod(space)).view(space).expand_as(input)
-    for axis, count in _pooled_axes(axes, output_size):
-        spread = input.transpose(axis, -1).unsqueeze(-2)
-        best, places = torch.where(_windows(input, axis, count), spread, -math.inf).max(-1)
-        input, indices = best.transpose(axis, -1), indices.transpose(axis, -1).gather(-1, places).transpose(axis, -1)
-    return (input, indices) if return_indices else input
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor:
+    """ONNX Runtime misplaces a coordinate that overflows its integers. Unless it is reflected, a nearer one will do."""
+    near = grid if padding_mode == "reflection" else grid.clamp(-_FAR_OUTSIDE, _FAR_OUTSIDE)
+    return F.grid_sample(input, near, mode, padding_mode, bool(align_corners))
 
 
 def _per_axis(value: Any, input: Tensor) -> list[Any]:

@@ -25,7 +25,7 @@ from modelkiln_service.shapes import DType, Shape, Size, Symbolic, TensorType
 FAMILY = Family("New tensors")
 
 
-def _new(call: CallSite, shape: list[Size] | Shape, dtype: DType | None, *numbers: NumberType) -> TensorType:
+def new_tensor(call: CallSite, shape: list[Size] | Shape, dtype: DType | None, *numbers: NumberType) -> TensorType:
     """With no dtype given, the numbers that it is made from decide."""
     for size in shape:
         checks.at_least(call, size, 0, "a size")
@@ -44,17 +44,17 @@ def _fill_with(call: CallSite, result: TensorType, value: NumberType) -> TensorT
 
 @FAMILY.declare(Api.TORCH, "zeros", "ones")
 def constant(call: CallSite, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
-    return _new(call, size, dtype)
+    return new_tensor(call, size, dtype)
 
 
 @FAMILY.declare(Api.TORCH, "rand", "randn")
 def random(call: CallSite, size: Lengths, *, dtype: Dtype | None = None) -> TensorType:
-    return checks.floating(_new(call, size, dtype))
+    return checks.floating(new_tensor(call, size, dtype))
 
 
 @FAMILY.declare(Api.TORCH)
 def full(call: CallSite, size: Lengths, fill_value: Scalar, *, dtype: Dtype | None = None) -> TensorType:
-    return _fill_with(call, _new(call, size, dtype, fill_value), fill_value)
+    return _fill_with(call, new_tensor(call, size, dtype, fill_value), fill_value)
 
 
 @FAMILY.declare(Api.TORCH, "zeros_like", "ones_like")
@@ -91,7 +91,7 @@ def arange_to(call: CallSite, end: Real, *, dtype: Dtype | None = None) -> Tenso
 
 @FAMILY.declare(Api.TORCH)
 def arange(call: CallSite, start: Real, end: Real, step: Real = 1, *, dtype: Dtype | None = None) -> TensorType:
-    result = _new(call, [_count(call, start, end, step)], dtype, start, end, step)
+    result = new_tensor(call, [_count(call, start, end, step)], dtype, start, end, step)
     if not result.dtype.is_floating and step == 1 and call.constraints.always_at_least(result.shape[0], 1):
         call.counts_to = end if isinstance(end, int | Symbolic) else None
     if not result.dtype.is_floating and checks.promoted(start, end, step).is_floating:
@@ -116,7 +116,7 @@ def _count(call: CallSite, start: Any, end: Any, step: Any) -> Size:
 
 @FAMILY.declare(Api.TORCH)
 def linspace(call: CallSite, start: Real, end: Real, steps: Length, *, dtype: Dtype | None = None) -> TensorType:
-    result = checks.floating(_new(call, [steps], dtype))
+    result = checks.floating(new_tensor(call, [steps], dtype))
     for bound in (start, end):
         checks.fits(bound, result.dtype)
     return result
@@ -138,7 +138,7 @@ def meshgrid(call: CallSite, tensors: SpreadTensors, *, indexing: Text = "ij") -
 
 @FAMILY.declare(Api.TORCH)
 def eye(call: CallSite, n: Length, m: Length | None = None, *, dtype: Dtype | None = None) -> TensorType:
-    return _new(call, [n, n if m is None else m], dtype)
+    return new_tensor(call, [n, n if m is None else m], dtype)
 
 
 @FAMILY.declare(Api.TORCH)
@@ -149,7 +149,7 @@ def tensor(call: CallSite, data: Data, *, dtype: Dtype | None = None) -> TensorT
         level = [item for row in level for item in row]
     if not all(isinstance(item, int | float) for item in level):
         raise checks.invalid("wants fixed numbers, in lists of equal lengths, as the data of a tensor")
-    result = _new(call, tuple(shape), dtype, *level)
+    result = new_tensor(call, tuple(shape), dtype, *level)
     for item in level:
         checks.fits(item, result.dtype)
     # TorchScript wants a list to hold one kind of number.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import NoneType
 from typing import Annotated, Any, TypeAlias
 
 from modelkiln_service.formulas.numbers import as_arithmetic, as_float
@@ -82,6 +83,13 @@ Dims = Annotated[int | list[int], ArgumentKind("an axis or a list of axes", _is_
 Length = Annotated[Size, ArgumentKind("an integer or a size", _is(int, Symbolic))]
 Lengths = Annotated[
     list[Size], ArgumentKind("a short list of integers or sizes", _per_axis(int, Symbolic), _as_list, gathers=True)
+]
+PooledSizes = Annotated[
+    Size | list[Size | None],
+    ArgumentKind(
+        "an integer, a size, or a short list of those or None",
+        lambda value: _is(int, Symbolic)(value) or _per_axis(int, Symbolic, NoneType)(value),
+    ),
 ]
 Sections = Annotated[list[Size], ArgumentKind("a list of integers or sizes", _list_of(int, Symbolic))]
 Flag = Annotated[bool, ArgumentKind("True or False", _is(bool))]

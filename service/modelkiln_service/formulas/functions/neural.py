@@ -1,4 +1,4 @@
-"""The stateless layers of torch.nn.functional: dropout, normalisation, padding and resampling."""
+"""The stateless layers of torch.nn.functional: dropout, unit vectors, padding and resampling."""
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
@@ -11,15 +11,28 @@ from modelkiln_service.formulas.functions.kinds import (
     Float,
     Int,
     Lengths,
-    OptionalTensor,
     Tensor,
     Text,
 )
 from modelkiln_service.formulas.terms import code_of
-from modelkiln_service.shapes import DType, Size, TensorType
+from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.rules import padding, resizing, spread
 
 FAMILY = Family("Stateless layers")
+
+_DROP_PATH = code.helper(
+    "_drop_path",
+    '''
+    def _drop_path(x: torch.Tensor, drop_prob: float, training: bool, scale_by_keep: bool) -> torch.Tensor:
+        """Stochastic depth: zeroes whole samples."""
+        if not training or drop_prob == 0.0:
+            return x
+        # Half precision has too few values to draw with a small probability.
+        wide = torch.promote_types(x.dtype, torch.float32)
+        kept = torch.rand([x.size(0)] + [1] * (x.dim() - 1), dtype=wide, device=x.device) >= drop_prob
+        return (x / (1.0 - drop_prob) if scale_by_keep and drop_prob < 1.0 else x) * kept.to(x.dtype)
+    ''',
+)
 
 
 @FAMILY.declare(Api.FUNCTIONAL)
@@ -31,6 +44,18 @@ def dropout(call: CallSite, input: Tensor, p: Float = 0.5, training: Condition |
         # torch's default is True, which leaves dropout on in eval mode.
         call.pass_on(training=code.expr("self.training"))
     return checks.floating(input)
+
+
+@FAMILY.declare(Api.CUSTOM)
+def drop_path(
+    call: CallSite, input: Tensor, drop_prob: Float = 0.0, training: Condition | None = None, scale_by_keep: Flag = True
+) -> TensorType:
+    checks.probability(call, "drop_prob")
+    checks.has_rank(checks.floating(input), "a batch", 1)
+    if training is None:
+        call.pass_on(training=code.expr("self.training"))
+    call.write("input" if drop_prob == 0 else "drop(input, drop_prob, training, scale_by_keep)", drop=_DROP_PATH)
+    return input
 
 
 @FAMILY.declare(Api.TORCH)
@@ -61,42 +86,6 @@ def cosine_similarity(call: CallSite, x1: Tensor, x2: Tensor, dim: Int = 1, eps:
         raise checks.invalid(f"has eps {eps}, which is negative")
     both = checks.floating(TensorType(checks.broadcast(call, x1, x2), checks.promoted(x1, x2)))
     return checks.resized(both, checks.axis_of(call, both, dim))
-
-
-def _normalised(call: CallSite, tensor: TensorType, shape: list[Size], **affine: TensorType | None) -> TensorType:
-    checks.at_least(call, len(shape), 1, "the length of normalized_shape")
-    checks.same_shape(call, checks.floating(tensor).shape[-len(shape) :], tuple(shape), "last axes")
-    # As in the layers, half precision may be normalised with float32 weights.
-    dtypes = [tensor.dtype, DType.FLOAT32] if tensor.dtype.size_bytes == 2 else [tensor.dtype]
-    for name, factor in affine.items():
-        if factor is not None:
-            checks.has_dtype(factor, f"the {name}", *dtypes)
-            dtypes = [factor.dtype]
-            checks.same_shape(call, factor.shape, tuple(shape), f"a {name}")
-    return tensor
-
-
-@FAMILY.declare(Api.FUNCTIONAL)
-def layer_norm(
-    call: CallSite,
-    input: Tensor,
-    normalized_shape: Lengths,
-    weight: OptionalTensor | None = None,
-    bias: OptionalTensor | None = None,
-    eps: FixedFloat = 1e-5,
-) -> TensorType:
-    return _normalised(call, input, normalized_shape, weight=weight, bias=bias)
-
-
-@FAMILY.declare(Api.FUNCTIONAL)
-def rms_norm(
-    call: CallSite,
-    input: Tensor,
-    normalized_shape: Lengths,
-    weight: OptionalTensor | None = None,
-    eps: FixedFloat | None = None,
-) -> TensorType:
-    return _normalised(call, input, normalized_shape, weight=weight)
 
 
 @FAMILY.declare(Api.FUNCTIONAL)

@@ -1,15 +1,31 @@
 """Convolution with a weight that a formula computes or reads, and pooling."""
 
+from modelkiln_service import code
 from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
-from modelkiln_service.formulas.functions.kinds import Flag, Length, OptionalTensor, Padding, PerAxis, Tensor
-from modelkiln_service.shapes import TensorType
+from modelkiln_service.formulas.functions.kinds import (
+    Flag,
+    Length,
+    OptionalTensor,
+    Padding,
+    PerAxis,
+    PooledSizes,
+    Tensor,
+)
+from modelkiln_service.formulas.terms import code_of, describe
+from modelkiln_service.shapes import Size, TensorType
 from modelkiln_service.shapes.checks import FLOATING
 from modelkiln_service.shapes.rules import convolution, pooling
 from modelkiln_service.shapes.rules.windows import Windows, windows
 
 FAMILY = Family("Convolution and pooling")
+
+_KEEPING_POOL = '''
+    def _{name}(x: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+        """A size of 0 keeps that axis. Scripted, torch's function takes no None."""
+        return F.{name}(x, [size if size > 0 else x.size(axis - len(sizes)) for axis, size in enumerate(sizes)])
+    '''
 
 
 def _axes(call: CallSite) -> int:
@@ -27,6 +43,21 @@ def _per_axis(call: CallSite, name: str, given: list[int] | int, least: int) -> 
     return tuple(values)
 
 
+def _check_weight(call: CallSite, input: TensorType, weight: TensorType, groups: Size) -> None:
+    checks.has_rank(weight, "a weight", _axes(call) + 2, _axes(call) + 2)
+    checks.has_dtype(weight, "the weight", input.dtype)
+    checks.at_least(call, groups, 1, "groups")
+    for length in weight.shape[2:]:
+        checks.at_least(call, length, 1, "the window")
+
+
+def _check_filters(call: CallSite, input: TensorType, filters: Size, bias: TensorType | None) -> None:
+    checks.at_least(call, filters, 1, "the number of filters")
+    if bias is not None:
+        checks.has_dtype(bias, "the bias", input.dtype)
+        checks.same_shape(call, bias.shape, (filters,), "a bias")
+
+
 @FAMILY.declare(Api.FUNCTIONAL, "conv1d", "conv2d", "conv3d")
 def convolve(
     call: CallSite,
@@ -40,24 +71,44 @@ def convolve(
 ) -> TensorType:
     checker, axes = checks.ports(call, input), _axes(call)
     channels = convolution.input_channels(checker, axes, FLOATING)
-    checks.has_rank(weight, "a weight", axes + 2, axes + 2)
-    checks.has_dtype(weight, "the weight", input.dtype)
+    _check_weight(call, input, weight, groups)
     filters, width, *kernel = weight.shape
-    checks.at_least(call, groups, 1, "groups")
-    checks.at_least(call, filters, 1, "the number of filters")
+    _check_filters(call, input, filters, bias)
     checks.same_size(call, channels, width * groups, "the channels of the input and of the weight's groups")
     ungrouped = convolution.group_conflicts(filters, groups, "output", call.constraints)
     checks.no_conflicts(call, ungrouped, Code.SHAPE_MISMATCH)
-    if bias is not None:
-        checks.has_dtype(bias, "the bias", input.dtype)
-        checks.same_shape(call, bias.shape, (filters,), "a bias")
     strides = _per_axis(call, "stride", stride, 1)
     paddings = 0 if isinstance(padding, str) else _per_axis(call, "padding", padding, 0)
     along = windows(axes, tuple(kernel), strides, paddings, _per_axis(call, "dilation", dilation, 1))
     checks.no_conflicts(call, convolution.padding_conflicts(padding, strides))
-    for length in kernel:
-        checks.at_least(call, length, 1, "the window")
     return convolution.convolve(checker, along, width, filters, same=padding == "same")
+
+
+@FAMILY.declare(Api.FUNCTIONAL, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def convolve_transposed(
+    call: CallSite,
+    input: Tensor,
+    weight: Tensor,
+    bias: OptionalTensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: Length = 1,
+    dilation: PerAxis = 1,
+) -> TensorType:
+    checker, axes = checks.ports(call, input), _axes(call)
+    channels = convolution.input_channels(checker, axes, FLOATING)
+    _check_weight(call, input, weight, groups)
+    rows, width, *kernel = weight.shape
+    _check_filters(call, input, width * groups, bias)
+    checks.same_size(call, channels, rows, "the channels of the input and the first size of the weight")
+    ungrouped = convolution.group_conflicts(channels, groups, "input", call.constraints)
+    checks.no_conflicts(call, ungrouped, Code.SHAPE_MISMATCH)
+    strides, paddings = _per_axis(call, "stride", stride, 1), _per_axis(call, "padding", padding, 0)
+    along = windows(axes, tuple(kernel), strides, paddings, _per_axis(call, "dilation", dilation, 1))
+    extra = _per_axis(call, "output_padding", output_padding, 0)
+    checks.no_conflicts(call, convolution.output_padding_conflicts(along, extra))
+    return convolution.convolve_transposed(checker, along, width, width * groups, extra)
 
 
 def _pool_windows(
@@ -97,3 +148,32 @@ def max_pool(
 ) -> TensorType:
     along = _pool_windows(call, kernel_size, stride, padding, dilation)
     return pooling.max_pool(checks.ports(call, input), along, ceil_mode=ceil_mode)
+
+
+def _pooled_sizes(call: CallSite, given: PooledSizes) -> list[Size | None]:
+    """One for each axis."""
+    axes = _axes(call)
+    sizes: list[Size | None] = given if isinstance(given, list) else [given] * axes
+    if len(sizes) != axes or sizes == [None]:
+        wanted = f"one size, or a list of {axes} in which None keeps an axis" if axes > 1 else "one size"
+        raise checks.invalid(f"has output_size {describe(given)}, which should be {wanted}")
+    for size in sizes:
+        checks.at_least(call, 1 if size is None else size, 1, "each size")
+    if None in sizes:
+        pool = code.helper(f"_{call.name}", _KEEPING_POOL.format(name=call.name))
+        written = [0 if size is None else code_of(size) for size in call.values["output_size"]]
+        call.write("pool(input, sizes)", pool=pool, sizes=written)
+    return sizes
+
+
+@FAMILY.declare(Api.FUNCTIONAL, "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+def adaptive_average_pool(call: CallSite, input: Tensor, output_size: PooledSizes) -> TensorType:
+    if input.rank == _axes(call):
+        # Scripted, torch's function wants a leading axis.
+        call.write("pool(input.unsqueeze(0), output_size).squeeze(0)", pool=code.attribute(code.name("F"), call.name))
+    return pooling.adaptive_average_pool(checks.ports(call, input), _pooled_sizes(call, output_size))
+
+
+@FAMILY.declare(Api.FUNCTIONAL, "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(call: CallSite, input: Tensor, output_size: PooledSizes) -> TensorType:
+    return pooling.adaptive_max_pool(checks.ports(call, input), _pooled_sizes(call, output_size))
