@@ -1,7 +1,6 @@
 """nexuml-library's LMBE, the log-mel energies of a waveform, as a block of formulas.
 
-Its window and filters are worked out in each call, so the block has no state. The transform is a product with a
-matrix, which every format can hold.
+Its window and filters are worked out in each call, so the block has no state.
 """
 
 import math
@@ -51,18 +50,11 @@ class LMBE(BlockComponent):
         return Block(name=name, nodes=nodes, origin=origin)
 
     def _spectrum(self) -> dict[str, str]:
-        size, hop, length = self.n_fft, self.hop_length, self.win_length or self.n_fft
-        starts = f"arange((size(padded, -1) - {size}) // {hop} + 1) * {hop}"
-        taps = f"arange({length}) + {(size - length) // 2}"  # A shorter window sits in the middle of its frame.
-        squares = "(frames @ type_as(window * cos(angles), x)) ** 2 + (frames @ type_as(window * sin(angles), x)) ** 2"
+        length = self.win_length or self.n_fft
+        frames = f"{self.n_fft}, {self.hop_length}, {length}, hann_window({length}, dtype=float32)"
         return {
             "channels": "unsqueeze(x, 1) if dim(x) == 2 else x",
-            "padded": f"pad(channels, [{size // 2}, {size // 2}], mode={self.pad_mode!r})",
-            "taps": taps,
-            "frames": f"padded[:, :, ({starts})[:, None] + taps]",
-            "window": f"sin(arange({length}, dtype=float32) * {math.pi / length!r})[:, None] ** 2",
-            "angles": f"to(taps[:, None] * arange({size // 2 + 1}) % {size}, float32) * {2 * math.pi / size!r}",
-            "spectrum": squares if self.power == 2 else f"({squares}) ** {self.power / 2}",
+            "spectrum": f"magnitude(stft(channels, {frames}, pad_mode={self.pad_mode!r}), {self.power})",
         }
 
     def _filters(self) -> dict[str, str]:
@@ -79,7 +71,7 @@ class LMBE(BlockComponent):
         }
 
     def _energies(self) -> dict[str, str]:
-        energies = "transpose(spectrum @ type_as(filters, x), -1, -2)"
+        energies = "t(type_as(filters, x)) @ spectrum"
         if self.to_db:
             energies = f"{10 if self.power == 2 else 20} * log10(clamp({energies}, min=1e-10))"
         over = "energies, [1, 2, 3], keepdim=True"
