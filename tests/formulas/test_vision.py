@@ -114,6 +114,16 @@ def test_a_pool_that_keeps_an_axis_computes_its_input_once():
     torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.integration
+@pytest.mark.parametrize("format_name", ["pt2", "onnx"])
+def test_a_max_pool_that_keeps_a_dynamic_axis_exports_its_indices(tmp_path, format_name):
+    pool = {"id": "pool", "type": "AdaptiveMaxPool2d", "params": {"output_size": [3, None]}}
+    plan = planned(spec_of(pool, shape=("B", 2, "H", "W")) | {"outputs": {"best": "pool", "places": "pool.indices"}})
+    x = torch.randn(2, 2, 7, 5)
+    expected = F.adaptive_max_pool2d(x, [3, None], return_indices=True)
+    torch.testing.assert_close(loaded(plan, format_name, tmp_path, "eval")(x), expected)
+
+
 def test_work_is_counted_as_torch_counts_it():
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -16,10 +16,8 @@ from torch.nn import functional as F
 def _windows(pooled: Tensor, axis: int, count: int) -> Tensor:
     """Which positions of an axis each of adaptive pooling's windows covers: bool[count, length]."""
     length = pooled.size(axis)
-    window, position = (
-        torch.arange(count, device=pooled.device).unsqueeze(1),
-        torch.arange(length, device=pooled.device),
-    )
+    window = torch.arange(count, device=pooled.device).unsqueeze(1)
+    position = torch.arange(length, device=pooled.device)
     return (window * length < (position + 1) * count) & (position * count < (window + 1) * length)
 
 
@@ -42,9 +40,14 @@ def adaptive_avg_pool(axes: int, input: Tensor, output_size: int | Sequence[int]
     return input
 
 
-def adaptive_max_pool(
-    axes: int, input: Tensor, output_size: int | Sequence[int], return_indices: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
+def _adaptive_max_pool(axes: int, input: Tensor, output_size: int | Sequence[int], return_indices: bool = False) -> Any:
+    results = _with_indices(axes, input, output_size)
+    return results if return_indices else results[0]
+
+
+def _with_indices(
+    axes: int, input: Tensor, output_size: int | Sequence[int], return_indices: bool = True
+) -> tuple[Tensor, Tensor]:
     """An axis at a time too. The last axis goes first, so that of equal values the first is found, as in torch."""
     space = input.shape[-axes:]
     indices = torch.arange(math.prod(space), device=input.device).view(space).expand_as(input)
@@ -52,7 +55,7 @@ def adaptive_max_pool(
         spread = input.transpose(axis, -1).unsqueeze(-2)
         best, places = torch.where(_windows(input, axis, count), spread, -math.inf).max(-1)
         input, indices = best.transpose(axis, -1), indices.transpose(axis, -1).gather(-1, places).transpose(axis, -1)
-    return (input, indices) if return_indices else input
+    return input, indices  # Whatever `return_indices` is, as torch's function of this name does.
 
 
 def _to_any_size(
@@ -65,8 +68,8 @@ def _to_any_size(
 
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "adaptive_avg_pool{}d": adaptive_avg_pool,
-    "adaptive_max_pool{}d": adaptive_max_pool,
-    "adaptive_max_pool{}d_with_indices": adaptive_max_pool,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_with_indices": _with_indices,
 }
 POOLS_BY_AXIS: dict[Any, Callable[..., Any]] = {
     getattr(F, name.format(axes)): partial(pool, axes) for name, pool in _BY_NAME.items() for axes in (1, 2, 3)
