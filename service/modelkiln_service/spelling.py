@@ -18,7 +18,7 @@ _OTHER_REAL_NAMES = """
     geglu reglu seglu srelu crelu serlu smelu elish lisht squareplus softmin entmax sparsemax logmeanexp
     mha mla mqa mlp moe gcn sage gat gin gan gqa gru gnn rnn rope vae vqvae vit dit deit unet vnet resnet resnext
     celoss bceloss maeloss msleloss mapeloss rmsnorm reflect replicate circular linear bilinear trilinear
-    bicubic nearest fan_in fan_out fan_avg top_p top_k
+    bicubic nearest fan_in fan_out fan_avg top_p top_k weight_norm weight_norm_dim
 """
 """Established names that torch does not export."""
 

@@ -224,9 +224,9 @@ WITH_HINTS = {
         "unknown-name: node a (ReLU) uses the name x, which is no param or size here",
         "x is a tensor, which only a formula (`expr`) can read",
     ),
-    "nodes: [{id: a, expr: 'group_norm(x, 2)'}]": (
-        "unknown-name: node a (formula) calls group_norm, which is not a known function, in `group_norm(x, 2)`",
-        "GroupNorm is a layer: give it a node of its own, with `type: GroupNorm`",
+    "nodes: [{id: a, expr: 'bilinear(x, x)'}]": (
+        "unknown-name: node a (formula) calls bilinear, which is not a known function, in `bilinear(x, x)`",
+        "Bilinear is a layer: give it a node of its own, with `type: Bilinear`",
     ),
     "params: {scale: 2}\nnodes: [{id: scale, expr: x * scale}]": (
         "cycle: node scale is on a cycle: scale -> scale",

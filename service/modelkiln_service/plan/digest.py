@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from modelkiln.digests import digest_of
-from modelkiln_service.plan.effects import may_draw, updated_weights
+from modelkiln_service.plan.effects import may_draw, updated_weights, updates_operands
 from modelkiln_service.plan.flatten import FlatNode, flat_graph
 from modelkiln_service.plan.model import Expression, Layer, Plan, Tensor, join
 
@@ -86,6 +86,8 @@ def _effects(uses: Sequence[FlatNode], plan: Plan) -> list[bool]:
     holders = {key: layer for key, layer in layers if any(stored(key, w.name) in contested for w in layer.weights)}
     # A Parameter node outputs the tensor itself, so any later node may see it change.
     is_exposed = any(not layer.inputs for layer in holders.values())
+    formulas = {use.operation for use in uses if isinstance(use.operation, Expression)}
+    is_exposed = is_exposed or any(map(updates_operands, formulas))
     return [is_exposed or use.key in holders or draws(use.operation) for use in uses]
 
 

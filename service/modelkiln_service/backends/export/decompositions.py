@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from modelkiln_service.backends.export.adaptive_pooling import POOLING_DECOMPOSITIONS
+from modelkiln_service.backends.export.coordinates import COORDINATE_DECOMPOSITIONS
+from modelkiln_service.backends.export.recurrent import RECURRENT_DECOMPOSITIONS
+
 Decompositions: TypeAlias = Mapping[object, Callable[..., Any]]
 """From a torch function, or the name of a helper in model.py, to one that computes the same by other operations."""
 
@@ -46,6 +50,9 @@ def with_any_scale(attend: Callable[..., Tensor], query: Tensor, *more: Any, **n
 
 
 DECOMPOSITIONS: Decompositions = {
+    **COORDINATE_DECOMPOSITIONS,
+    **POOLING_DECOMPOSITIONS,
+    **RECURRENT_DECOMPOSITIONS,
     F.max_pool1d: _max_pool1d,
     torch.linspace: _linspace,
     F.scaled_dot_product_attention: partial(with_any_scale, F.scaled_dot_product_attention),

@@ -76,7 +76,7 @@ class ExportVerifier:
             suspects = [each for each in broken if each not in cleared or sizes in each.counterexamples]
             if not _is_affordable(plan, sizes, typical):
                 needed.extend(each for each in suspects if sizes in each.counterexamples and each not in cleared)
-            elif fault := self._fault(varied_sample(plan, sizes), ordinary_sample(plan, sizes)):
+            elif fault := self._fault(varied_sample(plan, sizes), *(ordinary_sample(plan, sizes, n) for n in (0, 1))):
                 needed.extend(suspects)
                 if not suspects:
                     self._refuse(fault, sizes)

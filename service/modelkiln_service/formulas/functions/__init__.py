@@ -9,14 +9,17 @@ from modelkiln_service.formulas.functions import (
     attention,
     creation,
     experts,
+    grids,
     joining,
     layout,
     neural,
+    normalisation,
     pointwise,
     products,
     reductions,
     rotary,
     selection,
+    spectra,
     windows,
 )
 from modelkiln_service.formulas.functions.declaration import Overload, resolve
@@ -25,7 +28,8 @@ from modelkiln_service.shapes.checker import Checker
 FAMILIES = (
     *(arithmetic.FAMILY, pointwise.MATHS, pointwise.ACTIVATIONS, pointwise.DTYPES, reductions.FAMILY, layout.FAMILY),
     *(joining.FAMILY, creation.FAMILY, selection.FAMILY, products.FAMILY, neural.FAMILY, attention.FAMILY),
-    *(rotary.FAMILY, experts.FAMILY, windows.FAMILY, selection.GRAPHS),
+    *(rotary.FAMILY, experts.FAMILY, normalisation.FAMILY, windows.FAMILY, grids.FAMILY, spectra.FAMILY),
+    selection.GRAPHS,
 )
 
 FUNCTIONS: dict[str, list[Overload]] = {}
