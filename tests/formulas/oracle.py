@@ -9,15 +9,6 @@ import torch.nn.functional as F
 from tests.formulas import families
 
 
-def rope(x, theta=10000.0):
-    assert x.is_floating_point()
-    half = x.shape[-1] // 2
-    angles = torch.arange(x.shape[-2])[:, None] * theta ** (-torch.arange(half, dtype=torch.float64) / half)
-    pairs = torch.view_as_complex(torch.stack([x[..., :half], x[..., half:]], -1).double())
-    turned = pairs * torch.exp(1j * angles)
-    return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
-
-
 def with_self_loops(edge_index, n):
     edges = [edge for edge in edge_index.T.tolist() if edge[0] != edge[1]]
     return torch.tensor(edges + [[node, node] for node in range(n)]).T
@@ -75,7 +66,7 @@ _SPECIAL = {
     **{name: getattr(torch.Tensor, name) for name in f"{_METHODS} {_CASTS}".split()},
     **{name: _on_numbers_too(name) for name in ("sqrt", "log")},
     **{name: getattr(torch, name) for name in ("softmax", "log_softmax", "tanh", "sigmoid")},
-    **{function.__name__: function for function in (rope, with_self_loops, segment_softmax)},
+    **{function.__name__: function for function in (with_self_loops, segment_softmax)},
     "scaled_dot_product_attention": scaled_dot_product_attention,
     **{name: _with_numeric_bounds(name) for name in ("clamp", "clip", "clamp_min", "clamp_max")},
     **{name: _casting_first(name) for name in ("sum", "prod", "cumsum", "cumprod")},

@@ -9,7 +9,7 @@ _RANDOM_FUNCTIONS: dict[str, tuple[int, str, float] | None] = {
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "bernoulli", "gumbel_softmax")),
     "dropout": (1, "p", 0.5),
     "drop_path": (1, "drop_prob", 0.0),
-    "scaled_dot_product_attention": (4, "dropout_p", 0.0),
+    **dict.fromkeys(("attention", "scaled_dot_product_attention"), (4, "dropout_p", 0.0)),
 }
 
 
