@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from modelkiln import torch_compat
 from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.backends.module import make_weights
 from modelkiln_service.limits import Limits
@@ -32,8 +31,8 @@ def assert_matches(ours, inputs, theirs, expected, source=None, tolerance=2e-5):
     """Our first result is `expected`. Where there is autograd, so are the gradients, of weights and of `source`."""
     trains = isinstance(ours, torch.nn.Module)
     inputs = [each.detach().requires_grad_(trains and each is source) for each in inputs]
-    with torch_compat.optimized_execution(False):
-        actual = ours(*inputs)
+    # TorchScript optimises a graph, and derives its backward, on the calls after the first.
+    *_, actual = (ours(*inputs) for _ in range(3 if isinstance(ours, torch.jit.ScriptModule) else 1))
     actual = actual if isinstance(actual, torch.Tensor) else actual[0]
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     if not trains:

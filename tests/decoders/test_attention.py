@@ -168,11 +168,40 @@ def test_dropout_follows_the_mode():
     torch.testing.assert_close(model.eval()(x), plain.attention(x, x, x, softcap=5))
 
 
-def test_a_mask_over_past_and_new_keys_leaves_the_past_free_to_be_absent():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cached_step_in_half_precision_is_as_exact_as_the_whole_pass(dtype):
+    model, generator = built(attending(is_causal=True)), torch.Generator().manual_seed(0)
+    q, k, v = ((scale * torch.randn(1, 4, 64, 4, generator=generator)).to(dtype) for scale in (200, 200, 1))
+    k, v = k[:, :2], v[:, :2]
+    actual = model(q[:, :, 60:], k[:, :, 60:], v[:, :, 60:], k[:, :, :60], v[:, :, :60])
+    torch.testing.assert_close(actual, model(q, k, v)[:, :, 60:], rtol=0.01, atol=0.01)
+
+
+def test_an_empty_past_is_none_under_a_mask_of_the_lowest_float():
+    text = "attention(x, x, x, mask, past_key=past, past_value=past)"
+    model = built(formula(text, x=[1, 2, "T", 4], mask=["T", "S"], past={"shape": [1, 2, "P", 4], "optional": True}))
+    x, mask = torch.randn(1, 2, 3, 4), torch.full((3, 3), torch.finfo().min)
+    torch.testing.assert_close(model(x, mask, x[:, :, :0]), model(x, mask))
+
+
+def test_a_cache_that_was_forgotten_is_an_error():
+    x, ids = torch.randn(1, 2, 3, 4), torch.zeros(1, 9, dtype=torch.int64)
+    with pytest.raises(ValueError, match="needs both past_key and past_value"):
+        built(attending())(x.repeat(1, 2, 1, 1), x, x, x, None)
+    past, documents = {"shape": [1, 2, "P", 4], "optional": True}, {"shape": [1, "S"], "dtype": "int64"}
+    text = "attention(x, x, x, documents=ids, past_key=past, past_value=past)"
+    with pytest.raises(ValueError, match="has 3 keys, and documents for 9"):
+        built(formula(text, x=[1, 2, "T", 4], ids=documents, past=past))(x, ids)
+
+
+@pytest.mark.parametrize(("queries", "constraint"), [("T", "S == P + T"), (1, "S == P + 1")])
+def test_a_mask_over_past_and_new_keys_leaves_the_past_free_to_be_absent(queries, constraint):
     for order in (1, -1):
         spec = attending(is_causal=True)
+        for name in "qkv":
+            spec["inputs"][name]["shape"][2] = queries
         spec["inputs"] = dict(list(spec["inputs"].items())[:3] + list(spec["inputs"].items())[3:][::order])
-        assert planned(spec).constraints.describe() == ["S == P + T"]
+        assert planned(spec).constraints.describe() == [constraint]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ class TestAnEmptyInput:
         attend = "scaled_dot_product_attention(x, x, x, is_causal=True)"
         text = f"{attend} if past is None else {attend.replace('True', 'P < 1')}"
         path, warnings = build(with_past(text), format_name, tmp_path)
-        assert any("the optional input past is required" in each.message for each in warnings)
+        assert [each.message.partition(" by ")[0] for each in warnings] == ["the optional input past is required"]
         with pytest.raises(Exception, match="exported for sizes with P >= 1"):
             LOADERS[format_name](path)(torch.randn(2, 3, 4), torch.empty(2, 0, 4))
 

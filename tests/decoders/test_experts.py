@@ -77,6 +77,33 @@ def test_each_width_and_dtype_takes_a_path_that_trains(inner, outer, dtype):
         torch.testing.assert_close(*zip(results, gradients, strict=True), **close)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 5])
+def test_a_slice_of_few_rows_trains(rows):
+    x, w = torch.randn(rows, 9, requires_grad=True), torch.randn(3, 8, 8, requires_grad=True)
+    offs = torch.tensor([0, rows, rows], dtype=torch.int32)
+    results = [torch.cat([run(x[:, :8], w, offs), x[:, :1]], 1) for run in (product(), plain.grouped_mm)]
+    torch.testing.assert_close(*([y, torch.autograd.grad(y.square().sum(), [x, w])] for y in results))
+
+
+@pytest.mark.integration
+def test_it_compiles_as_one_graph_in_bfloat16():
+    model, offs = product(dtype="bfloat16"), torch.tensor([1, 4, 5], dtype=torch.int32)
+    x, w = torch.randn(5, 8).bfloat16(), torch.randn(3, 8, 8).bfloat16().requires_grad_()
+
+    def loss():
+        return model(x, w, offs).sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(torch.autograd.grad(compiled(), w), torch.autograd.grad(loss(), w))
+
+
+def test_a_mixture_that_fails_is_reported_once():
+    (diagnostic,) = analysed(
+        REGISTRY.preset("tiny_gpt"), overrides={"ffn": {"name": "sparse_swiglu", "top_k": 9}}
+    ).diagnostics
+    assert "to be at least 9, and it is 8" in diagnostic.message
+
+
 def test_autocast_reaches_the_product():
     x, w, offs = torch.randn(5, 8), torch.randn(3, 8, 8, requires_grad=True), torch.tensor([1, 4, 5], dtype=torch.int32)
     with torch.autocast("cpu", torch.bfloat16):

@@ -14,7 +14,7 @@ from modelkiln_service.formulas import parse_formula
 from modelkiln_service.formulas.functions import FUNCTIONS
 from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import DType, evaluate
-from tests.formulas import oracle
+from tests.formulas.families.decoders import rope
 from tests.formulas.harness import Block
 
 
@@ -109,7 +109,7 @@ def test_new_tensors_follow_the_models_device_and_dtype():
 def test_rope_keeps_late_positions_apart_in_bfloat16():
     block = Block().tensor("x", "T", 8, dtype="bfloat16")
     x = torch.ones(4096, 8, dtype=torch.bfloat16)
-    torch.testing.assert_close(block.module(block.bind("rope(x)"))(x), oracle.rope(x), atol=0.02, rtol=0)
+    torch.testing.assert_close(block.module(block.bind("rope(x)"))(x), rope(x), atol=0.02, rtol=0)
 
 
 def test_attention_dropout_that_ignores_the_mode_gets_a_warning(block):

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from modelkiln import torch_compat
 from modelkiln_service.diagnostics import Problem
 from tests.formulas.cases import TEMPLATES, fill, tensors_like
 from tests.formulas.test_against_torch import block_of, run
@@ -58,3 +59,32 @@ def test_every_function_declares_its_derivative(name):
 )
 def test_gaps_count_only_where_the_gradient_goes(text):
     assert check(text, [[3, 6, 4]] * 5)
+
+
+@pytest.mark.integration
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if not re.search("rand|bernoulli|gumbel|drop", name)])
+def test_torchscripts_optimiser_gives_the_gradients_of_eager(name):
+    """It derives its own backward for a run of operations, so each function is tried after a product, in bfloat16."""
+    product = "linear(x, stack([z[0, 0], z[0, 1], y[0, 0], y[0, 1]]))"
+    compared = 0
+    for template in TEMPLATES[name]:
+        text = fill(template.replace("{typed}", ", dtype=float32"), lambda pool: pool[0])
+        tensors = tensors_like([[3, 6, 4]] * 5, [torch.bfloat16] * 3)
+        block = block_of(tensors, symbolic=False)
+        try:
+            formula = block.bind("({}) * 3 + 1".format(re.sub(r"\bx\b", product, text)))
+        except Problem:
+            continue
+        if not formula.flows[0] or any(gap for _, gap in formula.flows[0]):
+            continue
+        module = block.module(formula)
+        operands = [tensors[key].requires_grad_(tensors[key].is_floating_point()) for key in formula.operands]
+        floats = [each for each in operands if each.requires_grad]
+        expected, *_, actual = (
+            torch.autograd.grad(run(*operands).float().sum(), floats, materialize_grads=True)
+            for run in [module, *[torch_compat.script(module)] * 4]
+        )
+        torch.testing.assert_close(actual, expected, rtol=0.1, atol=1, equal_nan=True, msg=lambda m: f"{text}: {m}")  # noqa: B023
+        compared += 1
+    assert compared or name not in ("softmax", "clamp", "attention", "grouped_mm")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from modelkiln import torch_compat
-from tests.formulas.oracle import rope
+from tests.formulas.families.decoders import rope
 from tests.support import analysed, built, planned
 
 # Node 5 is isolated, 0 has a loop and 3 has two, 4 only sends, and 1 -> 2 comes twice.

@@ -104,6 +104,7 @@ def test_a_literal_is_the_value_and_nothing_more(value):
 def test_any_id_scripts_saves_and_loads():
     scripted = torch_compat.script(nn.Linear(1, 1))
     ids = [name for name in dir(scripted) + dir(type(scripted)) if not name.startswith("_")]
+    ids = [name for name in ids if name != "smart_apply"]  # transformers adds it to nn.Module, if it has run.
     ids = list(dict.fromkeys([*ids, *AWKWARD, *keyword.kwlist, "Ellipsis", "NoneType", "inf", "ops", "int", "input"]))
     nodes = [{"id": name, "type": "PReLU"} for name in ids]
     # Reading every node at the end makes each id a variable's name as well.

@@ -117,7 +117,8 @@ class ComponentAnalyser:
             operation = self.layer(use, target, params)
             if not isinstance(operation.component, Builtin):
                 text_values.check_given(self.context, None, _as_written(use), use.path)
-        if role and operation.outputs and (x := next(iter(use.inputs.values())).type):
+        has_result = operation.outputs and not (isinstance(operation, Graph) and operation.failed)
+        if role and has_result and (x := next(iter(use.inputs.values())).type):
             roles.check_result(self.context, role, params, x, operation.outputs)
         self.warn(use, operation)
         return operation

@@ -38,8 +38,9 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
                 node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         torch.export.save(program, path)
     output.adopt(path)
+    of_sizes = [each for each in needed if each not in [empty.assumption for empty in empty_inputs]]
     required = optional_input_warnings(plan, path.name, taken_empty(empty_inputs, needed, plan))
-    return [*warnings, *size_caveat(needed, path.name), *required, *verifier.warnings]
+    return [*warnings, *size_caveat(of_sizes, path.name), *required, *verifier.warnings]
 
 
 def _insert_guards(program: ExportedProgram, plan: Plan, needed: Sequence[Assumption]) -> None:

@@ -43,6 +43,7 @@ class Constraints(SizeFacts):
         self._fresh: dict[object, Symbolic] = {}
         self._last_suffix: dict[str, int] = {}
         self._witness: dict[str, int] = {}
+        self._kept: frozenset[str] = frozenset()
 
     def declare(self, name: str) -> Symbolic:
         if name not in self.domains:
@@ -150,6 +151,15 @@ class Constraints(SizeFacts):
                 yield
         finally:
             self._fresh, self.budget = saved
+
+    @contextmanager
+    def keeping(self, symbols: frozenset[str]) -> Iterator[None]:
+        """Within it, an equation defines one of these only if it can define no other. Else it is the last declared."""
+        outer, self._kept = self._kept, symbols
+        try:
+            yield
+        finally:
+            self._kept = outer
 
     def _impose(self, add: Callable[[], bool]) -> bool:
         """Keeps what `add` does, if it succeeds and there is still a solution."""
@@ -263,7 +273,7 @@ class Constraints(SizeFacts):
         elif exactly:
             if size.terms.get((), 0) % math.gcd(*(c for monomial, c in size.terms.items() if monomial)):
                 return False
-            for name in self._to_define(size):
+            for name in sorted(size.symbols, key=lambda name: (name in self._kept, -self._ranks[name])):
                 if (sign := size.terms.get((Atom(name),))) in (1, -1):
                     value = symbol(name) - size * sign
                     if isinstance(value, int) or name not in value.symbols:
@@ -272,15 +282,6 @@ class Constraints(SizeFacts):
             return self._require(only, exactly=False)
         self._relations.add(Relation(size, exactly, text))
         return True
-
-    def _to_define(self, size: Symbolic) -> list[str]:
-        """The last symbol first. But a mask's `S` is `P + T`, and an optional `P` is never `S - T`: it must reach 0."""
-        names = sorted(size.symbols, key=self._ranks.__getitem__, reverse=True)
-        if len(names) > 2 and not self.optional.isdisjoint(names):
-            rises = {name: size.terms.get((Atom(name),), 0) > 0 for name in names}
-            side_sizes = Counter(rises.values())
-            names.sort(key=lambda name: side_sizes[rises[name]])
-        return names
 
     def _winner(self, difference: Symbolic) -> tuple[Size, Size] | None:
         """If only one operand of a `min` or `max` need be tried: what must then be zero, and what at least zero.

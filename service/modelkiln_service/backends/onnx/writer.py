@@ -47,8 +47,9 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
         _save(model, path)
         verifier = _verifier(path, model, decomposed, module, job)
         needed = verifier.verify(assumptions)
+    of_sizes = [each for each in needed if each not in [empty.assumption for empty in empty_inputs]]
     required = optional_input_warnings(plan, path.name, taken_empty(empty_inputs, needed, plan))
-    caveats = [*size_caveat(needed, path.name), *required, *renamed, *verifier.warnings]
+    caveats = [*size_caveat(of_sizes, path.name), *required, *renamed, *verifier.warnings]
     del verifier  # Its session maps the weights' file.
     if needed:
         insert_guards(model.graph, plan, needed)

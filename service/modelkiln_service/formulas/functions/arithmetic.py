@@ -185,6 +185,13 @@ def clamp(call: CallSite, input: Tensor, min: Real | None = None, max: Real | No
 @FAMILY.declare(Api.TORCH, "clamp", "clip")
 def clamp_to_tensors(call: CallSite, input: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> TensorType:
     dtype = checks.promoted(input, *(bound for bound in (min, max) if bound is not None))
+    # Under TorchScript's optimiser, torch.clamp sends no gradient to its bounds.
+    if min is None or max is None:
+        call.write("input.clamp_max(max)" if min is None else "input.clamp_min(min)")
+    elif checks.promoted(input, min) is dtype and checks.promoted(input.with_dtype(dtype), max) is dtype:
+        call.write("input.clamp_min(min).clamp_max(max)")
+    else:  # Two steps could promote, and so round, otherwise than one.
+        call.write("input.to(dtype).clamp_min(min.to(dtype)).clamp_max(max.to(dtype))", dtype=dtype)
     return TensorType(checks.broadcast(call, input, min, max), checks.numeric(dtype))
 
 

@@ -7,12 +7,13 @@ from modelkiln_service.formulas.functions.attention_code import ATTENTION, MASKE
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Condition, FixedFloat, Flag, Float, Int, OptionalTensor, Tensor
 from modelkiln_service.shapes import DType, Shape, Size, TensorType
+from modelkiln_service.shapes.sizes import symbols_in
 
 FAMILY = Family("Attention")
 
 
-@FAMILY.declare(Api.CUSTOM, "attention")
-def flexible_attention(
+@FAMILY.declare(Api.CUSTOM)
+def attention(
     call: CallSite,
     query: Tensor,
     key: Tensor,
@@ -40,11 +41,13 @@ def flexible_attention(
     for length in lengths:
         if is_causal or window is not None or documents is not None:
             checks.at_least(call, length, queries, "the number of keys, of which the queries are the last,")
-        if attn_mask is not None:
-            _check_mask(call, attn_mask, query, (batch, heads, queries, length))
-        if documents is not None:
-            checks.has_dtype(documents, "documents", DType.INT64, DType.INT32)
-            checks.same_shape(call, documents.shape, (batch, length), "documents, one for each key,")
+        # A mask's `S` becomes `P + T`. Were `P` to become `S - T`, it could no longer be 0.
+        with call.constraints.keeping(symbols_in([call.constraints.resolve(length)])):
+            if attn_mask is not None:
+                _check_mask(call, attn_mask, query, (batch, heads, queries, length))
+            if documents is not None:
+                checks.has_dtype(documents, "documents", DType.INT64, DType.INT32)
+                checks.same_shape(call, documents.shape, (batch, length), "documents, one for each key,")
     if sinks is not None:
         checks.same_shape(call, checks.floating(sinks).shape, (heads,), "sinks, one for each head,")
     for name, number in (("window", window), ("softcap", softcap)):

@@ -47,17 +47,24 @@ ATTENTION = code.helper(
         keys, values, queries, length = [key], [value], query.size(2), key.size(2)
         if past_key is not None and past_value is not None:
             keys, values, length = [past_key, key], [past_value, value], past_key.size(2) + length
+        elif past_key is not None or past_value is not None:
+            raise ValueError("attention needs both past_key and past_value, or neither")
+        is_fused = softcap is None and sinks is None
+        if len(keys) > 1 and is_fused and query.dtype in [torch.bfloat16, torch.float16]:
+            keys, values = [torch.cat(keys, 2)], [torch.cat(values, 2)]  # The fused kernel keeps scores in float32.
         first = length - queries
         rules = (window, documents, softcap, sinks, scale, dropout_p)
         if not torch.jit.is_scripting():
             # A recorded graph must hold at every length, so it makes no choice by one.
             if torch.jit.is_tracing() or torch.compiler.is_exporting():
                 return _attend(query, keys, values, attn_mask, first, 0, length, is_causal, *rules)
+        if documents is not None and documents.size(1) != length:
+            raise ValueError(f"attention has {length} keys, and documents for {documents.size(1)}")
         is_causal = is_causal and queries > 1  # The last query sees every key.
         # A few queries read the cache where it lies. For more, the fused kernel is worth a copy.
         if len(keys) > 1 and queries > 16:
             keys, values = [torch.cat(keys, 2)], [torch.cat(values, 2)]
-        if len(keys) == 1 and softcap is None and sinks is None:
+        if len(keys) == 1 and is_fused:
             is_square = is_causal and first == 0 and attn_mask is None
             if documents is None and (window is None or window >= length) and (is_square or not is_causal):
                 is_grouped = query.size(1) != key.size(1)
@@ -137,8 +144,12 @@ ATTENTION = code.helper(
             scores = torch.where(mask, scores, float("-inf")) if mask.dtype == torch.bool else scores + mask
         sizes = [key.size(2) for key in keys]
         if sinks is not None or mask is not None:
-            # A sink is a score with no value. The lowest one takes a query that sees no key, which then gives zeros.
-            sink = scores.new_full([], -3.4e38) if sinks is None else sinks.to(scores.dtype)[:, None, None]
+            # A sink is a score with no value. One is also given to a query that sees no key, which then gives zeros.
+            if sinks is None:
+                highest = scores.detach().amax(3, keepdim=True)
+                sink = torch.zeros_like(highest).masked_fill(highest > float("-inf"), float("-inf"))
+            else:
+                sink = sinks.to(scores.dtype)[:, None, None]
             scores, sizes = torch.cat([scores, sink.expand(batch, heads, queries, 1)], 3), sizes + [1]
         weights = scores.softmax(3).to(query.dtype)
         weights = F.dropout(weights, dropout_p) if dropout_p > 0 else weights

@@ -62,10 +62,13 @@ _GROUPED_MM = code.helper(
                 return rows @ weights[0]
             if torch.is_autocast_enabled(device) and rows.dtype != torch.float64:
                 rows, weights = (each.to(torch.get_autocast_dtype(device)) for each in (rows, weights))
-            if _has_grouped_kernel(weights):
+            if _has_grouped_kernel(weights) and rows.size(0) > 1:
                 result = F.grouped_mm(rows.contiguous(), weights, offs=ends)
-                if result.requires_grad and not torch.compiler.is_compiling():
-                    result.register_hook(torch.Tensor.contiguous)  # The kernel's backward takes no other strides.
+                # The kernel's backward takes only a dense gradient, which that of a sum is not.
+                if torch.compiler.is_compiling():
+                    return result * 1
+                if result.requires_grad:
+                    result.register_hook(_dense)
                 return result
         sizes: list[int] = (ends - F.pad(ends[:-1], [1, 0])).long().tolist()
         # Each gradient is made in its weight's own layout, which saves transposing them all.
@@ -74,11 +77,15 @@ _GROUPED_MM = code.helper(
         return torch.cat([x.mm(w) for x, w in zip(rows.split(sizes), weights.unbind())])
 
 
+    def _dense(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if gradient is None else gradient.contiguous()
+
+
     def _has_grouped_kernel(weights: torch.Tensor) -> bool:
         """torch's kernel needs strides of 16 bytes, and has no float64. Compiled or on a GPU, it needs bfloat16."""
         if torch.compiler.is_exporting() or not (weights.is_contiguous() or weights.mT.is_contiguous()):
             return False
-        if any(size * weights.element_size() % 16 for size in weights.shape[1:]):
+        if weights.size(0) == 1 or any(size * weights.element_size() % 16 for size in weights.shape[1:]):
             return False
         if weights.is_cuda:
             return weights.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weights.device) >= (8, 0)

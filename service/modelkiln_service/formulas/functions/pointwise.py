@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Detached, Dtype, FixedFloat, Float, Int, Tensor, Text
@@ -129,6 +130,8 @@ def softmin(call: CallSite, input: Tensor, dim: Int) -> TensorType:
 @ACTIVATIONS.declare(Api.TORCH, "softmax", "log_softmax")
 def softmax(call: CallSite, input: Tensor, dim: Int, dtype: Dtype | None = None) -> TensorType:
     call.checker.axis(dim, input.rank)
+    if dtype:  # Given `dtype`, TorchScript's optimiser sends the gradient back in it.
+        call.write("function(input.to(dtype), dim)", function=code.attribute(code.name("torch"), call.name))
     return checks.floating(input.with_dtype(dtype or input.dtype))
 
 

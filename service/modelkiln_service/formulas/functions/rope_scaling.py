@@ -21,6 +21,7 @@ _Positive = Annotated[float, Field(gt=1e-30, lt=1e30)]
 _Weight = Annotated[float, Field(ge=0, lt=1e30)]
 _Context = Annotated[int, Field(gt=1, lt=2**62)]
 _TYPE_KEYS = ("rope_type", "type")
+_ARGUMENTS = {"rope_theta": "pass it as theta", "partial_rotary_factor": "multiply width by it"}
 
 _TABLES = code.helper(
     "_rope_tables",
@@ -172,7 +173,7 @@ def read_scaling(written: Mapping[str, Any]) -> Unscaled:
     kind = _TYPES[name]
     if unknown := next((field for field in fields if field not in kind.model_fields), None):
         message = f"has a {name} scaling with the unknown field {unknown!r:.60}"
-        raise checks.invalid(message, suggest(str(unknown), kind.model_fields))
+        raise checks.invalid(message, _ARGUMENTS.get(unknown) or suggest(unknown, kind.model_fields))
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
