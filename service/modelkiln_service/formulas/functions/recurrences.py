@@ -1,0 +1,285 @@
+"""Linear recurrences in chunks: Mamba-2's scan and the gated delta rule.
+
+Both decay a matrix for each head, add `outer(value, key)` to it, and read it with a query. Within a chunk that is
+masked attention, so only the state passes from one chunk to the next, and time and memory are linear in the length.
+The delta rule differs in one way: from each value it first subtracts what the state already holds for the key.
+"""
+
+from modelkiln_service import code
+from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
+from modelkiln_service.formulas.functions.kinds import FixedFloat, Flag, Int, OptionalTensor, Tensor
+from modelkiln_service.formulas.terms import Pieces
+from modelkiln_service.shapes import DType, Shape, TensorType
+
+FAMILY = Family("Recurrences")
+
+LARGEST_CHUNK = 4096
+
+_MATMUL = code.helper(
+    "_uncast_matmul",
+    '''
+    def _uncast_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """a @ b for equal batch axes, in their own dtype even under autocast."""
+        if not torch.jit.is_scripting():
+            if a.is_meta or not torch.is_autocast_enabled(a.device.type):
+                return a @ b
+        # TorchScript cannot turn its caller's autocast off, but autocast leaves an operation in place alone.
+        left, right = a.flatten(0, -3), b.flatten(0, -3)
+        product = left.new_empty([left.size(0), left.size(1), right.size(2)]).baddbmm_(left, right, beta=0)
+        return product.unflatten(0, a.shape[:-2])
+    ''',
+)
+
+_IN_CHUNKS = code.helper(
+    "_in_chunks",
+    '''
+    def _in_chunks(x: torch.Tensor, chunk_size: int) -> torch.Tensor:
+        """[batch, length, ...] as [chunks, batch, ..., steps]. Zeros fill the last chunk, unless it is the only one."""
+        length = x.size(1)
+        steps = min(length, chunk_size)
+        if length % steps != 0:
+            x = F.pad(x, [0, 0] * (x.dim() - 2) + [0, steps - length % steps])
+        return x.unflatten(1, [-1, steps]).movedim([1, 2], [0, -1])
+    ''',
+)
+
+_DECAY = code.helper(
+    "_decay",
+    '''
+    def _decay(logs: torch.Tensor) -> torch.Tensor:
+        """exp, flushed to zero where a product with it may be subnormal, which many CPUs compute slowly."""
+        return F.threshold(logs, -354.0 if logs.dtype == torch.float64 else -44.0, float("-inf")).exp()
+    ''',
+)
+
+_INVERSE = code.helper(
+    "_unitriangular_inverse",
+    '''
+    def _unitriangular_inverse(upper: torch.Tensor) -> torch.Tensor:
+        """The inverse of I + triu(upper, 1)."""
+        identity = torch.eye(upper.size(-1), dtype=upper.dtype, device=upper.device)
+        return torch.linalg.solve_triangular(upper, identity, upper=True, left=False, unitriangular=True)
+    ''',
+)
+
+_SCAN_CHUNKS = code.helper(
+    "_scan_chunks",
+    '''
+    def _scan_chunks(state: torch.Tensor, terms: list[torch.Tensor], length: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Carries the state through the chunks of `_chunked_recurrence`'s terms."""
+        # Indexing the tensors themselves would cost backward a whole tensor for each chunk.
+        chunks = [term.unbind() for term in terms]
+        outputs = []
+        for index in range(len(chunks[0])):
+            state, output = _chunk_step(state, [each[index] for each in chunks])
+            outputs.append(output)
+        outputs[-1] = outputs[-1][:, : (length - 1) % outputs[0].size(1) + 1]
+        return torch.cat(outputs, 1), state
+
+
+    def _chunk_step(state: torch.Tensor, terms: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The state after one chunk, and the chunk's output. Each key head's value heads share its products."""
+        q, k, v, weights, from_start, to_end = terms[:6]
+        v, grouped = v.contiguous(), state.flatten(2, 3)
+        if len(terms) > 6:
+            held = _uncast_matmul(grouped, k).view_as(v)
+            v = _uncast_matmul(torch.addcmul(v, held, from_start, value=-1), terms[6])
+        output = torch.addcmul(_uncast_matmul(v, weights), _uncast_matmul(grouped, q).view_as(v), from_start)
+        written = _uncast_matmul((v * to_end).flatten(2, 3), k.mT).view_as(state)
+        return torch.addcmul(written, state, from_start[..., -1:]), output.flatten(1, 2).movedim(-1, 1)
+    ''',
+    _MATMUL,
+)
+
+_CHUNKED_RECURRENCE = code.helper(
+    "_chunked_recurrence",
+    '''
+    def _chunked_recurrence(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        g: torch.Tensor,
+        beta: torch.Tensor | None,
+        state: torch.Tensor | None,
+        seq_idx: torch.Tensor | None,
+        chunk_size: int,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """At each step, state = exp(g) * state + outer(v, k), and the output is state @ q.
+
+        With beta, v is replaced by beta * (v - exp(g) * state @ k). The state is [batch, heads, v's width, k's width].
+        """
+        length, heads = v.size(1), [k.size(2), v.size(2) // k.size(2)]
+        if state is None:
+            state = v.new_zeros([v.size(0), v.size(2), v.size(3), k.size(3)])
+        if seq_idx is not None:
+            starts = seq_idx != torch.cat([seq_idx[:, :1], seq_idx[:, :-1]], 1)
+            g = g.masked_fill(starts[..., None], float("-inf"))
+        q, k = _in_chunks(q, chunk_size).mT.contiguous().mT, _in_chunks(k, chunk_size).mT.contiguous().mT
+        v = _in_chunks(v.unflatten(2, heads), chunk_size)
+        g = _in_chunks(g.unflatten(2, heads), chunk_size).contiguous().unsqueeze(-2)
+        # From step j to step i at [j, i]. Each is summed by itself: a difference of running sums would cancel.
+        decay = _decay(g.expand([-1, -1, -1, -1, g.size(-1), -1]).triu(1).cumsum(-1))
+        weights = _uncast_matmul(k.mT, q).triu().unsqueeze(3) * decay
+        terms = [q, k, v, weights, _decay(g.cumsum(-1)), decay[..., -1:].mT.contiguous()]
+        if beta is not None:
+            # What a step writes depends on what the chunk's earlier steps wrote, which is a triangular system.
+            rate = _in_chunks(beta.unflatten(2, heads), chunk_size).contiguous().unsqueeze(-2)
+            terms.append(_unitriangular_inverse(_uncast_matmul(k.mT, k).unsqueeze(3) * decay * rate) * rate.mT)
+        output, final_state = _scan_chunks(state.to(v.dtype).unflatten(1, heads), terms, length)
+        return output, final_state.flatten(1, 2)
+    ''',
+    *(_MATMUL, _IN_CHUNKS, _DECAY, _INVERSE, _SCAN_CHUNKS),
+)
+
+_MAMBA2_SCAN = code.helper(
+    "_mamba2_scan",
+    '''
+    def _mamba2_scan(
+        x: torch.Tensor,
+        dt: torch.Tensor,
+        A: torch.Tensor,
+        B: torch.Tensor,
+        C: torch.Tensor,
+        D: torch.Tensor | None,
+        initial_state: torch.Tensor | None,
+        seq_idx: torch.Tensor | None,
+        chunk_size: int,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """At each step, state = exp(dt * A) * state + outer(dt * x, B), and the output is state @ C + D * x."""
+        dtype, wide = x.dtype, torch.promote_types(x.dtype, torch.float32)
+        x, dt, A, B, C = x.to(wide), dt.to(wide), A.to(wide), B.to(wide), C.to(wide)
+        y, state = _chunked_recurrence(C, B, x * dt[..., None], dt * A, None, initial_state, seq_idx, chunk_size)
+        if D is not None:
+            y = torch.addcmul(y, x, D.to(wide)[:, None])
+        return y.to(dtype), state
+    ''',
+    _CHUNKED_RECURRENCE,
+)
+
+_GATED_DELTA_RULE = code.helper(
+    "_gated_delta_rule",
+    '''
+    def _gated_delta_rule(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        g: torch.Tensor,
+        beta: torch.Tensor,
+        scale: float | None,
+        initial_state: torch.Tensor | None,
+        seq_idx: torch.Tensor | None,
+        use_qk_l2norm: bool,
+        chunk_size: int,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """At each step, state *= exp(g), state += outer(k, beta * (v - k @ state)); the output is scale * q @ state."""
+        dtype, wide = v.dtype, torch.promote_types(v.dtype, torch.float32)
+        q, k, v, g, beta = q.to(wide), k.to(wide), v.to(wide), g.to(wide), beta.to(wide)
+        if use_qk_l2norm:
+            q = q * torch.rsqrt((q * q).sum(-1, keepdim=True) + 1e-6)
+            k = k * torch.rsqrt((k * k).sum(-1, keepdim=True) + 1e-6)
+        q = q * (q.size(-1) ** -0.5 if scale is None else scale)
+        state = None if initial_state is None else initial_state.mT
+        output, final_state = _chunked_recurrence(q, k, v, g, beta, state, seq_idx, chunk_size)
+        return output.to(dtype), final_state.mT
+    ''',
+    _CHUNKED_RECURRENCE,
+)
+
+
+@FAMILY.declare(Api.CUSTOM)
+def mamba2_scan(
+    call: CallSite,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: OptionalTensor | None = None,
+    *,
+    initial_state: OptionalTensor | None = None,
+    seq_idx: OptionalTensor | None = None,
+    chunk_size: Int = 64,
+) -> Pieces:
+    _check_heads(call, ("x", x), ("B", B))
+    batch, length, heads, width = x.shape
+    state = (batch, heads, width, B.shape[3])
+    others = {"dt": (dt, (batch, length, heads)), "A": (A, (heads,)), "C": (C, B.shape), "D": (D, (heads,))}
+    _check_others(call, x, {**others, "initial_state": (initial_state, state)}, seq_idx)
+    _count_macs(call, x, B, chunk_size, passes=1)
+    call.write("scan(x, dt, A, B, C, D, initial_state, seq_idx, chunk_size)", scan=_MAMBA2_SCAN)
+    return _results(call, x, state)
+
+
+@FAMILY.declare(Api.CUSTOM)
+def gated_delta_rule(
+    call: CallSite,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: FixedFloat | None = None,
+    initial_state: OptionalTensor | None = None,
+    seq_idx: OptionalTensor | None = None,
+    use_qk_l2norm: Flag = False,
+    chunk_size: Int = 64,
+) -> Pieces:
+    _check_heads(call, ("v", v), ("k", k))
+    batch, _, heads, width = v.shape
+    state = (batch, heads, k.shape[3], width)
+    others = {"q": (q, k.shape), "g": (g, v.shape[:3]), "beta": (beta, v.shape[:3])}
+    _check_others(call, v, {**others, "initial_state": (initial_state, state)}, seq_idx)
+    _count_macs(call, v, k, chunk_size, passes=2)
+    template = "scan(q, k, v, g, beta, scale, initial_state, seq_idx, use_qk_l2norm, chunk_size)"
+    call.write(template, scan=_GATED_DELTA_RULE)
+    return _results(call, v, state)
+
+
+def _check_heads(call: CallSite, values: tuple[str, TensorType], keys: tuple[str, TensorType]) -> None:
+    """Each of the keys' heads serves a run of the values' heads."""
+    (v_name, v), (k_name, k) = values, keys
+    for name, tensor in (values, keys):
+        if tensor.rank != 4:
+            raise checks.shape_error(f"wants {name} of shape [batch, length, heads, width], and has {tensor}")
+        checks.not_empty(call, checks.floating(tensor))
+    _check_dtype(k, k_name, v)
+    checks.same_shape(call, k.shape, (*v.shape[:2], *k.shape[2:]), k_name)
+    if not call.constraints.divisible(v.shape[2], k.shape[2]):
+        message = f"cannot share the {k.shape[2]} heads of {k_name} among the {v.shape[2]} heads of {v_name}"
+        raise checks.shape_error(message, f"the heads of {v_name} must be a multiple of them")
+
+
+def _check_others(
+    call: CallSite, v: TensorType, others: dict[str, tuple[TensorType | None, Shape]], seq_idx: TensorType | None
+) -> None:
+    for name, (tensor, shape) in others.items():
+        if tensor is not None:
+            checks.same_shape(call, tensor.shape, shape, name)
+            _check_dtype(tensor, name, v)
+    if seq_idx is not None:
+        checks.same_shape(call, seq_idx.shape, v.shape[:2], "seq_idx")
+        checks.has_dtype(seq_idx, "seq_idx", DType.INT64, DType.INT32)
+
+
+def _check_dtype(tensor: TensorType, name: str, v: TensorType) -> None:
+    checks.has_dtype(tensor, name, v.dtype, DType.FLOAT32)
+
+
+def _count_macs(call: CallSite, v: TensorType, k: TensorType, chunk_size: int, *, passes: int) -> None:
+    """A pass reads the state and the chunk: once with the queries, and in the delta rule once with the keys."""
+    if not 1 <= chunk_size <= LARGEST_CHUNK:
+        raise checks.invalid(f"has chunk_size {chunk_size}, which is not from 1 to {LARGEST_CHUNK}")
+    batch, length, heads, width = v.shape
+    groups, key_width = k.shape[2:]
+    chunks, steps = (length + chunk_size - 1) // chunk_size, call.constraints.minimum(length, chunk_size)
+    call.checker.count_macs(passes, batch, chunks, steps, steps, groups, key_width)
+    call.checker.count_macs(passes, batch, chunks, steps, steps, heads, width)
+    call.checker.count_macs(passes + 1, batch, chunks, steps, heads, width, key_width)
+
+
+def _results(call: CallSite, v: TensorType, state: Shape) -> Pieces:
+    call.follows_model = False  # The state stays float32 when the module is cast to a half.
+    wide = DType.FLOAT64 if v.dtype is DType.FLOAT64 else DType.FLOAT32
+    return Pieces((v.with_shape(v.shape), TensorType(state, wide)), ("output", "final_state"))
