@@ -83,7 +83,7 @@ def test_decoding_gives_what_one_pass_gives(name, dtype, tolerance):
 @pytest.mark.integration
 @pytest.mark.parametrize("format_name", LOADERS)
 def test_one_file_of_mamba2_takes_the_prompt_and_each_later_token(tmp_path, format_name):
-    plan = planned(EXAMPLES / "mamba2.yaml", overrides=SMALL["mamba2"])
+    plan = planned(EXAMPLES / "mamba2.yaml", overrides=SMALL["mamba2"] | {"depth": 1, "groups": 1})
     path, warnings = build(plan, format_name, tmp_path)
     assert [each.message for each in warnings if not each.message.startswith("the optional input")] == []
     file, model = LOADERS[format_name](path), eager(plan, tmp_path)

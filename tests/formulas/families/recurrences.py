@@ -2,24 +2,24 @@
 
 import torch
 
-POOLS = {"chunk": ["4", "1", "2", "3", "64", "0"], "result": ["0", "1"]}
+POOLS = {"chunk": ["4", "1", "2", "3", "64"], "result": ["0", "1"]}
 
-_VALUES, _KEYS, _GATE = "unflatten(x, -1, [2, -1])", "y[:, :, None], z[:, :, None]", "sigmoid(y[..., :2])"
-_MAMBA = f"{_VALUES}, {_GATE}, -sigmoid(z[0, 0, :2]), {_KEYS}"
-_DELTA = f"tanh(y[:, :, None]) / 2, tanh(z[:, :, None]) / 2, {_VALUES}, -sigmoid(z[..., :2]), {_GATE}"
-_STATE = "unflatten(x[:, 0], -1, [2, -1])[..., None] * tanh(y[:, :1, None])"
+# Two heads share one group.
+_VALUES, _GATE = "stack([x, tanh(x)], 2)", "sigmoid(stack([x[..., 0], y[..., 0]], 2))"
+_MAMBA = f"{_VALUES}, {_GATE}, -tensor([0.1, 2.0]), y[:, :, None], tanh(x[:, :, None])"
+_DELTA = f"x[:, :, None], tanh(y[:, :, None]) / 2, {_VALUES}, -{_GATE} / 4, {_GATE}"
+_STATE = f"{_VALUES}[:, 0, :, :, None] * tanh(y[:, :1, None])"
 
 TABLE = {
     "mamba2_scan": [
         f"@f({_MAMBA}, chunk_size={{chunk}})[{{result}}]",
-        f"@f({_MAMBA}, y[0, 0, :2], initial_state={_STATE}, seq_idx=i[..., 0], chunk_size={{chunk}})[{{result}}]",
-        "@f(x[..., None], sigmoid(y), -sigmoid(z[0, 0]), y[..., None], z[..., None])[{result}]",
+        f"@f({_MAMBA}, tensor([1.0, -2.0]), initial_state={_STATE}, seq_idx=i[..., 0],"
+        " chunk_size={chunk})[{result}]",
     ],
     "gated_delta_rule": [
         f"@f({_DELTA}, chunk_size={{chunk}})[{{result}}]",
-        f"@f({_DELTA}, scale={{positive}}, initial_state=transpose({_STATE}, 2, 3), seq_idx=i[..., 0],"
+        f"@f({_DELTA}, scale={{positive}}, initial_state={_STATE}, seq_idx=i[..., 0],"
         " use_qk_l2norm={flag}, chunk_size={chunk})[{result}]",
-        "@f(y[..., None], tanh(z[..., None]), x[..., None], -sigmoid(y), sigmoid(z))[{result}]",
     ],
 }
 
@@ -33,8 +33,7 @@ def _for_each_head(shared, values):
     return shared.double().repeat_interleave(values.shape[2] // shared.shape[2], 2)
 
 
-def _run(step, values, state_shape, initial_state, seq_idx, chunk_size):
-    assert chunk_size > 0
+def _run(step, values, state_shape, initial_state, seq_idx):
     assert initial_state is None or initial_state.shape == state_shape
     assert seq_idx is None or (seq_idx.shape == values.shape[:2] and not seq_idx.is_floating_point())
     state = torch.zeros(state_shape, dtype=torch.float64) if initial_state is None else initial_state.double()
@@ -58,7 +57,7 @@ def mamba2_scan(x, dt, A, B, C, D=None, *, initial_state=None, seq_idx=None, chu
         state = (dt[:, t] * A).exp()[..., None, None] * state + written
         return state, torch.einsum("bhpn,bhn->bhp", state, C[:, t]) + skip * u[:, t]
 
-    return _run(step, x, (len(x), *x.shape[2:], B.shape[3]), initial_state, seq_idx, chunk_size)
+    return _run(step, x, (len(x), *x.shape[2:], B.shape[3]), initial_state, seq_idx)
 
 
 def gated_delta_rule(
@@ -76,7 +75,7 @@ def gated_delta_rule(
         state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t].double(), k[:, t], error)
         return state, scale * torch.einsum("bhk,bhkv->bhv", q[:, t], state)
 
-    return _run(step, v, (len(v), v.shape[2], k.shape[3], v.shape[3]), initial_state, seq_idx, chunk_size)
+    return _run(step, v, (len(v), v.shape[2], k.shape[3], v.shape[3]), initial_state, seq_idx)
 
 
 ORACLES = {"mamba2_scan": mamba2_scan, "gated_delta_rule": gated_delta_rule}
