@@ -37,10 +37,14 @@ _IN_CHUNKS = code.helper(
     def _in_chunks(x: torch.Tensor, chunk_size: int) -> torch.Tensor:
         """[batch, length, ...] as [chunks, batch, ..., steps]. Zeros fill the last chunk, unless it is the only one."""
         length = x.size(1)
-        steps = min(length, chunk_size)
-        if length % steps != 0:
-            x = F.pad(x, [0, 0] * (x.dim() - 2) + [0, steps - length % steps])
-        return x.unflatten(1, [-1, steps]).movedim([1, 2], [0, -1])
+        # Counted by comparisons, so that torch.compile takes it for a constant, and not for a formula in the length.
+        chunks = 1
+        while chunks * chunk_size < length:
+            chunks += 1
+        steps = length if chunks == 1 else chunk_size
+        if chunks * steps != length:
+            x = F.pad(x, [0, 0] * (x.dim() - 2) + [0, chunks * steps - length])
+        return x.unflatten(1, [chunks, steps]).movedim([1, 2], [0, -1])
     ''',
 )
 
@@ -74,7 +78,7 @@ _SCAN_CHUNKS = code.helper(
         for index in range(len(chunks[0])):
             state, output = _chunk_step(state, [each[index] for each in chunks])
             outputs.append(output)
-        outputs[-1] = outputs[-1][:, : (length - 1) % outputs[0].size(1) + 1]
+        outputs[-1] = outputs[-1][:, : length - (len(outputs) - 1) * outputs[0].size(1)]
         return torch.cat(outputs, 1), state
 
 
