@@ -10,7 +10,7 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, bystander, crowd, decoders, initialising, ranks, running, scaling, validating
+from benchmarks import building, bystander, crowd, decoders, initialising, ranks, recurrences, running, scaling, validating
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 
@@ -31,6 +31,7 @@ ROWS = {
     "experts": (decoders.experts, 21),
     "window": (decoders.window, 5),
     "decoding": (decoders.decoding, 5),
+    "recurrences": (recurrences.recurrences, 5),
     "memory": (building.memory, 1),
     "ranks": (ranks.ranks, 1),
     "crowd": (crowd.crowd, 10),

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     cpu_flash_attention: Any
     flash_attention: Any
     jit_recursive = _recursive
+    scan_operator: Any
     symbolic_shapes_config = _config
 
 SUPPORTED_RELEASES = "2.13 to 2.16"
@@ -63,6 +64,7 @@ PLACES = {
     "register_gru_while_loop_decomposition": "torch.export._patches:register_gru_while_loop_decomposition",
     "register_lstm_while_loop_decomposition": "torch.export._patches:register_lstm_while_loop_decomposition",
     "save": "torch.jit._serialization:save",
+    "scan_operator": "torch._higher_order_ops.scan:scan_op",
     "script": "torch.jit._script:script",
     "symbolic_shapes_config": "torch.fx.experimental._config:",
     "trace": "torch.jit._trace:trace",

@@ -119,13 +119,15 @@ class Definition:
     is_import: bool = False
 
 
-def helper(defined: LiteralString, source: LiteralString) -> Expr:
+def helper(defined: LiteralString, source: LiteralString, *uses: Expr) -> Expr:
     """The name of a function or class of our own. Its source, comments and all, goes into each file that uses it.
 
     The name starts with an underscore, which keeps it apart from every name that comes from a request.
+    `uses` are the other helpers that its source names.
     """
     assert defined.startswith("_")
-    return _needing(Definition(defined, textwrap.dedent(source).strip()))
+    used = [definition for each in uses for definition in definitions(each)]
+    return _needing(Definition(defined, textwrap.dedent(source).strip()), *used)
 
 
 def imported(module: str, member: str) -> Expr:
@@ -138,10 +140,10 @@ def imported(module: str, member: str) -> Expr:
 
 
 def definitions(tree: ast.AST) -> Iterator[Definition]:
-    return (getattr(node, _NEEDS) for node in ast.walk(tree) if hasattr(node, _NEEDS))
+    return (definition for node in ast.walk(tree) for definition in getattr(node, _NEEDS, ()))
 
 
-def _needing(definition: Definition) -> Expr:
+def _needing(definition: Definition, *used: Definition) -> Expr:
     node = name(definition.name)
-    setattr(node, _NEEDS, definition)
+    setattr(node, _NEEDS, (*used, definition))
     return node

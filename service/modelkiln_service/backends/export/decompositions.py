@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from modelkiln_service.backends.export.adaptive_pooling import POOLING_DECOMPOSITIONS
 from modelkiln_service.backends.export.coordinates import COORDINATE_DECOMPOSITIONS
 from modelkiln_service.backends.export.recurrent import RECURRENT_DECOMPOSITIONS
+from modelkiln_service.backends.export.recurrences import RECURRENCES
 
 Decompositions: TypeAlias = Mapping[object, Callable[..., Any]]
 """From a torch function, or the name of a helper in model.py, to one that computes the same by other operations."""
@@ -53,6 +54,7 @@ DECOMPOSITIONS: Decompositions = {
     **COORDINATE_DECOMPOSITIONS,
     **POOLING_DECOMPOSITIONS,
     **RECURRENT_DECOMPOSITIONS,
+    **RECURRENCES,
     F.max_pool1d: _max_pool1d,
     torch.linspace: _linspace,
     F.scaled_dot_product_attention: partial(with_any_scale, F.scaled_dot_product_attention),

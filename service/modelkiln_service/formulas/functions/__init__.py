@@ -16,6 +16,7 @@ from modelkiln_service.formulas.functions import (
     normalisation,
     pointwise,
     products,
+    recurrences,
     reductions,
     rotary,
     selection,
@@ -28,8 +29,8 @@ from modelkiln_service.shapes.checker import Checker
 FAMILIES = (
     *(arithmetic.FAMILY, pointwise.MATHS, pointwise.ACTIVATIONS, pointwise.DTYPES, reductions.FAMILY, layout.FAMILY),
     *(joining.FAMILY, creation.FAMILY, selection.FAMILY, products.FAMILY, neural.FAMILY, attention.FAMILY),
-    *(rotary.FAMILY, experts.FAMILY, normalisation.FAMILY, windows.FAMILY, grids.FAMILY, spectra.FAMILY),
-    selection.GRAPHS,
+    *(rotary.FAMILY, experts.FAMILY, recurrences.FAMILY, normalisation.FAMILY, windows.FAMILY, grids.FAMILY),
+    *(spectra.FAMILY, selection.GRAPHS),
 )
 
 FUNCTIONS: dict[str, list[Overload]] = {}
