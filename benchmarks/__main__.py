@@ -10,7 +10,18 @@ from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-from benchmarks import building, bystander, crowd, decoders, initialising, ranks, recurrences, running, scaling, validating
+from benchmarks import (
+    building,
+    bystander,
+    crowd,
+    decoders,
+    initialising,
+    ranks,
+    recurrences,
+    running,
+    scaling,
+    validating,
+)
 from benchmarks.harness import Bench, server
 from modelkiln import Client
 

@@ -42,7 +42,10 @@ nodes:
   - {id: conv1d, type: CausalConv, inputs: [qkv, conv_state]}
   - {id: mixed, expr: "split(silu(conv1d), [keys, keys, values], -1)", outputs: [q, k, v]}
   - {id: dt_bias, type: Parameter, params: {shape: [$value_heads]}, init: ones}
-  - {id: A_log, type: Parameter, params: {shape: [$value_heads]}, init: {name: uniform, a: -4.6, b: 2.77}}
+  - id: A_log
+    type: Parameter
+    params: {shape: [$value_heads], dtype: float32}
+    init: {name: formula, expr: log(0.01 + 15.99 * rand(shape))}
   - id: rule
     expr: >-
       gated_delta_rule(

@@ -47,9 +47,15 @@ blocks:
       - id: mixed
         expr: split(silu(conv1d), [inner, groups * state_size, groups * state_size], -1)
         outputs: [x, B, C]
-      - {id: dt_bias, type: Parameter, params: {shape: [$heads]}, init: {name: uniform, a: -6.9, b: -2.25}}
-      - {id: A_log, type: Parameter, params: {shape: [$heads]}, init: {name: uniform, a: 0, b: 2.77}}
-      - {id: D, type: Parameter, params: {shape: [$heads]}, init: ones}
+      - id: dt_bias
+        type: Parameter
+        params: {shape: [$heads], dtype: float32}
+        init: {name: formula, let: {dt: exp(log(0.001) + rand(shape) * log(100))}, expr: dt + log(-expm1(-dt))}
+      - id: A_log
+        type: Parameter
+        params: {shape: [$heads], dtype: float32}
+        init: {name: formula, expr: "log(arange(1, heads + 1))"}
+      - {id: D, type: Parameter, params: {shape: [$heads], dtype: float32}, init: ones}
       - id: scan
         expr: >-
           mamba2_scan(
@@ -60,28 +66,21 @@ blocks:
       - {id: norm, type: GatedNorm, inputs: [y, projected.gate]}
       - {id: out_proj, type: Linear, params: {out_features: $width, bias: false}}
     outputs: {y: out_proj, next_conv_state: conv1d.next_state, next_ssm_state: scan.final_state}
-  # Each layer takes the first of the states, and hands the rest to the next layer.
   Layer:
+    params: {layer_idx: 0}
     inputs: {x: {}, conv_states: {optional: true}, ssm_states: {optional: true}}
     nodes:
       - {id: norm, type: RMSNorm, inputs: x, params: {eps: $eps}}
-      - {id: conv_state, expr: "None if conv_states is None else conv_states[0]"}
-      - {id: ssm_state, expr: "None if ssm_states is None else ssm_states[0]"}
+      - {id: conv_state, expr: "None if conv_states is None else conv_states[layer_idx]"}
+      - {id: ssm_state, expr: "None if ssm_states is None else ssm_states[layer_idx]"}
       - {id: mixer, type: Mixer, inputs: [norm, conv_state, ssm_state]}
       - {id: y, expr: x + mixer}
-      - {id: conv_rest, expr: "None if conv_states is None else conv_states[1:]"}
-      - {id: ssm_rest, expr: "None if ssm_states is None else ssm_states[1:]"}
-    outputs:
-      y: y
-      conv_states: conv_rest
-      ssm_states: ssm_rest
-      next_conv_state: mixer.next_conv_state
-      next_ssm_state: mixer.next_ssm_state
+    outputs: {y: y, next_conv_state: mixer.next_conv_state, next_ssm_state: mixer.next_ssm_state}
   Backbone:
     inputs: {x: {}, conv_states: {optional: true}, ssm_states: {optional: true}}
     nodes:
       - {id: embeddings, type: Embedding, inputs: x, params: {num_embeddings: $vocab, embedding_dim: $width}, init: {weight: {name: normal, std: 0.02}}}
-      - {id: layers, type: Layer, repeat: $depth, inputs: [embeddings, conv_states, ssm_states]}
+      - {id: layers, type: Layer, repeat: $depth, inputs: [embeddings, conv_states, ssm_states], params: {layer_idx: $index}}
       - {id: norm_f, type: RMSNorm, params: {eps: $eps}}
       - {id: conv, expr: "stack(layers[:].next_conv_state)"}
       - {id: ssm, expr: "stack(layers[:].next_ssm_state)"}

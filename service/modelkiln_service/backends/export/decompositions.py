@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from modelkiln_service.backends.export.adaptive_pooling import POOLING_DECOMPOSITIONS
 from modelkiln_service.backends.export.coordinates import COORDINATE_DECOMPOSITIONS
-from modelkiln_service.backends.export.recurrent import RECURRENT_DECOMPOSITIONS
+from modelkiln_service.backends.export.packed_sequences import PACKING_DECOMPOSITIONS
 from modelkiln_service.backends.export.recurrences import RECURRENCES
 
 Decompositions: TypeAlias = Mapping[object, Callable[..., Any]]
@@ -53,7 +53,7 @@ def with_any_scale(attend: Callable[..., Tensor], query: Tensor, *more: Any, **n
 DECOMPOSITIONS: Decompositions = {
     **COORDINATE_DECOMPOSITIONS,
     **POOLING_DECOMPOSITIONS,
-    **RECURRENT_DECOMPOSITIONS,
+    **PACKING_DECOMPOSITIONS,
     **RECURRENCES,
     F.max_pool1d: _max_pool1d,
     torch.linspace: _linspace,

@@ -97,7 +97,7 @@ def _forward(
     return [output, cell]
 
 
-RECURRENT_DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
+PACKING_DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
     "_pack": _pack,
     "_unpack": _unpack,
     "_unpack_lstm": _unpack,
