@@ -39,7 +39,7 @@ ROWS = {
     "cached": (building.cached, 15),
     "torchscript": (building.torchscript, 41),
     "training": (running.training, 41),
-    "experts": (decoders.experts, 21),
+    "experts": (decoders.experts, 41),
     "window": (decoders.window, 5),
     "decoding": (decoders.decoding, 5),
     "recurrences": (recurrences.recurrences, 5),

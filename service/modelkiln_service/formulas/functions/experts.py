@@ -19,7 +19,7 @@ _DISPATCH = code.helper(
         choices = experts.flatten()
         places = torch.arange(choices.size(0), device=choices.device)
         order = (choices * choices.size(0) + places).sort()[1]  # With no ties, every runtime gives one order.
-        rows = x.reshape(-1, x.size(-1)).index_select(0, order // experts.size(-1))
+        rows = F.embedding(order // experts.size(-1), x.reshape(-1, x.size(-1)))
         counts = choices.new_zeros(n).scatter_add(0, choices, torch.ones_like(choices))
         slots = torch.zeros_like(order).scatter(0, order, places)
         return rows, counts.cumsum(0).int(), slots.view_as(experts)
