@@ -47,10 +47,12 @@ ONNX_LIMITS = [
     (r"weight_norm", ["tiny", "huge"], math.inf),  # They underflow too, and there is no eps.
     (r"[sS]i[lL][uU]|glu|GLU|LSTM|GRU|[tT]anhshrink", MAGNITUDES, 1e-6),
 ]
+# Scores that overflow give NaN under a mask that eager torch can do without.
+EXPORT_LIMITS = [(r"^attention\(", ["huge"], math.inf)]
 
 
 def allowance(format_name, text, kind):
-    limits = ONNX_LIMITS if format_name == "onnx" else []
+    limits = {"onnx": ONNX_LIMITS + EXPORT_LIMITS, "pt2": EXPORT_LIMITS}.get(format_name, [])
     return max((error for pattern, kinds, error in limits if kind in kinds and re.search(pattern, text)), default=0)
 
 

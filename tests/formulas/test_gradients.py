@@ -69,7 +69,8 @@ def test_torchscripts_optimiser_gives_the_gradients_of_eager(name):
     product = "linear(x, stack([z[0, 0], z[0, 1], y[0, 0], y[0, 1]]))"
     compared = 0
     for template in TEMPLATES[name]:
-        text = fill(template.replace("{typed}", ", dtype=float32"), lambda pool: pool[0])
+        # At a round bound, values tie with it, and there the gradient is a matter of convention.
+        text = fill(template.replace("{typed}", ", dtype=float32").replace("{number}", "0.3"), lambda pool: pool[0])
         tensors = tensors_like([[3, 6, 4]] * 5, [torch.bfloat16] * 3)
         block = block_of(tensors, symbolic=False)
         try:
