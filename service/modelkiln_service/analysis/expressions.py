@@ -62,7 +62,8 @@ class FormulaScope:
             check_size(tensor)
         operands = {str(key): self.operands[str(key)] for key in formula.operands}
         has_gaps = any(gap for flow in formula.flows for _, gap in flow)
-        return Expression(formula, outputs, Totals(macs=checker.macs, has_gaps=has_gaps)), operands, checker.warnings
+        totals = Totals(macs=checker.macs, has_gaps=has_gaps, has_experts=bool(formula.routed))
+        return Expression(formula, outputs, totals), operands, checker.warnings
 
     def lookup(self, name: str, port: str | None = None) -> object:
         key = f"{name}.{port}" if port else name

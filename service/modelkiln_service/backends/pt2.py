@@ -13,14 +13,13 @@ from modelkiln_service.backends.export.assumptions import (
     emit_condition,
     failure_message,
     find_assumptions,
-    size_caveat,
 )
 from modelkiln_service.backends.export.axes import Axis, input_nodes
 from modelkiln_service.backends.export.capture import captured
 from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS
-from modelkiln_service.backends.export.empty_inputs import taken_empty
+from modelkiln_service.backends.export.empty_inputs import input_caveats
 from modelkiln_service.backends.export.verifier import ExportVerifier
-from modelkiln_service.backends.job import BuildJob, BuildOutput, optional_input_warnings
+from modelkiln_service.backends.job import BuildJob, BuildOutput
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Plan
 
@@ -38,9 +37,7 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
                 node.meta.pop("stack_trace", None)  # It holds this machine's paths.
         torch.export.save(program, path)
     output.adopt(path)
-    of_sizes = [each for each in needed if each not in [empty.assumption for empty in empty_inputs]]
-    required = optional_input_warnings(plan, path.name, taken_empty(empty_inputs, needed, plan))
-    return [*warnings, *size_caveat(of_sizes, path.name), *required, *verifier.warnings]
+    return [*warnings, *input_caveats(empty_inputs, needed, plan, path.name), *verifier.warnings]
 
 
 def _insert_guards(program: ExportedProgram, plan: Plan, needed: Sequence[Assumption]) -> None:

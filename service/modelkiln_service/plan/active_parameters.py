@@ -1,11 +1,19 @@
 """Active parameters: those that one token is computed with, where experts are sparse."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from fractions import Fraction
 
 from modelkiln_service.plan.dataflow import propagate
-from modelkiln_service.plan.model import ANCHOR, Copies, Expression, Layer, Operand, Placed, Plan, Ref, Step, join
+from modelkiln_service.plan.model import (
+    ANCHOR,
+    Layer,
+    Placed,
+    Plan,
+    Ref,
+    join,
+    refs_in,
+)
 
 _WHOLE = Fraction(1)
 
@@ -15,25 +23,13 @@ Sources = frozenset[str]
 
 def active_parameter_count(plan: Plan) -> int:
     """All parameters, less the experts that a token skips. A tensor that is also read in another way counts whole."""
-    if not _has_experts(plan.root.steps, set()):
+    if not plan.root.totals.has_experts:
         return plan.parameter_count
     usage = _Usage(plan)
     for sources in propagate(plan.root, {}, usage.trace).values():
         usage.use(sources, _WHOLE)
     parameters = (tensor for tensor in plan.tensors if tensor.weight.trainable)
     return sum(math.ceil(math.prod(each.weight.shape) * usage.shares.get(each.name, 1)) for each in parameters)
-
-
-def _has_experts(steps: Sequence[Step], seen: set[object]) -> bool:
-    for step in steps:
-        if isinstance(operation := step.operation, Expression):
-            if operation.formula.routed:
-                return True
-        elif not isinstance(operation, Layer) and operation not in seen:
-            seen.add(operation)
-            if _has_experts(step.contents, seen):
-                return True
-    return False
 
 
 class _Usage:
@@ -47,7 +43,9 @@ class _Usage:
 
     def trace(self, placed: Placed, values: Mapping[Ref, Sources]) -> dict[str, Sources]:
         _, key, operation, step = placed
-        read = [(port, values.get(ref)) for port, each in step.inputs.items() if port != ANCHOR for ref in _refs(each)]
+        read = [
+            (port, values.get(ref)) for port, each in step.inputs.items() if port != ANCHOR for ref in refs_in(each)
+        ]
         own, routed = [], {}
         if isinstance(operation, Layer):
             own = [join(key, weight.name) for weight in operation.weights]
@@ -60,7 +58,3 @@ class _Usage:
         for port, sources in read:
             self.use(sources or frozenset(), routed.get(port, _WHOLE))
         return {}
-
-
-def _refs(operand: Operand) -> Iterator[Ref]:
-    yield from operand.refs if isinstance(operand, Copies) else [operand] if isinstance(operand, Ref) else []

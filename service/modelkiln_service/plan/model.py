@@ -56,6 +56,11 @@ Operands: TypeAlias = Mapping[str, Operand]
 Outputs: TypeAlias = Mapping[str, TensorType]
 
 
+def refs_in(operand: Operand) -> tuple[Ref, ...]:
+    """The tensors that an operand is. A size is none."""
+    return operand.refs if isinstance(operand, Copies) else (operand,) if isinstance(operand, Ref) else ()
+
+
 class Totals(NamedTuple):
     """Sums over an operation and all within it, before anything is shared or tied."""
 
@@ -71,6 +76,8 @@ class Totals(NamedTuple):
     """Whether anything within is shared or tied."""
     depth: int = 0
     """How deep blocks nest within."""
+    has_experts: bool = False
+    """Whether any formula within reads a stack of experts' weights sparsely."""
 
 
 @dataclass(slots=True, eq=False)
@@ -274,10 +281,10 @@ def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:
 def total(steps: Sequence[Step]) -> Totals:
     parts = [step.operation.totals for step in steps if step.operation]
     # The first row is the graph or repeat itself.
-    nodes, parameters, weight_bytes, macs, gaps, frozen, sharing, depths = zip(Totals(), *parts, strict=True)
+    nodes, parameters, weight_bytes, macs, gaps, frozen, sharing, depths, experts = zip(Totals(), *parts, strict=True)
     has_sharing = any(sharing) or any(map(attrgetter("ties"), steps)) or any(map(attrgetter("node.share"), steps))
     sums = sum(nodes), sum(parameters), sum(weight_bytes), add_up(Counter(macs))
-    return Totals(*sums, any(gaps), any(frozen), has_sharing, max(depths))
+    return Totals(*sums, any(gaps), any(frozen), has_sharing, max(depths), any(experts))
 
 
 def join(outer: str, inner: str) -> str:

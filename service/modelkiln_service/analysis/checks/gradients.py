@@ -11,7 +11,6 @@ from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.terms import Gap
 from modelkiln_service.plan.dataflow import propagate
 from modelkiln_service.plan.model import (
-    Copies,
     Layer,
     Operand,
     Placed,
@@ -19,6 +18,7 @@ from modelkiln_service.plan.model import (
     Ref,
     Step,
     join,
+    refs_in,
 )
 
 
@@ -89,5 +89,4 @@ class _Tracer:
 
 
 def _tracked(operand: Operand, values: Mapping[Ref, _Value]) -> Iterator[_Value]:
-    refs = operand.refs if isinstance(operand, Copies) else [operand] if isinstance(operand, Ref) else []
-    return filter(None, map(values.get, refs))
+    return filter(None, map(values.get, refs_in(operand)))

@@ -59,7 +59,7 @@ def captured(job: BuildJob, decompositions: Decompositions) -> Iterator[Capture]
         register_gru_while_loop_decomposition(),
     ):
         empty_inputs = find_empty_inputs(job.plan, model.train(job.mode == "train"))
-        program = _export(model, job.plan, decompositions, {each.axis for each in empty_inputs})
+        program = _export(model, job.plan, decompositions, {axis for each in empty_inputs for axis in each.axes})
         yield Capture(program, model, checkpoint_warnings, empty_inputs)
 
 

@@ -11,35 +11,40 @@ from typing import NamedTuple
 import sympy
 from torch import nn
 
-from modelkiln_service.backends.export.assumptions import Assumption, axis_sizes
+from modelkiln_service.backends.export.assumptions import Assumption, axis_sizes, size_caveat
 from modelkiln_service.backends.export.axes import Axis, dynamic_axes
 from modelkiln_service.backends.export.conditions import holds
 from modelkiln_service.backends.export.verifier import tolerance
+from modelkiln_service.backends.job import optional_input_warnings
 from modelkiln_service.backends.verification.comparison import references
 from modelkiln_service.backends.verification.samples import varied_sample
 from modelkiln_service.backends.verification.sizes import Sizes, least_sizes, typical_sizes
+from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Plan
 
 
 class EmptyInput(NamedTuple):
-    axis: Axis
-    """The axis that may have a length of 0."""
+    axes: Sequence[Axis]
+    """Those of one size, which may be 0."""
     sizes: Sequence[Sizes]
-    """The typical and the least sizes, with that length at 0."""
+    """The typical and the least sizes, with that one at 0."""
 
     @property
     def assumption(self) -> Assumption:
         """That it is not empty. A file that is right without this does not check it."""
-        return Assumption(sympy.Ge(self.axis.symbol, 1), self.sizes, is_branch=False, is_testable=True)
+        return Assumption(sympy.Ge(self.axes[0].symbol, 1), self.sizes, is_branch=False, is_testable=True)
 
 
 def find_empty_inputs(plan: Plan, model: nn.Module) -> list[EmptyInput]:
-    candidates = [axis for axis in dynamic_axes(plan) if str(axis.size) in plan.constraints.optional]
-    return [found for axis in candidates for found in _if_empty_is_none(axis, plan, model)]
+    by_symbol: dict[str, list[Axis]] = {}
+    for axis in dynamic_axes(plan):
+        if str(axis.size) in plan.constraints.optional:
+            by_symbol.setdefault(str(axis.size), []).append(axis)
+    return [found for axes in by_symbol.values() for found in _if_empty_is_none(axes, plan, model)]
 
 
-def _if_empty_is_none(axis: Axis, plan: Plan, model: nn.Module) -> Iterator[EmptyInput]:
-    sizes = [{**each, str(axis.size): 0} for each in (typical_sizes(plan), least_sizes(plan.constraints))]
+def _if_empty_is_none(axes: Sequence[Axis], plan: Plan, model: nn.Module) -> Iterator[EmptyInput]:
+    sizes = [{**each, str(axes[0].size): 0} for each in (typical_sizes(plan), least_sizes(plan.constraints))]
     try:
         empty = varied_sample(plan, sizes[0])
     except (ArithmeticError, RuntimeError):  # Another input's size, such as `P - 1`, has no meaning there.
@@ -51,10 +56,16 @@ def _if_empty_is_none(axis: Axis, plan: Plan, model: nn.Module) -> Iterator[Empt
     ]
     for reference in references([empty._replace(inputs=absent)], model, tolerance):
         if reference._replace(sample=empty).compare(model).is_right:
-            yield EmptyInput(axis, sizes)
+            yield EmptyInput(axes, sizes)
 
 
-def taken_empty(inputs: Sequence[EmptyInput], guarded: Sequence[Assumption], plan: Plan) -> set[str]:
-    """The names of the inputs that a file with these guards takes empty."""
-    axes = axis_sizes(plan)
-    return {each.axis.input for each in inputs if all(holds(guard.condition, axes, each.sizes[0]) for guard in guarded)}
+def input_caveats(
+    inputs: Sequence[EmptyInput], guarded: Sequence[Assumption], plan: Plan, file_name: str
+) -> list[Diagnostic]:
+    """The warnings for a file with these guards: of the sizes that it refuses, and of optional inputs that it needs."""
+    axes, not_empty = axis_sizes(plan), [each.assumption for each in inputs]
+    taken = (each for each in inputs if all(holds(guard.condition, axes, each.sizes[0]) for guard in guarded))
+    return [
+        *size_caveat([guard for guard in guarded if guard not in not_empty], file_name),
+        *optional_input_warnings(plan, file_name, {axis.input for each in taken for axis in each.axes}),
+    ]

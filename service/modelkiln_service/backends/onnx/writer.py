@@ -11,13 +11,13 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch import nn
 from torch.export import ExportedProgram
 
-from modelkiln_service.backends.export.assumptions import find_assumptions, size_caveat
+from modelkiln_service.backends.export.assumptions import find_assumptions
 from modelkiln_service.backends.export.axes import check_not_frozen
 from modelkiln_service.backends.export.capture import captured
-from modelkiln_service.backends.export.empty_inputs import taken_empty
+from modelkiln_service.backends.export.empty_inputs import input_caveats
 from modelkiln_service.backends.export.verifier import ExportVerifier
 from modelkiln_service.backends.failures import blame, root_cause
-from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported, optional_input_warnings
+from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported
 from modelkiln_service.backends.onnx.decompositions import ONNX_DECOMPOSITIONS
 from modelkiln_service.backends.onnx.guards import insert_guards
 from modelkiln_service.backends.onnx.optimiser import is_random, optimise
@@ -47,9 +47,7 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
         _save(model, path)
         verifier = _verifier(path, model, decomposed, module, job)
         needed = verifier.verify(assumptions)
-    of_sizes = [each for each in needed if each not in [empty.assumption for empty in empty_inputs]]
-    required = optional_input_warnings(plan, path.name, taken_empty(empty_inputs, needed, plan))
-    caveats = [*size_caveat(of_sizes, path.name), *required, *renamed, *verifier.warnings]
+    caveats = [*input_caveats(empty_inputs, needed, plan, path.name), *renamed, *verifier.warnings]
     del verifier  # Its session maps the weights' file.
     if needed:
         insert_guards(model.graph, plan, needed)

@@ -17,7 +17,7 @@ from modelkiln_service.backends.source.names import Namer, member
 from modelkiln_service.backends.source.placement import fill_holes, holes_passed_to
 from modelkiln_service.catalog.component import Call, Layout
 from modelkiln_service.code import Expr
-from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step
+from modelkiln_service.plan.model import Copies, Expression, Graph, Layer, Operand, Ref, Repeat, SizeOf, Step, refs_in
 from modelkiln_service.shapes import DType, TensorType
 
 _InputChecks = Callable[[Mapping[str, str], Namer], list[ast.stmt]]
@@ -52,11 +52,7 @@ def statement_owners(graph: Graph, dtype: DType) -> list[str]:
 
 
 def _refs(operands: Iterable[Operand]) -> Iterator[Ref]:
-    for operand in operands:
-        if isinstance(operand, Copies):
-            yield from operand.refs
-        elif isinstance(operand, Ref):
-            yield operand
+    return (ref for operand in operands for ref in refs_in(operand))
 
 
 def _layout(step: Step) -> Layout:
@@ -144,7 +140,7 @@ class _ForwardWriter:
                 if isinstance(operand, SizeOf):
                     self.sizes.setdefault(operand.ref, {})[operand] = None
                     operand = operand.ref
-                self.read.update(_refs([operand]))
+                self.read.update(refs_in(operand))
                 if isinstance(operand, Copies):
                     self.listed[operand] = None
                     copies_read.setdefault(operand.refs[0].node, set())

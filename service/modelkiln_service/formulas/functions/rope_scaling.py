@@ -65,9 +65,9 @@ _LONGROPE = code.helper(
         """Each pair has its own factor: the long one if any position of the call is past the context."""
         factors = torch.tensor([short, long], dtype=torch.float32, device=plain.device)
         frequencies = plain / torch.where((positions >= context).any(), factors[1], factors[0])
-        angles = positions.float()[..., None] * frequencies
-        return angles.cos() * scale, angles.sin() * scale
+        return _rope_tables(positions, frequencies, scale)
     ''',
+    _TABLES,
 )
 
 
