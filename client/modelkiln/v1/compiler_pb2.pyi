@@ -189,6 +189,7 @@ class CompileRequest(google.protobuf.message.Message):
     OMIT_CONSTRUCTED_FIELD_NUMBER: builtins.int
     ACCEPT_EARLY_PROGRESS_FIELD_NUMBER: builtins.int
     ACCEPT_GZIP_MANIFEST_FIELD_NUMBER: builtins.int
+    MAX_SHARD_BYTES_FIELD_NUMBER: builtins.int
     manifest_digest: builtins.str
     """Serves exactly the build that this manifest describes, whatever version the server runs, or gives NOT_FOUND.
     No `report` is sent. `formats` picks the files to send, all by default, and the result holds the whole manifest
@@ -218,6 +219,10 @@ class CompileRequest(google.protobuf.message.Message):
     """Lets the server send a large manifest as CompileResult.manifest_json_gzip alone, which is about a twentieth of the
     size. Set it where many ranks ask at once.
     """
+    max_shard_bytes: builtins.int
+    """The most bytes of tensors in one file of "huggingface" or "sharded_safetensors". A larger tensor has a file to
+    itself. Zero means 5,000,000,000.
+    """
     @property
     def source(self) -> global___ModelSource: ...
     @property
@@ -245,9 +250,10 @@ class CompileRequest(google.protobuf.message.Message):
         omit_constructed: builtins.bool = ...,
         accept_early_progress: builtins.bool = ...,
         accept_gzip_manifest: builtins.bool = ...,
+        max_shard_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "manifest_digest", b"manifest_digest", "source", b"source", "target", b"target"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accept_early_progress", b"accept_early_progress", "accept_gzip_manifest", b"accept_gzip_manifest", "check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "dtype", b"dtype", "formats", b"formats", "manifest_digest", b"manifest_digest", "mode", b"mode", "omit_chunks", b"omit_chunks", "omit_constructed", b"omit_constructed", "seed", b"seed", "source", b"source", "target", b"target"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accept_early_progress", b"accept_early_progress", "accept_gzip_manifest", b"accept_gzip_manifest", "check_inputs", b"check_inputs", "checkpoint", b"checkpoint", "dtype", b"dtype", "formats", b"formats", "manifest_digest", b"manifest_digest", "max_shard_bytes", b"max_shard_bytes", "mode", b"mode", "omit_chunks", b"omit_chunks", "omit_constructed", b"omit_constructed", "seed", b"seed", "source", b"source", "target", b"target"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["source", "manifest_digest"] | None: ...
 
 global___CompileRequest = CompileRequest
@@ -259,8 +265,11 @@ class Checkpoint(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     RENAMES_FIELD_NUMBER: builtins.int
     PARTIAL_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    IGNORE_FIELD_NUMBER: builtins.int
+    KEY_RULES_FIELD_NUMBER: builtins.int
     digest: builtins.str
-    """As returned by WriteArtifact."""
+    """A checkpoint of one file, as returned by WriteArtifact. Set either this or `files`."""
     partial: builtins.bool
     """Seeds the tensors that the file lacks or has in another shape, and ignores its extra ones, with warnings.
     Without it, each of these is an error, and all are listed.
@@ -269,16 +278,74 @@ class Checkpoint(google.protobuf.message.Message):
     def renames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyRename]:
         """Applied to each key in the file; the first that matches wins. mlnode's keys need no renames."""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointFile]:
+        """The safetensors files that hold the checkpoint between them. Servers older than this field give INVALID_ARGUMENT,
+        so use it in place of `digest` with either of the next two, which they would skip.
+        """
+
+    @property
+    def ignore(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns of keys in the files. Their tensors are dropped before anything else is done."""
+
+    @property
+    def key_rules(self) -> global___Document:
+        """A YAML or JSON list of key rules. They apply after `renames`, and before the spec's own."""
+
     def __init__(
         self,
         *,
         digest: builtins.str = ...,
         renames: collections.abc.Iterable[global___KeyRename] | None = ...,
         partial: builtins.bool = ...,
+        files: collections.abc.Iterable[global___CheckpointFile] | None = ...,
+        ignore: collections.abc.Iterable[builtins.str] | None = ...,
+        key_rules: global___Document | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "partial", b"partial", "renames", b"renames"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["key_rules", b"key_rules"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "files", b"files", "ignore", b"ignore", "key_rules", b"key_rules", "partial", b"partial", "renames", b"renames"]) -> None: ...
 
 global___Checkpoint = Checkpoint
+
+@typing.final
+class CheckpointFile(google.protobuf.message.Message):
+    """One file of a checkpoint: either uploaded, with a `digest`, or left where it is, with a `header`.
+    The formats "recipe" and "python" can be built from headers. All others need every file to be uploaded.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    HEADER_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """For diagnostics, and for the recipe's SourceFile. Unique within the checkpoint."""
+    size_bytes: builtins.int
+    digest: builtins.str
+    """As returned by WriteArtifact."""
+    header: builtins.bytes
+    """Everything before the first tensor: the 8 bytes of the length, and the JSON."""
+    path: builtins.str
+    """Where ranks will find a file that was not uploaded, and how they tell that it has not changed.
+    The server only copies these two into the manifest.
+    """
+    fingerprint: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        size_bytes: builtins.int = ...,
+        digest: builtins.str = ...,
+        header: builtins.bytes = ...,
+        path: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "fingerprint", b"fingerprint", "header", b"header", "name", b"name", "path", b"path", "size_bytes", b"size_bytes"]) -> None: ...
+
+global___CheckpointFile = CheckpointFile
 
 @typing.final
 class KeyRename(google.protobuf.message.Message):

@@ -155,22 +155,66 @@ class CheckpointInfo(google.protobuf.message.Message):
     DIGEST_FIELD_NUMBER: builtins.int
     RENAMES_FIELD_NUMBER: builtins.int
     PARTIAL_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    IGNORE_FIELD_NUMBER: builtins.int
+    KEY_RULES_FIELD_NUMBER: builtins.int
     digest: builtins.str
+    """Empty if the request listed `files`."""
     partial: builtins.bool
+    key_rules: builtins.str
     @property
     def renames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Rename]:
         """Prefixes of keys, in the order in which they were tried."""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointFileInfo]:
+        """As in Checkpoint. Read the absence of these three from an older manifest.json as empty."""
+
+    @property
+    def ignore(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         digest: builtins.str = ...,
         renames: collections.abc.Iterable[global___Rename] | None = ...,
         partial: builtins.bool = ...,
+        files: collections.abc.Iterable[global___CheckpointFileInfo] | None = ...,
+        ignore: collections.abc.Iterable[builtins.str] | None = ...,
+        key_rules: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "partial", b"partial", "renames", b"renames"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "files", b"files", "ignore", b"ignore", "key_rules", b"key_rules", "partial", b"partial", "renames", b"renames"]) -> None: ...
 
 global___CheckpointInfo = CheckpointInfo
+
+@typing.final
+class CheckpointFileInfo(google.protobuf.message.Message):
+    """As in CheckpointFile."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    size_bytes: builtins.int
+    digest: builtins.str
+    """Empty if the file was not uploaded."""
+    path: builtins.str
+    fingerprint: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        size_bytes: builtins.int = ...,
+        digest: builtins.str = ...,
+        path: builtins.str = ...,
+        fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "fingerprint", b"fingerprint", "name", b"name", "path", b"path", "size_bytes", b"size_bytes"]) -> None: ...
+
+global___CheckpointFileInfo = CheckpointFileInfo
 
 @typing.final
 class StoredTensor(google.protobuf.message.Message):

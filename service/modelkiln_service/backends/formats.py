@@ -64,7 +64,7 @@ class Format:
         if self.holds_weights:
             key |= {"plan": plan_digest(plan), "seed": job.seed}
         if self.holds_weights and checkpoint:
-            key["checkpoint"] = (checkpoint.digest, checkpoint.renames, checkpoint.partial, dict(plan.renamed))
+            key["checkpoint"] = checkpoint.cache_key(plan)
         if self.holds_weights and not self.stores_weights:
             key["omit_constructed"] = job.omit_constructed and not plan.portable
         if self.is_compiled:

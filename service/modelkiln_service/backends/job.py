@@ -26,6 +26,8 @@ class BuildJob:
     """How many generate the weights, whose values do not depend on it."""
     omit_constructed: bool = False
     """Leaves out of the recipe what only torch can make."""
+    max_shard_bytes: int = 0
+    """Zero is the default."""
 
 
 class Sink(Protocol):

@@ -28,6 +28,10 @@ class Checkpoint:
     """A prefix of keys in the file, and what replaces it. The first that fits wins."""
     partial: bool = False
 
+    def cache_key(self, plan: Plan) -> object:
+        """JSON data on which the match depends, besides the Plan's digest."""
+        return (self.digest, self.renames, self.partial, dict(plan.renamed))
+
     def renamed(self, key: str) -> str:
         return next((new + key.removeprefix(old) for old, new in self.renames if key.startswith(old)), key)
 
