@@ -56,6 +56,17 @@ _YARN = code.helper(
     ''',
 )
 
+_DYNAMIC = code.helper(
+    "_dynamic_frequencies",
+    '''
+    def _dynamic_frequencies(positions: torch.Tensor, plain: torch.Tensor, factor: float, context: int) -> torch.Tensor:
+        """NTK scaling: past the context, the last pair slows with the call's length, and earlier pairs slow less."""
+        excess = (positions.max().float() + 1 - context).clamp(min=0) / context
+        index = torch.arange(plain.size(0), dtype=plain.dtype, device=plain.device)
+        return plain / (1 + factor * excess) ** (index / max(plain.size(0) - 1, 1))
+    ''',
+)
+
 _LONGROPE = code.helper(
     "_longrope_tables",
     '''
@@ -78,6 +89,10 @@ def tables_of(positions: Expr, frequencies: Expr, scale: float = 1.0) -> Expr:
 class Unscaled(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
 
+    # A config may give these with any type, so the types that do not read them take them too.
+    max_position_embeddings: int | None = None
+    original_max_position_embeddings: int | None = None
+
     def tables(self, positions: Expr, plain: Expr, width: int, theta: float) -> Expr:
         """The code of the cosines and sines, from that of the positions and of the unscaled frequencies."""
         return tables_of(positions, plain)
@@ -88,6 +103,25 @@ class Linear(Unscaled):
 
     def tables(self, positions: Expr, plain: Expr, width: int, theta: float) -> Expr:
         return tables_of(positions, code.expr("plain / factor", plain=plain, factor=self.factor))
+
+
+class Proportional(Unscaled):
+    factor: _Positive = 1.0
+    partial_rotary_factor: Annotated[float, Field(ge=0, le=1)] = 1.0
+
+    def tables(self, positions: Expr, plain: Expr, width: int, theta: float) -> Expr:
+        turning = int(self.partial_rotary_factor * width // 2)
+        template = "F.pad(plain[:turning], [0, still]) / factor"
+        frequencies = code.expr(template, plain=plain, turning=turning, still=width // 2 - turning, factor=self.factor)
+        return tables_of(positions, frequencies)
+
+
+class Dynamic(Unscaled):
+    factor: _Positive
+    max_position_embeddings: _Context
+
+    def tables(self, positions: Expr, plain: Expr, width: int, theta: float) -> Expr:
+        return tables_of(positions, code.call(_DYNAMIC, [positions, plain, self.factor, self.max_position_embeddings]))
 
 
 class Llama3(Unscaled):
@@ -146,7 +180,7 @@ class LongRope(Unscaled):
                 message = f"has a scaling whose {name} has {len(factors)} numbers, for {width // 2} pairs of features"
                 raise checks.invalid(message)
         if not (self.factor or self.attention_factor):
-            hint = "factor is max_position_embeddings / original_max_position_embeddings"
+            hint = "give one, or max_position_embeddings, from which factor follows"
             raise checks.invalid("has a longrope scaling with neither factor nor attention_factor", hint)
         context = self.original_max_position_embeddings
         scale = self.attention_factor or math.sqrt(1 + math.log(max(self.factor or 1, 1), context))
@@ -156,6 +190,8 @@ class LongRope(Unscaled):
 _TYPES: Mapping[str, type[Unscaled]] = {
     "default": Unscaled,
     "linear": Linear,
+    "proportional": Proportional,
+    "dynamic": Dynamic,
     "llama3": Llama3,
     "yarn": Yarn,
     "longrope": LongRope,
@@ -174,6 +210,11 @@ def read_scaling(written: Mapping[str, Any]) -> Unscaled:
     if unknown := next((field for field in fields if field not in kind.model_fields), None):
         message = f"has a {name} scaling with the unknown field {unknown!r:.60}"
         raise checks.invalid(message, _ARGUMENTS.get(unknown) or suggest(unknown, kind.model_fields))
+    context = fields.get("max_position_embeddings")
+    if isinstance(context, int):
+        original = fields.setdefault("original_max_position_embeddings", context)
+        if kind in (Yarn, LongRope) and isinstance(original, int) and original > 0:
+            fields.setdefault("factor", context / original)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
