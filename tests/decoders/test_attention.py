@@ -70,6 +70,10 @@ def test_it_is_the_attention_of_transformers(model_type, format_name, tmp_path):
         {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768, "beta_fast": None},
         {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 0.7, "original_max_position_embeddings": 4096},
         {**YARN, "attention_factor": 0.5, "beta_fast": 1, "beta_slow": 1},
+        {"rope_type": "dynamic", "factor": 4.0, "max_position_embeddings": 4096},
+        {"rope_type": "dynamic", "factor": 4.0, "max_position_embeddings": 2**17},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+        {"rope_type": "yarn", "factor": None, "original_max_position_embeddings": 64, "max_position_embeddings": 4096},
     ],
 )
 def test_tables_are_those_of_transformers_at_a_real_width_and_length(scaling):
@@ -83,9 +87,9 @@ def test_tables_are_those_of_transformers_at_a_real_width_and_length(scaling):
     )
     spec = {"modelkiln": 1, "params": params, "inputs": inputs, "nodes": nodes, "outputs": {"cos": "tables.cos"}}
     ours = built(spec, overrides={"scaling": scaling}, dtype="bfloat16")
-    config = LlamaConfig(
-        head_dim=128, max_position_embeddings=2**17, rope_parameters={"rope_theta": 5e5, **(scaling or {})}
-    )
+    rope = {"rope_theta": 5e5, **(scaling or {})}
+    context = rope.pop("max_position_embeddings", 2**17)
+    config = LlamaConfig(head_dim=128, max_position_embeddings=context, rope_parameters=rope)
     positions = torch.arange(0, 2**17, 997)[None]
     expected = LlamaRotaryEmbedding(config)(torch.ones(1), positions)[0][..., :64]
     torch.testing.assert_close(ours(positions), expected, rtol=0, atol=2e-3)
@@ -227,7 +231,8 @@ def test_a_mask_over_past_and_new_keys_leaves_the_past_free_to_be_absent(queries
         ),
         ("rope_tables(arange(5), 7)", "has width 7, which should be even and positive"),
         ("rope_tables(arange(5), 8, scaling={'factor': 2})", "has a scaling without exactly one rope_type"),
-        ("rope_tables(arange(5), 8, scaling={'type': 'dynamic'})", "has the unknown rope_type 'dynamic'"),
+        ("rope_tables(arange(5), 8, scaling={'type': 'axial'})", "has the unknown rope_type 'axial'"),
+        ("rope_tables(arange(5), 8, scaling={'type': 'dynamic', 'factor': 2})", "max_position_embeddings is missing"),
         ("rope_tables(arange(5), 8, scaling={'type': 'linear'})", "has a linear scaling whose factor is missing"),
         ("rope_tables(arange(5), 8, scaling={'type': 'linear', 'facter': 2})", "with the unknown field 'facter'"),
         ("rope_tables(arange(5), 8, scaling={'type': 'linear', 'factor': 0})", "whose factor should be greater than"),

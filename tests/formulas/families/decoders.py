@@ -10,6 +10,9 @@ _SCALINGS = [
     "{'type': 'llama3', 'factor': 8, 'low_freq_factor': 1, 'high_freq_factor': 4, @context: 64}",
     "{'rope_type': 'yarn', 'factor': 4.0, 'beta_fast': 8, @context: 64}",
     "{'rope_type': 'longrope', 'factor': 4, 'short_factor': [1, 2], 'long_factor': [3, 5.5], @context: 3}",
+    "{'rope_type': 'dynamic', 'factor': 2.5, 'max_position_embeddings': 2}",
+    "{'rope_type': 'proportional', 'factor': 2, 'partial_rotary_factor': 0.6}",
+    "{'rope_type': 'yarn', 'factor': 2, 'max_position_embeddings': 32}",
 ]
 _HEADS = "stack([x, y, z, -x], 1), stack([y, z], 1), stack([z, x], 1)"
 
@@ -81,7 +84,9 @@ def rope_tables(positions, width, theta=10000.0, scaling=None):
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         name = scaling.get("rope_type", scaling.get("type"))
-        config = LlamaConfig(head_dim=width, rope_parameters={**scaling, "rope_type": name, "rope_theta": theta})
+        rope = {**scaling, "rope_type": name, "rope_theta": theta}
+        context = rope.pop("max_position_embeddings", 2048)
+        config = LlamaConfig(head_dim=width, max_position_embeddings=context, rope_parameters=rope)
         length = max(positions.flatten().tolist(), default=0) + 1
         frequencies, scale = ROPE_INIT_FUNCTIONS[name](config, "cpu", seq_len=length)
     angles = positions.float()[..., None] * frequencies.float()

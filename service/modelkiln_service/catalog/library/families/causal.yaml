@@ -8,6 +8,7 @@ family:
     classifier_dropout: {default: 0.1, from: [classifier_dropout, hidden_dropout]}
 params:
   init_std: $(initializer_range or 0.02)
+  causal: $is_causal
   detects_packing: $is_causal
 blocks:
   Positions:
@@ -36,8 +37,8 @@ blocks:
       - id: attended
         # In both directions, transformers' window reaches one key further.
         expr: >-
-          attention(q, k, v, attn_mask=mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale,
-          window=window if is_causal or window is None else window + 1, softcap=softcap, documents=documents)
+          attention(q, k, v, attn_mask=mask, dropout_p=dropout_p, is_causal=causal, scale=scale,
+          window=window if causal or window is None else window + 1, softcap=softcap, documents=documents)
       - expr: flatten(transpose(attended, 1, 2), 2)
   LastToken:
     doc: The state of each row's last token that is not padding.
@@ -52,3 +53,5 @@ blocks:
           long(input_ids != pad_token_id) if pad_token_id is not None
           else ones_like(input_ids) if attention_mask is None or B == 1 else attention_mask
       - expr: x[arange(B), argmax(arange(T) * is_token, 1)]
+key_rules:
+  - {allow_unused: lm_head.weight}

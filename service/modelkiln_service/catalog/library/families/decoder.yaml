@@ -26,10 +26,11 @@ params:
   mlp_bias: false
   qk_norm: false
   sliding_window: {type: int, optional: true}
+  window: $sliding_window
   layer_types: $(["full_attention" if sliding_window is None else "sliding_attention"] * num_hidden_layers)
   mlp_types: $(["MLP"] * num_hidden_layers)
   attention_scale: {type: float, optional: true}
-  attn_logit_softcapping: {type: float, optional: true}
+  softcap: {type: float, optional: true}
   final_logit_softcapping: {type: float, optional: true}
   embed_scale: {type: float, optional: true}
 blocks:
@@ -53,8 +54,8 @@ blocks:
         params:
           dropout_p: $attention_dropout
           scale: $attention_scale
-          window: $(sliding_window if layer_type == "sliding_attention" else None)
-          softcap: $attn_logit_softcapping
+          window: $(window if layer_type == "sliding_attention" else None)
+          softcap: $softcap
       - {id: o_proj, type: Linear, params: {out_features: $hidden_size, bias: $o_proj_bias}}
   MLP:
     nodes:
@@ -143,4 +144,3 @@ blocks:
 key_rules:
   - {optional_prefix: model}
   - {optional_prefix: transformer}
-  - {allow_unused: lm_head.weight}

@@ -36,6 +36,7 @@ family:
 params:
   activation: $hidden_activation
   attention_scale: $(query_pre_attn_scalar ** -0.5)
+  softcap: $attn_logit_softcapping
   embed_scale: $(hidden_size ** 0.5)
 blocks:
   RMSNorm:

@@ -29,10 +29,7 @@ family:
   ignored: [embd_pdrop, interpolate_factor, full_attn_mod]
 params:
   partial_rotary: true
-  rope_options: >-
-    $(None if rope_type == "default" else (rope_scaling or {}) | {"rope_type": "longrope",
-    "max_position_embeddings": max_position_embeddings,
-    "original_max_position_embeddings": original_max_position_embeddings})
+  rope_overrides: '$({"rope_type": "longrope", "original_max_position_embeddings": original_max_position_embeddings})'
 blocks:
   Attention:
     inputs: &inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}

@@ -21,19 +21,19 @@ family:
 params:
   partial_rotary: false
   rotary_dim: $(int(head_dim * partial_rotary_factor) if partial_rotary and rope_type != "proportional" else head_dim)
+  rope_overrides: >-
+    $({"original_max_position_embeddings": original_max_position_embeddings} if original_max_position_embeddings else {})
   rope_options: >-
     $(None if rope_type == "default" else (rope_scaling or {})
     | {"rope_type": rope_type, "max_position_embeddings": max_position_embeddings}
-    | ({"partial_rotary_factor": partial_rotary_factor} if rope_type == "proportional" else {})
-    | ({"original_max_position_embeddings": original_max_position_embeddings}
-    if original_max_position_embeddings else {}))
+    | ({"partial_rotary_factor": partial_rotary_factor} if rope_type == "proportional" else {}) | rope_overrides)
 blocks:
   Rotary:
     doc: The cosines and sines of the positions. An odd rotary_dim turns one more feature, at its own frequencies.
     params:
-      width: $(rotary_dim + rotary_dim % 2)
+      width: $(max(rotary_dim + rotary_dim % 2, 2))
     inputs: {positions: {}}
     nodes:
       - id: tables
-        expr: rope_tables(positions, width, rope_theta ** (width / rotary_dim), rope_options)
+        expr: rope_tables(positions, width, rope_theta ** (width / (rotary_dim or 2)), rope_options)
     outputs: {cos: tables.cos, sin: tables.sin}
