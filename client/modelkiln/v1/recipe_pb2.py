@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19modelkiln/v1/recipe.proto\x12\x0cmodelkiln.v1\"\xb5\x01\n\x06Recipe\x12\x16\n\x0erecipe_version\x18\x01 \x01(\r\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12+\n\x07tensors\x18\x03 \x03(\x0b\x32\x1a.modelkiln.v1.RecipeTensor\x12/\n\x0cinitialisers\x18\x04 \x03(\x0b\x32\x19.modelkiln.v1.Initialiser\x12\'\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x18.modelkiln.v1.SourceFile\"\xb1\x01\n\x0cRecipeTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12,\n\x06seeded\x18\x05 \x01(\x0b\x32\x1a.modelkiln.v1.SeededSourceH\x00\x12,\n\x06stored\x18\x06 \x01(\x0b\x32\x1a.modelkiln.v1.StoredSourceH\x00\x42\x08\n\x06source\"G\n\x0cSeededSource\x12\x13\n\x0binitialiser\x18\x01 \x01(\r\x12\x15\n\x08zero_row\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0b\n\t_zero_row\"A\n\x0cStoredSource\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\">\n\nSourceFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\"\xbf\x04\n\x0bInitialiser\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x12\n\x08\x63onstant\x18\x02 \x01(\x01H\x00\x12\x34\n\x07uniform\x18\x03 \x01(\x0b\x32!.modelkiln.v1.Initialiser.UniformH\x00\x12\x32\n\x06normal\x18\x04 \x01(\x0b\x32 .modelkiln.v1.Initialiser.NormalH\x00\x12\x45\n\x10truncated_normal\x18\x05 \x01(\x0b\x32).modelkiln.v1.Initialiser.TruncatedNormalH\x00\x12,\n\x03\x65ye\x18\x08 \x01(\x0b\x32\x1d.modelkiln.v1.Initialiser.EyeH\x00\x12\x32\n\x06values\x18\t \x01(\x0b\x32 .modelkiln.v1.Initialiser.ValuesH\x00\x12\x14\n\x0cknown_values\x18\x06 \x01(\x0c\x12\x16\n\x0eknown_checksum\x18\x07 \x01(\x07\x1a$\n\x07Uniform\x12\x0b\n\x03low\x18\x01 \x01(\x01\x12\x0c\n\x04high\x18\x02 \x01(\x01\x1a#\n\x06Normal\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\x0b\n\x03std\x18\x02 \x01(\x01\x1aG\n\x0fTruncatedNormal\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\x0b\n\x03std\x18\x02 \x01(\x01\x12\x0b\n\x03low\x18\x03 \x01(\x01\x12\x0c\n\x04high\x18\x04 \x01(\x01\x1a\x16\n\x03\x45ye\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\x04\x1a\x18\n\x06Values\x12\x0e\n\x06values\x18\x01 \x03(\x01\x42\x06\n\x04kindB\x1aZ\x18modelkiln/v1;modelkilnv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19modelkiln/v1/recipe.proto\x12\x0cmodelkiln.v1\"\xb5\x01\n\x06Recipe\x12\x16\n\x0erecipe_version\x18\x01 \x01(\r\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12+\n\x07tensors\x18\x03 \x03(\x0b\x32\x1a.modelkiln.v1.RecipeTensor\x12/\n\x0cinitialisers\x18\x04 \x03(\x0b\x32\x19.modelkiln.v1.Initialiser\x12\'\n\x05\x66iles\x18\x05 \x03(\x0b\x32\x18.modelkiln.v1.SourceFile\"\x8b\x02\n\x0cRecipeTensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12,\n\x06seeded\x18\x05 \x01(\x0b\x32\x1a.modelkiln.v1.SeededSourceH\x00\x12,\n\x06stored\x18\x06 \x01(\x0b\x32\x1a.modelkiln.v1.StoredSourceH\x00\x12.\n\nexpression\x18\x07 \x01(\x0b\x32\x18.modelkiln.v1.ExpressionH\x00\x12(\n\x06\x63opies\x18\x08 \x03(\x0b\x32\x18.modelkiln.v1.TensorCopyB\x08\n\x06source\"G\n\nTensorCopy\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\nexpression\x18\x02 \x01(\x0b\x32\x18.modelkiln.v1.Expression\"G\n\x0cSeededSource\x12\x13\n\x0binitialiser\x18\x01 \x01(\r\x12\x15\n\x08zero_row\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\x0b\n\t_zero_row\"A\n\x0cStoredSource\x12\x0c\n\x04\x66ile\x18\x01 \x01(\r\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\x90\x05\n\nExpression\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12*\n\x08operands\x18\x03 \x03(\x0b\x32\x18.modelkiln.v1.Expression\x12,\n\x06stored\x18\x04 \x01(\x0b\x32\x1a.modelkiln.v1.StoredSourceH\x00\x12/\n\x05slice\x18\x05 \x01(\x0b\x32\x1e.modelkiln.v1.Expression.SliceH\x00\x12\x1c\n\x12\x63oncatenation_axis\x18\x06 \x01(\rH\x00\x12;\n\x0bpermutation\x18\x07 \x01(\x0b\x32$.modelkiln.v1.Expression.PermutationH\x00\x12\x39\n\nconversion\x18\x08 \x01(\x0b\x32#.modelkiln.v1.Expression.ConversionH\x00\x12\r\n\x03\x61\x64\x64\x18\t \x01(\x01H\x00\x12\x12\n\x08multiply\x18\n \x01(\x01H\x00\x12\x10\n\x06\x64ivide\x18\x0b \x01(\x01H\x00\x12<\n\x0c\x66loat4_pairs\x18\x0c \x01(\x0b\x32$.modelkiln.v1.Expression.Float4PairsH\x00\x12<\n\x0c\x62lock_scaled\x18\r \x01(\x0b\x32$.modelkiln.v1.Expression.BlockScaledH\x00\x1a\x32\n\x05Slice\x12\x0c\n\x04\x61xis\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\x04\x12\x0c\n\x04stop\x18\x03 \x01(\x04\x1a\x1b\n\x0bPermutation\x12\x0c\n\x04\x61xes\x18\x01 \x03(\r\x1a\x0c\n\nConversion\x1a\r\n\x0b\x46loat4Pairs\x1a\x1c\n\x0b\x42lockScaled\x12\r\n\x05\x62lock\x18\x01 \x03(\x04\x42\x06\n\x04kind\">\n\nSourceFile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\"\xbf\x04\n\x0bInitialiser\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x12\n\x08\x63onstant\x18\x02 \x01(\x01H\x00\x12\x34\n\x07uniform\x18\x03 \x01(\x0b\x32!.modelkiln.v1.Initialiser.UniformH\x00\x12\x32\n\x06normal\x18\x04 \x01(\x0b\x32 .modelkiln.v1.Initialiser.NormalH\x00\x12\x45\n\x10truncated_normal\x18\x05 \x01(\x0b\x32).modelkiln.v1.Initialiser.TruncatedNormalH\x00\x12,\n\x03\x65ye\x18\x08 \x01(\x0b\x32\x1d.modelkiln.v1.Initialiser.EyeH\x00\x12\x32\n\x06values\x18\t \x01(\x0b\x32 .modelkiln.v1.Initialiser.ValuesH\x00\x12\x14\n\x0cknown_values\x18\x06 \x01(\x0c\x12\x16\n\x0eknown_checksum\x18\x07 \x01(\x07\x1a$\n\x07Uniform\x12\x0b\n\x03low\x18\x01 \x01(\x01\x12\x0c\n\x04high\x18\x02 \x01(\x01\x1a#\n\x06Normal\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\x0b\n\x03std\x18\x02 \x01(\x01\x1aG\n\x0fTruncatedNormal\x12\x0c\n\x04mean\x18\x01 \x01(\x01\x12\x0b\n\x03std\x18\x02 \x01(\x01\x12\x0b\n\x03low\x18\x03 \x01(\x01\x12\x0c\n\x04high\x18\x04 \x01(\x01\x1a\x16\n\x03\x45ye\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\x04\x1a\x18\n\x06Values\x12\x0e\n\x06values\x18\x01 \x03(\x01\x42\x06\n\x04kindB\x1aZ\x18modelkiln/v1;modelkilnv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,23 +25,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECIPE']._serialized_start=44
   _globals['_RECIPE']._serialized_end=225
   _globals['_RECIPETENSOR']._serialized_start=228
-  _globals['_RECIPETENSOR']._serialized_end=405
-  _globals['_SEEDEDSOURCE']._serialized_start=407
-  _globals['_SEEDEDSOURCE']._serialized_end=478
-  _globals['_STOREDSOURCE']._serialized_start=480
-  _globals['_STOREDSOURCE']._serialized_end=545
-  _globals['_SOURCEFILE']._serialized_start=547
-  _globals['_SOURCEFILE']._serialized_end=609
-  _globals['_INITIALISER']._serialized_start=612
-  _globals['_INITIALISER']._serialized_end=1187
-  _globals['_INITIALISER_UNIFORM']._serialized_start=983
-  _globals['_INITIALISER_UNIFORM']._serialized_end=1019
-  _globals['_INITIALISER_NORMAL']._serialized_start=1021
-  _globals['_INITIALISER_NORMAL']._serialized_end=1056
-  _globals['_INITIALISER_TRUNCATEDNORMAL']._serialized_start=1058
-  _globals['_INITIALISER_TRUNCATEDNORMAL']._serialized_end=1129
-  _globals['_INITIALISER_EYE']._serialized_start=1131
-  _globals['_INITIALISER_EYE']._serialized_end=1153
-  _globals['_INITIALISER_VALUES']._serialized_start=1155
-  _globals['_INITIALISER_VALUES']._serialized_end=1179
+  _globals['_RECIPETENSOR']._serialized_end=495
+  _globals['_TENSORCOPY']._serialized_start=497
+  _globals['_TENSORCOPY']._serialized_end=568
+  _globals['_SEEDEDSOURCE']._serialized_start=570
+  _globals['_SEEDEDSOURCE']._serialized_end=641
+  _globals['_STOREDSOURCE']._serialized_start=643
+  _globals['_STOREDSOURCE']._serialized_end=708
+  _globals['_EXPRESSION']._serialized_start=711
+  _globals['_EXPRESSION']._serialized_end=1367
+  _globals['_EXPRESSION_SLICE']._serialized_start=1221
+  _globals['_EXPRESSION_SLICE']._serialized_end=1271
+  _globals['_EXPRESSION_PERMUTATION']._serialized_start=1273
+  _globals['_EXPRESSION_PERMUTATION']._serialized_end=1300
+  _globals['_EXPRESSION_CONVERSION']._serialized_start=1302
+  _globals['_EXPRESSION_CONVERSION']._serialized_end=1314
+  _globals['_EXPRESSION_FLOAT4PAIRS']._serialized_start=1316
+  _globals['_EXPRESSION_FLOAT4PAIRS']._serialized_end=1329
+  _globals['_EXPRESSION_BLOCKSCALED']._serialized_start=1331
+  _globals['_EXPRESSION_BLOCKSCALED']._serialized_end=1359
+  _globals['_SOURCEFILE']._serialized_start=1369
+  _globals['_SOURCEFILE']._serialized_end=1431
+  _globals['_INITIALISER']._serialized_start=1434
+  _globals['_INITIALISER']._serialized_end=2009
+  _globals['_INITIALISER_UNIFORM']._serialized_start=1805
+  _globals['_INITIALISER_UNIFORM']._serialized_end=1841
+  _globals['_INITIALISER_NORMAL']._serialized_start=1843
+  _globals['_INITIALISER_NORMAL']._serialized_end=1878
+  _globals['_INITIALISER_TRUNCATEDNORMAL']._serialized_start=1880
+  _globals['_INITIALISER_TRUNCATEDNORMAL']._serialized_end=1951
+  _globals['_INITIALISER_EYE']._serialized_start=1953
+  _globals['_INITIALISER_EYE']._serialized_end=1975
+  _globals['_INITIALISER_VALUES']._serialized_start=1977
+  _globals['_INITIALISER_VALUES']._serialized_end=2001
 # @@protoc_insertion_point(module_scope)

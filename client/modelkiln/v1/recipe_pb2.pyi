@@ -67,6 +67,8 @@ class RecipeTensor(google.protobuf.message.Message):
     SHAPE_FIELD_NUMBER: builtins.int
     SEEDED_FIELD_NUMBER: builtins.int
     STORED_FIELD_NUMBER: builtins.int
+    EXPRESSION_FIELD_NUMBER: builtins.int
+    COPIES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """As in StoredTensor."""
     dtype: builtins.str
@@ -78,6 +80,16 @@ class RecipeTensor(google.protobuf.message.Message):
     def seeded(self) -> global___SeededSource: ...
     @property
     def stored(self) -> global___StoredSource: ...
+    @property
+    def expression(self) -> global___Expression:
+        """It has the tensor's shape. Its elements are converted to the tensor's dtype, unless they have it already."""
+
+    @property
+    def copies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorCopy]:
+        """What else the checkpoint has for this tensor, such as a tied head, where the server had no values to compare.
+        Make the elements that you need from each copy too, in the tensor's dtype, and fail if any byte differs.
+        """
+
     def __init__(
         self,
         *,
@@ -87,12 +99,35 @@ class RecipeTensor(google.protobuf.message.Message):
         shape: collections.abc.Iterable[builtins.int] | None = ...,
         seeded: global___SeededSource | None = ...,
         stored: global___StoredSource | None = ...,
+        expression: global___Expression | None = ...,
+        copies: collections.abc.Iterable[global___TensorCopy] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["seeded", b"seeded", "source", b"source", "stored", b"stored"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "dtype", b"dtype", "name", b"name", "seeded", b"seeded", "shape", b"shape", "source", b"source", "stored", b"stored"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["seeded", "stored"] | None: ...
+    def HasField(self, field_name: typing.Literal["expression", b"expression", "seeded", b"seeded", "source", b"source", "stored", b"stored"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "copies", b"copies", "dtype", b"dtype", "expression", b"expression", "name", b"name", "seeded", b"seeded", "shape", b"shape", "source", b"source", "stored", b"stored"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["seeded", "stored", "expression"] | None: ...
 
 global___RecipeTensor = RecipeTensor
+
+@typing.final
+class TensorCopy(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    EXPRESSION_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """The key that it was found under, for your error."""
+    @property
+    def expression(self) -> global___Expression: ...
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        expression: global___Expression | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["expression", b"expression"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["expression", b"expression", "key", b"key"]) -> None: ...
+
+global___TensorCopy = TensorCopy
 
 @typing.final
 class SeededSource(google.protobuf.message.Message):
@@ -146,8 +181,168 @@ class StoredSource(google.protobuf.message.Message):
 global___StoredSource = StoredSource
 
 @typing.final
+class Expression(google.protobuf.message.Message):
+    """A tensor made from stored ones. Its `kind` gives elements in row-major order, and `shape` may arrange the same number
+    of elements otherwise, which is all that a reshape is. Expressions nest at most 33 deep.
+
+    Besides the dtypes above, these take one byte, and every one of their values is also a float32:
+      "float8_e4m3fn"    a sign, 4 bits of exponent with bias 7, and 3 of mantissa; subnormals; 0x7F and 0xFF are NaN
+      "float8_e5m2"      the upper byte of a "float16"
+      "float8_e8m0fnu"   2^(byte - 127); 0xFF is NaN
+    Only `stored`, `slice`, `concatenation_axis` and `permutation` can have them. Each sum, product and quotient is
+    IEEE 754's, rounded by itself, and subnormals are kept. The sign and payload of a NaN are not specified.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Slice(google.protobuf.message.Message):
+        """The operand's positions on one axis from `start` to before `stop`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        AXIS_FIELD_NUMBER: builtins.int
+        START_FIELD_NUMBER: builtins.int
+        STOP_FIELD_NUMBER: builtins.int
+        axis: builtins.int
+        start: builtins.int
+        stop: builtins.int
+        def __init__(
+            self,
+            *,
+            axis: builtins.int = ...,
+            start: builtins.int = ...,
+            stop: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["axis", b"axis", "start", b"start", "stop", b"stop"]) -> None: ...
+
+    @typing.final
+    class Permutation(google.protobuf.message.Message):
+        """Axis i of the result is axis axes[i] of the operand."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        AXES_FIELD_NUMBER: builtins.int
+        @property
+        def axes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            axes: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["axes", b"axes"]) -> None: ...
+
+    @typing.final
+    class Conversion(google.protobuf.message.Message):
+        """The operand, converted to `dtype`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    @typing.final
+    class Float4Pairs(google.protobuf.message.Message):
+        """Two "float32" elements for each of a "uint8" operand: from its low 4 bits, then from its high 4 bits.
+        The codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and 8 to 15 are their negatives, -0 included.
+        """
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    @typing.final
+    class BlockScaled(google.protobuf.message.Message):
+        """Two operands of one rank, values and scales, which are each converted to "float32". A "uint8" scale stands for
+        2^(byte - 127), and 0xFF for infinity. The element at (i, j, ..) is the "float32" product of values[i, j, ..] and
+        scales[floor(i / block[0]), floor(j / block[1]), ..]. So the last block on an axis may be partial.
+        """
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        BLOCK_FIELD_NUMBER: builtins.int
+        @property
+        def block(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            block: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["block", b"block"]) -> None: ...
+
+    DTYPE_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    OPERANDS_FIELD_NUMBER: builtins.int
+    STORED_FIELD_NUMBER: builtins.int
+    SLICE_FIELD_NUMBER: builtins.int
+    CONCATENATION_AXIS_FIELD_NUMBER: builtins.int
+    PERMUTATION_FIELD_NUMBER: builtins.int
+    CONVERSION_FIELD_NUMBER: builtins.int
+    ADD_FIELD_NUMBER: builtins.int
+    MULTIPLY_FIELD_NUMBER: builtins.int
+    DIVIDE_FIELD_NUMBER: builtins.int
+    FLOAT4_PAIRS_FIELD_NUMBER: builtins.int
+    BLOCK_SCALED_FIELD_NUMBER: builtins.int
+    dtype: builtins.str
+    concatenation_axis: builtins.int
+    """The operands, any number of them, joined on this axis. `dtype` holds each one's values exactly."""
+    add: builtins.float
+    """The operand and this number are each converted to `dtype`, which is "float32" or "float64". Then, in that dtype:
+    operand + add, operand * multiply, or operand / divide.
+    """
+    multiply: builtins.float
+    divide: builtins.float
+    @property
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def operands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Expression]:
+        """One, unless the kind says otherwise."""
+
+    @property
+    def stored(self) -> global___StoredSource:
+        """No operand. It has the expression's dtype."""
+
+    @property
+    def slice(self) -> global___Expression.Slice: ...
+    @property
+    def permutation(self) -> global___Expression.Permutation: ...
+    @property
+    def conversion(self) -> global___Expression.Conversion: ...
+    @property
+    def float4_pairs(self) -> global___Expression.Float4Pairs: ...
+    @property
+    def block_scaled(self) -> global___Expression.BlockScaled: ...
+    def __init__(
+        self,
+        *,
+        dtype: builtins.str = ...,
+        shape: collections.abc.Iterable[builtins.int] | None = ...,
+        operands: collections.abc.Iterable[global___Expression] | None = ...,
+        stored: global___StoredSource | None = ...,
+        slice: global___Expression.Slice | None = ...,
+        concatenation_axis: builtins.int = ...,
+        permutation: global___Expression.Permutation | None = ...,
+        conversion: global___Expression.Conversion | None = ...,
+        add: builtins.float = ...,
+        multiply: builtins.float = ...,
+        divide: builtins.float = ...,
+        float4_pairs: global___Expression.Float4Pairs | None = ...,
+        block_scaled: global___Expression.BlockScaled | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["add", b"add", "block_scaled", b"block_scaled", "concatenation_axis", b"concatenation_axis", "conversion", b"conversion", "divide", b"divide", "float4_pairs", b"float4_pairs", "kind", b"kind", "multiply", b"multiply", "permutation", b"permutation", "slice", b"slice", "stored", b"stored"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add", b"add", "block_scaled", b"block_scaled", "concatenation_axis", b"concatenation_axis", "conversion", b"conversion", "divide", b"divide", "dtype", b"dtype", "float4_pairs", b"float4_pairs", "kind", b"kind", "multiply", b"multiply", "operands", b"operands", "permutation", b"permutation", "shape", b"shape", "slice", b"slice", "stored", b"stored"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["stored", "slice", "concatenation_axis", "permutation", "conversion", "add", "multiply", "divide", "float4_pairs", "block_scaled"] | None: ...
+
+global___Expression = Expression
+
+@typing.final
 class SourceFile(google.protobuf.message.Message):
-    """A blob for ReadArtifact: an uploaded checkpoint, or recipe.data, which holds what plugins, formulas and "orthogonal" made."""
+    """A blob for ReadArtifact: an uploaded checkpoint, or recipe.data, which holds what plugins, formulas and "orthogonal" made.
+    Or a file of a checkpoint that was not uploaded: the CheckpointFile of this name, which you read from your own disk.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -156,6 +351,7 @@ class SourceFile(google.protobuf.message.Message):
     SIZE_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     digest: builtins.str
+    """Empty for a file that was not uploaded. Then ReadTensors cannot make the tensors that need it."""
     size_bytes: builtins.int
     def __init__(
         self,

@@ -13,15 +13,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from modelkiln.weights.boxes import Runs
+from modelkiln.weights.expressions import PLAIN
 
 Array: TypeAlias = NDArray[Any]
 
 Filler: TypeAlias = Callable[[Runs, Array], None]
 """Writes runs of one tensor's elements into a flat array, end to end. Any thread may call it."""
 
-_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 STORAGE: dict[str, np.dtype[Any]] = {
-    dtype: np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<") for dtype in _DTYPES
+    dtype: np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<") for dtype in PLAIN
 }
 
 _BFLOAT16_NAN = 0x7FC0

@@ -6,9 +6,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, fields
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
+from modelkiln.errors import LoadError
 from modelkiln.manifest import Manifest
 from modelkiln.v1 import recipe_pb2 as pb
-from modelkiln.weights.elements import STORAGE, Filler
+from modelkiln.weights.boxes import Box, Runs
+from modelkiln.weights.derived import expression_filler
+from modelkiln.weights.elements import STORAGE, Array, Filler
+from modelkiln.weights.expression_messages import read_expression, read_stored, write_expression, write_stored
+from modelkiln.weights.expressions import Expression, leaves, source_files
+from modelkiln.weights.expressions import SourceFile as SourceFile
+from modelkiln.weights.expressions import Stored as Stored
 from modelkiln.weights.initialisers import Constant, Distribution, Eye, Normal, TruncatedNormal, Uniform, Values
 from modelkiln.weights.seeded import KnownAnswer, known_answer, seeded_filler, with_zero_row
 from modelkiln.weights.stored import Read, stored_filler
@@ -16,12 +25,6 @@ from modelkiln.weights.stored import Read, stored_filler
 _VERSION = 1
 _KINDS = {"uniform": Uniform, "normal": Normal, "truncated_normal": TruncatedNormal, "eye": Eye, "values": Values}
 """The initialisers whose messages have the same fields, by their names in the proto."""
-
-
-class SourceFile(NamedTuple):
-    name: str
-    digest: str
-    size_bytes: int
 
 
 class Seeded(NamedTuple):
@@ -32,10 +35,11 @@ class Seeded(NamedTuple):
     """What the writer of a recipe file made of this initialiser."""
 
 
-class Stored(NamedTuple):
-    file: SourceFile
-    offset_bytes: int
-    dtype: str
+class Copy(NamedTuple):
+    """A second source of a tensor, such as a tied head that was saved too. It must give the same bytes."""
+
+    key: str
+    expression: Expression
 
 
 class RecipeTensor(NamedTuple):
@@ -43,19 +47,52 @@ class RecipeTensor(NamedTuple):
     aliases: tuple[str, ...]
     dtype: str
     shape: tuple[int, ...]
-    source: Seeded | Stored
+    source: Seeded | Stored | Expression
+    copies: tuple[Copy, ...] = ()
 
-    def filler(self, reader: Callable[[SourceFile], Read] | None = None) -> Filler:
-        """A stored tensor needs `reader`."""
-        if isinstance(source := self.source, Stored):
-            assert reader is not None
-            return stored_filler(reader(source.file), source.offset_bytes, source.dtype, self.dtype)
-        filler = seeded_filler(source.initialiser, self.dtype, source.seed, self.name)
-        return filler if source.zero_row is None else with_zero_row(filler, source.zero_row, self.shape)
+    @property
+    def files(self) -> tuple[SourceFile, ...]:
+        """Those that its filler reads."""
+        return source_files(*self._expressions())
+
+    @property
+    def stored(self) -> list[Expression]:
+        """The stored tensors that its filler reads."""
+        return [leaf for expression in self._expressions() for leaf in leaves(expression)]
+
+    def filler(self, reader: Callable[[SourceFile], Read] | None = None, box: Box | None = None) -> Filler:
+        """Any but a seeded tensor needs `reader`. The filler raises `LoadError` where a copy differs.
+
+        Given the `box` that it will be asked for, it reads a transposed tensor in bands of tens of megabytes.
+        """
+        if isinstance(source := self.source, Seeded):
+            filler = seeded_filler(source.initialiser, self.dtype, source.seed, self.name)
+            return filler if source.zero_row is None else with_zero_row(filler, source.zero_row, self.shape)
+        assert reader is not None
+        reads = {file: reader(file) for file in self.files}
+
+        def leaf(stored: Stored, dtype: str) -> Filler:
+            return stored_filler(reads[stored.file], stored.offset_bytes, stored.dtype, dtype)
+
+        filler, *others = (expression_filler(each, self.dtype, leaf, box) for each in self._expressions())
+        for copy, other in zip(self.copies, others, strict=True):
+            filler = _compared(filler, other, self.name, copy.key)
+        return filler
+
+    def _expressions(self) -> list[Expression]:
+        if isinstance(source := self.source, Seeded):
+            return []
+        own = Expression(source.dtype, self.shape, source) if isinstance(source, Stored) else source
+        return [own, *(copy.expression for copy in self.copies)]
 
 
 Recipe: TypeAlias = Mapping[str, RecipeTensor]
 """By state-dict key, aliases included."""
+
+
+def recipe_source(expression: Expression) -> Stored | Expression:
+    """A plain `Stored` where that says the same, since every release can read one."""
+    return expression.source if isinstance(expression.source, Stored) else expression
 
 
 def safetensors_recipe(manifest: Manifest) -> Recipe | None:
@@ -88,9 +125,12 @@ def write_recipe(tensors: Iterable[RecipeTensor], seed: int) -> bytes:
                 if index == len(message.initialisers):
                     message.initialisers.append(_write_initialiser(initialiser, tensor.dtype, seed))
                 entry.seeded.CopyFrom(pb.SeededSource(initialiser=index, zero_row=zero_row))
-            case Stored(file, offset_bytes, dtype):
-                index = files.setdefault(file, len(files))
-                entry.stored.CopyFrom(pb.StoredSource(file=index, offset_bytes=offset_bytes, dtype=dtype))
+            case Stored():
+                write_stored(tensor.source, entry.stored, files)
+            case Expression():
+                write_expression(tensor.source, entry.expression, files)
+        for key, expression in tensor.copies:
+            write_expression(expression, entry.copies.add(key=key).expression, files)
     message.files.extend(pb.SourceFile(**file._asdict()) for file in files)
     return message.SerializeToString(deterministic=True)
 
@@ -104,20 +144,40 @@ def read_recipe(content: bytes) -> Recipe:
     answers = [KnownAnswer(each.known_values, each.known_checksum) for each in message.initialisers]
     files = [SourceFile(file.name, file.digest, file.size_bytes) for file in message.files]
 
-    def source(tensor: pb.RecipeTensor) -> Seeded | Stored | None:
+    def source(tensor: pb.RecipeTensor) -> Seeded | Stored | Expression | None:
         seeded, stored = tensor.seeded, tensor.stored
         if tensor.HasField("seeded") and (initialiser := initialisers[seeded.initialiser]):
             zero_row = seeded.zero_row if seeded.HasField("zero_row") else None
             return Seeded(initialiser, message.seed, zero_row, answers[seeded.initialiser])
         if tensor.HasField("stored") and {stored.dtype, tensor.dtype} <= STORAGE.keys():
-            return Stored(files[stored.file], stored.offset_bytes, stored.dtype)
+            return read_stored(stored, files)
+        if tensor.HasField("expression") and tensor.dtype in STORAGE:
+            return read_expression(tensor.expression, files)
         return None
 
+    def copies(tensor: pb.RecipeTensor) -> tuple[Copy, ...]:
+        return tuple(
+            Copy(each.key, made) for each in tensor.copies if (made := read_expression(each.expression, files))
+        )
+
     return _by_key(
-        RecipeTensor(each.name, tuple(each.aliases), each.dtype, tuple(each.shape), known)
+        RecipeTensor(each.name, tuple(each.aliases), each.dtype, tuple(each.shape), known, known_copies)
         for each in message.tensors
-        if (known := source(each))
+        if (known := source(each)) and len(known_copies := copies(each)) == len(each.copies)
     )
+
+
+def _compared(filler: Filler, copy: Filler, name: str, key: str) -> Filler:
+    def fill(runs: Runs, out: Array) -> None:
+        filler(runs, out)
+        copy(runs, other := np.empty_like(out))
+        if not np.array_equal(out.view(np.uint8), other.view(np.uint8)):
+            raise LoadError(
+                f"{name} and {key} are one tensor in the model, and differ in the checkpoint\n"
+                "  hint: ignore one of the two, or remove the tie or the rename that joins them"
+            )
+
+    return fill
 
 
 def _by_key(tensors: Iterable[RecipeTensor]) -> Recipe:
