@@ -43,6 +43,8 @@ class Code(StrEnum):
     MISSING_KEY = "missing-key", "A key that the notation requires is absent."
     INVALID_VALUE = "invalid-value", "A key has a value of the wrong kind."
     LIMIT_EXCEEDED = "limit-exceeded", "The request passes one of the server's limits, which the message names."
+    UNKNOWN_FAMILY = "unknown-family", "No family is known for a config's `model_type`."
+    UNSUPPORTED_OPTION = "unsupported-option", "A config has a value or an architecture that its family lacks."
     # The graph
     DUPLICATE_ID = "duplicate-id", "Two nodes or inputs of a block have the same name."
     UNKNOWN_REF = "unknown-ref", "A ref names no node or input."
@@ -96,6 +98,7 @@ class Code(StrEnum):
     CHECKPOINT_OVERFLOW = "checkpoint-overflow", "Trained values are too large for the dtype.", Severity.WARNING
     GUESSED_SYNTAX = "guessed-syntax", "A file breaks its format's rules, and was read anyway.", Severity.WARNING
     IGNORED_KEY = "ignored-key", "Part of an MLnode file has no effect, or not the one in mlnode.", Severity.WARNING
+    UNKNOWN_FIELD = "unknown-field", "A config has a field that its family does not know.", Severity.WARNING
     LEFT_OUT = "left-out", "A part of the file does not describe the network, and was left out.", Severity.NOTE
 
 

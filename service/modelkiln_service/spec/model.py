@@ -110,8 +110,18 @@ class Override(SpecPart):
     value: Value
 
 
+class WrittenRule(NamedTuple):
+    """A key rule as it is written: analysis resolves its `when` and its `$` values, and then reads it."""
+
+    data: Value
+    origin: Origin = NOWHERE
+
+
 class ModelSpec(Block):
     """A model with everything that it needs from its request, so that it can be stored and built again."""
 
     libraries: tuple[Block, ...] = ()
     overrides: tuple[Override, ...] = ()
+    key_rules: Annotated[tuple[WrittenRule, ...], SkipValidation] = ()
+    huggingface_config: Annotated[dict[str, Value] | None, SkipValidation] = None
+    """The config.json that describes this model, if it was read from one."""

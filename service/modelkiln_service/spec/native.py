@@ -17,12 +17,13 @@ from modelkiln_service.spec.model import (
     ParamType,
     Value,
     Wire,
+    WrittenRule,
 )
 from modelkiln_service.spec.respelling import respelled
 
 BLOCK_KEYS = ("name", "doc", "metadata", "role", "params", "inputs", "blocks", "nodes", "outputs", "init", "trainable")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
-MODEL_KEYS = (*LIBRARY_KEYS, "libraries", "overrides")
+MODEL_KEYS = (*LIBRARY_KEYS, "libraries", "overrides", "key_rules", "huggingface_config")
 NODE_KEYS = tuple(key for key in Node._fields if key != "origin")
 PARAM_KEYS = ("type", "default", "role", "optional", "doc")
 CONTRACT_KEYS = ("shape", "dtype")
@@ -49,7 +50,21 @@ def read_native_model(data: Mapping, origin: Origin, fields: Fields) -> ModelSpe
         Override(key=key, value=fields.value(value, place), origin=place)
         for key, value, place in _overrides(data, origin, fields)
     ]
-    return ModelSpec(**_block_fields(data, origin, fields, 0), libraries=tuple(libraries), overrides=tuple(overrides))
+    return ModelSpec(
+        **_block_fields(data, origin, fields, 0),
+        libraries=tuple(libraries),
+        overrides=tuple(overrides),
+        key_rules=read_written_rules(data, origin, fields),
+        huggingface_config=fields.mapping(data, "huggingface_config", origin) or None,
+    )
+
+
+def read_written_rules(data: Mapping, origin: Origin, fields: Fields) -> tuple[WrittenRule, ...]:
+    return tuple(
+        WrittenRule(fields.value(rule, place), place)
+        for index, rule in enumerate(fields.sequence(data, "key_rules", origin))
+        for place in [origin.at("key_rules", index)]
+    )
 
 
 def read_native_library(data: Mapping, origin: Origin, fields: Fields) -> Block:
@@ -109,7 +124,7 @@ def _block_fields(data: Mapping, origin: Origin, fields: Fields, depth: int) -> 
         "role": fields.name(data, "role", origin),
         "init": fields.values(data, "init", origin) or None,
         "trainable": fields.value(data.get("trainable"), origin.at("trainable")),
-        "params": tuple(_param(*entry, fields) for entry in fields.entries(data, "params", origin)),
+        "params": tuple(read_param(*entry, fields) for entry in fields.entries(data, "params", origin)),
         "inputs": tuple(read_input(*entry, fields) for entry in inputs),
         "blocks": tuple(_block(*entry, fields, depth + 1) for entry in fields.entries(data, "blocks", origin)),
         "nodes": tuple(_node(node, origin.at("nodes", index), fields) for index, node in enumerate(nodes)),
@@ -117,7 +132,7 @@ def _block_fields(data: Mapping, origin: Origin, fields: Fields, depth: int) -> 
     }
 
 
-def _param(name: str, value: Any, origin: Origin, fields: Fields) -> Param:
+def read_param(name: str, value: Any, origin: Origin, fields: Fields) -> Param:
     if not isinstance(value, dict):
         return Param(name=name, default=fields.value(value, origin), optional=value is None, origin=origin)
     data = fields.known_keys(value, origin, "a param", PARAM_KEYS, "a default that is a mapping goes under default")

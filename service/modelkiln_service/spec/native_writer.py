@@ -11,9 +11,9 @@ def write_native_model(spec: ModelSpec) -> Mapping:
     overrides: Any = {override.key: override.value for override in spec.overrides}
     if len(overrides) < len(spec.overrides):
         overrides = [{override.key: override.value} for override in spec.overrides]
-    libraries = [_without_empty(name=library.name, **_block(library)) for library in spec.libraries]
+    libraries = [_without_empty(name=library.name, **write_block(library)) for library in spec.libraries]
     return _without_empty(
-        modelkiln=SPEC_VERSION, name=spec.name, **_block(spec), libraries=libraries, overrides=overrides
+        modelkiln=SPEC_VERSION, name=spec.name, **write_block(spec), libraries=libraries, overrides=overrides, key_rules=[rule.data for rule in spec.key_rules], huggingface_config=spec.huggingface_config,
     )
 
 
@@ -21,14 +21,14 @@ def _without_empty(**entries: Any) -> Mapping:
     return {key: value for key, value in entries.items() if value}
 
 
-def _block(block: Block) -> Mapping:
+def write_block(block: Block) -> Mapping:
     return _without_empty(
         doc=block.doc,
         metadata=block.metadata,
         role=block.role,
         params={param.name: _param(param) for param in block.params},
         inputs={item.name: {**_contract(item), **_without_empty(optional=item.optional)} for item in block.inputs},
-        blocks={inner.name: _block(inner) for inner in block.blocks},
+        blocks={inner.name: write_block(inner) for inner in block.blocks},
         nodes=[_node(node) for node in block.nodes],
         outputs={
             item.name: {"value": item.value, **contract} if (contract := _contract(item)) else item.value

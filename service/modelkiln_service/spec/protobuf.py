@@ -26,7 +26,7 @@ from modelkiln_service.spec.model import (
     Wire,
 )
 from modelkiln_service.spec.native import check_operation, param_type
-from modelkiln_service.spec.reading import read_document, with_libraries
+from modelkiln_service.spec.reading import ConfigReader, read_document, with_libraries, with_overrides
 
 _REQUEST = Origin(Source())
 _VERSION_WITH_TRAINABLE = 2
@@ -34,22 +34,23 @@ _VERSION_WITH_TRAINABLE = 2
 
 
 @collector_paused()
-def read_source(source: compiler_pb2.ModelSource, limits: Limits, find_preset: Callable[[str], ModelSpec]) -> Reading:
+def read_source(source: compiler_pb2.ModelSource, limits: Limits, find_preset: Callable[[str], ModelSpec], read_config: ConfigReader | None = None) -> Reading:
     fields = Fields(limits)
     libraries = [Document(library.name, library.content) for library in source.libraries]
+    overrides = [
+        _override(override, _REQUEST.at("overrides", index), fields) for index, override in enumerate(source.overrides)
+    ]
     match source.WhichOneof("model"):
         case "document":
-            spec = read_document(Document(source.document.name, source.document.content), libraries, fields)
+            document = Document(source.document.name, source.document.content)
+            return Reading(read_document(document, libraries, fields, overrides, read_config), fields.finish())
         case "spec":
             spec = with_libraries(_model(source.spec, _REQUEST.at("spec"), fields), libraries, fields)
         case "preset":
             spec = with_libraries(find_preset(source.preset), libraries, fields)
         case _:
             raise fields.fatal(_REQUEST, Code.NOT_A_SPEC, "the request has no spec, document or preset")
-    overrides = tuple(
-        _override(override, _REQUEST.at("overrides", index), fields) for index, override in enumerate(source.overrides)
-    )
-    return Reading(spec.model_copy(update={"overrides": spec.overrides + overrides}), fields.finish())
+    return Reading(with_overrides(spec, overrides), fields.finish())
 
 
 def write_value(value: Value) -> spec_pb2.Value:

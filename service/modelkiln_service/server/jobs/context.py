@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.analysis import Options, TooCostly, analyse
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
+from modelkiln_service.families.reader import read_config
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.registry.settings import user_library_list
@@ -84,9 +85,9 @@ class JobContext:
         limits = self.settings.limits
         is_shared = self._max_steps is not None and self.settings.network is not None
         if not is_shared or limits.max_spec_bytes <= _SMALL_SPEC_BYTES:
-            return read_source(source, limits, self.registry.preset)
+            return read_source(source, limits, self.registry.preset, read_config)
         try:
-            return read_source(source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset)
+            return read_source(source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset, read_config)
         except SpecTooLargeError:
             # YAML aliases make a short file into a long spec, which would hold up everyone else.
             raise TooCostly from None
