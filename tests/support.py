@@ -6,11 +6,13 @@ from pathlib import Path
 
 from modelkiln_service.analysis import Analysis, Options, analyse
 from modelkiln_service.backends.source import lower
+from modelkiln_service.families.reader import read_config
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import DType
+from modelkiln_service.spec.fields import Fields
 from modelkiln_service.spec.model import ModelSpec, Override
-from modelkiln_service.spec.reading import Document, read_model
+from modelkiln_service.spec.reading import Document, read_document, with_overrides
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -29,11 +31,12 @@ def document(spec, name="model.yaml"):
 def analysed(spec, *, overrides=None, libraries=(), dtype="float32", limits=None, registry=REGISTRY, **options):
     """The Analysis, with the reader's diagnostics first. `spec` may also be a ModelSpec, such as a preset."""
     limits, found = limits or Limits(), ()
+    more = [Override(key=key, value=value) for key, value in (overrides or {}).items()]
     if not isinstance(spec, ModelSpec):
-        reading = read_model(document(spec), limits, [document(each, "library.yaml") for each in libraries])
-        spec, found = reading.spec, reading.diagnostics
-    more = tuple(Override(key=key, value=value) for key, value in (overrides or {}).items())
-    spec = spec.model_copy(update={"overrides": spec.overrides + more})
+        fields, files = Fields(limits), [document(each, "library.yaml") for each in libraries]
+        spec, found = read_document(document(spec), files, fields, more, read_config), fields.finish()
+    else:
+        spec = with_overrides(spec, more)
     analysis = analyse(spec, registry, limits, Options(DType(dtype), **options))
     return Analysis((*found, *analysis.diagnostics), analysis.plan)
 

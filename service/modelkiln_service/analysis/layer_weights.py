@@ -36,6 +36,10 @@ def apply_rules(context: AnalysisContext, layer: Layer, path_rules: PathRules) -
                 trainable[name] = rules[-1].value
                 changed = replace(changed, frozen=not weight.frozen)
         weights.append(changed)
+    if path_rules and "weight" in shapes and "bias" not in shapes:
+        # `@Linear.bias` is no slip in a model whose biases are switched off.
+        for_bias = matched(descend(path_rules, "bias"), "init")
+        context.rules.update({rule: True for rule in for_bias if rule.key.startswith("@") and not rule.override})
     layer.schemes, layer.trainable, layer.weights = schemes, trainable, tuple(weights)
     context.init_rules[layer] = init_rules
     if trainable_rules:

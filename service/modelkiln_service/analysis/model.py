@@ -26,7 +26,8 @@ from modelkiln_service.registry import ROLES, Registry
 from modelkiln_service.shapes import Constraints, DType, symbol
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.sizes import symbols_in
-from modelkiln_service.spec.model import ModelSpec
+from modelkiln_service.spec.key_rules import KeyRule, read_resolved_rules
+from modelkiln_service.spec.model import ModelSpec, WrittenRule
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,13 +55,18 @@ def analyse(
     options = options or Options()
     context = AnalysisContext(registry, limits, options.dtype, max_steps)
     root, sharing = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Sharing()
+    written_rules: tuple[WrittenRule, ...] = ()
+    key_rules: tuple[KeyRule, ...] = ()
     try:
         with collector_paused():
-            root = _build(context, spec)
+            model = model_namespace(context, spec)
+            root = _build(context, spec, model)
             sharing = resolve_sharing(context, root) if root.totals.has_sharing else sharing
         if (weight_bytes := root.totals.weight_bytes - sharing.saved_bytes) > limits.max_model_bytes:
             message = f"has {weight_bytes:,} bytes of weights, more than {limits.max_model_bytes:,}"
             raise context.past_limit(spec.origin, "", message, "max_model_bytes")
+        written_rules = tuple(_resolved_rules(context, spec, model.globals))
+        key_rules = read_resolved_rules(written_rules)
     except DiagnosticError as error:
         context.diagnostics += error.diagnostics
     except Problem as problem:
@@ -90,6 +96,10 @@ def analyse(
         aliases=sharing.aliases,
         check_inputs=options.check_inputs,
         sizes=sizes,
+        key_rules=key_rules,
+        written_rules=written_rules,
+        huggingface_config=spec.huggingface_config,
+        edits=_edits(context, spec),
     )
     if not root.failed and not any(diagnostic.is_error for diagnostic in context.diagnostics):
         if sizes.definitions:
@@ -103,9 +113,8 @@ def analyse(
     return Analysis(tuple(sorted(context.diagnostics, key=lambda each: (each.file, each.line))), plan)
 
 
-def _build(context: AnalysisContext, spec: ModelSpec) -> Graph:
-    model, blocks = model_namespace(context, spec), BlockAnalyser(context)
-    scope = model.globals
+def _build(context: AnalysisContext, spec: ModelSpec, model: Namespace) -> Graph:
+    scope, blocks = model.globals, BlockAnalyser(context)
     declared = {param.name: param.origin for param in spec.params}
     given = {override.key: override for override in spec.overrides if override.key in declared}
     values = {name: override.value for name, override in given.items()}
@@ -121,6 +130,24 @@ def _build(context: AnalysisContext, spec: ModelSpec) -> Graph:
     context.constraints.optional = frozenset(context.constraints.domains) - required
     meet_input_contracts(context, spec, inputs, scope)
     return replace(blocks.build_graph(model, scope, inputs, path_rules, "", own_overrides), is_root=True)
+
+
+def _resolved_rules(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[WrittenRule]:
+    """Those whose `when` holds. The rest of a rule may be meaningless without it."""
+    for data, origin in spec.key_rules:
+        try:
+            if not isinstance(data, dict) or scope.resolve(data.get("when")) is not False:
+                yield WrittenRule(scope.resolve_fixed(data, "a value"), origin)
+        except Problem as problem:
+            context.report_problem(origin, problem, "the key rule")
+        except AlreadyReported:
+            pass
+
+
+def _edits(context: AnalysisContext, spec: ModelSpec) -> tuple[str, ...]:
+    """First values and frozen parameters are no part of a config."""
+    harmless = {"init", "trainable", *(rule.key for rule in context.weight_overrides if rule.target != "tie")}
+    return tuple(override.key for override in spec.overrides if override.key not in harmless)
 
 
 def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> tuple[PathRules, list[PathRule]]:

@@ -46,8 +46,10 @@ class Config:
     def unknown(self, within: Path = ()) -> Iterator[Path]:
         """The fields that the family does not list. One that is null says nothing."""
         for key, value in self._raw(within).items():
-            if (path := (*within, key)) in self._known or value is None:
+            # A name such as transformers.js_config is one key.
+            if (*within, *key.split(".")) in self._known or value is None:
                 continue
+            path = (*within, key)
             yield from self.unknown(path) if path in self._parents and isinstance(value, dict) else [path]
 
     def remove(self, paths: Collection[Path]) -> None:

@@ -42,6 +42,7 @@ def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
         ),
         nodes=tuple(each.node for each in nodes),
         outputs=tuple(Output(name=name, value=ref) for name, ref in results.items()),
+        key_rules=tuple(rule._replace(data=escape(rule.data)) for rule in plan.written_rules),
     )
 
 

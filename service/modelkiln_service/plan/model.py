@@ -20,7 +20,8 @@ from modelkiln_service.catalog.schemes import Scheme
 from modelkiln_service.formulas import Formula
 from modelkiln_service.shapes import Constraints, DType, TensorType, format_shape
 from modelkiln_service.shapes.costs import Cost, add_up, rewrite
-from modelkiln_service.spec.model import Contract, Node
+from modelkiln_service.spec.key_rules import KeyRule
+from modelkiln_service.spec.model import Contract, Node, Value, WrittenRule
 
 ANCHOR = "(device)"
 """The port of an operand that only lends its device and dtype."""
@@ -211,6 +212,12 @@ class Plan:
     check_inputs: bool
     sizes: Constraints
     """The constraints, with any values that the request gave for the symbols. `sizes.simplify` is for reports."""
+    key_rules: tuple[KeyRule, ...] = ()
+    written_rules: tuple[WrittenRule, ...] = ()
+    """The same as data, with their `$` values resolved."""
+    huggingface_config: Mapping[str, Value] | None = None
+    edits: tuple[str, ...] = ()
+    """The keys of the overrides that may have made it another model than that config describes."""
 
     @property
     def macs(self) -> Cost:

@@ -13,6 +13,7 @@ from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.fields import Fields, Mapping, describe
 from modelkiln_service.spec.key_patterns import KeyPattern, key_pattern
 from modelkiln_service.spec.key_steps import MAX_PATTERNS, MAX_STEPS, Dequantise, Step, StepReader, read_integers
+from modelkiln_service.spec.model import WrittenRule
 from modelkiln_service.spec.syntax import parse
 
 MAX_RULES = 1024
@@ -75,6 +76,11 @@ def read_key_rules(data: Any, origin: Origin = NOWHERE) -> tuple[KeyRule, ...]:
     return _Reader(Limits()).rules(data, origin)
 
 
+def read_resolved_rules(rules: Sequence[WrittenRule]) -> tuple[KeyRule, ...]:
+    """A spec's rules, each of which has its own place, since a family's come from several files."""
+    return _Reader(Limits()).placed_rules(rules, rules[0].origin) if rules else ()
+
+
 def read_key_rules_file(document: Document, limits: Limits) -> tuple[KeyRule, ...]:
     """From a list, or a mapping that has one under `key_rules`. These describe one checkpoint, so none is written."""
     reader = _Reader(limits)
@@ -97,8 +103,11 @@ class _Reader(Fields):
         if not isinstance(data, list | tuple):
             self.wrong(data, origin, "a list of key rules")
             data = []
-        self._check_count(len(data), origin)
-        rules = tuple(rule for number, entry in enumerate(data) for rule in self._rule(entry, origin.at(number)))
+        return self.placed_rules([WrittenRule(entry, origin.at(number)) for number, entry in enumerate(data)], origin)
+
+    def placed_rules(self, written: Sequence[WrittenRule], origin: Origin) -> tuple[KeyRule, ...]:
+        self._check_count(len(written), origin)
+        rules = tuple(rule for each in written for rule in self._rule(*each))
         if self.errors:
             raise DiagnosticError(*self.diagnostics)
         return rules

@@ -13,7 +13,13 @@ def write_native_model(spec: ModelSpec) -> Mapping:
         overrides = [{override.key: override.value} for override in spec.overrides]
     libraries = [_without_empty(name=library.name, **write_block(library)) for library in spec.libraries]
     return _without_empty(
-        modelkiln=SPEC_VERSION, name=spec.name, **write_block(spec), libraries=libraries, overrides=overrides, key_rules=[rule.data for rule in spec.key_rules], huggingface_config=spec.huggingface_config,
+        modelkiln=SPEC_VERSION,
+        name=spec.name,
+        **write_block(spec),
+        libraries=libraries,
+        overrides=overrides,
+        key_rules=[rule.data for rule in spec.key_rules],
+        huggingface_config=spec.huggingface_config,
     )
 
 

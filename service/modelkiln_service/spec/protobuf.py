@@ -34,7 +34,12 @@ _VERSION_WITH_TRAINABLE = 2
 
 
 @collector_paused()
-def read_source(source: compiler_pb2.ModelSource, limits: Limits, find_preset: Callable[[str], ModelSpec], read_config: ConfigReader | None = None) -> Reading:
+def read_source(
+    source: compiler_pb2.ModelSource,
+    limits: Limits,
+    find_preset: Callable[[str], ModelSpec],
+    read_config: ConfigReader | None = None,
+) -> Reading:
     fields = Fields(limits)
     libraries = [Document(library.name, library.content) for library in source.libraries]
     overrides = [

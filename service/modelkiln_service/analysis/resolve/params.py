@@ -100,11 +100,12 @@ def kind_of(param: Param) -> str:
 
 
 def _checked(param: Param, value: Any) -> Value:
+    kind = kind_of(param)
     if value is None:
-        if param.optional:
+        # A computed default with no type may give anything.
+        if param.optional or (kind == "any" and not param.type and not param.role):
             return None
         raise Problem(Code.INVALID_PARAM, f"has {param.name} null, and it is not optional", "give it a value")
-    kind = kind_of(param)
     if param.role or kind not in _TYPES:
         return value
     expected, description = _TYPES[kind]

@@ -87,7 +87,9 @@ class JobContext:
         if not is_shared or limits.max_spec_bytes <= _SMALL_SPEC_BYTES:
             return read_source(source, limits, self.registry.preset, read_config)
         try:
-            return read_source(source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset, read_config)
+            return read_source(
+                source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset, read_config
+            )
         except SpecTooLargeError:
             # YAML aliases make a short file into a long spec, which would hold up everyone else.
             raise TooCostly from None

@@ -34,6 +34,8 @@ params:
     gelu, gelu_python, gelu_new, gelu_fast, gelu_accurate, gelu_pytorch_tanh, gelu_python_tanh, gelu_10, quick_gelu,
     silu, swish, relu, relu2, relu6, leaky_relu, hardswish, mish, sigmoid, tanh, laplace, sqrtsoftplus, linear,
   ]
+key_rules:
+  - {block_size: $weight_block_size}
 blocks:
   Activation:
     doc: An activation, by its name in a config.
