@@ -17,8 +17,8 @@ from modelkiln.v1 import spec_pb2
 from modelkiln.values import Shape, Value, write_contract, write_value, write_values
 
 SPEC_VERSION = 1
-_VERSION_WITH_TRAINABLE = 2
-"""A server that lacks the field would skip it in silence, and refuses this version."""
+_VERSION_WITH_NEWER_FIELDS = 2
+"""A server that lacks `trainable` and `key_rules` would skip them in silence, and refuses this version."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class Model(_BlockBase):
         super().__init__(header, inputs, outputs, params or {})
         self._named_blocks = tuple(blocks)
         self._request = spec_pb2.ModelSpec(version=SPEC_VERSION)
-        """The message without its model. An opened spec keeps its libraries and overrides here."""
+        """The message without its model. An opened spec keeps its libraries, overrides and key rules here."""
 
     def to_proto(self) -> spec_pb2.ModelSpec:
         library = _BlockTable()
@@ -175,8 +175,8 @@ class Model(_BlockBase):
         model.blocks.extend(library.messages.values())
         request = copy.deepcopy(self._request)
         request.model.CopyFrom(model)
-        if any(map(_sets_trainable, (model, *request.libraries))):
-            request.version = _VERSION_WITH_TRAINABLE
+        if request.key_rules or any(map(_sets_trainable, (model, *request.libraries))):
+            request.version = _VERSION_WITH_NEWER_FIELDS
         if library.renamed:
             _warn_of_missed_patterns(request, library.renamed)
         return request

@@ -56,6 +56,7 @@ def read_model(data: Data, wirings: Iterable[compiler_pb2.BlockWiring]) -> Model
         version=SPEC_VERSION,
         libraries=[_read_verbatim(each.get("name", ""), each) for each in data.get("libraries", ())],
         overrides=[each for group in listed(data.get("overrides", [])) for each in write_values(group)],
+        key_rules=[write_value(rule, "key_rules") for rule in data.get("key_rules", ())],
     )
     return model
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from modelkiln.errors import ServerError
+from modelkiln.errors import FileError, ServerError
 from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors, find_input
 from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
 from modelkiln.partial_names import remove_abandoned
@@ -24,9 +24,13 @@ FILE_NAMES = {
     "pt2": ("model.pt2",),
     "onnx": ("model.onnx", "model.onnx.data"),
     "recipe": ("recipe.binpb", "recipe.data"),
+    "huggingface": ("config.json", "model.safetensors.index.json"),
+    "sharded_safetensors": ("model.safetensors.index.json",),
 }
-"""The files of each format, so that an output that would replace an input is refused before the build."""
-_FORMATS = {name: format for format, names in FILE_NAMES.items() for name in names}
+"""The files of each format, but for shards, so that an output that would replace an input is refused before the build."""
+_SHARDED = {"huggingface", "sharded_safetensors"}
+# A config.json is far more often the user's own than a build's.
+_FORMATS = {name: format for format, names in FILE_NAMES.items() if format not in _SHARDED for name in names}
 
 
 class OutputFolder:
@@ -44,10 +48,14 @@ class OutputFolder:
     def has_bytes(self) -> bool:
         return any(file.size for file in self._files.values())
 
-    def check_formats(self, formats: Iterable[str]) -> None:
-        """Refuses, before a build, what `file` would refuse during it."""
+    def check_formats(self, formats: Collection[str]) -> None:
+        """Refuses, before a build, what `file` would refuse during it, and shards that no loader would open."""
         for name in (MANIFEST_NAME, *(name for each in formats for name in FILE_NAMES.get(each, ()))):
             check_not_an_input(self._path / name, self._inputs)
+        whole = self._path / FILE_NAMES["safetensors"][0]
+        if _SHARDED.intersection(formats) and "safetensors" not in formats and whole.exists():
+            hint = "move it away, or give this build a folder of its own"
+            raise FileError(f"cannot write shards beside {whole}, which would be loaded in their place\n  hint: {hint}")
 
     def file(self, name: str) -> PartialFile:
         if name not in self._files:

@@ -29,9 +29,11 @@ class ModelSpec(google.protobuf.message.Message):
     MODEL_FIELD_NUMBER: builtins.int
     LIBRARIES_FIELD_NUMBER: builtins.int
     OVERRIDES_FIELD_NUMBER: builtins.int
+    KEY_RULES_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable`, so that
-    a server from before that field refuses the spec, and does not skip the field. Any other version is refused.
+    """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable` or
+    `key_rules`, so that a server from before those fields refuses the spec, and does not skip them. Any other version
+    is refused.
     """
     @property
     def model(self) -> global___Block:
@@ -45,6 +47,10 @@ class ModelSpec(google.protobuf.message.Message):
     def overrides(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedValue]:
         """Changes to apply to the model, in order. See ModelSource.overrides."""
 
+    @property
+    def key_rules(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Value]:
+        """How a checkpoint's tensors map to the model's. Each is a mapping, as in docs/key-rules.md."""
+
     def __init__(
         self,
         *,
@@ -52,9 +58,10 @@ class ModelSpec(google.protobuf.message.Message):
         model: global___Block | None = ...,
         libraries: collections.abc.Iterable[global___Block] | None = ...,
         overrides: collections.abc.Iterable[global___NamedValue] | None = ...,
+        key_rules: collections.abc.Iterable[global___Value] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["libraries", b"libraries", "model", b"model", "overrides", b"overrides", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key_rules", b"key_rules", "libraries", b"libraries", "model", b"model", "overrides", b"overrides", "version", b"version"]) -> None: ...
 
 global___ModelSpec = ModelSpec
 

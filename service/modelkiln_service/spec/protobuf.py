@@ -24,13 +24,14 @@ from modelkiln_service.spec.model import (
     Param,
     Value,
     Wire,
+    WrittenRule,
 )
 from modelkiln_service.spec.native import check_operation, param_type
 from modelkiln_service.spec.reading import ConfigReader, read_document, with_libraries, with_overrides
 
 _REQUEST = Origin(Source())
-_VERSION_WITH_TRAINABLE = 2
-"""The same language. A server that lacks the field would skip it in silence, and refuses this version."""
+_VERSION_WITH_NEWER_FIELDS = 2
+"""The same language. A server that lacks `trainable` and `key_rules` would skip them in silence, and refuses this version."""
 
 
 @collector_paused()
@@ -90,7 +91,7 @@ def _override(message: compiler_pb2.Override, origin: Origin, fields: Fields) ->
 
 
 def _model(message: spec_pb2.ModelSpec, origin: Origin, fields: Fields) -> ModelSpec:
-    if message.version not in (0, SPEC_VERSION, _VERSION_WITH_TRAINABLE):
+    if message.version not in (0, SPEC_VERSION, _VERSION_WITH_NEWER_FIELDS):
         text = f"the spec is in version {message.version} of the spec language, and this server reads {SPEC_VERSION}"
         raise fields.fatal(origin.at("version"), Code.UNKNOWN_VERSION, text)
     fields.check_size(message.ByteSize(), origin, "the spec has {size} bytes, and max_spec_bytes allows {allowed}")
@@ -106,6 +107,11 @@ def _model(message: spec_pb2.ModelSpec, origin: Origin, fields: Fields) -> Model
             Override(key=entry.name, value=_value(entry.value, place, fields), origin=place)
             for index, entry in enumerate(message.overrides)
             for place in [origin.at("overrides", index)]
+        ),
+        key_rules=tuple(
+            WrittenRule(_value(rule, place, fields), place)
+            for index, rule in enumerate(message.key_rules)
+            for place in [origin.at("key_rules", index)]
         ),
     )
 
