@@ -163,6 +163,18 @@ def test_a_built_in_contract_names_the_input_and_the_size(inputs, message):
         assert str(caught.value).strip().endswith(message)
 
 
+@pytest.mark.parametrize("check_inputs", [False, True])
+def test_an_optional_input_before_a_required_one_can_be_left_out(check_inputs):
+    row = {"shape": ["B"]}
+    inputs = {"x": row, "scale": row | {"optional": True}, "y": row}
+    spec = {"modelkiln": 1, "inputs": inputs, "nodes": [{"expr": "(x if scale is None else x * scale) + y"}]}
+    module, x = built(spec, check_inputs=check_inputs), torch.tensor([3.0])
+    for each in (module, reloaded(module)):
+        assert (each(x, y=x).item(), each(x, x, x).item()) == (6, 12)
+        with pytest.raises((ValueError, torch.jit.Error), match="input y is required"):
+            each(x, x)
+
+
 def copies_of(*nodes, params="{k: $index}"):
     return f"""
         modelkiln: 1

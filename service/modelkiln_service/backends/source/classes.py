@@ -18,7 +18,7 @@ from modelkiln_service.analysis.graph.attribute_names import RESERVED
 from modelkiln_service.backends.source.forward import write_forward
 from modelkiln_service.backends.source.forward_params import param_positions, split_numbers, with_numbers
 from modelkiln_service.backends.source.initial_values import keep_unstored
-from modelkiln_service.backends.source.input_checks import write_input_checks
+from modelkiln_service.backends.source.input_checks import default_late_inputs, write_input_checks
 from modelkiln_service.backends.source.marks import mark_layers
 from modelkiln_service.backends.source.members import (
     Construction,
@@ -131,7 +131,10 @@ class _ClassWriter:
         checks = partial(write_input_checks, self.plan) if graph is self.plan.root and self.plan.check_inputs else None
         initialisers = [statement for step in graph.steps for statement in write_initialisers(step)]
         members = list(members_of(graph, self._construct))
-        return _Draft(graph, members, initialisers, write_forward(graph, self.plan.dtype, checks))
+        forward = write_forward(graph, self.plan.dtype, checks)
+        if graph.is_root:
+            default_late_inputs(forward, graph.inputs)
+        return _Draft(graph, members, initialisers, forward)
 
     def write(self, name: str, family: Sequence[_Draft]) -> None:
         arguments = _Arguments([draft.graph for draft in family], self.namer)

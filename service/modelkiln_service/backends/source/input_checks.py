@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
+from itertools import dropwhile
 
 from modelkiln_service import code
 from modelkiln_service.backends.source.names import Namer
@@ -31,6 +32,21 @@ def write_input_checks(plan: Plan, arguments: Mapping[str, str], namer: Namer) -
             constraints = [constraint for constraint in constraints if not _symbols_in(constraint) <= known.keys()]
         statements += checks
     return statements
+
+
+def default_late_inputs(forward: ast.FunctionDef, inputs: Mapping[str, TensorType]) -> None:
+    """Lets a call leave out an optional input that a required one follows. Python wants a default for both."""
+    arguments = zip(inputs.items(), forward.args.args[1:], strict=False)
+    late = list(dropwhile(lambda pair: not pair[0][1].optional, arguments))
+    checks = []
+    for (name, tensor), argument in late:
+        if not tensor.optional:
+            argument.annotation = code.expr("Tensor | None")
+            is_missing = code.expr("value is None", value=code.name(argument.arg))
+            checks.append(_raise_if(is_missing, f"input {name} is required"))
+    if checks:
+        forward.args.defaults = [code.literal(None) for _ in late]
+        forward.body[:0] = checks
 
 
 def _check_input(name: str, tensor: TensorType, value: Expr, symbols: dict[str, Expr], namer: Namer) -> list[ast.stmt]:
