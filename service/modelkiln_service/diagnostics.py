@@ -96,6 +96,7 @@ class Code(StrEnum):
     FORMAT_CAVEAT = "format-caveat", "A file was built, with a limit that its user should know.", Severity.WARNING
     CHECKPOINT_PARTIAL = "checkpoint-partial", "A partial load seeded or ignored some tensors.", Severity.WARNING
     CHECKPOINT_OVERFLOW = "checkpoint-overflow", "Trained values are too large for the dtype.", Severity.WARNING
+    UNUSED_PATTERN = "unused-pattern", "An `--ignore` matches no key of the checkpoint.", Severity.WARNING
     GUESSED_SYNTAX = "guessed-syntax", "A file breaks its format's rules, and was read anyway.", Severity.WARNING
     IGNORED_KEY = "ignored-key", "Part of an MLnode file has no effect, or not the one in mlnode.", Severity.WARNING
     UNKNOWN_FIELD = "unknown-field", "A config has a field that its family does not know.", Severity.WARNING

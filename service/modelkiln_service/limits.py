@@ -20,4 +20,7 @@ class Limits:
     max_model_bytes: int = 1 << 50
     """A model's weights, whether or not they are ever written."""
     max_artifact_bytes: int = 64 << 30
+    max_checkpoint_files: int = 4096
+    max_header_bytes: int = 32 << 20
+    """The headers that one request carries for a checkpoint that is not uploaded."""
     max_torchscript_nodes: int = 20_000

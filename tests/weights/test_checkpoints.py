@@ -76,8 +76,11 @@ def test_every_mismatch_is_listed(tmp_path, saved):
             "the checkpoint has it transposed",
         ),
         ("a.bias is float32[4] in the model, and int64[4] in the checkpoint", ""),
-        ("the checkpoint lacks 3 tensors: b.bias, c.weight, c.bias", "a partial load seeds what is lacking"),
-        ("the model has no place for 2 tensors: ema, step", "a partial load ignores what has no place"),
+        (
+            "the checkpoint lacks 3 tensors: b.bias, c.weight, c.bias",
+            "only for layers that are meant to be new, use --partial, which leaves them random",
+        ),
+        ("the model has no place for 2 tensors: ema, step", "if they are not needed, use --ignore ema --ignore step"),
     ]
 
 
@@ -127,9 +130,10 @@ def test_a_partial_load_seeds_the_rest_and_says_so(tmp_path, saved):
     torch.testing.assert_close(weights(plan, tmp_path, **options), expected, rtol=0, atol=0)
     warnings = build(plan, "safetensors", tmp_path, **options).warnings
     assert {each.code for each in warnings} == {Code.CHECKPOINT_PARTIAL}
+    untrained = "not loaded: the model has untrained values there, as in a new random layer"
     assert told(warnings) == [
-        ("head.weight is float32[2, 4] in the model, and float32[9, 4] in the checkpoint", "it was seeded"),
-        ("the checkpoint lacks 2 tensors: body.bias, head.bias", "they were seeded"),
+        ("head.weight is float32[2, 4] in the model, and float32[9, 4] in the checkpoint", untrained),
+        ("the checkpoint lacks 2 tensors: body.bias, head.bias", untrained),
         ("the model has no place for 1 tensor: other", "they were ignored"),
     ]
 
@@ -226,9 +230,13 @@ def test_the_hint_for_a_pickle_converts_it(tmp_path, monkeypatch):
     assert read_header(tmp_path / "model.safetensors").tensors.keys() == {"embed.weight", "head.weight", "head.bias"}
 
 
-def test_a_dtype_that_cannot_be_read_is_named(saved):
-    with pytest.raises(DiagnosticError, match="tensor 'w' has the dtype 'F8_E4M3', which cannot be read"):
-        read_header(saved({"w": torch.zeros(2).to(torch.float8_e4m3fn)}).path)
+def test_a_dtype_that_cannot_be_read_matters_only_where_it_is_needed(tmp_path, saved):
+    plan, odd = parameters("float32", w=([2], "zeros")), torch.zeros(2, dtype=torch.complex64)
+    with pytest.raises(DiagnosticError, match="tensor 'w' has the dtype 'C64', which cannot be read"):
+        build(plan, "safetensors", tmp_path, checkpoint=saved({"w": odd}))
+    trained = {"w": torch.randn(2), "rotations": odd}
+    assert refusal(plan, tmp_path, saved(trained))[0][0] == "the model has no place for 1 tensor: rotations"
+    assert torch.equal(weights(plan, tmp_path, checkpoint=saved(trained, partial=True))["w"], trained["w"])
 
 
 def test_a_damaged_header_is_refused_or_stays_within_the_file(tmp_path):

@@ -7,21 +7,21 @@ from modelkiln_service.backends.job import BuildJob, BuildOutput
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Tensor
 from modelkiln_service.weights.layout import in_file_order
-from modelkiln_service.weights.sources import Sources, recipe_tensor
+from modelkiln_service.weights.sources import Sources
 from modelkiln_service.weights.stream import stream
 
 _DATA_NAME = "recipe.data"
 
 
 def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
-    sources, tensors = Sources(job.plan, job.seed, job.checkpoint), in_file_order(job.plan)
+    sources, tensors = Sources(job.plan, job.seed, job.checkpoint), in_file_order(job.plan.tensors)
     constructed = [tensor for tensor in tensors if sources.source(tensor) is None]
     stored = dict(_store(constructed, sources, job, output)) if constructed and not job.omit_constructed else {}
     # The only pass over a checkpoint's values, for the warning that they would otherwise overflow in silence.
     for _ in stream(filter(sources.may_overflow, tensors), sources, job.threads):
         pass
     described = (
-        recipe_tensor(tensor, source)
+        sources.describe(tensor, source)
         for tensor in tensors
         if (source := sources.source(tensor) or stored.get(tensor.name))
     )

@@ -1,5 +1,5 @@
 """Weight generation: from a Plan to its tensors' bytes, seeded, constructed by a plugin, or read from a checkpoint.
 
-`layout`, `header` and `checkpoint` work on names and sizes alone, and import no NumPy, so the front process can use
-them. The other modules run in a build worker, and make values with the client's `modelkiln.weights`.
+`sources`, `stream` and `computed` run in a build worker, and make values with the client's `modelkiln.weights`. The
+other modules work on names and sizes alone, and import no NumPy, so the front process can use them.
 """

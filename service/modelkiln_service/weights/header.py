@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from modelkiln.weights.expressions import ELEMENT_BYTES, QUANTISED
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
-from modelkiln_service.shapes import DType
 from modelkiln_service.weights.layout import DTYPE_CODES, HEADER_LENGTH, METADATA_KEY
+
+UNNAMED = "the checkpoint"
+"""In place of the name of a file that was given none."""
 
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors' own reader.
 _MAX_RANK = 64
-_DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
+_DTYPES = {code: dtype.value for dtype, code in DTYPE_CODES.items()} | QUANTISED
+_OPENING_BYTES = 64
 
 _CONVERT = (
     "convert it on your own machine: state = torch.load(FILE, weights_only=True); "
@@ -25,12 +29,13 @@ _CONVERT = (
 _OTHER_FILES = (
     (rb"PK\x03\x04|\x80[\x02-\x05]", "it is a pickle, as torch.save writes, and pickles are never loaded", _CONVERT),
     (rb"version https://git-lfs", "it is a Git LFS pointer", "fetch the real file with git lfs pull"),
-    (rb"\s*\{\s*\"", "it is JSON", "if it is the index of a sharded checkpoint, merge the shards into one file"),
+    (rb"\s*\{\s*\"", "it is JSON", "if it is the index of a sharded checkpoint, give the shards that it names"),
 )
 
 
 class StoredTensor(NamedTuple):
-    dtype: DType
+    dtype: str
+    """Our name for it, or else its code, in upper case. That matters only if the model needs the tensor."""
     shape: tuple[int, ...]
     offset_bytes: int
     """From the start of the file."""
@@ -42,34 +47,60 @@ class Header:
     tensors: Mapping[str, StoredTensor]
     aliases: Mapping[str, str]
     """Keys that the writer left out, since they are the same tensor as a stored one."""
+    file_bytes: int
 
 
-def read_header(path: Path) -> Header:
+@dataclass(eq=False)
+class _MalformedError(Exception):
+    reason: str
+    hint: str = ""
+
+
+def read_header(path: Path, name: str = UNNAMED) -> Header:
     """Raises `DiagnosticError` unless the file is safetensors, and its tensors fill it exactly."""
-    file_bytes = path.stat().st_size
     with path.open("rb") as file:
-        opening = file.read(64)
-        length = int.from_bytes(opening[: HEADER_LENGTH.size], "little")
-        if length > _MAX_HEADER_BYTES or not opening[HEADER_LENGTH.size :].startswith(b"{"):
-            raise _other_file(opening)
-        start = HEADER_LENGTH.size + length
-        if start > file_bytes:
-            raise _not_safetensors("it ends within its header", "it was cut short: copy it again")
-        file.seek(HEADER_LENGTH.size)
-        fields = _json_object(file.read(length))
-    if fields is None:
-        raise _not_safetensors("its header is not JSON")
+        content = file.read(_OPENING_BYTES)
+        content += file.read(max(_data_start(content) - len(content), 0))
+    return parse_header(content, path.stat().st_size, name)
+
+
+def parse_header(content: bytes, file_bytes: int, name: str) -> Header:
+    """Likewise, from the start of a file of that size."""
+    try:
+        return _parse(content, file_bytes)
+    except _MalformedError as error:
+        message = f"{name} is not a safetensors file: {error.reason}"
+        raise DiagnosticError(Diagnostic(Code.INVALID_CHECKPOINT, message, hint=error.hint)) from None
+
+
+def _data_start(content: bytes) -> int:
+    """Zero if it does not open as safetensors does."""
+    length = int.from_bytes(content[: HEADER_LENGTH.size], "little")
+    return (
+        HEADER_LENGTH.size + length
+        if length <= _MAX_HEADER_BYTES and content.startswith(b"{", HEADER_LENGTH.size)
+        else 0
+    )
+
+
+def _parse(content: bytes, file_bytes: int) -> Header:
+    if not (start := _data_start(content)):
+        raise _other_file(content[:_OPENING_BYTES])
+    if start > min(file_bytes, len(content)):
+        raise _MalformedError("it ends within its header", "it was cut short: copy it again")
+    if (fields := _json_object(content[HEADER_LENGTH.size : start])) is None:
+        raise _MalformedError("its header is not JSON")
     metadata = fields.pop("__metadata__", None)
     tensors = {name: _stored(name, entry, start) for name, entry in fields.items()}
     end = start
     for name, stored in sorted(tensors.items(), key=lambda item: (item[1].offset_bytes, item[1].size_bytes)):
         if stored.offset_bytes != end:
-            raise _not_safetensors(f"tensor {name!r:.200} does not start where the one before it ends")
+            raise _MalformedError(f"tensor {name!r:.200} does not start where the one before it ends")
         end += stored.size_bytes
     if end != file_bytes:
         hint = "it was cut short: copy it again" if end > file_bytes else ""
-        raise _not_safetensors(f"its header describes {end:,} bytes, and it has {file_bytes:,}", hint)
-    return Header(tensors, _aliases(metadata, tensors) if isinstance(metadata, dict) else {})
+        raise _MalformedError(f"its header describes {end:,} bytes, and it has {file_bytes:,}", hint)
+    return Header(tensors, _aliases(metadata, tensors) if isinstance(metadata, dict) else {}, file_bytes)
 
 
 def announced_size(path: Path) -> int | None:
@@ -84,7 +115,7 @@ def announced_size(path: Path) -> int | None:
         fields = _json_object(file.read(length)) or {}
     try:
         tensors = [_stored(name, entry, start) for name, entry in fields.items() if name != "__metadata__"]
-    except DiagnosticError:
+    except _MalformedError:
         return 0
     return max((tensor.offset_bytes + tensor.size_bytes for tensor in tensors), default=0)
 
@@ -96,21 +127,22 @@ def _stored(name: str, entry: object, data_start: int) -> StoredTensor:
             and len(shape) <= _MAX_RANK
             and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop))
         ):
-            if code not in _DTYPES:
-                message = f"the checkpoint's tensor {name!r:.200} has the dtype {code!r:.20}, which cannot be read"
-                hint = f"convert it to one of {', '.join(_DTYPES)}"
-                raise DiagnosticError(Diagnostic(Code.INVALID_CHECKPOINT, message, hint=hint))
-            if stop - start != math.prod(shape) * _DTYPES[code].size_bytes:
-                raise _not_safetensors(f"the offsets of tensor {name!r:.200} do not fit its shape")
-            return StoredTensor(_DTYPES[code], tuple(shape), data_start + start, stop - start)
-    raise _not_safetensors(f"the entry of tensor {name!r:.200} is malformed")
+            dtype, size_bytes = _DTYPES.get(code, code.upper()), stop - start
+            if size_bytes < 0 or (code in _DTYPES and size_bytes != math.prod(shape) * ELEMENT_BYTES[dtype]):
+                raise _MalformedError(f"the offsets of tensor {name!r:.200} do not fit its shape")
+            return StoredTensor(dtype, tuple(shape), data_start + start, size_bytes)
+    raise _MalformedError(f"the entry of tensor {name!r:.200} is malformed")
 
 
 def _aliases(metadata: Mapping[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     """From our own table, or from the metadata itself, where safetensors' `save_model` puts them."""
     ours = _json_object(metadata[METADATA_KEY]) if isinstance(metadata.get(METADATA_KEY), str) else None
     table = ours["aliases"] if ours and isinstance(ours.get("aliases"), dict) else metadata
-    return {alias: name for alias, name in table.items() if isinstance(name, str) and name in tensors}
+    return {
+        alias: name
+        for alias, name in table.items()
+        if isinstance(name, str) and name in tensors and alias.isprintable()
+    }
 
 
 def _json_object(text: str | bytes) -> dict[str, Any] | None:
@@ -121,13 +153,8 @@ def _json_object(text: str | bytes) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def _other_file(opening: bytes) -> DiagnosticError:
+def _other_file(opening: bytes) -> _MalformedError:
     for pattern, reason, hint in _OTHER_FILES:
         if re.match(pattern, opening):
-            return _not_safetensors(reason, hint)
-    return _not_safetensors("it has no header" if opening else "it is empty")
-
-
-def _not_safetensors(reason: str, hint: str = "") -> DiagnosticError:
-    message = f"the checkpoint is not a safetensors file: {reason}"
-    return DiagnosticError(Diagnostic(Code.INVALID_CHECKPOINT, message, hint=hint))
+            return _MalformedError(reason, hint)
+    return _MalformedError("it has no header" if opening else "it is empty")

@@ -141,6 +141,8 @@ _LIMITS = {
     "max_value_items": (POSITIVE, "List items and characters that one formula or `$` value may produce."),
     "max_model_bytes": (BYTES, "A model's weights, even if only its source or recipe is asked for."),
     "max_artifact_bytes": (BYTES, "The size of one built or uploaded file."),
+    "max_checkpoint_files": (POSITIVE, "Files in one checkpoint."),
+    "max_header_bytes": (BYTES, "All the headers of a checkpoint that is not uploaded."),
     "max_torchscript_nodes": (POSITIVE, "Nodes in a model that is built as TorchScript."),
 }
 

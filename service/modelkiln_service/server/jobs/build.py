@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,11 +35,13 @@ class FileGrew:
     written_bytes: int
 
 
-def build(task: BuildTask, scratch: Path, checkpoint: Path, context: JobContext) -> tuple[CacheEntry, dict[str, Path]]:
-    """Returns the entry, and the path of each of its files."""
+def build(
+    task: BuildTask, scratch: Path, uploads: Mapping[str, Path], context: JobContext
+) -> tuple[CacheEntry, dict[str, Path]]:
+    """Takes the paths of the checkpoint's files, by digest. Returns the entry, and the path of each of its files."""
     request = pb.CompileRequest.FromString(task.request)
     analysed = context.analyse_for_build(request.source, analysis_options(request))
-    job = build_job(request, analysed.plan, context.settings, checkpoint) if analysed.valid and analysed.plan else None
+    job = build_job(request, analysed.plan, context.settings, uploads) if analysed.valid and analysed.plan else None
     if job is None or cache_key(task.format, job) != task.key:
         raise StatusError(StatusCode.UNAVAILABLE, "a library changed during this call: send it again")
     context.registry.check_leftovers()  # Analysis probes again if the probe cache has lost a result.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
@@ -11,9 +12,10 @@ from typing import Literal, cast
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.backends import FORMATS
-from modelkiln_service.backends.job import BuildJob, Checkpoint
+from modelkiln_service.backends.job import BuildJob
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.server.config.settings import Settings
+from modelkiln_service.server.jobs.checkpoints import read_checkpoint
 from modelkiln_service.server.jobs.queries import read_dtype
 
 
@@ -25,7 +27,8 @@ class BuildTask:
     format: str
     key: str
     plan_digest: str
-    checkpoint: str
+    uploads: Mapping[str, str]
+    """The checkpoint's files that it reads from the store: their names, by digest."""
     size_bytes: int
     """What its files will have at least."""
 
@@ -34,15 +37,19 @@ def analysis_options(request: pb.CompileRequest) -> Options:
     return Options(dtype=read_dtype(request.dtype), check_inputs=request.check_inputs)
 
 
-def build_job(request: pb.CompileRequest, plan: Plan, settings: Settings, checkpoint_path: Path = Path()) -> BuildJob:
-    """`checkpoint_path` may be left out where only the cache key is wanted."""
-    checkpoint = None
-    if request.HasField("checkpoint"):
-        renames = tuple((each.from_prefix, each.to_prefix) for each in request.checkpoint.renames)
-        checkpoint = Checkpoint(request.checkpoint.digest, checkpoint_path, renames, request.checkpoint.partial)
-    mode = cast(Literal["train", "eval"] | None, request.mode or None)
+def build_job(request: pb.CompileRequest, plan: Plan, settings: Settings, uploads: Mapping[str, Path]) -> BuildJob:
+    """`uploads` has the paths of the checkpoint's files, by digest. It may be empty where only the key is wanted."""
     return BuildJob(
-        plan, settings.limits, request.seed, mode, checkpoint, settings.worker_threads, request.omit_constructed
+        plan,
+        settings.limits,
+        seed=request.seed,
+        mode=cast(Literal["train", "eval"] | None, request.mode or None),
+        checkpoint=read_checkpoint(request.checkpoint, uploads, settings.limits)
+        if request.HasField("checkpoint")
+        else None,
+        threads=settings.worker_threads,
+        omit_constructed=request.omit_constructed,
+        max_shard_bytes=request.max_shard_bytes,
     )
 
 

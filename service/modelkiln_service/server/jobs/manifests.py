@@ -18,6 +18,7 @@ from google.protobuf.message import Message
 from modelkiln.digests import digest_of
 from modelkiln.v1 import manifest_pb2 as pb
 from modelkiln.v1 import report_pb2
+from modelkiln_service.server.jobs.checkpoints import uploads
 from modelkiln_service.server.jobs.reports import write_diagnostics
 from modelkiln_service.store.blobs import Blob
 from modelkiln_service.store.records import CacheEntry
@@ -28,6 +29,8 @@ OPENING = b'{\n "manifest_version": '
 
 _LATE_FIELDS = ("files", "warnings")
 _EARLY_FIELDS = tuple(name for name in pb.Manifest.DESCRIPTOR.fields_by_name if name not in _LATE_FIELDS)
+_NEWER_CHECKPOINT_FIELDS = ("files", "ignore", "key_rules")
+"""Written only if one of them is set, so that the manifests of other requests keep their digests."""
 
 
 class ListedFile(NamedTuple):
@@ -43,7 +46,8 @@ class ManifestDraft:
     message: bytes
     json: bytes
     digest: str
-    checkpoint: str
+    uploads: Mapping[str, str]
+    """The checkpoint's uploaded files: their names, by digest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,18 +56,18 @@ class SerializedManifest:
     json: bytes
     digest: str
     files: tuple[ListedFile, ...]
-    checkpoint: str
-    """The digest of the checkpoint that its recipe points into, if ranks must read that."""
+    uploads: Mapping[str, str]
+    """The uploaded files that its recipe points into, if ranks must read those."""
 
     @property
     def blobs(self) -> list[str]:
         """The digests of all that the build needs."""
-        return [self.digest, *(file.digest for file in self.files), *filter(None, [self.checkpoint])]
+        return [self.digest, *(file.digest for file in self.files), *self.uploads]
 
 
 def draft_manifest(manifest: pb.Manifest) -> ManifestDraft:
     text = _members(manifest, _EARLY_FIELDS)
-    return ManifestDraft(manifest.SerializeToString(), text, digest_of(text), manifest.checkpoint.digest)
+    return ManifestDraft(manifest.SerializeToString(), text, digest_of(text), uploads(manifest.checkpoint))
 
 
 def finish_manifest(draft: ManifestDraft, entries: Mapping[str, CacheEntry]) -> SerializedManifest:
@@ -74,21 +78,21 @@ def finish_manifest(draft: ManifestDraft, entries: Mapping[str, CacheEntry]) -> 
         late.files.extend(_file(format_name, name, blob) for name, blob in entry.files.items())
     late.warnings.extend(write_diagnostics(dict.fromkeys(each for _, entry in ordered for each in entry.warnings)))
     text = b"{\n%b,\n%b\n}\n" % (draft.json, _members(late, _LATE_FIELDS))
-    return _serialized(draft.message + late.SerializeToString(), text, digest_of(text), late.files, draft.checkpoint)
+    return _serialized(draft.message + late.SerializeToString(), text, digest_of(text), late.files, draft.uploads)
 
 
 def serialize_stored(text: bytes, digest: str) -> SerializedManifest:
     manifest = read_manifest(text)
-    return _serialized(manifest.SerializeToString(), text, digest, manifest.files, manifest.checkpoint.digest)
+    return _serialized(manifest.SerializeToString(), text, digest, manifest.files, uploads(manifest.checkpoint))
 
 
 def _serialized(
-    message: bytes, text: bytes, digest: str, files: Iterable[pb.FileInfo], checkpoint: str
+    message: bytes, text: bytes, digest: str, files: Iterable[pb.FileInfo], uploaded: Mapping[str, str]
 ) -> SerializedManifest:
     listed = tuple(ListedFile(file.name, file.format, file.digest) for file in files)
     formats = {file.format for file in listed}
     is_needed = "recipe" in formats and "safetensors" not in formats
-    return SerializedManifest(message, text, digest, listed, checkpoint if is_needed else "")
+    return SerializedManifest(message, text, digest, listed, uploaded if is_needed else {})
 
 
 def read_manifest(text: bytes) -> pb.Manifest:
@@ -148,6 +152,9 @@ def _plain(value: Any) -> Any:
             return base64.b64encode(value).decode()
         case report_pb2.Size():
             return value.expression or value.value
+        case pb.CheckpointInfo() if not any(getattr(value, name) for name in _NEWER_CHECKPOINT_FIELDS):
+            names = (name for name in value.DESCRIPTOR.fields_by_name if name not in _NEWER_CHECKPOINT_FIELDS)
+            return {name: _field(value, name) for name in names}
         case Message():
             return {name: _field(value, name) for name in value.DESCRIPTOR.fields_by_name}
         case Mapping():

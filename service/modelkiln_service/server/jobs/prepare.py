@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1 import manifest_pb2
@@ -11,8 +11,9 @@ from modelkiln_service.catalog.initialisers import Computed
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.plan.model import Plan
-from modelkiln_service.server.errors import checked_digest, one_of, summarise
+from modelkiln_service.server.errors import one_of, summarise
 from modelkiln_service.server.jobs.build_task import BuildTask, analysis_options, build_job, cache_key
+from modelkiln_service.server.jobs.checkpoints import check_checkpoint, checkpoint_info, require_uploaded
 from modelkiln_service.server.jobs.context import JobContext
 from modelkiln_service.server.jobs.manifests import MANIFEST_VERSION, ManifestDraft, draft_manifest
 from modelkiln_service.server.jobs.reports import write_report, write_tensors
@@ -33,7 +34,6 @@ class PreparedCompile:
     failures: tuple[Diagnostic, ...] = ()
     """Why a format has no key."""
     plan_digest: str = ""
-    checkpoint: str = ""
     weight_bytes: int = 0
     """Zero if they pass max_artifact_bytes: the format refuses those, and names the others that could hold them."""
 
@@ -42,9 +42,16 @@ class PreparedCompile:
         return len(self.report_event) + (len(self.draft.message) + len(self.draft.json) if self.draft else 0)
 
     def tasks(self, request: bytes) -> list[BuildTask]:
-        sizes = {name: self.weight_bytes if FORMATS[name].stores_weights else 0 for name in self.keys}
+        assert self.draft
         return [
-            BuildTask(request, name, key, self.plan_digest, self.checkpoint, sizes[name])
+            BuildTask(
+                request,
+                name,
+                key,
+                self.plan_digest,
+                uploads=self.draft.uploads if FORMATS[name].holds_weights else {},
+                size_bytes=self.weight_bytes if FORMATS[name].stores_weights else 0,
+            )
             for name, key in self.keys.items()
         ]
 
@@ -54,21 +61,31 @@ def prepare(data: bytes, context: JobContext) -> PreparedCompile:
     formats = [one_of("format", name, list(FORMATS)) for name in dict.fromkeys(request.formats or [_DEFAULT_FORMAT])]
     if request.mode:
         one_of("mode", request.mode, ("train", "eval"))
-    checkpoint = checked_digest(request.checkpoint.digest) if request.HasField("checkpoint") else ""
+    if request.HasField("checkpoint"):
+        check_checkpoint(request.checkpoint, context.settings.limits)
     analysed = context.analyse_for_build(request.source, analysis_options(request))
+    job = None
+    if analysed.valid and analysed.plan:
+        try:
+            job = build_job(request, analysed.plan, context.settings, {})
+        except DiagnosticError as error:  # The request's key rules are reported as the spec's own would be.
+            analysed = replace(analysed, diagnostics=(*analysed.diagnostics, *error.diagnostics))
     report_event = pb.CompileResponse(report=write_report(analysed)).SerializeToString()
-    if not (analysed.valid and analysed.spec and analysed.plan):
+    if not (job and analysed.spec):
         return PreparedCompile(report_event, summarise(analysed.diagnostics))
 
-    job = build_job(request, analysed.plan, context.settings)
     keys: dict[str, str] = {}
     failures: list[Diagnostic] = []
     for name in formats:
         try:
+            if FORMATS[name].stores_weights:
+                require_uploaded(request.checkpoint, name)
             keys[name] = cache_key(name, job)
         except DiagnosticError as error:
             failures.extend(error.diagnostics)
-    manifest = _manifest(request, formats, analysed.spec, analysed.plan)
+    manifest = _manifest(request, formats, analysed.spec, job.plan)
+    if job.checkpoint:
+        manifest.checkpoint.CopyFrom(checkpoint_info(request.checkpoint, job.limits))
     weight_bytes = job.plan.weight_bytes if job.plan.weight_bytes <= job.limits.max_artifact_bytes else 0
     return PreparedCompile(
         report_event,
@@ -77,7 +94,6 @@ def prepare(data: bytes, context: JobContext) -> PreparedCompile:
         keys,
         tuple(failures),
         manifest.plan_digest,
-        checkpoint,
         weight_bytes,
     )
 
@@ -113,8 +129,4 @@ def _manifest(request: pb.CompileRequest, formats: list[str], spec: ModelSpec, p
             trainable=tensor.weight.trainable,
             frozen=tensor.weight.frozen,
         )
-    if request.HasField("checkpoint"):
-        manifest.checkpoint.digest, manifest.checkpoint.partial = request.checkpoint.digest, request.checkpoint.partial
-        for rename in request.checkpoint.renames:
-            manifest.checkpoint.renames.add(original=rename.from_prefix, renamed=rename.to_prefix)
     return manifest

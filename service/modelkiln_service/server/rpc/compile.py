@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -77,14 +77,14 @@ class _ResponseStream:
         if prepared.draft is None:
             raise invalid(prepared.rejection)
         # A recipe points into the checkpoint, so even a cached one needs it.
-        if prepared.checkpoint and "recipe" in prepared.keys:
-            await self._require_checkpoint(prepared.checkpoint)
+        if "recipe" in prepared.keys:
+            await self._require_uploads(prepared.draft.uploads)
         entries: dict[str, CacheEntry] = {}
         failures = list(prepared.failures)
         # Every format is held until it is leased, so that making room for one does not evict another.
         with ExitStack() as held:
-            if prepared.checkpoint:
-                held.enter_context(self._store.disk.holding(prepared.checkpoint))
+            for digest in prepared.draft.uploads:
+                held.enter_context(self._store.disk.holding(digest))
             for task in prepared.tasks(request):
                 try:
                     beside_bytes = sum(entry.size_bytes for entry in entries.values())
@@ -105,8 +105,8 @@ class _ResponseStream:
             raise StatusError(StatusCode.NOT_FOUND, f"that build has no {absent[0]!r} file: it has {', '.join(built)}")
         files = [file for file in served.manifest.files if file.format in (formats or built)]
         needed = {file.digest: file.name for file in files}
-        if served.manifest.checkpoint and "recipe" in (formats or built):
-            needed[served.manifest.checkpoint] = "the checkpoint"
+        if "recipe" in (formats or built):
+            needed |= {blob: name or "the checkpoint" for blob, name in served.manifest.uploads.items()}
         with ExitStack() as held:
             for blob in served.manifest.blobs:
                 held.enter_context(self._store.disk.holding(blob))
@@ -120,11 +120,12 @@ class _ResponseStream:
             is_shared = await self._hand_out(served, [])
         await self._send_result(served, [], is_shared=is_shared)
 
-    async def _require_checkpoint(self, digest: str) -> None:
-        with suppress(Unreachable):  # Another upload gets the build going.
-            if await self._store.has(digest):
-                return
-        raise missing_checkpoint(digest)
+    async def _require_uploads(self, uploads: Mapping[str, str]) -> None:
+        for digest, name in uploads.items():
+            with suppress(Unreachable):  # Another upload gets the build going.
+                if await self._store.has(digest):
+                    continue
+            raise missing_checkpoint(digest, name)
 
     async def _hand_out(self, served: ServedManifest, keys: Collection[str]) -> bool:
         manifest, seconds = served.manifest, self._handler.lease_seconds

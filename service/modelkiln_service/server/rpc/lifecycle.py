@@ -163,10 +163,11 @@ def _grpc_server(
     status: Any,
     checks: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> grpc.aio.Server:
+    request_bytes = max(settings.limits.max_spec_bytes, settings.limits.max_header_bytes)
     options = {
         "grpc.so_reuseport": 0,
-        # Twice the limit, so that a spec that is somewhat too large gets our message, which names the setting.
-        "grpc.max_receive_message_length": min(2 * settings.limits.max_spec_bytes + (4 << 20), (1 << 31) - 1),
+        # Twice the limit, so that a request that is somewhat too large gets our message, which names the setting.
+        "grpc.max_receive_message_length": min(2 * request_bytes + (4 << 20), (1 << 31) - 1),
         "grpc.max_send_message_length": MAX_REPLY_BYTES,
         # Past these, gRPC would end the calls of a burst with a bare CANCELLED, before we could count or answer them.
         "grpc.server_max_unrequested_time_in_server": 3600,

@@ -39,8 +39,8 @@ class GrowingFile:
     digest: str = ""
 
 
-def missing_checkpoint(digest: str) -> BlobMissing:
-    return BlobMissing(f"this server has no checkpoint {digest}: upload it")
+def missing_checkpoint(digest: str, name: str) -> BlobMissing:
+    return BlobMissing(f"this server has no checkpoint {digest}{f' ({name})' if name else ''}: upload it")
 
 
 class SharedBuild(Flight[CacheEntry]):
@@ -70,10 +70,10 @@ class SharedBuild(Flight[CacheEntry]):
                 held.enter_context(self._store.disk.holding(digest))
             return entry
         self._notify("queued")
-        checkpoint = await self._checkpoint(held) if self._build_task.checkpoint else Path()
+        uploads = await self._open_uploads(held)
         with self._store.disk.reservation() as room, self._store.disk.scratch() as scratch:
             await self._reserve(room)
-            entry, paths = await self._build(held, scratch, checkpoint, room)
+            entry, paths = await self._build(held, scratch, uploads, room)
             self._notify("storing")
             for name, blob in entry.files.items():
                 held.enter_context(self._store.add_blob(paths[name], blob))
@@ -92,22 +92,26 @@ class SharedBuild(Flight[CacheEntry]):
             )
         await self._store.reserve(room, task.size_bytes)
 
-    async def _checkpoint(self, held: ExitStack) -> Path:
-        try:
-            reader = held.enter_context(await self._store.open(self._build_task.checkpoint))
-        except BlobLost:  # Even if the object store is only down: another upload gets the build going.
-            raise missing_checkpoint(self._build_task.checkpoint) from None
-        self._beside_bytes += reader.blob.size_bytes
-        await asyncio.to_thread(reader.verify)
-        return reader.path
+    async def _open_uploads(self, held: ExitStack) -> dict[str, Path]:
+        """The paths of the checkpoint's files, by digest. None is read until all are found."""
+        readers = {}
+        for digest, name in self._build_task.uploads.items():
+            try:
+                readers[digest] = held.enter_context(await self._store.open(digest))
+            except BlobLost:  # Even if the object store is only down: another upload gets the build going.
+                raise missing_checkpoint(digest, name) from None
+        for reader in readers.values():
+            self._beside_bytes += reader.blob.size_bytes
+            await asyncio.to_thread(reader.verify)
+        return {digest: reader.path for digest, reader in readers.items()}
 
     async def _build(
-        self, held: ExitStack, scratch: Path, checkpoint: Path, room: Reservation
+        self, held: ExitStack, scratch: Path, uploads: dict[str, Path], room: Reservation
     ) -> tuple[CacheEntry, dict[str, Path]]:
         task, outcome = self._build_task, "error"
         try:
             built = await self._pool.run(
-                partial(build, task, scratch, checkpoint),
+                partial(build, task, scratch, uploads),
                 partial(self._on_event, held, room),
                 affinity=task.plan_digest,
                 wants_torch=FORMATS[task.format].is_compiled,

@@ -6,7 +6,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -17,7 +17,8 @@ from modelkiln.transport.tensors import BOXES_PER_CALL
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.weights.batches import Part, Piece, batch_content, batches
 from modelkiln.weights.boxes import Box
-from modelkiln.weights.elements import STORAGE
+from modelkiln.weights.elements import STORAGE, Filler
+from modelkiln.weights.expressions import ELEMENT_BYTES
 from modelkiln.weights.recipe import (
     Recipe,
     RecipeTensor,
@@ -27,6 +28,7 @@ from modelkiln.weights.recipe import (
     read_recipe,
     safetensors_recipe,
 )
+from modelkiln.weights.stored import Read
 from modelkiln_service.server.errors import StatusError, checked_digest, invalid
 from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.file_streaming import send_messages, tensors_piece
@@ -45,6 +47,20 @@ class _ParsedRecipe(NamedTuple):
     recipe: Recipe
     blobs: tuple[str, ...]
     """The digests of what it was read from."""
+
+
+class _Fillers:
+    """An expression may have a thousand leaves, so its filler is made off the loop, when it is first called."""
+
+    def __init__(self, reader: Callable[[SourceFile], Read]) -> None:
+        self._reader = reader
+        self._last: tuple[RecipeTensor, Filler] | None = None
+
+    def __call__(self, tensor: RecipeTensor) -> Filler:
+        if self._last is None or self._last[0] is not tensor:
+            made = cache(partial(tensor.filler, self._reader))
+            self._last = tensor, lambda runs, out: made()(runs, out)
+        return self._last[1]
 
 
 class TensorHandler:
@@ -70,10 +86,12 @@ class TensorHandler:
             remote = (each.threads for each in readers.values() if isinstance(each, RemoteBlobReader))
             threads = next(remote, self._threads)
 
+            filler_of = _Fillers(lambda file: readers[file].read)
+
             def parts() -> Iterator[Part]:
                 """Made as they are sent: kept, the boxes of a thousand ranks would take hundreds of megabytes."""
                 for tensor, box in _checked_boxes(request, recipe):
-                    yield Part(box, tensor.dtype, tensor.filler(lambda file: readers[file].read))
+                    yield Part(box, tensor.dtype, filler_of(tensor))
 
             messages = _messages(parts, request.offset_bytes, context.share)
             await send_messages(context, messages, "ReadTensors", threads, total_bytes)
@@ -101,14 +119,24 @@ class TensorHandler:
 def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> tuple[int, Counter[SourceFile]]:
     """Checks the whole request, and returns its size and how much of each file it reads."""
     costs, skipped_bytes, total_bytes = Counter[SourceFile](), request.offset_bytes, 0
+    derived: dict[str, RecipeTensor] = {}
     for tensor, box in _checked_boxes(request, recipe):
         element_bytes = STORAGE[tensor.dtype].itemsize
         total_bytes += (size_bytes := box.size * element_bytes)
         if skipped_bytes < size_bytes and skipped_bytes % element_bytes:
             raise invalid(f"offset_bytes is {request.offset_bytes:,}, which splits an element of {tensor.name}")
         skipped_bytes = max(skipped_bytes - size_bytes, 0)
-        if isinstance(tensor.source, Stored):
+        if isinstance(tensor.source, Stored) and not tensor.copies:
             costs[tensor.source.file] += size_bytes and len(box.span) * element_bytes + REQUEST_COST_BYTES
+        else:
+            derived[tensor.name] = tensor
+    # A box of an expression may be spread over the whole of its operands.
+    for leaf in (leaf for tensor in derived.values() for leaf in tensor.stored):
+        assert isinstance(leaf.source, Stored)
+        costs[leaf.source.file] += leaf.size * ELEMENT_BYTES[leaf.dtype] + REQUEST_COST_BYTES
+    if absent := next((file for file in costs if not file.digest), None):
+        problem = f"{absent.name} was not uploaded, so only a rank that has the file can read its tensors"
+        raise StatusError(StatusCode.FAILED_PRECONDITION, f"{problem}: upgrade modelkiln, or compile with --upload")
     if skipped_bytes:
         raise StatusError(StatusCode.OUT_OF_RANGE, f"offset_bytes is {skipped_bytes:,} past the end of the boxes")
     return total_bytes, costs
