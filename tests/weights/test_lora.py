@@ -41,7 +41,7 @@ def test_the_bases_checkpoint_loads_partially(tmp_path):
     checkpoint = Checkpoint("sha256:0", build(base, "safetensors", tmp_path, seed=7).path, partial=True)
     (warning,) = build(lora, "safetensors", tmp_path, checkpoint=checkpoint).warnings
     lacking = warning.message.partition(": ")[2].split(", ")
-    assert len(lacking) == 10
+    assert warning.message.startswith("the checkpoint lacks 10 tensors: layers.{0,1}.")
     assert all(".lora_" in key for key in lacking)
     expected = weights(lora, tmp_path) | weights(base, tmp_path, seed=7)
     torch.testing.assert_close(weights(lora, tmp_path, checkpoint=checkpoint), expected, rtol=0, atol=0)
