@@ -61,7 +61,8 @@ _DYNAMIC = code.helper(
     '''
     def _dynamic_frequencies(positions: torch.Tensor, plain: torch.Tensor, factor: float, context: int) -> torch.Tensor:
         """NTK scaling: past the context, the last pair slows with the call's length, and earlier pairs slow less."""
-        excess = (positions.max().float() + 1 - context).clamp(min=0) / context
+        length = F.pad(positions.flatten().float() + 1, [0, 1], value=float(context)).max()
+        excess = length / context - 1
         index = torch.arange(plain.size(0), dtype=plain.dtype, device=plain.device)
         return plain / (1 + factor * excess) ** (index / max(plain.size(0) - 1, 1))
     ''',
