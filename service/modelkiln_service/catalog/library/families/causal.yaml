@@ -32,13 +32,13 @@ blocks:
       scale: {type: float, optional: true}
       window: {type: int, optional: true}
       softcap: {type: float, optional: true}
-    inputs: {q: {}, k: {}, v: {}, mask: {optional: true}, documents: {optional: true}}
+    inputs: {q: {}, k: {}, v: {}, mask: {optional: true}, documents: {optional: true}, sinks: {optional: true}}
     nodes:
       - id: attended
         # In both directions, transformers' window reaches one key further.
         expr: >-
           attention(q, k, v, attn_mask=mask, dropout_p=dropout_p, is_causal=causal, scale=scale,
-          window=window if causal or window is None else window + 1, softcap=softcap, documents=documents)
+          window=window if causal or window is None else window + 1, softcap=softcap, sinks=sinks, documents=documents)
       - expr: flatten(transpose(attended, 1, 2), 2)
   LastToken:
     doc: The state of each row's last token that is not padding.

@@ -25,10 +25,12 @@ params:
   o_proj_bias: $attention_bias
   mlp_bias: false
   qk_norm: false
+  attention_sinks: false
   sliding_window: {type: int, optional: true}
   window: $sliding_window
   layer_types: $(["full_attention" if sliding_window is None else "sliding_attention"] * num_hidden_layers)
   mlp_types: $(["MLP"] * num_hidden_layers)
+  mlp_only_layers: []
   attention_scale: {type: float, optional: true}
   softcap: {type: float, optional: true}
   final_logit_softcapping: {type: float, optional: true}
@@ -48,9 +50,11 @@ blocks:
       - {id: q, expr: "rope(transpose(q_norm, 1, 2), cos, sin)"}
       - {id: k, expr: "rope(transpose(k_norm, 1, 2), cos, sin)"}
       - {id: v, expr: "transpose(unflatten(v_proj, -1, [-1, head_dim]), 1, 2)"}
+      - {id: sinks, type: Parameter, params: {shape: [$num_attention_heads]}, init: {name: normal, std: $init_std}, when: $attention_sinks}
+      - {id: sink_scores, expr: "sinks if attention_sinks else None"}
       - id: attend
         type: Attend
-        inputs: [q, k, v, mask, documents]
+        inputs: [q, k, v, mask, documents, sink_scores]
         params:
           dropout_p: $attention_dropout
           scale: $attention_scale
@@ -58,8 +62,9 @@ blocks:
           softcap: $softcap
       - {id: o_proj, type: Linear, params: {out_features: $hidden_size, bias: $o_proj_bias}}
   MLP:
+    params: {width: $intermediate_size}
     nodes:
-      - {id: gate_proj, type: Linear, inputs: x, params: &wide {out_features: $intermediate_size, bias: $mlp_bias}}
+      - {id: gate_proj, type: Linear, inputs: x, params: &wide {out_features: $width, bias: $mlp_bias}}
       - {id: up_proj, type: Linear, inputs: x, params: *wide}
       - {id: act_fn, type: Activation, inputs: gate_proj, params: {kind: $activation}}
       - expr: act_fn * up_proj
@@ -95,7 +100,7 @@ blocks:
         type: DecoderLayer
         repeat: $num_hidden_layers
         inputs: [embedded, rotary_emb.cos, rotary_emb.sin, places.mask, places.documents]
-        params: {layer_type: "$(layer_types[index])", mlp_type: "$(mlp_types[index])"}
+        params: {layer_type: "$(layer_types[index])", mlp_type: '$("MLP" if index in mlp_only_layers else mlp_types[index])'}
       - {id: norm, type: RMSNorm, params: *eps}
     outputs: {last_hidden_state: norm}
   CausalLM:

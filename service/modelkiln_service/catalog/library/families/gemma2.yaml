@@ -2,7 +2,7 @@ modelkiln: 1
 doc: Gemma 2, with norms on both sides of each branch, a window in every other layer, and soft caps.
 family:
   model_type: gemma2
-  extends: [decoder]
+  extends: [decoder, centred_norm]
   architectures:
     Gemma2ForCausalLM: CausalLM
     Gemma2Model: Decoder
@@ -39,13 +39,6 @@ params:
   softcap: $attn_logit_softcapping
   embed_scale: $(hidden_size ** 0.5)
 blocks:
-  RMSNorm:
-    doc: Its gain is 1 + weight, and it works in float32.
-    params: {eps: 1e-6}
-    inputs: {x: {shape: [..., D]}}
-    nodes:
-      - {id: weight, type: Parameter, params: {shape: [$D]}, init: zeros}
-      - expr: type_as(rms_norm(float(x), [D], 1 + float(weight), eps), x)
   DecoderLayer:
     params: {layer_type: full_attention, mlp_type: MLP}
     inputs: {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
