@@ -12,7 +12,7 @@ params:
   detects_packing: $is_causal
 blocks:
   Positions:
-    doc: Positions, the mask of keys, and the documents of a packed row, which end where its positions do not go up by 1.
+    doc: Positions, the mask of keys, and the documents of a packed row. One starts wherever the positions do not rise.
     inputs:
       input_ids: {shape: [B, T]}
       attention_mask: {optional: true}
@@ -22,7 +22,7 @@ blocks:
       - {id: mask, expr: "None if attention_mask is None else attention_mask[:, None, None, :] != 0"}
       - id: documents
         expr: >-
-          cumsum(position_ids - roll(position_ids, 1, 1) != 1, 1)
+          cumsum(position_ids <= roll(position_ids, 1, 1), 1)
           if detects_packing and attention_mask is None and position_ids is not None else None
     outputs: {positions: positions, mask: mask, documents: documents}
   Attend:

@@ -16,7 +16,7 @@ family:
     max_position_embeddings: 131072
     final_logit_softcapping: {type: float, optional: true}
     use_bidirectional_attention: false
-    sliding_window_pattern: {default: 6, from: [sliding_window_pattern, _sliding_window_pattern]}
+    sliding_window_pattern: 6
     layer_types:
       type: list
       default: >-
@@ -28,7 +28,7 @@ family:
     rope_type:
       default: default
       from: [rope_scaling.rope_type, rope_parameters.full_attention.rope_type, rope_parameters.full_attention.type]
-      values: &rope_types [default, linear, dynamic, llama3, yarn, longrope, proportional]
+      values: [default, linear, dynamic, llama3, yarn, longrope, proportional]
     partial_rotary_factor:
       default: 1.0
       from: [rope_scaling.partial_rotary_factor, rope_parameters.full_attention.partial_rotary_factor, partial_rotary_factor]
@@ -37,7 +37,7 @@ family:
     rope_local_type:
       default: default
       from: [rope_parameters.sliding_attention.rope_type, rope_parameters.sliding_attention.type]
-      values: *rope_types
+      values: [default, linear, dynamic, llama3, yarn, longrope]
     rope_local_scaling: {type: dict, optional: true, from: [rope_parameters.sliding_attention]}
   fixed:
     # transformers 5 truncates whatever these say.

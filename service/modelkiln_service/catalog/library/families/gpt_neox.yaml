@@ -28,6 +28,9 @@ family:
     partial_rotary_factor:
       default: 0.25
       from: [rope_scaling.partial_rotary_factor, rope_parameters.partial_rotary_factor, rotary_pct]
+    # transformers 4 repeats rotary_emb_base and rotary_pct under these names, and 5 reads neither.
+    repeated_base: {type: float, optional: true, from: [rope_theta]}
+    repeated_pct: {type: float, optional: true, from: [partial_rotary_factor]}
   ignored: [attention_probs_dropout_prob, hidden_dropout_prob]
   requires:
     head_dim * num_attention_heads == hidden_size: hidden_size must be num_attention_heads times head_dim

@@ -22,13 +22,11 @@ family:
       default: default
       from: [rope_scaling.rope_type, rope_scaling.type, rope_parameters.rope_type, rope_parameters.type]
       values: [default, longrope, su, yarn]  # The last two are old names of longrope.
-  fixed:
-    attention_bias: [false]
-    mlp_bias: [false]
-    lm_head_bias: [false]
-  ignored: [embd_pdrop, interpolate_factor, full_attn_mod]
+  # transformers reads none of these.
+  ignored: [attention_bias, mlp_bias, lm_head_bias, embd_pdrop, interpolate_factor, full_attn_mod]
 params:
   partial_rotary: true
+  o_proj_bias: false
   rope_overrides: '$({"rope_type": "longrope", "original_max_position_embeddings": original_max_position_embeddings})'
 blocks:
   Attention:

@@ -37,3 +37,5 @@ blocks:
       - id: tables
         expr: rope_tables(positions, width, rope_theta ** (width / (rotary_dim or 2)), rope_options)
     outputs: {cos: tables.cos, sin: tables.sin}
+key_rules:
+  - {ignore: "**.rotary_emb.inv_freq"}
