@@ -105,13 +105,13 @@ blocks:
     outputs: {last_hidden_state: norm}
   CausalLM:
     inputs: *inputs
+    init: {lm_head.weight: *normal}
     nodes:
       - &model {id: model, type: Decoder, inputs: *passed}
       - id: lm_head
         type: Linear
         params: {out_features: $vocab_size, bias: false}
         tie: {weight: '$("model.embed_tokens.weight" if tie_word_embeddings else None)'}
-        init: {weight: *normal}
       - id: capped
         expr: tanh(lm_head / final_logit_softcapping) * final_logit_softcapping
         when: $(final_logit_softcapping is not None)

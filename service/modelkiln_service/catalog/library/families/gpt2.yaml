@@ -98,13 +98,13 @@ blocks:
     outputs: {last_hidden_state: ln_f}
   CausalLM:
     inputs: *inputs
+    init: {lm_head.weight: *normal}
     nodes:
       - &model {id: transformer, type: Decoder, inputs: [input_ids, attention_mask, token_type_ids, position_ids]}
       - id: lm_head
         type: Linear
         params: {out_features: $vocab_size, bias: false}
         tie: {weight: '$("transformer.wte.weight" if tie_word_embeddings else None)'}
-        init: {weight: *normal}
     outputs: {logits: lm_head}
   SequenceClassifier:
     inputs: *inputs

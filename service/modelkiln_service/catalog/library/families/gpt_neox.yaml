@@ -85,13 +85,13 @@ blocks:
     outputs: {last_hidden_state: final_layer_norm}
   CausalLM:
     inputs: *inputs
+    init: {lm_head.weight: *normal}
     nodes:
       - &model {id: gpt_neox, type: Decoder, inputs: *passed}
       - id: lm_head
         type: Linear
         params: {out_features: $vocab_size, bias: false}
         tie: {weight: '$("gpt_neox.embed_in.weight" if tie_word_embeddings else None)'}
-        init: {weight: *normal}
     outputs: {logits: lm_head}
   SequenceClassifier:
     inputs: *inputs
