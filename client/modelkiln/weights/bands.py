@@ -15,7 +15,6 @@ from modelkiln.weights.box_views import fill_span
 from modelkiln.weights.boxes import Box, Runs
 from modelkiln.weights.elements import STORAGE, Array, Filler
 
-_BAND_ELEMENTS = 1 << 24
 _BANDS_AHEAD = 2
 """A thread whose band is being made by another makes one of the next, rather than wait."""
 
@@ -31,11 +30,11 @@ class _Band:
 class BandedFiller:
     """Takes consecutive elements of its box, at about the same place in every thread. A band is freed once read."""
 
-    def __init__(self, filler: Filler, dtype: str, box: Box) -> None:
+    def __init__(self, filler: Filler, dtype: str, box: Box, band_size: int) -> None:
         self._filler, self._dtype, self._box = filler, dtype, box
         slabs = (math.prod(box.shape[axis:]) for axis in range(len(box.shape) + 1))
-        slab = next(size for size in slabs if size <= _BAND_ELEMENTS)
-        self._size = _BAND_ELEMENTS // slab * slab
+        slab = next(size for size in slabs if size <= band_size)
+        self._size = band_size // slab * slab
         self._bands: dict[int, _Band] = {}
 
     def __call__(self, runs: Runs, out: Array) -> None:

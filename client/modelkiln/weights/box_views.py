@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from modelkiln.weights.boxes import Box, Runs
 from modelkiln.weights.elements import Array, Filler
@@ -62,6 +63,20 @@ def fill_box(filler: Filler, shape: Sequence[int], ranges: Sequence[range], view
     fill_span(filler, Box(shape, tuple(ranges)), 0, dense.reshape(-1))
     if dense is not view:
         np.copyto(view, dense)
+
+
+def gathered(filler: Filler, shape: Sequence[int], positions: Sequence[Array], dtype: DTypeLike) -> Array:
+    """The elements of the filler's tensor at these positions on each axis, which ascend."""
+    out = np.empty([len(each) for each in positions], dtype)
+    starts, length, stride = np.zeros(1, np.int64), 1, 1
+    for extent, each in zip(reversed(shape), reversed(positions), strict=True):
+        if length == stride and each[-1] - each[0] < len(each):
+            starts, length = starts + each[0] * stride, length * len(each)
+        else:
+            starts = np.add.outer(each * stride, starts).ravel()
+        stride *= extent
+    filler(Runs(starts, length), out.reshape(-1))
+    return out
 
 
 def fill_span(filler: Filler, box: Box, start: int, out: Array) -> None:

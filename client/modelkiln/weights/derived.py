@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from modelkiln.weights import expressions as ops
 from modelkiln.weights.bands import BandedFiller
-from modelkiln.weights.box_views import box_views, fill_box, span_boxes
+from modelkiln.weights.box_views import box_views, fill_box, gathered, span_boxes
 from modelkiln.weights.boxes import Box, Runs
 from modelkiln.weights.elements import STORAGE, Array, Filler, decode, encode
 from modelkiln.weights.expressions import Expression, Shape, Stored
@@ -27,6 +28,8 @@ LeafFiller: TypeAlias = Callable[[Stored, str], Filler]
 
 _TILE_ELEMENTS = 1 << 17
 """Few enough to be transposed or converted within the CPU's cache."""
+_BAND_ELEMENTS = 1 << 24
+"""Fewer for a deep expression, each of whose steps may hold a copy."""
 _LOCAL_ELEMENTS = 1 << 20
 """A permutation that moves elements no further than this needs no bands."""
 
@@ -36,7 +39,7 @@ def expression_filler(expression: Expression, dtype: str, leaf: LeafFiller, box:
     filler = _filler(expression, dtype, leaf)
     if box is None or box.size <= _TILE_ELEMENTS or not any(map(_moves_far, ops.walk(expression))):
         return filler
-    return BandedFiller(filler, dtype, box)
+    return BandedFiller(filler, dtype, box, _BAND_ELEMENTS // max(_depth(expression) - 3, 1))
 
 
 def converted(filler: Filler, dtype: str, wanted: str) -> Filler:
@@ -72,7 +75,7 @@ def _filler(expression: Expression, dtype: str, leaf: LeafFiller) -> Filler:
         case ops.Arithmetic(operand, operator, value):
             made = _calculated(_filler(operand, expression.dtype, leaf), getattr(np, operator), value)
         case ops.Float4Pairs(operand):
-            made = _unpacked(_filler(operand, "uint8", leaf), operand.shape)
+            made = _unpacked(_filler(operand, "uint8", leaf))
         case ops.BlockScaled(values, scales):
             if scales.dtype == "uint8":
                 factors = _looked_up(_filler(scales, "uint8", leaf), EXPONENT_VALUES)
@@ -80,6 +83,10 @@ def _filler(expression: Expression, dtype: str, leaf: LeafFiller) -> Filler:
                 factors = _filler(scales, "float32", leaf)
             made = _scaled(_filler(values, "float32", leaf), factors, source)
     return converted(made, expression.dtype, dtype)
+
+
+def _depth(expression: Expression) -> int:
+    return 1 + max(map(_depth, expression.operands), default=0)
 
 
 def _moves_far(expression: Expression) -> bool:
@@ -159,15 +166,18 @@ def _looked_up(filler: Filler, table: Array) -> Filler:
     return fill
 
 
-def _unpacked(filler: Filler, packed_shape: Shape) -> Filler:
-    shape = _resized(packed_shape, len(packed_shape) - 1, 2 * packed_shape[-1])
+def _unpacked(filler: Filler) -> Filler:
+    def pairs(runs: Runs) -> Array:
+        filler(runs, codes := np.empty(runs.size, np.uint8))
+        return FLOAT4_PAIRS.take(codes, mode="wrap").view(np.float32)
 
     def fill(runs: Runs, out: Array) -> None:
-        for (*rows, columns), view in box_views(runs, shape, out):
-            pairs = range(columns[0] // 2, columns[-1] // 2 + 1)
-            fill_box(filler, packed_shape, [*rows, pairs], codes := np.empty((*view.shape[:-1], len(pairs)), np.uint8))
-            numbers = FLOAT4_PAIRS.take(codes, mode="wrap").view(np.float32)
-            np.copyto(view, numbers[..., columns[0] % 2 :: columns.step][..., : len(columns)])
+        if runs.length % 2 or (runs.starts % 2).any():
+            indices = runs.indices()
+            wanted, numbers = np.unique(indices // 2, return_inverse=True)
+            pairs(Runs(wanted, 1)).take(2 * numbers + indices % 2, out=out)
+        else:
+            np.copyto(out, pairs(Runs(runs.starts // 2, runs.length // 2)))
 
     return fill
 
@@ -176,16 +186,21 @@ def _scaled(values: Filler, scales: Filler, source: ops.BlockScaled) -> Filler:
     def fill(runs: Runs, out: Array) -> None:
         values(runs, out)
         for ranges, view in box_views(runs, source.values.shape, out):
-            blocks = [np.arange(r.start, r.stop, r.step) // size for r, size in zip(ranges, source.block, strict=True)]
-            grid = [range(each[0], each[-1] + 1) for each in blocks]
-            fill_box(scales, source.scales.shape, grid, factors := np.empty([len(each) for each in grid], np.float32))
-            for axis, numbers in reversed(list(enumerate(blocks))):
-                if factors.shape[axis] > 1 and (source.block[axis] > 1 or ranges[axis].step > 1):
-                    factors = factors.repeat(np.bincount(numbers - numbers[0]), axis)
+            blocks = [_blocks(positions, size) for positions, size in zip(ranges, source.block, strict=True)]
+            factors = gathered(scales, source.scales.shape, [numbers for numbers, _ in blocks], np.float32)
+            for axis, (_, counts) in reversed(list(enumerate(blocks))):
+                if 1 < len(counts) < view.shape[axis]:
+                    factors = factors.repeat(counts, axis)
             with np.errstate(all="ignore"):
                 view *= factors
 
     return fill
+
+
+@lru_cache(maxsize=16)
+def _blocks(positions: range, size: int) -> tuple[Array, Array]:
+    """The blocks that these positions are in, and how many are in each."""
+    return np.unique(np.arange(positions.start, positions.stop, positions.step) // size, return_counts=True)
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:

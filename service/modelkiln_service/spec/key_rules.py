@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from modelkiln.text import plural
 from modelkiln.weights.expressions import Shape
 from modelkiln_service.diagnostics import NOWHERE, Code, DiagnosticError, Origin, Source
 from modelkiln_service.limits import Limits
@@ -51,6 +52,7 @@ class Conversion:
     new: tuple[KeyPattern, ...]
     steps: tuple[Step, ...] = ()
     read_only: bool = False
+    must_match: bool = False
     origin: Origin = field(default=NOWHERE, compare=False, repr=False)
 
     @property
@@ -87,8 +89,11 @@ def read_key_rules_file(document: Document, limits: Limits) -> tuple[KeyRule, ..
     data, origin = parse(document, reader)
     if isinstance(data, dict) and data.keys() == {"key_rules"}:
         data, origin = data["key_rules"], origin.at("key_rules")
-    rules = reader.rules(data, origin)
-    return tuple(replace(rule, read_only=True) if isinstance(rule, Conversion) else rule for rule in rules)
+    # Where a rule keeps its keys, no missing key would show a mistake in its pattern.
+    return tuple(
+        replace(rule, read_only=True, must_match=rule.old == rule.new) if isinstance(rule, Conversion) else rule
+        for rule in reader.rules(data, origin)
+    )
 
 
 def ignore_rules(patterns: Sequence[str]) -> tuple[KeyRule, ...]:
@@ -114,7 +119,8 @@ class _Reader(Fields):
 
     def _rule(self, entry: Any, origin: Origin) -> Sequence[KeyRule]:
         if not isinstance(entry, dict):
-            self.wrong(entry, origin, "a key rule, such as {from: old.*, to: new.*}")
+            message = f"a key rule must be a mapping, such as {{from: old.*, to: new.*}}, and is {describe(entry)}"
+            self.add(origin, Code.INVALID_VALUE, message)
             return ()
         if (kind := next((key for key in _KEYS if key in entry), None)) is None:
             errors = self.errors
@@ -189,6 +195,6 @@ def _mistake(old: Sequence[KeyPattern], new: Sequence[KeyPattern], steps: StepRe
         if len(set(patterns)) < len(patterns):
             return "a key rule has one pattern twice", ""
     if steps.count != len(new):
-        message = f"a key rule makes {steps.count} tensors, and has {len(new)} patterns for them"
+        message = f"a key rule makes {plural(steps.count, 'tensor')}, and its to has {plural(len(new), 'pattern')}"
         return message, "concatenate and split change the number"
     return None

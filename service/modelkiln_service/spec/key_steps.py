@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from modelkiln.text import plural
 from modelkiln.weights.expressions import PLAIN, Operator, Shape
 from modelkiln_service.diagnostics import Code, Origin, either, suggest
 from modelkiln_service.spec.fields import INT64_LIMIT, Fields, Mapping
@@ -128,7 +129,7 @@ class StepReader:
         axis, sizes = self._axis_and_sizes(value, origin)
         count, self.count = self.count, 1
         if sizes is not None and len(sizes) != count:
-            self._error(origin, f"concatenate has {len(sizes)} sizes for {count} tensors")
+            self._error(origin, f"concatenate has {plural(len(sizes), 'size')} for {plural(count, 'tensor')}")
         return Concatenate(axis, count, sizes)
 
     def _split(self, value: Any, origin: Origin) -> Step:

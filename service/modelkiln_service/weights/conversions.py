@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -10,11 +10,13 @@ from modelkiln.weights import expressions as ops
 from modelkiln.weights.expressions import Expression, MisfitError, Shape
 from modelkiln_service.diagnostics import NOWHERE, Code, Diagnostic, DiagnosticError, Origin
 from modelkiln_service.spec import key_steps as steps
+from modelkiln_service.spec.key_patterns import Binding, KeyPattern
 from modelkiln_service.spec.key_rules import Conversion
 from modelkiln_service.weights.quantised import dequantise, is_quantised
 
-MAX_OPERATIONS = 2_000_000
-"""Tensors that all the rules may match and make. DeepSeek-V3 takes a tenth of these."""
+MAX_OPERATIONS = 4_000_000
+"""For all the rules together. One is the making of a tensor, or as much searching of keys."""
+_CHARS_PER_OPERATION = 256
 MAX_KEY_CHARS = 4096
 
 _Position: TypeAlias = tuple[str, ...]
@@ -61,6 +63,15 @@ class Table:
             message = f"the key rules take more than {MAX_OPERATIONS:,} operations on tensors"
             raise DiagnosticError(Diagnostic.at(origin, Code.LIMIT_EXCEEDED, message))
 
+    def spend_matching(self, keys: Sequence[str], patterns: int = 1) -> None:
+        self.spend(patterns * sum(map(len, keys)) // _CHARS_PER_OPERATION)
+
+    def matching(self, pattern: KeyPattern) -> Iterator[tuple[str, Binding]]:
+        """The table may change meanwhile."""
+        self.spend(len(self.entries) // 16)
+        self.spend_matching(keys := pattern.candidates(self.entries))
+        return pattern.bindings(keys)
+
     def convert(self, rule: Conversion) -> bool:
         """Whether the rule matched anything."""
         groups = [group for group in self._groups(rule) if not group.is_bystander()]
@@ -82,7 +93,7 @@ class Table:
         groups: dict[tuple[tuple[str, ...], _Position], _Group] = {}
         taken: set[str] = set()
         for number, pattern in enumerate(rule.old):
-            for key, (wildcards, indices) in pattern.bindings(self.entries):
+            for key, (wildcards, indices) in self.matching(pattern):
                 if key not in taken:
                     taken.add(key)
                     shared = tuple([indices[name] for name in carried])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from modelkiln.weights.expressions import PLAIN, Expression, MisfitError, Stored
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
 from modelkiln_service.spec.key_patterns import KeyPattern
-from modelkiln_service.spec.key_rules import AllowUnused, BlockSize, Conversion, Ignore, KeyRule, OptionalPrefix
+from modelkiln_service.spec.key_rules import BlockSize, Conversion, Ignore, KeyRule
 from modelkiln_service.weights.conversions import Fault, Table
+from modelkiln_service.weights.placing import place_keys
 from modelkiln_service.weights.quantised import FLOAT8, activation_scales, dequantise_usual, usual_pairs
 
 MAX_DEPTH = 32
@@ -25,23 +26,26 @@ class Applied(NamedTuple):
 
 
 def apply_key_rules(rules: Sequence[KeyRule], table: Mapping[str, Expression], places: Container[str]) -> Applied:
-    """Also dequantises what has the usual names. Raises `DiagnosticError` if a key in `places` cannot be made."""
+    """Also reads quantised and legacy keys. Raises `DiagnosticError` if a key in `places` cannot be made."""
     block_size = next((rule.sizes for rule in rules if isinstance(rule, BlockSize)), ())
     current = Table(dict(table), block_size)
     claimed = [rule.old[0] for rule in rules if isinstance(rule, Conversion) and rule.dequantises]
     has_changed = True
     for rule in rules:
         if isinstance(rule, Ignore):
-            for key, _ in rule.pattern.bindings(current.entries):
+            for key, _ in current.matching(rule.pattern):
                 del current.entries[key]
         elif isinstance(rule, Conversion):
             # Before each conversion, since the one before it may have given the scales their usual name.
             if has_changed:
                 _dequantise(current, places, claimed)
             has_changed = current.convert(rule)
+            if rule.must_match and not has_changed:
+                message = f"the key rule for {rule.old[0]!r} matches no tensor of the checkpoint"
+                raise DiagnosticError(Diagnostic.at(rule.origin, Code.CHECKPOINT_MISMATCH, message))
     if has_changed:
         _dequantise(current, places, claimed)
-    _place(current.entries, rules, places)
+    place_keys(current, rules, places)
     applied, errors = Applied({}, {}), dict[object, list[Diagnostic]]()
     for key, entry in current.entries.items():
         if isinstance(entry, Expression) and entry.dtype in PLAIN:
@@ -74,8 +78,10 @@ def check_cost(table: Table, key: str, expression: Expression) -> None:
 def _dequantise(table: Table, places: Container[str], claimed: Sequence[KeyPattern]) -> None:
     """Leaves alone the values that a rule of its own will dequantise."""
     entries = table.entries
+    table.spend(len(entries) // 4)
     tensors = {key: entry for key, entry in entries.items() if isinstance(entry, Expression)}
     for format, key, values, scales in usual_pairs(tensors, places):
+        table.spend_matching([values], len(claimed))
         if any(pattern.matches(values) for pattern in claimed):
             continue
         result: Expression | Fault
@@ -86,19 +92,6 @@ def _dequantise(table: Table, places: Container[str], claimed: Sequence[KeyPatte
         for used in (values, scales, *(each for each in activation_scales(key) if each not in places)):
             entries.pop(used, None)
         table.put(key, result, values)
-
-
-def _place(entries: dict[str, Expression | Fault], rules: Iterable[KeyRule], places: Container[str]) -> None:
-    """Tries the optional prefixes on the keys that have no place, and drops those that may be unused."""
-    prefixes = [rule.prefix for rule in rules if isinstance(rule, OptionalPrefix)]
-    allowed = [rule.pattern for rule in rules if isinstance(rule, AllowUnused)]
-    for key in [key for key in entries if key not in places]:
-        spellings = [key, *(each for prefix in prefixes for each in (key.removeprefix(prefix), prefix + key))]
-        if (placed := next((each for each in spellings if each in places), None)) is None:
-            if any(pattern.matches(each) for pattern in allowed for each in spellings):
-                del entries[key]
-        elif placed not in entries:
-            entries[placed] = entries.pop(key)
 
 
 def _cause(entry: Expression | Fault) -> object:

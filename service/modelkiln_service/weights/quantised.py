@@ -22,6 +22,7 @@ _FP8_SCALES = ("_scale_inv", "_scale")
 """Despite its name, the first is a factor too."""
 _ACTIVATION_SCALES = ("activation_scale", "input_scale")
 _MXFP4_BYTES = 16
+_STATE_THE_SIZE = "state their size in a key rule, such as {block_size: [128, 128]}"
 
 
 def dequantise(values: Expression, scales: Expression, format: str, block_size: Shape) -> Expression:
@@ -64,11 +65,11 @@ def _fp8(values: Expression, scales: Expression, block_size: Shape) -> Expressio
         scales = reshape(scales, (*scales.shape, *[1] * rank)[:rank])
     blocks = _blocks(values.shape, scales.shape, block_size) if len(scales.shape) == rank else [[]]
     if not all(blocks):
-        raise MisfitError(f"cannot divide {values} into blocks for the scales {scales}")
+        raise MisfitError(f"cannot divide {values} into blocks for the scales {scales}: {_STATE_THE_SIZE}")
     if unsure := next((sizes for sizes in blocks if len(sizes) > 1), None):
         raise MisfitError(
             f"cannot tell whether the scales {scales} of {values} are for blocks of {unsure[0]} or {unsure[1]}: "
-            "add a key rule such as {block_size: [128, 128]}"
+            f"{_STATE_THE_SIZE}"
         )
     return Expression("float32", values.shape, BlockScaled(values, scales, tuple(sizes[0] for sizes in blocks)))
 

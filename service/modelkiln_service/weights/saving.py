@@ -63,7 +63,7 @@ def saved_tensors(rules: Sequence[KeyRule], tensors: Iterable[Tensor]) -> list[S
     order = {name: number for number, name in enumerate(table.entries)}
     written = [rule for rule in rules if isinstance(rule, Conversion) and not rule.read_only and not rule.dequantises]
     for rule in reversed(written):
-        if any(pattern.matches(key) for pattern in rule.new for key in table.entries):
+        if any(any(table.matching(pattern)) for pattern in rule.new):
             table.convert(replace(rule, old=rule.new, new=rule.old, steps=tuple(_inverse_steps(rule))))
     saved = []
     for key, entry in table.entries.items():
