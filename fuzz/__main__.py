@@ -10,7 +10,7 @@ import atheris
 with atheris.instrument_imports(include=["modelkiln_service"], exclude=["modelkiln_service.spec.syntax.dumping"]):
     import modelkiln_service.spec.nexuml.reader
     import modelkiln_service.spec.syntax.yaml_text  # noqa: F401 - the readers import these two late
-    from fuzz.targets import TARGETS, check_file, mutate_tree
+    from fuzz.targets import TARGETS, mutate_tree
 
 
 def mutate_file(content: bytes, max_size: int, seed: int) -> bytes:
@@ -26,7 +26,7 @@ def main() -> None:
         for number, seed in enumerate(target.seeds()):
             Path(corpus, str(number)).write_bytes(seed)
         arguments = [sys.argv[0], "-timeout=10", "-max_len=16384", *sys.argv[2:], corpus]
-        mutators = {"custom_mutator": mutate_file} if target.check is check_file else {}
+        mutators = {"custom_mutator": mutate_file} if target.is_text else {}
         atheris.Setup(arguments, target.check, **mutators)
         atheris.Fuzz()
 

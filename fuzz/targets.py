@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from fuzz.key_rules import check_key_rules
 from modelkiln.builder import Block, Input, Layer, Model, Output, Param, formula
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.diagnostics import DiagnosticError
@@ -110,13 +111,16 @@ def _requests() -> list[bytes]:
 
 class Target(NamedTuple):
     check: Callable[[bytes], bool]
-    """Whether the bytes were read as a spec without errors."""
+    """Whether the bytes were read without errors."""
     seeds: Callable[[], list[bytes]]
+    is_text: bool = True
+    """Whether `mutate_tree` suits it."""
 
 
 TARGETS = {
     "native": Target(check_file, lambda: [(SEEDS / "everything.yaml").read_bytes()]),
     "mlnode": Target(check_file, lambda: [(SEEDS / "everything.mlnode.json").read_bytes()]),
     "nexuml": Target(check_file, lambda: [(SEEDS / "everything.nexuml.yaml").read_bytes()]),
-    "protobuf": Target(check_request, _requests),
+    "protobuf": Target(check_request, _requests, is_text=False),
+    "key_rules": Target(check_key_rules, lambda: [(SEEDS / "key_rules.yaml").read_bytes()]),
 }

@@ -17,8 +17,8 @@ def test_a_damaged_seed_gives_a_spec_or_a_diagnostic(name):
         if target.check is check_file:
             read(seed)
         for _ in range(60):
-            damaged = bytearray(mutate_tree(seed, rng) if target.check is check_file else seed)
-            if rng.random() < 0.3 or target.check is not check_file:
+            damaged = bytearray(mutate_tree(seed, rng) if target.is_text else seed)
+            if rng.random() < 0.3 or not target.is_text:
                 damaged[rng.randrange(len(damaged))] = rng.randrange(256)
             accepted += target.check(bytes(damaged))
     assert accepted >= 3
