@@ -38,7 +38,8 @@ def from_file(text):
             "{from: [a, b], to: c}",
             "a key rule makes 2 tensors, and its to has 1 pattern | concatenate and split change the number",
         ),
-        ("{block_size: [0, 1]}", "block_size must be a list of at most 2 integers, none below 1, and is a list"),
+        ("{block_size: [0, 1]}", "block_size[0] must be an integer of 1 or more, and is 0"),
+        ("{block_size: [1, 2, 3]}", "this list may have 2 integers, and has 3"),
     ],
 )
 def test_a_wrong_rule(rule, message):
@@ -79,6 +80,11 @@ def test_a_file_is_a_list_or_has_one_in_yaml_or_json():
 
 def test_a_rule_whose_when_is_false_is_left_out():
     assert rules_of("[{ignore: a, when: false}, {ignore: b, when: true}, {block_size: null}]") == ignore_rules(["b"])
+
+
+def test_a_whole_number_may_have_a_point():
+    rule = "[{from: a, to: [b, c], steps: [{split: {axis: 1.0, sizes: [2.0, 3.0]}}]}]"
+    assert repr(from_file(rule)) == repr(from_file(rule.replace(".0", "")))
 
 
 def test_the_limits():

@@ -181,9 +181,10 @@ class StepReader:
             if entry.get("sizes") is not None:
                 sizes = read_integers(self._fields, entry["sizes"], origin.at("sizes"), 0, MAX_PATTERNS)
             value, origin = entry.get("axis", 0), origin.at("axis")
-        if type(value) is not int or not -MAX_RANK <= value < MAX_RANK:
-            self._fields.wrong(value, origin, "an axis")
-        return value, sizes
+        if _is_whole(value, -MAX_RANK, MAX_RANK):
+            return int(value), sizes
+        self._fields.wrong(value, origin, "an axis")
+        return 0, sizes
 
     def _before_and_after(self, value: Any, origin: Origin, read: Callable[[Any, Origin], Any]) -> tuple[Any, Any]:
         if not isinstance(value, dict):
@@ -211,8 +212,20 @@ class StepReader:
 
 
 def read_integers(fields: Fields, value: Any, origin: Origin, least: int, most_items: int) -> Shape:
-    is_list = isinstance(value, list | tuple) and len(value) <= most_items
-    if is_list and all(type(item) is int and least <= item < INT64_LIMIT for item in value):
-        return tuple(value)
-    fields.wrong(value, origin, f"a list of at most {most_items} integers, none below {least}")
-    return ()
+    if not isinstance(value, list | tuple):
+        fields.wrong(value, origin, "a list of integers")
+        return ()
+    if len(value) > most_items:
+        message = f"this list may have {most_items} integers, and has {len(value):,}"
+        fields.add(origin, Code.INVALID_VALUE, message)
+        return ()
+    for number, item in enumerate(value):
+        if not _is_whole(item, least, INT64_LIMIT):
+            fields.wrong(item, origin.at(number), f"an integer of {least} or more")
+            return ()
+    return tuple(map(int, value))
+
+
+def _is_whole(value: Any, start: int, stop: int) -> bool:
+    """2.0 is, since a formula's division gives it."""
+    return type(value) in (int, float) and start <= value < stop and value % 1 == 0
