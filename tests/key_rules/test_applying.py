@@ -6,6 +6,7 @@ import pytest
 
 from modelkiln.v1 import recipe_pb2
 from modelkiln.weights.recipe import Copy, RecipeTensor, read_recipe, write_recipe
+from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.shapes import DType
 from modelkiln_service.weights import conversions
 from modelkiln_service.weights.key_rules import apply_key_rules
@@ -118,6 +119,14 @@ def test_a_files_rule_that_keeps_its_keys_must_match():
     rules = from_file("[{from: absent, to: other}, {from: '*.nrom', steps: [{add: 1}]}]")
     told = errors(apply_key_rules, rules, table({"a.norm": [2]}), {"a.norm"})
     assert told == ["the key rule for '*.nrom' matches no tensor of the checkpoint"]
+
+
+def test_a_misfit_is_reported_at_its_rule_and_another_rule_may_match_nothing():
+    text = "- {from: absent, to: other}\n- {from: a, to: b, steps: [{reshape: [3]}]}"
+    assert origins(text, ["c"], {"c"}) == {"c": "c"}
+    with pytest.raises(DiagnosticError) as raised:
+        apply_key_rules(from_file(text), table({"a": [2]}), {"b"})
+    assert [(each.file, each.line) for each in raised.value.diagnostics] == [("rules.yaml", 2)]
 
 
 def test_writing_needs_to_know_what_a_reshape_is_from():

@@ -156,7 +156,7 @@ class _Reader(Fields):
         steps = [step for number, each in enumerate(written) if (step := reader.read(each, origin.at("steps", number)))]
         if self.errors == errors and (mistake := _mistake(old, new, reader)):
             self.add(origin, Code.INVALID_VALUE, mistake[0], hint=mistake[1])
-        return [Conversion(old, new, tuple(steps), self.flag(entry, "read_only", origin, False), origin)]
+        return [Conversion(old, new, tuple(steps), self.flag(entry, "read_only", origin, False), origin=origin)]
 
     def _patterns(self, value: Any, origin: Origin) -> tuple[KeyPattern, ...]:
         texts = [value] if isinstance(value, str) else value
