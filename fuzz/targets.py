@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from fuzz.key_rules import check_key_rules
 from modelkiln.builder import Block, Input, Layer, Model, Output, Param, formula
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.diagnostics import DiagnosticError
+from modelkiln_service.families.reader import config_spec
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.findings import Findings
 from modelkiln_service.spec.protobuf import read_source, write_value
@@ -41,6 +43,12 @@ def check_request(content: bytes) -> bool:
     except DecodeError:
         return False
     return _check(lambda: read_source(source, LIMITS, _find_preset))
+
+
+def check_config(content: bytes, family: bytes = b"") -> bool:
+    libraries = [compiler_pb2.Document(name="family.yaml", content=family)] if family else []
+    source = compiler_pb2.ModelSource(document={"name": "config.json", "content": content}, libraries=libraries)
+    return _check(lambda: read_source(source, LIMITS, _find_preset, partial(config_spec, dict)))
 
 
 def _find_preset(name):
@@ -123,4 +131,9 @@ TARGETS = {
     "nexuml": Target(check_file, lambda: [(SEEDS / "everything.nexuml.yaml").read_bytes()]),
     "protobuf": Target(check_request, _requests, is_text=False),
     "key_rules": Target(check_key_rules, lambda: [(SEEDS / "key_rules.yaml").read_bytes()]),
+    "config": Target(check_config, lambda: [(SEEDS / "config.json").read_bytes()]),
+    "family": Target(
+        partial(check_config, b'{"model_type": "seed", "scale": 3, "options": {"kind": "a"}, "flavour": "plain"}'),
+        lambda: [(SEEDS / "family.yaml").read_bytes()],
+    ),
 }

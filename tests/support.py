@@ -2,11 +2,12 @@
 
 import json
 import textwrap
+from functools import partial
 from pathlib import Path
 
 from modelkiln_service.analysis import Analysis, Options, analyse
 from modelkiln_service.backends.source import lower
-from modelkiln_service.families.reader import read_config
+from modelkiln_service.families.reader import config_spec
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import DType
@@ -34,6 +35,7 @@ def analysed(spec, *, overrides=None, libraries=(), dtype="float32", limits=None
     more = [Override(key=key, value=value) for key, value in (overrides or {}).items()]
     if not isinstance(spec, ModelSpec):
         fields, files = Fields(limits), [document(each, "library.yaml") for each in libraries]
+        read_config = partial(config_spec, registry.families)
         spec, found = read_document(document(spec), files, fields, more, read_config), fields.finish()
     else:
         spec = with_overrides(spec, more)

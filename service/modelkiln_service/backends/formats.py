@@ -31,6 +31,9 @@ class Format:
     holds_weights: bool = True
     stores_weights: bool = True
     """Whether its files have the bytes of every weight, and so grow with the model."""
+    is_sharded: bool = False
+    holds_config: bool = False
+    """Whether it has a config.json, and so the keys of a public checkpoint in place of the model's own."""
     packages: tuple[str, ...] = ()
     """The packages on whose versions the file depends, besides modelkiln and the plugins."""
     extra: str = "server"
@@ -67,6 +70,10 @@ class Format:
             key["checkpoint"] = checkpoint.cache_key(plan)
         if self.holds_weights and not self.stores_weights:
             key["omit_constructed"] = job.omit_constructed and not plan.portable
+        if self.is_sharded:
+            key["max_shard_bytes"] = job.max_shard_bytes
+        if self.holds_config:
+            key |= {"config": repr(plan.huggingface_config), "edits": plan.edits, "key_rules": repr(plan.key_rules)}
         if self.is_compiled:
             key |= {
                 "mode": job.mode,
@@ -124,7 +131,7 @@ class Format:
     def _refusal(self, job: BuildJob, failures: Sequence[Unsupported]) -> DiagnosticError:
         ruled_out = {self.name}.union(*(failure.formats for failure in failures))
         able = (each for each in FORMATS.values() if each.name not in ruled_out and not any(each.obstacles(job)))
-        others = [each.name for each in able if not each.unavailability()]
+        others = [each.name for each in able if not each.is_sharded and not each.unavailability()]
         hint = f"formats that can hold it: {', '.join(others)}"
         return DiagnosticError(*(replace(failure.diagnostic(self.name), hint=hint) for failure in failures))
 
@@ -138,6 +145,8 @@ FORMATS: Mapping[str, Format] = {
         Format(name="pt2", packages=("torch",)),
         Format(name="onnx", packages=("torch", "onnx", "onnxruntime", "onnxscript"), extra="onnx"),
         Format(name="recipe", holds_code=False, stores_weights=False),
+        Format(name="sharded_safetensors", holds_code=False, is_sharded=True),
+        Format(name="huggingface", holds_code=False, is_sharded=True, holds_config=True),
     )
 }
 

@@ -133,7 +133,8 @@ def _field(name: str, value: Any, origin: Origin, fields: Fields) -> Field:
         param,
         tuple(map(_path, fields.names(more, "from", origin) or [name])),
         fields.value(more.get("values"), origin.at("values")),
-        fields.value(more.get("if_null"), origin.at("if_null")),
+        # transformers tests a flag by its truth, so null is false, and not the default.
+        fields.value(more.get("if_null", False if param.default is True else None), origin.at("if_null")),
         fields.flag(more, "derived", origin, False),
     )
 

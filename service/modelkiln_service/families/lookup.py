@@ -1,29 +1,40 @@
-"""Finds the family of a `model_type`, among the request's files and the built-in ones, with all that it extends."""
+"""Finds the family of a `model_type`, with all that it extends: in the request, built in, or in the server's libraries."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import TypeAlias
 
 from modelkiln_service.diagnostics import Code, DiagnosticError, Origin, suggest
 from modelkiln_service.families.family import Family, read_family
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.fields import Fields, describe
-from modelkiln_service.spec.syntax import parse
+from modelkiln_service.spec.reading import parse_mapping
+
+Installed: TypeAlias = Callable[[], Mapping[str, Document]]
+"""Gives the libraries' family files by stem. It may have to wait for the libraries, so it is asked last."""
 
 _FOLDER = Path(__file__).parent.parent / "catalog" / "library" / "families"
 _COMMON = "common"
 
 
-def find_family(model_type: object, origin: Origin, given: Sequence[Family], fields: Fields) -> Family:
-    """A family of the request comes before a built-in one."""
+def find_family(
+    model_type: object, origin: Origin, given: Sequence[Family], installed: Installed, fields: Fields
+) -> Family:
+    @cache
+    def on_server(stem: str) -> Family | None:
+        if stem in _stems():
+            return _built_in(stem)
+        return _read(installed()[stem]) if stem in installed() else None
+
     own = next((each for each in given if model_type and each.model_type == model_type), None)
-    if own is None and isinstance(model_type, str) and model_type in _stems():
-        own = _built_in(model_type)
+    if own is None and isinstance(model_type, str):
+        own = on_server(model_type)
     if own is None or own.model_type is None:
-        known = [*filter(None, (each.model_type for each in given)), *built_in_model_types()]
+        known = [*filter(None, (each.model_type for each in given)), *built_in_model_types(), *installed()]
         hint = f"the families are {', '.join(known)}; pass one of your own with --library"
         message = f"there is no family for the model_type {describe(model_type)}"
         raise fields.fatal(origin, Code.UNKNOWN_FAMILY, message, hint=hint)
@@ -37,11 +48,11 @@ def find_family(model_type: object, origin: Origin, given: Sequence[Family], fie
             # A file may have the name of the built-in one that it extends.
             base = by_stem.get(name)
             if base is None or any(base is each for each in within):
-                if name not in _stems():
-                    message = f"the family extends {name:.80}, which is no built-in family, and no other library"
-                    hint = suggest(name, [*_stems(), *by_stem])
-                    raise fields.fatal(family.origin.at("extends"), Code.UNKNOWN_FAMILY, message, hint=hint)
-                base = _built_in(name)
+                base = on_server(name)
+            if base is None:
+                message = f"the family extends {name:.80}, which is no family of the server, and no other library"
+                hint = suggest(name, [*_stems(), *by_stem])
+                raise fields.fatal(family.origin.at("extends"), Code.UNKNOWN_FAMILY, message, hint=hint)
             if id(base) not in bases:
                 visit(base, (*within, base))
                 bases[id(base)] = base
@@ -61,9 +72,12 @@ def _stems() -> tuple[str, ...]:
 
 @cache
 def _built_in(stem: str) -> Family:
+    return _read(Document(f"families/{stem}.yaml", (_FOLDER / f"{stem}.yaml").read_bytes()))
+
+
+def _read(document: Document) -> Family:
     fields = Fields(Limits())
-    document = Document(f"families/{stem}.yaml", (_FOLDER / f"{stem}.yaml").read_bytes())
-    family = read_family(*parse(document, fields), fields)
+    family = read_family(*parse_mapping(document, fields), fields)
     if found := fields.finish():
         raise DiagnosticError(*found)
     return family

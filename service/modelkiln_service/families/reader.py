@@ -9,15 +9,19 @@ from modelkiln_service.diagnostics import Code, Origin, either, suggest
 from modelkiln_service.families.binding import check_config, config_params, repeated_defaults
 from modelkiln_service.families.config import Config
 from modelkiln_service.families.family import Family, read_family
-from modelkiln_service.families.lookup import find_family
+from modelkiln_service.families.lookup import Installed, find_family
 from modelkiln_service.spec.fields import Fields, describe
 from modelkiln_service.spec.model import Block, ModelSpec, Override, Param
 from modelkiln_service.spec.native_writer import write_block
 from modelkiln_service.spec.reading import ParsedFile
 
 
-def read_config(
-    file: ParsedFile, family_files: Sequence[ParsedFile], overrides: Sequence[Override], fields: Fields
+def config_spec(
+    installed: Installed,
+    file: ParsedFile,
+    family_files: Sequence[ParsedFile],
+    overrides: Sequence[Override],
+    fields: Fields,
 ) -> ModelSpec:
     """An override of one of the config's fields edits the config. The spec has the others."""
     data, origin = file
@@ -27,7 +31,7 @@ def read_config(
     for override in overrides:
         if override.key == "model_type":
             model_type, place = override.value, override.origin
-    family = find_family(model_type, place, families, fields)
+    family = find_family(model_type, place, families, installed, fields)
     _check_nesting(data, origin, fields)
     config, others = Config(data, origin, family), []
     config.remove(list(repeated_defaults(family, config, fields)))

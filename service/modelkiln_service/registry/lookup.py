@@ -17,6 +17,7 @@ from modelkiln_service.registry import built_in
 from modelkiln_service.registry.libraries.index import Library, LibraryStatus, spec_records
 from modelkiln_service.registry.plugin_manager import PluginManager
 from modelkiln_service.registry.records import ComponentRecord
+from modelkiln_service.spec.document import Document
 from modelkiln_service.spec.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -71,6 +72,11 @@ class Registry(PluginManager):
             return spec
         hint = suggest(name, [*built_in.preset_names(), *(record.name for record in presets)])
         raise DiagnosticError(Diagnostic(Code.UNKNOWN_TYPE, f"there is no preset named {name:.200}", hint=hint))
+
+    def families(self) -> dict[str, Document]:
+        """The libraries' family files, by stem. Of two with one name, the first library's counts."""
+        working = [library for library in self.indexed_libraries() if not library.error]
+        return {stem: file for library in reversed(working) for stem, file in library.families.items()}
 
     def libraries(self) -> list[LibraryStatus]:
         return [library.status for library in self.indexed_libraries()]

@@ -42,9 +42,9 @@ def read_document(
     overrides: Sequence[Override] = (),
     read_config: ConfigReader | None = None,
 ) -> ModelSpec:
-    data, origin = _parse_mapping(document, fields)
+    data, origin = parse_mapping(document, fields)
     if read_config and "model_type" in data and not ({"modelkiln", "pipeline"} & data.keys() or is_mlnode(data)):
-        files = [_parse_mapping(library, fields) for library in libraries]
+        files = [parse_mapping(library, fields) for library in libraries]
         spec = read_config((data, origin), list(filter(_is_family, files)), overrides, fields)
         return spec.model_copy(update={"libraries": _libraries_in(files, fields)})
     return with_overrides(_read_spec(data, origin, libraries, fields), overrides)
@@ -57,7 +57,7 @@ def _read_spec(data: Mapping, origin: Origin, libraries: Sequence[Document], fie
     if "modelkiln" in data:
         return with_libraries(read_native_model(data, origin, fields), libraries, fields)
     if is_mlnode(data) and is_mlnode_model(data):
-        files = [_parse_mapping(library, fields) for library in libraries]
+        files = [parse_mapping(library, fields) for library in libraries]
         ours = _libraries_in([file for file in files if not is_mlnode_library(file[0])], fields)
         theirs = [file for file in files if is_mlnode_library(file[0])]
         spec = MlnodeReader([(data, origin), *theirs], ours, fields).read_model(data, origin)
@@ -78,7 +78,7 @@ def with_overrides(spec: ModelSpec, overrides: Sequence[Override]) -> ModelSpec:
 
 
 def _read_libraries(documents: Sequence[Document], fields: Fields) -> tuple[Block, ...]:
-    return _libraries_in([_parse_mapping(document, fields) for document in documents], fields)
+    return _libraries_in([parse_mapping(document, fields) for document in documents], fields)
 
 
 def _is_family(file: ParsedFile) -> bool:
@@ -104,7 +104,7 @@ def _native_library(data: Mapping, origin: Origin, fields: Fields) -> Block:
     return read_native_library(data, origin, fields)
 
 
-def _parse_mapping(document: Document, fields: Fields) -> ParsedFile:
+def parse_mapping(document: Document, fields: Fields) -> ParsedFile:
     data, origin = parse(document, fields)
     if data is None or data == {}:
         raise fields.fatal(origin, Code.NOT_A_SPEC, "the file is empty")

@@ -26,6 +26,7 @@ from modelkiln_service.registry.settings import RegistrySettings
 SPEC_SUFFIXES = (".yaml", ".yml")
 
 _PRESETS = "presets"
+_FAMILIES = "families"
 _TOP_LEVEL_KEY = re.compile(rb"^(?:\xef\xbb\xbf)?(\w+):", re.MULTILINE)
 _CODE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
 _TEXT_SUFFIXES = (".json", ".toml", ".ini", ".cfg", ".txt", ".csv", ".tsv", *SPEC_SUFFIXES)
@@ -86,7 +87,7 @@ def locate_folder(folder: Path) -> Location:
     except OSError as error:
         return Location(str(folder), error=f"the folder cannot be read: {error.strerror}")
     modules = tuple(path.stem for path in code if is_library_module(path.stem))
-    specs = [child for child in children if child.suffix in SPEC_SUFFIXES or child.name == _PRESETS]
+    specs = [child for child in children if child.suffix in SPEC_SUFFIXES or child.name in (_PRESETS, _FAMILIES)]
     return Location(str(folder), modules, tuple(dict.fromkeys([*code, *specs])), is_folder=True)
 
 
@@ -130,6 +131,10 @@ def files(location: Location) -> Iterator[str]:
 
 def is_preset(path: Path) -> bool:
     return path.suffix in SPEC_SUFFIXES and path.parent.name == _PRESETS
+
+
+def is_family(path: Path) -> bool:
+    return path.suffix in SPEC_SUFFIXES and path.parent.name == _FAMILIES
 
 
 def is_block_library(path: Path, content: bytes) -> bool:

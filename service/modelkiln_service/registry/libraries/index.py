@@ -63,6 +63,15 @@ class Library:
             return True
         return bool(name) and any(quoted in self._text for quoted in (f'"{name}"', f"'{name}'", f"\n  {name}:"))
 
+    @cached_property
+    def families(self) -> dict[str, Document]:
+        """The files of its `families` folders, by stem. Each is read as a family only when a config asks for it."""
+        found = {}
+        for path in filter(discovery.is_family, map(Path, discovery.files(self.location))):
+            with suppress(OSError):
+                found[path.stem] = Document(f"families/{path.name}", path.read_bytes())
+        return found
+
     def problem(self) -> Problem:
         message = f"needs the library {self.location.name}, which is set aside: {self.error}"
         return Problem(Code.PLUGIN_FAILED, message, "it is picked up again as soon as the operator mends it")
@@ -121,7 +130,7 @@ def spec_records(location: Location) -> Iterator[ComponentRecord]:
             document = Document(path.name, path.read_bytes())
             if discovery.is_preset(path):
                 yield ComponentRecord(path.stem, _read_preset(document), origin=location.name)
-            elif discovery.is_block_library(path, document.content):
+            elif not discovery.is_family(path) and discovery.is_block_library(path, document.content):
                 yield from _blocks_in(document, location.name)
         except OSError as error:
             raise ValueError(f"{path.name} cannot be read: {error.strerror}") from None

@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.analysis import Options, TooCostly, analyse
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
-from modelkiln_service.families.reader import read_config
+from modelkiln_service.families.reader import config_spec
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.registry.settings import user_library_list
@@ -82,7 +83,7 @@ class JobContext:
         return analysed
 
     def _read(self, source: compiler_pb2.ModelSource) -> Reading:
-        limits = self.settings.limits
+        limits, read_config = self.settings.limits, partial(config_spec, self.registry.families)
         is_shared = self._max_steps is not None and self.settings.network is not None
         if not is_shared or limits.max_spec_bytes <= _SMALL_SPEC_BYTES:
             return read_source(source, limits, self.registry.preset, read_config)
