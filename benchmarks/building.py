@@ -115,12 +115,17 @@ def torchscript(bench: Bench) -> Iterator[Line]:
 
 
 def memory(bench: Bench) -> Iterator[Line]:
-    """On a server of its own, so that what the other rows left in its workers does not count."""
     spec, sizes = EXAMPLES / "llama.yaml", {"depth": 1} if bench.small else _LLAMA_7B
+    billions = bench.kiln.validate(spec, overrides=sizes).parameter_count / 1e9
     options = [f"--set={name}={size}" for name, size in sizes.items()]
+    yield peak_memory(bench, f"llama.yaml at {billions:.2g}B parameters, bfloat16", spec, "--dtype=bfloat16", *options)
+
+
+def peak_memory(bench: Bench, work: str, spec: Path, *options: str) -> Line:
+    """Of `modelkiln compile`, on a server of its own, so that what other rows left in the workers does not count."""
     peak_bytes = 0
     with server(bench.scratch / "large") as (address, pid):
-        options += ["--dtype=bfloat16", f"--server={address}", "-o", str(bench.downloads)]
+        options += (f"--server={address}", "-o", str(bench.downloads))
         start = time.perf_counter()
         quiet = subprocess.DEVNULL
         with psutil.Popen([*COMMAND, "compile", spec, *options], env=ENVIRONMENT, stdout=quiet) as client:
@@ -131,9 +136,8 @@ def memory(bench: Bench) -> Iterator[Line]:
         seconds = time.perf_counter() - start
     shutil.rmtree(bench.scratch / "large")
     bench.settle()
-    billions = bench.kiln.validate(spec, overrides=sizes).parameter_count / 1e9
-    work = f"llama.yaml at {billions:.2g}B parameters, bfloat16: peak memory of client and server"
-    yield Line(work, f"{peak_bytes >> 20} MiB, in {duration(seconds)}", target="under 1 GiB", met=peak_bytes < 1 << 30)
+    ours = f"{peak_bytes >> 20} MiB, in {duration(seconds)}"
+    return Line(f"{work}: peak memory of client and server", ours, target="under 1 GiB", met=peak_bytes < 1 << 30)
 
 
 def _resident_bytes(pid: int) -> int:

@@ -64,7 +64,7 @@ def whole(bench: Bench) -> Iterator[Line]:
 def rank(bench: Bench) -> Iterator[Line]:
     for name, degrees, distribution, dtype in _RANKS:
         ranks = math.prod(degrees)
-        with _as_rank(1, ranks):
+        with as_rank(1, ranks):
             fill = partial(_fill_rank, bench, name, degrees, distribution, dtype)
             wire_bytes, disk_bytes = _loopback_bytes(), _disk_bytes(bench)
             shapes = _local_shapes(fill())
@@ -146,13 +146,18 @@ def _fill_rank(bench: Bench, name: str, degrees: tuple[int, int], distribution: 
     with Client(bench.address) as kiln:
         model = kiln.load(digest, device="meta")
         with bench.untimed():
-            mesh = init_device_mesh("cpu", degrees, mesh_dim_names=("data", "tensor"))
-            for layer in model.model.layers:
-                if degrees[1] > 1:
-                    parallelize_module(layer, mesh["tensor"], _TENSOR_PARALLEL, src_data_rank=None)
-                fully_shard(layer, mesh=mesh["data"])
-            fully_shard(model, mesh=mesh["data"])
+            shard(model, degrees)
         return kiln.fill(model, digest)
+
+
+def shard(llama: nn.Module, degrees: tuple[int, int]) -> None:
+    """By FSDP2 and by tensor parallelism."""
+    mesh = init_device_mesh("cpu", degrees, mesh_dim_names=("data", "tensor"))
+    for layer in llama.model.layers:
+        if degrees[1] > 1:
+            parallelize_module(layer, mesh["tensor"], _TENSOR_PARALLEL, src_data_rank=None)
+        fully_shard(layer, mesh=mesh["data"])
+    fully_shard(llama, mesh=mesh["data"])
 
 
 def _by_torch(shapes: list[torch.Size], distribution: str, dtype: str) -> Callable[[], Callable[[], object]]:
@@ -168,7 +173,7 @@ def _local_shapes(model: nn.Module) -> list[torch.Size]:
 
 
 @contextmanager
-def _as_rank(number: int, ranks: int) -> Iterator[None]:
+def as_rank(number: int, ranks: int) -> Iterator[None]:
     store = torch_compat.FakeStore()  # Its module registers the backend.
     distributed.init_process_group("fake", rank=number, world_size=ranks, store=store)
     try:
