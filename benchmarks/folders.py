@@ -59,7 +59,7 @@ def folder(bench: Bench) -> Iterator[Line]:
 
 def configs(bench: Bench) -> Iterator[Line]:
     for name, config in _LARGE.items():
-        config = config | ({"num_hidden_layers": 4} if bench.small else {})  # noqa: PLW2901
+        config = config | ({"num_hidden_layers": 4} if bench.small else {})
 
         def ours(config: dict[str, Any] = config) -> Callable[[], int]:
             path = _write_unseen(bench, bench.scratch / "config.json", config)
