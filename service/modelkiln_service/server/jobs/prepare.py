@@ -11,7 +11,7 @@ from modelkiln_service.catalog.initialisers import Computed
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.plan.model import Plan
-from modelkiln_service.server.errors import one_of, summarise
+from modelkiln_service.server.errors import invalid, one_of, summarise
 from modelkiln_service.server.jobs.build_task import BuildTask, analysis_options, build_job, cache_key
 from modelkiln_service.server.jobs.checkpoints import check_checkpoint, checkpoint_info, require_uploaded
 from modelkiln_service.server.jobs.context import JobContext
@@ -59,6 +59,8 @@ class PreparedCompile:
 def prepare(data: bytes, context: JobContext) -> PreparedCompile:
     request = pb.CompileRequest.FromString(data)
     formats = [one_of("format", name, list(FORMATS)) for name in dict.fromkeys(request.formats or [_DEFAULT_FORMAT])]
+    if len(sharded := [name for name in formats if FORMATS[name].is_sharded]) > 1:
+        raise invalid(f"{' and '.join(sharded)} write files of the same names: ask for one of them")
     if request.mode:
         one_of("mode", request.mode, ("train", "eval"))
     if request.HasField("checkpoint"):
