@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from modelkiln import Client, Document
+from modelkiln import Document
 from modelkiln.builder import open_model
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.plan.digest import plan_digest
@@ -127,13 +127,17 @@ def test_a_library_folder_adds_families(tmp_path):
     assert findings({"model_type": "broken"}, registry=registry) == ["unknown-key 2: extend is not a key of a family"]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_a_converted_or_opened_config_is_the_same_model_with_the_same_key_rules(kiln: Client, family, tmp_path):
-    config = LLAMA | {"model_type": family, "num_key_value_heads": 2} if family == "mixtral" else {}
-    config = config or {"model_type": family, "vocab_size": 40, "n_embd": 8, "n_layer": 2, "n_head": 2}
-    config["architectures"] = ["MixtralForCausalLM" if family == "mixtral" else "GPT2LMHeadModel"]
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_embd": 8, "n_layer": 2, "n_head": 2},
+        LLAMA | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_key_value_heads": 2},
+    ],
+    ids=["gpt2", "mixtral"],
+)
+def test_a_converted_or_opened_config_is_the_same_model_with_the_same_key_rules(kiln, config, tmp_path):
     (theirs := reference(config)).save_pretrained(tmp_path)
     file, tokens = tmp_path / "config.json", torch.arange(6).view(2, 3)
-    for spec in (kiln.convert(file, "yaml"), kiln.convert(file, "yaml", expanded=True), open_model(kiln, file)):
-        model = kiln.load(Document(spec.encode()) if isinstance(spec, str) else spec, weights=tmp_path).eval()
-        torch.testing.assert_close(model(tokens), theirs(tokens).logits)
+    converted = [Document(kiln.convert(file, expanded=expanded).text.encode()) for expanded in (False, True)]
+    for spec in (*converted, open_model(kiln, file)):
+        torch.testing.assert_close(kiln.load(spec, weights=tmp_path).eval()(tokens), theirs(tokens).logits)

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from modelkiln import FileError, ModelkilnError
+from modelkiln import Document, FileError, ModelkilnError
 from tests.families.support import perturbed, reference, stored_tensors
 from tests.families.test_configs import LLAMA
 
@@ -58,8 +58,9 @@ def test_configs_of_one_model_are_not_mixed_up_in_the_cache(kiln, config, tmp_pa
 
 
 def test_a_manifests_spec_builds_the_same_folder(kiln, config):
+    config.write_text(json.dumps(LLAMA | {"max_length": 10**30, "temperature": float("inf"), "prefix": "$(1)"}))
     first = kiln.compile(config, ["huggingface"], overrides={"hidden_size": 8}).manifest
-    assert kiln.compile(first.spec, ["huggingface"]).manifest.files == first.files
+    assert kiln.compile(Document(first.spec_json.encode()), ["huggingface"]).manifest.files == first.files
 
 
 def test_a_second_build_in_a_folder_is_the_one_that_opens(kiln, config, tmp_path):
