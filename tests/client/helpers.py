@@ -88,12 +88,16 @@ def serving(folder, *flags, python=sys.executable):
 
 
 class Proxy:
-    """Forwards to a server. Each fault is used once, when that many bytes in all have come from the server."""
+    """Forwards to a server. Each fault is used once, when that many bytes in all have come from the server.
 
-    def __init__(self, target, cut_at=(), flip_at=(), stall_at=None):
+    `cut_sending_at` counts the client's bytes instead.
+    """
+
+    def __init__(self, target, cut_at=(), flip_at=(), stall_at=None, cut_sending_at=()):
         host, _, rest = target.partition(":")
         self._family, self._target = (socket.AF_UNIX, rest) if host == "unix" else (socket.AF_INET, (host, int(rest)))
         self.cut_at, self.flip_at, self.stall_at = list(cut_at), list(flip_at), stall_at
+        self.cut_sending_at = list(cut_sending_at)
         self.received = []
         """Bytes from the server, for each connection."""
         self.sent = 0
@@ -142,6 +146,9 @@ class Proxy:
                         return
                     if source is client:
                         self.sent += len(data)
+                        if self.cut_sending_at and self.cut_sending_at[0] < self.sent:
+                            self.cut_sending_at.pop(0)
+                            return
                         server.sendall(data)
                         continue
                     before = self.total

@@ -227,7 +227,8 @@ class CompileRequest(google.protobuf.message.Message):
     def source(self) -> global___ModelSource: ...
     @property
     def formats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """"safetensors" (the default), "torchscript", "pt2", "onnx", "python" or "recipe" (see recipe.proto).
+        """"safetensors" (the default), "torchscript", "pt2", "onnx", "python", "recipe" (see recipe.proto),
+        "sharded_safetensors" or "huggingface". The last two share their files' names, so ask for only one of them.
         GetServerInfo lists those that work here.
         """
 
@@ -694,21 +695,63 @@ class WriteArtifactRequest(google.protobuf.message.Message):
 
     DATA_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    SIZE_BYTES_FIELD_NUMBER: builtins.int
+    OFFSET_BYTES_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """The next bytes of the file, at most 2 MiB."""
     digest: builtins.str
     """Optional, in the first message: the digest that the whole file must have. If the server already holds that blob,
     it may answer at once.
     """
+    size_bytes: builtins.int
+    """Optional, in the first message: the size that the whole file must have."""
+    offset_bytes: builtins.int
+    """In the first message, with the two above: where in the file the data starts, at most QueryUpload's answer."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         digest: builtins.str = ...,
+        size_bytes: builtins.int = ...,
+        offset_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "digest", b"digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "digest", b"digest", "offset_bytes", b"offset_bytes", "size_bytes", b"size_bytes"]) -> None: ...
 
 global___WriteArtifactRequest = WriteArtifactRequest
+
+@typing.final
+class QueryUploadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: builtins.int
+    digest: builtins.str
+    """Of the whole file."""
+    def __init__(
+        self,
+        *,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest"]) -> None: ...
+
+global___QueryUploadRequest = QueryUploadRequest
+
+@typing.final
+class QueryUploadResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVED_BYTES_FIELD_NUMBER: builtins.int
+    received_bytes: builtins.int
+    """How many of the file's first bytes the server has; zero if it knows nothing of it. Even if it has them all, call
+    WriteArtifact, with no data: that checks and leases the file.
+    """
+    def __init__(
+        self,
+        *,
+        received_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["received_bytes", b"received_bytes"]) -> None: ...
+
+global___QueryUploadResponse = QueryUploadResponse
 
 @typing.final
 class WriteArtifactResponse(google.protobuf.message.Message):

@@ -93,6 +93,11 @@ class ModelCompilerStub(object):
                 request_serializer=modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactRequest.SerializeToString,
                 response_deserializer=modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactResponse.FromString,
                 _registered_method=True)
+        self.QueryUpload = channel.unary_unary(
+                '/modelkiln.v1.ModelCompiler/QueryUpload',
+                request_serializer=modelkiln_dot_v1_dot_compiler__pb2.QueryUploadRequest.SerializeToString,
+                response_deserializer=modelkiln_dot_v1_dot_compiler__pb2.QueryUploadResponse.FromString,
+                _registered_method=True)
         self.Convert = channel.unary_unary(
                 '/modelkiln.v1.ModelCompiler/Convert',
                 request_serializer=modelkiln_dot_v1_dot_compiler__pb2.ConvertRequest.SerializeToString,
@@ -194,6 +199,18 @@ class ModelCompilerServicer(object):
     def WriteArtifact(self, request_iterator, context):
         """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
         It is stored atomically, and leased and evicted like a build.
+
+        If the first message has both `digest` and `size_bytes`, the server keeps what arrived of an interrupted upload,
+        for a day or until it needs the room. To resume, from any process, call QueryUpload and send the rest.
+        An `offset_bytes` beyond what the server has gives OUT_OF_RANGE, as it may on another replica. After that, or after
+        INVALID_ARGUMENT for a resumed upload, send the file from its start.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def QueryUpload(self, request, context):
+        """Tells how much of a file need not be uploaded. Servers older than this call give UNIMPLEMENTED: send all of it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -254,6 +271,11 @@ def add_ModelCompilerServicer_to_server(servicer, server):
                     servicer.WriteArtifact,
                     request_deserializer=modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactRequest.FromString,
                     response_serializer=modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactResponse.SerializeToString,
+            ),
+            'QueryUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.QueryUpload,
+                    request_deserializer=modelkiln_dot_v1_dot_compiler__pb2.QueryUploadRequest.FromString,
+                    response_serializer=modelkiln_dot_v1_dot_compiler__pb2.QueryUploadResponse.SerializeToString,
             ),
             'Convert': grpc.unary_unary_rpc_method_handler(
                     servicer.Convert,
@@ -440,6 +462,33 @@ class ModelCompiler(object):
             '/modelkiln.v1.ModelCompiler/WriteArtifact',
             modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactRequest.SerializeToString,
             modelkiln_dot_v1_dot_compiler__pb2.WriteArtifactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def QueryUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/modelkiln.v1.ModelCompiler/QueryUpload',
+            modelkiln_dot_v1_dot_compiler__pb2.QueryUploadRequest.SerializeToString,
+            modelkiln_dot_v1_dot_compiler__pb2.QueryUploadResponse.FromString,
             options,
             channel_credentials,
             insecure,

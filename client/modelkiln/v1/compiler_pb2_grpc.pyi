@@ -99,7 +99,18 @@ class ModelCompilerStub:
     ]
     """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
     It is stored atomically, and leased and evicted like a build.
+
+    If the first message has both `digest` and `size_bytes`, the server keeps what arrived of an interrupted upload,
+    for a day or until it needs the room. To resume, from any process, call QueryUpload and send the rest.
+    An `offset_bytes` beyond what the server has gives OUT_OF_RANGE, as it may on another replica. After that, or after
+    INVALID_ARGUMENT for a resumed upload, send the file from its start.
     """
+
+    QueryUpload: grpc.UnaryUnaryMultiCallable[
+        modelkiln.v1.compiler_pb2.QueryUploadRequest,
+        modelkiln.v1.compiler_pb2.QueryUploadResponse,
+    ]
+    """Tells how much of a file need not be uploaded. Servers older than this call give UNIMPLEMENTED: send all of it."""
 
     Convert: grpc.UnaryUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.ConvertRequest,
@@ -206,7 +217,18 @@ class ModelCompilerAsyncStub:
     ]
     """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
     It is stored atomically, and leased and evicted like a build.
+
+    If the first message has both `digest` and `size_bytes`, the server keeps what arrived of an interrupted upload,
+    for a day or until it needs the room. To resume, from any process, call QueryUpload and send the rest.
+    An `offset_bytes` beyond what the server has gives OUT_OF_RANGE, as it may on another replica. After that, or after
+    INVALID_ARGUMENT for a resumed upload, send the file from its start.
     """
+
+    QueryUpload: grpc.aio.UnaryUnaryMultiCallable[
+        modelkiln.v1.compiler_pb2.QueryUploadRequest,
+        modelkiln.v1.compiler_pb2.QueryUploadResponse,
+    ]
+    """Tells how much of a file need not be uploaded. Servers older than this call give UNIMPLEMENTED: send all of it."""
 
     Convert: grpc.aio.UnaryUnaryMultiCallable[
         modelkiln.v1.compiler_pb2.ConvertRequest,
@@ -323,7 +345,20 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[modelkiln.v1.compiler_pb2.WriteArtifactResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.WriteArtifactResponse]]:
         """Uploads a safetensors checkpoint to compile with. Any other file, such as a pickle, gives INVALID_ARGUMENT.
         It is stored atomically, and leased and evicted like a build.
+
+        If the first message has both `digest` and `size_bytes`, the server keeps what arrived of an interrupted upload,
+        for a day or until it needs the room. To resume, from any process, call QueryUpload and send the rest.
+        An `offset_bytes` beyond what the server has gives OUT_OF_RANGE, as it may on another replica. After that, or after
+        INVALID_ARGUMENT for a resumed upload, send the file from its start.
         """
+
+    @abc.abstractmethod
+    def QueryUpload(
+        self,
+        request: modelkiln.v1.compiler_pb2.QueryUploadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelkiln.v1.compiler_pb2.QueryUploadResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.QueryUploadResponse]]:
+        """Tells how much of a file need not be uploaded. Servers older than this call give UNIMPLEMENTED: send all of it."""
 
     @abc.abstractmethod
     def Convert(

@@ -4,6 +4,7 @@
     checksums/<hex>    its size and chunk checksums
     entries/<key>      the files that a key was built into
     unshared/<name>    an empty marker for each blob or entry that the object store may still lack
+    partial/<hex>      what has arrived of an upload that can be resumed
     staging/<server>/  whatever is not yet whole
 
 Files are made in staging and renamed into place, so none is ever seen half-written. Nothing is synced: what a power
@@ -25,7 +26,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -33,6 +34,7 @@ from typing import NamedTuple
 
 from modelkiln_service.store import records
 from modelkiln_service.store.blobs import Blob, BlobMissing, FileBlobReader, is_digest
+from modelkiln_service.store.partial_upload import PartialUpload
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.thread_pool import ThreadPool
 
@@ -40,6 +42,7 @@ _FILL_AFTER_EVICTION = 0.9
 """Eviction scans the whole cache, so it leaves room for more than the next file."""
 _FULL_DISK_SECONDS = 5
 _ORPHAN_SECONDS = 60
+_PARTIAL_UPLOAD_SECONDS = 24 * 3600
 _READ_THREADS = 4
 
 
@@ -67,7 +70,7 @@ class Reservation:
 
 
 class _Item(NamedTuple):
-    """A blob with its checksums, or an entry. Items sort in the order in which they are evicted."""
+    """A blob with its checksums, an entry, or an interrupted upload. Items sort in the order in which they are evicted."""
 
     is_unshared: bool
     used_at: float
@@ -122,6 +125,36 @@ class DiskCache:
             # On a busy disk, removing even an empty folder would hold the event loop for tens of milliseconds.
             with suppress(RuntimeError):  # It has been closed, which removed them all.
                 self._sweeper.submit(shutil.rmtree, folder, ignore_errors=True)
+
+    @contextmanager
+    def upload(self, digest: str | None) -> Iterator[PartialUpload]:
+        """A scratch file to receive into. With a digest it goes on from an earlier one, and is kept if it is cut short.
+
+        While it is open, a reservation must cover it. Afterwards it is counted and evicted like a blob.
+        """
+        kept_as = self._path("partial", digest) if digest else None
+        with self.scratch() as folder, closing(PartialUpload(folder / "upload", kept_as)) as upload:
+            if upload.earlier_bytes:
+                self._scanned = False
+            try:
+                yield upload
+            finally:
+                if kept_as and kept_as.exists():
+                    self._scanned = False
+
+    def partial_bytes(self, digest: str) -> int:
+        with suppress(FileNotFoundError):
+            return self._path("partial", digest).stat().st_size
+        return 0
+
+    def expired_uploads(self) -> list[_Item]:
+        return [item for item in self._idle_uploads() if item.used_at + _PARTIAL_UPLOAD_SECONDS < time.time()]
+
+    def _idle_uploads(self) -> Iterator[_Item]:
+        for path in filter(_is_idle, (self._root / "partial").glob("*")):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                yield _Item(False, status.st_mtime, status.st_size, [path])
 
     def add_blob(self, path: Path, blob: Blob) -> FileBlobReader:
         """Moves a file in from a scratch folder. It is open from the start, so that it cannot be evicted unused."""
@@ -234,6 +267,8 @@ class DiskCache:
 
     def _evict_for(self, incoming_bytes: int, *, must_fit: bool) -> None:
         """Evicts what was used longest ago, and is neither leased nor being read."""
+        for expired in self.expired_uploads():
+            self._evict(expired)
         counted_before = self.statistics.used_bytes
         items, now = sorted(self._scan()), time.time()
         self.statistics.used_bytes += sum(item.size_bytes for item in items) - counted_before
@@ -278,6 +313,7 @@ class DiskCache:
         for files in filter(None, groups.values()):
             paths, size_bytes = [path for path, _ in files], sum(status.st_size for _, status in files)
             yield _Item(paths[0] in unshared, files[0][1].st_mtime, size_bytes, paths)
+        yield from self._idle_uploads()
 
     def _evict(self, item: _Item) -> bool:
         try:

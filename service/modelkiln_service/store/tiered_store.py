@@ -102,6 +102,13 @@ class Store:
             self._reconciled[digest] = True
         return found
 
+    async def size_bytes(self, digest: str) -> int:
+        """Of a blob that is here or is known to be in the object store, and otherwise zero."""
+        if not (size_bytes := self.disk.size_bytes(digest)) and self.remote:
+            with suppress(Unreachable):
+                return await self.remote.blob_size_bytes(digest) or 0
+        return size_bytes
+
     async def open(self, digest: str) -> FileBlobReader:
         """Fetches the blob to disk first if only the object store has it."""
         try:
@@ -150,7 +157,7 @@ class Store:
         await asyncio.to_thread(self.disk.reserve, reservation, size_bytes)
 
     async def make_room(self) -> None:
-        if self.disk.lacks_room():
+        if self.disk.lacks_room() or self.disk.expired_uploads():
             await self._calls.run("make room", partial(asyncio.to_thread, self.disk.make_room))
 
     async def _publish(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The ReadArtifact and WriteArtifact RPCs: download and upload of blobs, by digest."""
+"""The ReadArtifact, WriteArtifact and QueryUpload RPCs: download and upload of blobs, by digest."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from modelkiln_service.server.errors import StatusError, checked_digest, exhaust
 from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.file_streaming import artifact_piece, send_spans
 from modelkiln_service.server.telemetry import metrics
-from modelkiln_service.store.blobs import REQUEST_COST_BYTES, Blob, hash_file
+from modelkiln_service.store.blobs import REQUEST_COST_BYTES, Blob, FileBlobReader, hash_file
 from modelkiln_service.store.disk import Reservation
+from modelkiln_service.store.partial_upload import PartialUpload
 from modelkiln_service.store.tiered_store import Store
 
 _MOST_RANGES = 100_000
@@ -48,37 +49,60 @@ class ArtifactHandler:
             reader.will_read(cost_bytes)
             await send_spans(context, spans(), message_for, "ReadArtifact", reader.threads, cost_bytes)
 
+    async def query_upload(self, data: bytes) -> bytes:
+        digest = checked_digest(pb.QueryUploadRequest.FromString(data).digest)
+        received_bytes = await self._store.size_bytes(digest) or self._store.disk.partial_bytes(digest)
+        return pb.QueryUploadResponse(received_bytes=received_bytes).SerializeToString()
+
     async def write(self, messages: AsyncIterator[bytes], context: RpcContext) -> bytes:
         store, first = self._store, pb.WriteArtifactRequest.FromString(await context.read(messages) or b"")
+        if first.offset_bytes and not (first.digest and first.offset_bytes <= first.size_bytes):
+            raise invalid("offset_bytes needs a digest, and a size_bytes that is no smaller")
         if first.digest and store.disk.touch_blob(checked_digest(first.digest)):
             reader = store.disk.open_blob(first.digest)
+        elif 0 < first.offset_bytes == first.size_bytes == await store.size_bytes(first.digest):
+            return pb.WriteArtifactResponse(digest=first.digest, size_bytes=first.size_bytes).SerializeToString()
         else:
-            with store.disk.reservation() as room, store.disk.scratch() as folder:
-                await self._receive(_contents(first, messages, context), path := folder / "upload", room)
-                blob = await asyncio.to_thread(_check_and_hash, path)
-                if first.digest not in ("", blob.digest):
-                    raise invalid(f"the upload has the digest {blob.digest}, and {first.digest} was announced")
-                reader = store.add_blob(path, blob)
+            reader = await self._add(first, _contents(first, messages, context))
         with reader:
             is_shared = await store.hand_out([reader.blob.digest], [], self._settings.lease_seconds)
         reply = pb.WriteArtifactResponse(digest=reader.blob.digest, size_bytes=reader.blob.size_bytes)
         reply.unshared = not is_shared
         return reply.SerializeToString()
 
-    async def _receive(self, contents: AsyncIterator[bytes], path: Path, room: Reservation) -> None:
-        """Takes room for the whole file as soon as its header has come, so one that cannot be kept evicts nothing."""
+    async def _add(self, first: pb.WriteArtifactRequest, contents: AsyncIterator[bytes]) -> FileBlobReader:
+        disk = self._store.disk
+        with disk.reservation() as room, disk.upload(first.digest if first.size_bytes else None) as upload:
+            if first.offset_bytes > upload.earlier_bytes:
+                problem = f"this server has {upload.earlier_bytes:,} bytes of the upload"
+                raise StatusError(StatusCode.OUT_OF_RANGE, f"{problem}, and cannot resume at {first.offset_bytes:,}")
+            await self._reserve(room, first.size_bytes)
+            await asyncio.to_thread(upload.start_at, first.offset_bytes)
+            await self._receive(contents, upload, room, first.size_bytes or None)
+            # A broken connection can look like the end of the stream, so what is short is kept.
+            if (size_bytes := upload.size_bytes) < first.size_bytes:
+                raise invalid(f"the upload ended after {size_bytes:,} of its {first.size_bytes:,} bytes")
+            try:
+                blob = await asyncio.to_thread(_check_and_hash, upload.path, first)
+            except StatusError:
+                upload.forget()
+                raise
+            upload.forget()
+            return self._store.add_blob(upload.path, blob)
+
+    async def _receive(
+        self, contents: AsyncIterator[bytes], upload: PartialUpload, room: Reservation, announced_bytes: int | None
+    ) -> None:
+        """Takes room for the whole file as soon as its size is known, so one that cannot be kept evicts nothing."""
         from modelkiln_service.weights.header import announced_size
 
-        announced_bytes = None
-        with path.open("wb") as file:
-            async for data in contents:
-                await self._reserve(room, file.tell() + len(data))
-                await asyncio.to_thread(file.write, data)
-                metrics.RECEIVED_BYTES.inc(len(data))
-                if announced_bytes is None:
-                    file.flush()
-                    announced_bytes = await asyncio.to_thread(announced_size, path)
-                    await self._reserve(room, announced_bytes or 0)
+        async for data in contents:
+            await self._reserve(room, upload.size_bytes + len(data))
+            await asyncio.to_thread(upload.append, data)
+            metrics.RECEIVED_BYTES.inc(len(data))
+            if announced_bytes is None:
+                announced_bytes = await asyncio.to_thread(announced_size, upload.path)
+                await self._reserve(room, announced_bytes or 0)
 
     async def _reserve(self, room: Reservation, size_bytes: int) -> None:
         for setting, allowed_bytes in self._settings.file_limits.items():
@@ -106,11 +130,16 @@ def _span(wanted: pb.ByteRange, size_bytes: int) -> tuple[int, int]:
     return start, stop
 
 
-def _check_and_hash(path: Path) -> Blob:
+def _check_and_hash(path: Path, announced: pb.WriteArtifactRequest) -> Blob:
     from modelkiln_service.weights.header import read_header
 
     try:
         read_header(path)
     except DiagnosticError as error:
         raise invalid(f"{error}; {error.diagnostics[0].hint}".removesuffix("; ")) from None
-    return hash_file(path)
+    blob = hash_file(path)
+    if announced.digest not in ("", blob.digest):
+        raise invalid(f"the upload has the digest {blob.digest}, and {announced.digest} was announced")
+    if announced.size_bytes not in (0, blob.size_bytes):
+        raise invalid(f"the upload has {blob.size_bytes:,} bytes, and {announced.size_bytes:,} were announced")
+    return blob

@@ -60,6 +60,7 @@ class Service:
             "ReadArtifact": (streaming, artifacts.read),
             "ReadTensors": (streaming, lambda request, context: self._tensors.read(request, context)),
             "WriteArtifact": (grpc.stream_unary_rpc_method_handler, artifacts.write),
+            "QueryUpload": (unary, lambda request, context: artifacts.query_upload(request)),
             "Convert": (unary, self._dispatched(queries.convert)),
             "ListComponents": (unary, self._dispatched(queries.list_components)),
             "GetComponent": (unary, self._dispatched(queries.get_component)),
