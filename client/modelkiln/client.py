@@ -9,17 +9,20 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from modelkiln import requests
+from modelkiln.compile_calls import compile_call, pinned_call
 from modelkiln.components import ComponentInfo, Registry, ServerInfo
 from modelkiln.errors import InvalidSpecError
-from modelkiln.manifest import Manifest
+from modelkiln.manifest import Manifest, is_digest
 from modelkiln.private_server import PrivateOptions, PrivateServer, choose_server
 from modelkiln.report import Diagnostic, Report
 from modelkiln.requests import BuildOptions, SourceOptions, Spec
 from modelkiln.result import CompileResult, Conversion
 from modelkiln.settings import Settings, StrPath, user_path
+from modelkiln.text import as_text
 from modelkiln.transport.builds import BuildFetcher
 from modelkiln.transport.call_context import CallContext, ProgressCallback, Request, Response, UnaryMethod
 from modelkiln.transport.connection import Connection
+from modelkiln.transport.earlier_builds import build_files
 from modelkiln.v1 import compiler_pb2, report_pb2
 
 if TYPE_CHECKING:
@@ -116,10 +119,10 @@ class Client:
 
         With `output`, the files are written to that folder while they are being made. Without it only the manifest
         is fetched, and `result.save()` gets the files. A manifest or its digest, as `spec`, means exactly that build.
-        If only some formats can be built, `result.failures` says why.
+        A Hugging Face folder is a spec and its weights. If only some formats can be built, `result.failures` says why.
         """
-        call = requests.compile_call(spec, formats, options)
         with self._builds(timeout, progress) as builds:
+            call = compile_call(spec, formats, options, partial(build_files, builds))
             build = builds.use(call, lambda build: build) if output is None else builds.save(call, user_path(output))
         self._last_manifest = build.manifest
         return CompileResult(build, call, self._builds)
@@ -135,12 +138,13 @@ class Client:
     ) -> torch.nn.Module:
         """A plain, trainable module. On the device "meta" it has no weights, and none are made or fetched.
 
+        A Hugging Face folder is a spec and its weights, which are read where they are. Warnings are logged.
         This runs the model.py that the server wrote, so it trusts the server, as loading TorchScript does.
         """
         from modelkiln.loading.load import load
 
         with self._builds(timeout, progress) as builds:
-            return load(builds, self._pinned(builds, spec) if requests.is_digest(spec) else spec, device, options)
+            return load(builds, self._pinned(builds, spec) if is_digest(spec) else spec, device, options)
 
     def fill(
         self,
@@ -205,12 +209,12 @@ class Client:
 
     def list_components(self, role: str | None = None, *, timeout: float | None = None) -> Registry:
         """What a node's type may name, and the presets; or only what can fill a slot of one role."""
-        request = compiler_pb2.ListComponentsRequest(role=requests.as_text(role or ""))
+        request = compiler_pb2.ListComponentsRequest(role=as_text(role or ""))
         return Registry.from_proto(self._call(lambda stub: stub.ListComponents, request, timeout))
 
     def get_component(self, name: str, *, timeout: float | None = None) -> ComponentInfo:
         """By "name", "role/name" or "name@version", with the JSON Schema of its params."""
-        request = compiler_pb2.GetComponentRequest(name=requests.as_text(name))
+        request = compiler_pb2.GetComponentRequest(name=as_text(name))
         return ComponentInfo.from_proto(self._call(lambda stub: stub.GetComponent, request, timeout).component)
 
     def server_info(self, *, timeout: float | None = None) -> ServerInfo:
@@ -249,7 +253,7 @@ class Client:
             return manifest
         known = self._last_manifest
         if known is None or known.digest != manifest:
-            known = self._last_manifest = builds.compile(requests.pinned_call(manifest)).manifest
+            known = self._last_manifest = builds.compile(pinned_call(manifest)).manifest
         return known
 
     def _sources(self, builds: BuildFetcher, manifest: Manifest | str) -> WeightSources:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import stat
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +14,7 @@ from modelkiln.partial_names import partial_path, remove_abandoned
 Inputs = Mapping[Path, str]
 """The files that a call reads, and what each is to it: "spec", "checkpoint"."""
 
+CONFIG_NAME = "config.json"
 CHUNK_BYTES = 1 << 20
 _MAX_READ_BYTES = 256 << 20  # Far above any spec's size. A checkpoint given in place of one must not fill memory.
 
@@ -72,13 +71,11 @@ def find_input(file: Path, inputs: Inputs) -> Path | None:
     return None
 
 
-def digest_of_file(path: Path) -> str:
-    """Refuses a pipe, since the caller will read the file again."""
+def check_regular(path: Path) -> None:
+    """For a file that was found, and not named. Opening a pipe would wait for a writer."""
     with file_errors("read", path):
-        if not stat.S_ISREG(mode := path.stat().st_mode):
-            raise OSError("it is a folder" if stat.S_ISDIR(mode) else "it is read twice, so it must be a regular file")
-        with path.open("rb") as file:
-            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+        if path.exists() and not path.is_file():
+            raise OSError("it is not a regular file")
 
 
 class PartialFile:

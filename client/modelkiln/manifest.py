@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 from modelkiln.digests import digest_of
 from modelkiln.errors import InvalidRequestError
@@ -20,6 +20,11 @@ from modelkiln.settings import StrPath, user_path
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 MANIFEST_NAME = "manifest.json"
 _VERSION = 1
+
+
+def is_digest(value: object) -> TypeGuard[str]:
+    """Whether it is meant as one, and not as a path."""
+    return isinstance(value, str) and value.startswith("sha256:")
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.compile_calls import CompileCall
 from modelkiln.manifest import Manifest
 from modelkiln.report_data import Diagnostic
-from modelkiln.requests import CompileCall
 from modelkiln.settings import StrPath, user_path
 from modelkiln.transport.builds import BuildFetcher, BuildInfo
 from modelkiln.transport.call_context import ProgressCallback

@@ -19,3 +19,8 @@ def format_bytes(count: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def as_text(value: str) -> str:
+    """File names and arguments may hold bytes that are not text, which protobuf refuses."""
+    return value.encode(errors="replace").decode()

@@ -100,7 +100,7 @@ def test_an_invalid_spec_is_a_report_from_validate_and_an_error_from_compile(kil
         (MISH, {"formats": ["gguf"]}, "gguf"),
         (MISH, {"overrides": {"depth": object()}}, "the override depth is of type object"),
         (chain(linear("fc", {4})), {}, "the spec is not plain data: it holds a value of type set"),
-        (MISH, {"partial": True}, "apply to weights, and none were given"),
+        (MISH, {"partial": True}, "applies to weights, and none were given"),
         (MISH.read_text(), {}, r"pass a spec's text as Document\(text\)"),
         ("sha256:12", {}, "expected a manifest or its digest, not 'sha256:12'"),
         ("sha256:" + "0" * 64, {"seed": 0}, "a manifest fixes the whole build, so seed cannot be given with it"),

@@ -128,7 +128,7 @@ def test_what_a_private_server_reads_is_not_replaced(out):
         ("convert - -o a.yaml < a.yaml", 1, "it is the spec /dev/stdin"),
         ("convert a.yaml --library blocks.yaml -o blocks.yaml", 1, "it is the library blocks.yaml"),
         ("show a.yaml -o link.svg", 1, "cannot write link.svg: it is the spec a.yaml"),
-        ("compile a.yaml --weights one --weights=two", 2, "it takes one, and was given one and two: merge the shards"),
+        ("compile a.yaml --weights w --key-rules one --key-rules=two", 2, "it takes one, and was given one and two"),
         ("compile a.yaml --weights one --rename a=b --rename a=c", 2, "was given a=b and a=c"),
         ("compile a.yaml -o one --output two", 2, "was given one and two"),
         ("convert a.yaml -o b.json -o c.yaml", 2, "was given b.json and c.yaml"),

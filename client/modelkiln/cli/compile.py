@@ -8,30 +8,33 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from modelkiln.cli import options
-from modelkiln.cli.options import DtypeOption, JsonOption, ServerOptions, SpecOptions
+from modelkiln.cli.checkpoint_options import CheckpointOptions
+from modelkiln.cli.options import SPEC_HELP, DtypeOption, JsonOption, ServerOptions, SpecOptions
 from modelkiln.cli.output import print_diagnostics, print_json, print_line, progress_bars
 from modelkiln.errors import ModelkilnError
-from modelkiln.settings import user_path
+from modelkiln.settings import parse_size, user_path
 from modelkiln.text import format_bytes, plural
 
 if TYPE_CHECKING:
     from modelkiln.result import CompileResult
 
-_CHECKPOINT = "Trained weights"
 _FILE_FIELDS = ("name", "format", "digest", "size_bytes")
 
 
 Mode = StrEnum("Mode", ["TRAIN", "EVAL"])
-Format = StrEnum("Format", ["SAFETENSORS", "TORCHSCRIPT", "PT2", "ONNX", "PYTHON", "RECIPE"])
+Format = StrEnum(
+    "Format", ["SAFETENSORS", "TORCHSCRIPT", "PT2", "ONNX", "PYTHON", "RECIPE", "HUGGINGFACE", "SHARDED_SAFETENSORS"]
+)
 _FORMAT_HELP = f"Any of {', '.join(Format)}; the first by default."
 
 
 def compile_spec(
     spec: Annotated[
         str,
-        typer.Argument(metavar="SPEC", help="A file, - for standard input, a preset's name, or a manifest's digest."),
+        typer.Argument(metavar="SPEC", help=f"{SPEC_HELP} Or a manifest's digest."),
     ],
     source: SpecOptions,
+    checkpoint: CheckpointOptions,
     server: ServerOptions,
     formats: Annotated[list[Format] | None, typer.Option("--format", "-f", metavar="FORMAT", help=_FORMAT_HELP)] = None,
     outputs: Annotated[
@@ -46,33 +49,22 @@ def compile_spec(
     check_inputs: Annotated[
         bool, typer.Option("--check-inputs", help="Make the module name any input that breaks its contract.")
     ] = False,
-    checkpoints: Annotated[
-        list[str] | None,
-        typer.Option("--weights", metavar="FILE", help="A safetensors checkpoint to use.", rich_help_panel=_CHECKPOINT),
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of each file of a sharded format; 5GB by default.")
     ] = None,
-    rename: Annotated[
-        list[str] | None,
-        typer.Option(metavar="OLD=NEW", help="Replace the start of its keys.", rich_help_panel=_CHECKPOINT),
-    ] = None,
-    partial: Annotated[
-        bool,
-        typer.Option("--partial", help="Seed what it lacks, and ignore what is extra.", rich_help_panel=_CHECKPOINT),
-    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Build a model, and write its files and manifest.json."""
     output = options.only_one("--output", outputs, "copy the folder afterwards") or Path("out")
-    weights = options.only_one("--weights", checkpoints, "merge the shards of a checkpoint into one file")
     if seed is not None and not 0 <= seed < 2**64:
         raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
-    if weights is None and (rename or partial):
-        raise typer.BadParameter("it needs --weights", param_hint="--rename" if rename else "--partial")
+    try:
+        shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
+    except ValueError as error:
+        raise typer.BadParameter(f"it must be {error}", param_hint="--max-shard-size") from None
     if str(output) == "-":
         raise typer.BadParameter("it takes a folder, since a build has several files", param_hint="--output")
-    renames = options.parse_pairs("--rename", "OLD=NEW", rename, may_be_blank=True)
-    for old in renames:
-        rules = [rule for rule in rename or () if rule.partition("=")[0].strip() == old]
-        options.only_one("--rename", rules, "a prefix can have only one new name")
+    weights = checkpoint.arguments(spec)
     seeding: dict[str, Any] = {} if seed is None else {"seed": seed}  # A digest takes none, not even 0.
     try:
         with server.connect() as kiln, progress_bars() as progress:
@@ -84,9 +76,8 @@ def compile_spec(
                 dtype=dtype,
                 mode=mode,
                 check_inputs=check_inputs,
-                weights=weights,
-                renames=renames,
-                partial=partial,
+                max_shard_bytes=shard_bytes,
+                **weights,
                 **seeding,
                 **source.arguments(),
             )
@@ -120,9 +111,8 @@ def _describe(result: "CompileResult") -> dict[str, Any]:
 
 def _print_result(result: "CompileResult") -> None:
     manifest = result.manifest
-    sizes = {file.name: file.size_bytes for file in manifest.files}
     width = max(len(str(path)) for path in result.paths)
     for path in result.paths:
-        print_line(f"{path!s:{width}}  {format_bytes(sizes.get(path.name, len(manifest.content))):>9}")
+        print_line(f"{path!s:{width}}  {format_bytes(path.stat().st_size):>9}")
     origin = "from the cache" if result.cache_hit else "built"
     print_line(f"{plural(manifest.parameter_count, 'parameter')}, {origin}; manifest {manifest.digest}")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from modelkiln.errors import FileError, InvalidRequestError
-from modelkiln.files import check_not_an_input, file_errors
+from modelkiln.files import CONFIG_NAME, check_not_an_input, file_errors
 from modelkiln.private_server import PrivateOptions, choose_server
 from modelkiln.settings import Settings, user_path
 
@@ -27,7 +27,7 @@ Value = TypeVar("Value")
 Dtype = StrEnum("Dtype", ["FLOAT32", "BFLOAT16", "FLOAT16", "FLOAT64"])
 
 
-SPEC_HELP = "A file, - for standard input, or a preset's name."
+SPEC_HELP = "A file, a Hugging Face folder, hf://OWNER/NAME, a preset's name, or - for standard input."
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help=SPEC_HELP, show_default=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DtypeOption = Annotated[Dtype | None, typer.Option(help="Of the weights; float32 by default.")]
@@ -105,7 +105,8 @@ class SpecOptions:
     def check_output(self, output: Path, spec: str) -> None:
         """Refuses an output that is the spec or one of the libraries."""
         inputs = {user_path(library): "library" for library in self.libraries or ()}
-        check_not_an_input(output, inputs | {user_path("/dev/stdin" if spec == "-" else spec): "spec"})
+        path = user_path("/dev/stdin" if spec == "-" else spec)
+        check_not_an_input(output, inputs | dict.fromkeys([path, path / CONFIG_NAME], "spec"))
 
 
 def read_spec(argument: str) -> "requests.Spec":
@@ -122,10 +123,10 @@ def read_spec(argument: str) -> "requests.Spec":
 
 
 def folder_error(argument: str, diagnostics: Iterable["Diagnostic"]) -> FileError | None:
-    """A folder does not hide the preset of its name, so only the server can tell that it was meant as a file."""
+    """A folder with no config does not hide the preset of its name, so only the server can tell what was meant."""
     names_no_preset = any(found.code == "unknown-type" and not found.node and not found.file for found in diagnostics)
     if names_no_preset and os.path.isdir(user_path(argument)):  # noqa: PTH112 - Path raises on a name that is too long
-        return FileError(f"{argument} is a folder, and no preset's name: name a file in it")
+        return FileError(f"{argument} is a folder with no {CONFIG_NAME}, and no preset's name: name a file in it")
     return None
 
 

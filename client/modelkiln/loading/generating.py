@@ -1,4 +1,4 @@
-"""Local generation: this rank's threads make seeded elements, in place or in a ring of staging buffers.
+"""Local generation: this rank's threads seed or read elements, in place or in a ring of staging buffers.
 
 Only the calling thread uses torch, since streams, devices and grad modes belong to a thread. It starts the copy of
 each finished buffer, and waits for that copy only when the buffer comes round again.
@@ -6,7 +6,7 @@ each finished buffer, and waits for that copy only when the buffer comes round a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from itertools import cycle
@@ -18,8 +18,9 @@ from modelkiln import resources
 from modelkiln.loading.destinations import Destination
 from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.weights.batches import Part, Piece, batches, in_order, items_ahead
-from modelkiln.weights.elements import Array
-from modelkiln.weights.recipe import Recipe
+from modelkiln.weights.elements import Array, Filler
+
+_FillerOf = Callable[[Destination], Filler]
 
 _BATCH_BYTES = 4 << 20
 _MAX_THREADS = 16
@@ -55,7 +56,7 @@ class _Task(NamedTuple):
     copies: list[tuple[Destination, int, torch.Tensor]]
 
 
-def generate(destinations: Sequence[Destination], recipe: Recipe, context: CallContext) -> None:
+def generate(destinations: Sequence[Destination], filler_of: _FillerOf, stage: str, context: CallContext) -> None:
     # The widest elements come first, so that every piece of a staging buffer is aligned.
     ordered = sorted(destinations, key=lambda each: -each.storage.itemsize)
     threads = min(context.settings.threads or resources.rank_cpu_count(), _MAX_THREADS)
@@ -66,16 +67,16 @@ def generate(destinations: Sequence[Destination], recipe: Recipe, context: CallC
     with ExitStack() as stack:
         for buffer in ring:
             stack.callback(buffer.wait_for_copies)
-        for task in stack.enter_context(closing(in_order(_run, _tasks(ordered, recipe, ring), threads))):
+        for task in stack.enter_context(closing(in_order(_run, _tasks(ordered, filler_of, ring), threads))):
             for copy in task.copies:
                 task.buffer.start_copy(*copy)
             done_bytes += sum(out.nbytes for _, out in task.outs)
             context.check()
-            context.report_progress(Progress("generating", "weights", done_bytes, total_bytes))
+            context.report_progress(Progress(stage, "weights", done_bytes, total_bytes))
 
 
-def _tasks(destinations: Sequence[Destination], recipe: Recipe, ring: list[_StagingBuffer]) -> Iterator[_Task]:
-    parts = (Part(each.box, each.stored.dtype, recipe[each.stored.name].filler()) for each in destinations)
+def _tasks(destinations: Sequence[Destination], filler_of: _FillerOf, ring: list[_StagingBuffer]) -> Iterator[_Task]:
+    parts = (Part(each.box, each.stored.dtype, filler_of(each)) for each in destinations)
     for batch, buffer in zip(batches(parts, _BATCH_BYTES), cycle(ring)):
         buffer.wait_for_copies()
         task, used_bytes = _Task([], buffer, []), 0

@@ -28,16 +28,17 @@ log = logging.getLogger("modelkiln")
 
 @torch.no_grad()
 def fill(model: nn.Module, sources: WeightSources, blobs: Blobs, device: Device | None) -> None:
-    sources.write(_prepare(model, sources.manifest, device), blobs)
+    sources.write(_prepare(model, sources, device), blobs)
 
 
 @collector_paused()
-def _prepare(model: nn.Module, manifest: Manifest, device: Device | None) -> list[Destination]:
+def _prepare(model: nn.Module, sources: WeightSources, device: Device | None) -> list[Destination]:
     """Gives the module's tensors their memory. A module that does not fit is refused before anything in it changes."""
     if device is not None and torch.device(device).type == "meta":
         raise InvalidRequestError("the device meta cannot hold weights; give fill a real device, or none")
-    plan = plan_fill(model, _by_key(manifest), shards := ShardFinder())
+    plan = plan_fill(model, _by_key(sources.manifest), shards := ShardFinder())
     raise_if_any([*tie_mismatches(plan.targets), *_uninitialised_buffers(plan)])
+    sources.open_files(target.stored.name for target in plan.targets)
     tensors = [target.tensor for target in plan.targets]
     ties = [tie for tie in broken_ties(plan.targets) if tie.can_be_retied]
     if device is None and any(tensor.is_meta for tensor in tensors):

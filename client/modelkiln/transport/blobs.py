@@ -1,4 +1,4 @@
-"""Blob transfer by digest: uploads, resumable downloads and ranged reads.
+"""Blob transfer by digest: resumable downloads and ranged reads.
 
 An interrupted download resumes at the byte where it stopped. Bytes that fail their check are fetched from the server
 once more before an error is raised.
@@ -11,16 +11,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import BinaryIO
 
 from modelkiln.digests import Hasher
 from modelkiln.errors import IntegrityError
-from modelkiln.files import CHUNK_BYTES, PartialFile, file_errors, read_chunks
+from modelkiln.files import CHUNK_BYTES, PartialFile
 from modelkiln.manifest import FileInfo
 from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.transport.local_cache import LocalCache
-from modelkiln.v1.compiler_pb2 import ByteRange, ReadArtifactRequest, WriteArtifactRequest
+from modelkiln.v1.compiler_pb2 import ByteRange, ReadArtifactRequest
 
 Chunk = tuple[int, bytes]
 """Bytes of a file, and their offset in it."""
@@ -33,29 +32,6 @@ class Blobs:
         self.context = context
         folder = context.settings.local_cache
         self.cache = None if folder is None else LocalCache(folder, context)
-
-    def upload(self, path: Path, digest: str) -> bool:
-        """Returns whether every replica can now find it."""
-        with file_errors("read", path):
-            total = path.stat().st_size
-        failures: list[Exception] = []
-
-        def requests() -> Iterator[WriteArtifactRequest]:
-            yield WriteArtifactRequest(digest=digest)
-            sent = 0
-            try:
-                for chunk in read_chunks(path):
-                    yield WriteArtifactRequest(data=chunk)
-                    sent += len(chunk)
-                    self.context.report_progress(Progress("uploading", path.name, sent, total))
-            except Exception as error:  # From the file or the callback. This is gRPC's thread, which would only log it.
-                failures.append(error)
-
-        try:
-            return not self.context.send(lambda stub: stub.WriteArtifact, requests).unshared
-        finally:
-            if failures:
-                raise failures[0]
 
     def complete(self, file: FileInfo, partial: PartialFile) -> None:
         """Appends whatever `partial` lacks, and checks the whole against the digest."""

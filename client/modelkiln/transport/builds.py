@@ -10,24 +10,38 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from modelkiln.checkpoints.checkpoint import Checkpoint, fits_first_release
+from modelkiln.checkpoints.file import CheckpointFile
+from modelkiln.compile_calls import CompileCall
 from modelkiln.digests import digest_of
-from modelkiln.errors import BuildError, IntegrityError, InvalidSpecError, NotFoundError, ServerError
+from modelkiln.errors import (
+    BuildError,
+    IntegrityError,
+    InvalidRequestError,
+    InvalidSpecError,
+    NotFoundError,
+    ServerError,
+    UnimplementedError,
+)
 from modelkiln.manifest import Manifest
 from modelkiln.report_data import Diagnostic
-from modelkiln.requests import CompileCall
 from modelkiln.transport.blobs import Blobs
 from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.transport.output_folder import STALE_FILE, OutputFolder
+from modelkiln.transport.uploads import upload
 from modelkiln.v1 import compiler_pb2
 
 Outcome = TypeVar("Outcome")
 
 _REBUILDS = 2
+_OLDER_SERVER = "'' is not a digest"
+"""What a server says of `Checkpoint.files`, if it does not know that field."""
 _GZIP = 16 + zlib.MAX_WBITS
-_UNSHARED = Diagnostic(
+UNSHARED = Diagnostic(
     "warning",
     "not-shared",
     "this build is not yet in the server's object store, so other replicas may not find its digest",
@@ -73,7 +87,9 @@ class BuildFetcher:
 
         def publish(build: BuildInfo) -> BuildInfo:
             wanted = [file for file in build.manifest.files if not formats or file.format in formats]
-            paths, leftovers = folder.publish(build.manifest, wanted, self.blobs)
+            folder.check_formats({file.format for file in wanted})
+            carried = call.carried if build.manifest.file("huggingface") else {}
+            paths, leftovers = folder.publish(build.manifest, wanted, self.blobs, carried)
             # Stale-file warnings from an earlier save are about another folder.
             kept = [each for each in build.diagnostics if each.code != STALE_FILE]
             return replace(build, paths=paths, diagnostics=[*kept, *leftovers])
@@ -85,16 +101,42 @@ class BuildFetcher:
             return self.use(call, publish, known, folder if self.blobs.cache is None else None)
 
     def compile(self, call: CompileCall, folder: OutputFolder | None = None) -> BuildInfo:
+        if (checkpoint := call.checkpoint) is None:
+            return self._compile(call.request, folder)
+        with closing(checkpoint):
+            try:
+                return self._compile_with(checkpoint, call.request, folder)
+            except InvalidRequestError as error:
+                if not error.message.startswith(_OLDER_SERVER):
+                    raise
+            if not fits_first_release(checkpoint.files, call.request.checkpoint):
+                raise UnimplementedError("this server takes weights only as one file, with no key rules: upgrade it")
+            return self._compile_with(replace(checkpoint, upload=True), call.request, folder)
+
+    def _compile_with(
+        self, checkpoint: Checkpoint, options: compiler_pb2.CompileRequest, folder: OutputFolder | None
+    ) -> BuildInfo:
+        for file in checkpoint.uploads:
+            file.hash(partial(self._hashed, file))
+        request = compiler_pb2.CompileRequest()
+        request.CopyFrom(options)
+        checkpoint.describe(request.checkpoint)
+        if list(request.formats) == ["python"]:  # The server would not miss them, until a rank asks for the recipe.
+            upload(self._context, checkpoint.uploads)
         for _ in range(1 + self._context.settings.retries):
             try:
-                return self._compile(call.request, folder)
+                return self._compile(request, folder)
             except NotFoundError:
-                if call.weights is None:
+                if not checkpoint.uploads:
                     raise
             # While the object store is down, the next call may reach a replica that the upload did not.
-            if self.blobs.upload(call.weights, call.request.checkpoint.digest):
+            if upload(self._context, checkpoint.uploads):
                 break
-        return self._compile(call.request, folder)
+        return self._compile(request, folder)
+
+    def _hashed(self, file: CheckpointFile, done_bytes: int) -> None:
+        self._context.check()
+        self._context.report_progress(Progress("hashing", file.name, done_bytes, file.size_bytes))
 
     def _compile(self, request: compiler_pb2.CompileRequest, folder: OutputFolder | None) -> BuildInfo:
         context = self._context
@@ -147,5 +189,5 @@ def _read_result(result: compiler_pb2.CompileResult, diagnostics: list[Diagnosti
         raise BuildError("nothing could be built", failures)
     if digest_of(content) != result.manifest_digest:
         raise IntegrityError(f"the manifest does not have the digest {result.manifest_digest}")
-    warnings = [*diagnostics, _UNSHARED] if result.unshared else diagnostics
+    warnings = [*diagnostics, UNSHARED] if result.unshared else diagnostics
     return BuildInfo(Manifest.parse(content), result.cache_hit, failures, warnings, shared=not result.unshared)

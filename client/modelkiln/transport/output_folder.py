@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from modelkiln.checkpoints.header import refuse_pointer
+from modelkiln.compile_calls import SHARDED_FORMATS
 from modelkiln.errors import FileError, ServerError
-from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors, find_input
+from modelkiln.files import Inputs, PartialFile, check_not_an_input, check_regular, file_errors, find_input, read_file
 from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
 from modelkiln.partial_names import remove_abandoned
 from modelkiln.report_data import Diagnostic
@@ -27,10 +29,10 @@ FILE_NAMES = {
     "huggingface": ("config.json", "model.safetensors.index.json"),
     "sharded_safetensors": ("model.safetensors.index.json",),
 }
-"""The files of each format, but for shards, so that an output that would replace an input is refused before the build."""
-_SHARDED = {"huggingface", "sharded_safetensors"}
+"""Each format's files, but for shards, so that an output that would replace an input is refused before the build."""
+_SHARDS = "model-?????-of-?????.safetensors"
 # A config.json is far more often the user's own than a build's.
-_FORMATS = {name: format for format, names in FILE_NAMES.items() if format not in _SHARDED for name in names}
+_FORMATS = {name: format for format, names in FILE_NAMES.items() if format not in SHARDED_FORMATS for name in names}
 
 
 class OutputFolder:
@@ -52,8 +54,11 @@ class OutputFolder:
         """Refuses, before a build, what `file` would refuse during it, and shards that no loader would open."""
         for name in (MANIFEST_NAME, *(name for each in formats for name in FILE_NAMES.get(each, ()))):
             check_not_an_input(self._path / name, self._inputs)
-        whole = self._path / FILE_NAMES["safetensors"][0]
-        if _SHARDED.intersection(formats) and "safetensors" not in formats and whole.exists():
+        if set(formats).isdisjoint(SHARDED_FORMATS):
+            return
+        for shard in self._path.glob(_SHARDS):
+            check_not_an_input(shard, self._inputs)
+        if "safetensors" not in formats and (whole := self._path / FILE_NAMES["safetensors"][0]).exists():
             hint = "move it away, or give this build a folder of its own"
             raise FileError(f"cannot write shards beside {whole}, which would be loaded in their place\n  hint: {hint}")
 
@@ -65,7 +70,9 @@ class OutputFolder:
             self._files[name] = PartialFile(self._path / name)
         return self._files[name]
 
-    def publish(self, manifest: Manifest, wanted: list[FileInfo], blobs: Blobs) -> tuple[list[Path], list[Diagnostic]]:
+    def publish(
+        self, manifest: Manifest, wanted: list[FileInfo], blobs: Blobs, carried: Mapping[str, Path]
+    ) -> tuple[list[Path], list[Diagnostic]]:
         """Downloads whatever is missing, and renames the files into place. Returns their paths, and any warnings."""
         plugin_sources = dict.fromkeys(_plugin_sources(manifest), "plugin")
         for file in wanted:
@@ -73,7 +80,7 @@ class OutputFolder:
         for file in wanted:
             blobs.complete(file, self.file(file.name))
         self.file(MANIFEST_NAME).append(manifest.content)
-        files = [self.file(name) for name in [*(file.name for file in wanted), MANIFEST_NAME]]
+        files = [*(self.file(file.name) for file in wanted), *self._copy(carried), self.file(MANIFEST_NAME)]
         for partial in files:
             partial.finish()
         leftovers = Leftovers(self._path, _FORMATS, manifest, wanted)
@@ -81,6 +88,19 @@ class OutputFolder:
             partial.publish()
         leftovers.record()
         return [partial.path for partial in files], self._warnings(leftovers)
+
+    def _copy(self, carried: Mapping[str, Path]) -> Iterator[PartialFile]:
+        for name, source in carried.items():
+            check_regular(source)
+            refuse_pointer(source, content := read_file(source))
+            check_not_an_input(path := self._path / name, self._inputs)
+            with file_errors("write to", path.parent):
+                if not path.parent.exists():
+                    path.parent.mkdir()
+                    self._created.insert(0, path.parent)
+            self._files[name] = file = PartialFile(path)
+            file.append(content)
+            yield file
 
     def _warnings(self, leftovers: Leftovers) -> list[Diagnostic]:
         """Warnings about files of earlier builds that remain in the folder, and could be mistaken for this one's."""

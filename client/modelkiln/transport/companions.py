@@ -1,0 +1,52 @@
+"""Companion builds: a format that a pinned build lacks, compiled from the spec that its manifest holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from modelkiln.checkpoints.local_files import LocalFiles
+from modelkiln.compile_calls import compile_call
+from modelkiln.errors import LoadError
+from modelkiln.manifest import Manifest
+from modelkiln.requests import BuildOptions, Document
+from modelkiln.transport.builds import BuildFetcher, BuildInfo
+from modelkiln.v1 import compiler_pb2
+
+Outcome = TypeVar("Outcome")
+
+
+def use_companion(
+    builds: BuildFetcher, manifest: Manifest, format: str, read: Callable[[Manifest], Outcome]
+) -> Outcome:
+    """Raises `LoadError` unless the spec still means the same model. A companion's recipe runs no plugin."""
+    options = BuildOptions(seed=manifest.seed, dtype=manifest.dtype, check_inputs=manifest.check_inputs)
+    call = compile_call(Document(manifest.spec_json, "manifest.json"), [format], options, None)
+    call.request.omit_constructed = True
+    if format != "python" and manifest.checkpoint:
+        call.request.checkpoint.CopyFrom(_checkpoint_of(manifest))
+
+    def read_if_same(build: BuildInfo) -> Outcome:
+        if build.manifest.plan_digest != manifest.plan_digest:
+            raise LoadError(
+                f'the build {manifest.digest} lacks the format "{format}", and this server makes another model of its '
+                'spec\n  hint: compile with formats=["python", "recipe"] to pin both'
+            )
+        return read(build.manifest)
+
+    return builds.use(call, read_if_same)
+
+
+def _checkpoint_of(manifest: Manifest) -> compiler_pb2.Checkpoint:
+    """A manifest holds no headers, so those of files that were not uploaded are read again."""
+    listed, files = manifest.checkpoint or {}, LocalFiles(manifest)
+    message = compiler_pb2.Checkpoint(digest=listed["digest"], partial=listed["partial"], ignore=listed.get("ignore"))
+    for rename in listed["renames"]:
+        message.renames.add(from_prefix=rename["original"], to_prefix=rename["renamed"])
+    if rules := listed.get("key_rules"):
+        message.key_rules.name, message.key_rules.content = "manifest.json", rules.encode()
+    for file in listed.get("files", ()):
+        header = b"" if file["digest"] else files.open(file["name"]).header
+        known = {key: file[key] for key in ("name", "size_bytes", "digest", "path", "fingerprint")}
+        message.files.add(header=header, **known)
+    return message

@@ -1,0 +1,226 @@
+"""A Hugging Face folder goes in, as a spec or as weights, and one comes out."""
+
+import asyncio
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError
+from modelkiln.cli import app
+from tests.client.filling import assert_same_bytes
+from tests.client.folders import CONFIG, INDEX, SHARDS, contents, llama_tensors, read_folder, write_folder
+
+TRAINED = llama_tensors()
+COUNT = sum(each.numel() for each in TRAINED.values())
+CARRIED = {
+    "generation_config.json": b'{"do_sample": true}',
+    "tokenizer.json": b"{}",
+    "tokenizer.model": b"\x00\xff",
+    "merges.txt": b"a b\r\n",
+    "preprocessor_config.json": b"{ }",
+    "additional_chat_templates/tools.jinja": b"{{ tools }}",
+}
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_folder(Path("tiny"), TRAINED)
+
+
+@pytest.fixture
+def cli(server_address):
+    def call(line):
+        done = CliRunner().invoke(app, [*shlex.split(line), "--server", server_address], catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    return call
+
+
+def add_tokenizer(folder):
+    (folder / "additional_chat_templates").mkdir()
+    for name, content in (CARRIED | {"README.md": b"", "tokenizer.py": b"", "training_args.bin": b""}).items():
+        (folder / name).write_bytes(content)
+
+
+def test_a_folder_is_a_spec_and_its_weights_and_its_config_is_seeded(kiln, folder):
+    for spec in (folder, "tiny", "./tiny/"):
+        assert_same_bytes(kiln.load(spec).state_dict(), TRAINED)
+    seeded = kiln.load(folder / "config.json", seed=3).state_dict()
+    assert_same_bytes(seeded, kiln.load(CONFIG, seed=3).state_dict())
+    assert seeded["model.norm.weight"].eq(1).all()
+
+
+def test_what_builds_nothing_needs_no_weights(kiln, cli, folder):
+    for name in (*SHARDS, INDEX):
+        (folder / name).unlink()
+    assert kiln.validate(folder).parameter_count == COUNT
+    assert kiln.load(folder, device="meta").lm_head.weight.is_meta
+    assert f"{COUNT:,} parameters" in cli("validate tiny")
+    assert "lm_head" in cli("show tiny")
+    cli("convert tiny -o tiny.yaml")
+    assert kiln.validate("tiny.yaml").parameter_count == COUNT
+    with pytest.raises(FileError, match=r"tiny holds no weights\n  hint: for seeded weights, give tiny/config\.json"):
+        kiln.load(folder)
+
+
+def test_a_folder_hides_a_preset_only_if_it_has_a_config(kiln, folder):
+    Path("llama").mkdir()
+    assert kiln.validate("llama").parameter_count > COUNT
+    with pytest.raises(FileError, match=r"llama is a folder with no config\.json"):
+        kiln.validate("./llama")
+    shutil.copy(folder / "config.json", "llama")
+    assert kiln.validate("llama").parameter_count == COUNT
+
+
+def test_every_form_of_weights_gives_the_same_model(kiln, folder):
+    save_file(TRAINED, "one.safetensors")
+    shutil.copytree(folder, "unindexed", ignore=shutil.ignore_patterns("*.json"))
+    same_names = [Path(str(number), "part") for number in range(3)]
+    for name, copy in zip(SHARDS, same_names, strict=True):
+        copy.parent.mkdir()
+        shutil.copy(folder / name, copy)
+    forms = [folder, folder / INDEX, "one.safetensors", "unindexed", same_names, [folder, folder / SHARDS[0]], TRAINED]
+    for weights in forms:
+        assert_same_bytes(kiln.load(CONFIG, weights=weights).state_dict(), TRAINED)
+        assert_same_bytes(load_file(kiln.compile(CONFIG, weights=weights, output="out").paths[0]), TRAINED)
+    assert_same_bytes(kiln.load(CONFIG, weights=folder.glob("*.safetensors")).state_dict(), TRAINED)
+
+
+def test_weights_that_are_given_replace_the_folders_own(kiln, folder):
+    other = llama_tensors(seed=1)
+    assert_same_bytes(kiln.load(folder, weights=other).state_dict(), other)
+
+
+def test_links_as_in_the_hubs_cache_and_json_as_windows_saves_it(kiln, folder):
+    add_tokenizer(folder)
+    for name in (INDEX, "config.json"):
+        text = json.dumps(json.loads((folder / name).read_text()), indent=2).replace("\n", "\r\n")
+        (folder / name).write_bytes(text.encode("utf-8-sig"))
+    Path("blobs").mkdir()
+    for number, path in enumerate([each for each in folder.iterdir() if each.is_file()]):
+        path.rename(f"blobs/{number}")
+        path.symlink_to(f"../blobs/{number}")
+    assert_same_bytes(kiln.load(folder).state_dict(), TRAINED)
+    kiln.compile(folder / "config.json", "huggingface", weights=folder / INDEX, output="out")
+    assert CARRIED.items() <= contents(Path("out")).items()
+    assert not any(path.is_symlink() for path in Path("out").iterdir())
+
+
+def test_a_tuned_model_goes_back_with_its_tokenizer(kiln, folder):
+    add_tokenizer(folder)
+    model = kiln.load(folder)
+    model.lm_head.weight.data += 1
+    result = kiln.compile("tiny/config.json", ["huggingface"], weights=model.state_dict(), output="tuned")
+    assert_same_bytes(read_folder(Path("tuned")), model.state_dict())
+    written = contents(Path("tuned"))
+    assert written.keys() == {*CARRIED, *(file.name for file in result.manifest.files), "manifest.json"}
+    assert CARRIED.items() <= written.items()
+    assert {str(path.relative_to("tuned")) for path in result.paths} == written.keys()
+    assert_same_bytes(kiln.load("tuned").state_dict(), model.state_dict())
+
+
+def test_a_config_in_memory_takes_the_tokenizer_of_its_weights_and_other_formats_take_none(kiln, folder, monkeypatch):
+    add_tokenizer(folder)
+    result, out = kiln.compile(CONFIG, "huggingface", weights=folder), Path("out").absolute()
+    assert [path.name for path in kiln.compile(folder, output="plain").paths] == ["model.safetensors", "manifest.json"]
+    monkeypatch.chdir(folder)
+    result.save(out)
+    assert CARRIED.items() <= contents(out).items()
+
+
+def test_a_source_folder_is_never_overwritten(kiln, folder):
+    before = contents(folder)
+    for spec, options, role in [
+        (folder, {"formats": "huggingface"}, "spec"),
+        (CONFIG, {"formats": "huggingface", "weights": folder}, "checkpoint's config"),
+        (CONFIG, {"weights": folder, "max_shard_bytes": 40_000}, "checkpoint"),
+        (CONFIG, {"weights": [folder / name for name in SHARDS], "max_shard_bytes": 40_000}, "checkpoint"),
+    ]:
+        with pytest.raises(FileError, match=f"it is the {role} "):
+            kiln.compile(spec, output=folder, dtype="bfloat16", **options)
+    assert contents(folder) == before
+
+
+def test_a_size_of_shards_shards_safetensors(kiln, cli, folder):
+    cli("compile tiny --max-shard-size 30kB")
+    assert_same_bytes(read_folder(Path("out")), TRAINED)
+    sizes = [sum(each.nbytes for each in load_file(path).values()) for path in Path("out").glob("*.safetensors")]
+    assert len(sizes) > 2
+    assert max(sizes) <= 30_000
+    with pytest.raises(InvalidRequestError, match="applies only to the formats safetensors and huggingface"):
+        kiln.compile(folder, ["python"], max_shard_bytes=100)
+    with pytest.raises(InvalidRequestError, match="max_shard_bytes must be a size"):
+        kiln.compile(folder, max_shard_bytes=0)
+
+
+def test_ignored_tensors_are_dropped_and_missing_ones_stay_errors(kiln, cli, folder):
+    write_folder(folder, TRAINED | {"value_head.weight": torch.ones(2), "value_head.bias": torch.ones(1)})
+    with pytest.raises(BuildError, match="value_head"):
+        kiln.load(folder)
+    assert_same_bytes(kiln.load(folder, ignore="value_head.*").state_dict(), TRAINED)
+    with pytest.raises(BuildError, match=r"lm_head\.weight"):
+        kiln.load(folder, ignore=["*_head.*"])
+    cli("compile tiny --ignore '*.bias' --ignore value_head.weight")
+    assert_same_bytes(load_file("out/model.safetensors"), TRAINED)
+
+
+def test_key_rules_come_from_a_list_or_a_file(kiln, cli, folder):
+    stored = dict(TRAINED)
+    stored["output.kernel"] = stored.pop("lm_head.weight").T.contiguous()
+    write_folder(folder, stored)
+    rules = [{"from": "output.kernel", "to": "lm_head.weight", "steps": [{"permute": [1, 0]}]}]
+    assert_same_bytes(kiln.load(folder, key_rules=rules).state_dict(), TRAINED)
+    Path("rules.json").write_text(json.dumps(rules))
+    cli(f"compile tiny/config.json --key-rules rules.json {' '.join(f'--weights tiny/{name}' for name in SHARDS)}")
+    assert_same_bytes(load_file("out/model.safetensors"), TRAINED)
+    for upload in (False, True):  # With no recipe in the build, the rank asks for one, from the manifest alone.
+        digest = kiln.compile(folder, ["python"], key_rules="rules.json", upload=upload).manifest.digest
+        assert_same_bytes(kiln.load(digest).state_dict(), TRAINED)
+
+
+def test_warnings_reach_whoever_loads(kiln, folder, caplog):
+    kiln.load(folder)
+    assert not caplog.records
+    write_folder(folder, {key: TRAINED[key] for key in list(TRAINED)[:-1]}, CONFIG | {"hiden_size": 3})
+    kiln.load(folder, partial=True)
+    assert [record.message.split("]")[0] for record in caplog.records] == [
+        "warning[unknown-field",
+        "warning[checkpoint-partial",
+    ]
+
+
+def test_the_async_client_takes_folders(server_address, folder):
+    async def there_and_back():
+        async with AsyncClient(server_address) as kiln:
+            model = await kiln.load(folder)
+            await kiln.save(await kiln.compile(folder, ["huggingface"], weights=model.state_dict()), "tuned")
+
+    add_tokenizer(folder)
+    asyncio.run(there_and_back())
+    assert_same_bytes(read_folder(Path("tuned")), TRAINED)
+    assert CARRIED.items() <= contents(Path("tuned")).items()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"ignore": ["a"]}, InvalidRequestError, "ignore applies to weights, and none were given"),
+        ({"weights": []}, InvalidRequestError, "the list of weights is empty"),
+        ({"weights": ""}, FileError, "their name is empty"),
+        ({"weights": torch.nn.Sequential(torch.nn.ReLU())}, TypeError, r"not Sequential: pass its state_dict\(\)"),
+        ({"weights": torch.ones(3)}, TypeError, "not Tensor"),
+        ({"weights": TRAINED, "upload": False}, InvalidRequestError, "only the formats python and recipe"),
+        ({"weights": TRAINED, "upload": False, "formats": "recipe"}, InvalidRequestError, "not in a file"),
+    ],
+)
+def test_a_wrong_argument_is_named(kiln, options, error, message):
+    with pytest.raises(error, match=message):
+        kiln.compile(CONFIG, **options)
