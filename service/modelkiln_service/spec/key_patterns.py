@@ -78,7 +78,7 @@ class KeyPattern:
     def bindings(self, keys: Iterable[str]) -> Iterator[tuple[str, Binding]]:
         """The keys that match."""
         for key in keys:
-            if found := self._match(f"{key}."):
+            if self._literal in key and (found := self._match(f"{key}.")):
                 yield key, Binding(tuple([found[group] for group in self._groups]), found.groupdict())
 
     def key(self, wildcards: Sequence[str], indices: Mapping[str, object]) -> str:
