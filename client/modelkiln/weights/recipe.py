@@ -174,7 +174,8 @@ def _compared(filler: Filler, copy: Filler, name: str, key: str) -> Filler:
         if not np.array_equal(out.view(np.uint8), other.view(np.uint8)):
             raise LoadError(
                 f"{name} and {key} are one tensor in the model, and differ in the checkpoint\n"
-                "  hint: ignore one of the two, or remove the tie or the rename that joins them"
+                "  hint: remove the tie (for a config.json, --set tie_word_embeddings=false) or the rename that joins "
+                "them, or ignore one of the two"
             )
 
     return fill
