@@ -104,7 +104,7 @@ blocks:
       - {id: embeddings, type: Embeddings, inputs: [input_ids, token_type_ids]}
       - {id: encoder/layer, type: EncoderLayer, repeat: $num_hidden_layers, inputs: [embeddings, attention_mask]}
       - {id: pooler, type: Pooler, when: $add_pooling_layer}
-      - {id: pooled, expr: pooler if add_pooling_layer else None}
+      - {id: pooled, expr: "pooler if add_pooling_layer else pooler[:, 0]"}
     outputs: {last_hidden_state: encoder/layer, pooler_output: pooled}
   Predictions:
     nodes:

@@ -4,6 +4,8 @@ family:
   fixed:
     is_causal: []  # In transformers it would change some kernels, and not the masks.
   ignored: [mask_token_id, sentence_transformers, sbert_ce_default_activation_function]
+  requires:
+    num_labels == 2 or architecture[-9:] != "Answering": num_labels must be 2, for an answer's first and last token
 blocks:
   Attend:
     doc: Attention over [B, T, heads * width]. `mask` is a tokenizer's, and `bias` is added to the scores in its place.

@@ -28,7 +28,6 @@ family:
       default: >-
         $("gelu_new" if feed_forward_proj == "gated-gelu"
         else feed_forward_proj[6:] if feed_forward_proj[:6] == "gated-" else feed_forward_proj)
-      values: $activations
       derived: true
     dropout_rate: 0.1
     classifier_dropout: 0.0
@@ -42,6 +41,7 @@ family:
     is_decoder: false
   ignored: [n_positions]
   requires:
+    dense_act_fn in activations: feed_forward_proj, or dense_act_fn, names an activation that the family does not support
     not is_decoder or architecture not in ["T5EncoderModel", "T5ForTokenClassification"]:
       is_decoder must be false in a model that has only the encoder
     relative_attention_num_buckets >= 4: relative_attention_num_buckets must be at least 4

@@ -42,7 +42,7 @@ blocks:
       - &layers {id: layers, type: EncoderLayer, repeat: $num_hidden_layers}
       - &layernorm {id: layernorm, type: LayerNorm, params: *eps}
       - {id: pooler, type: Pooler, when: $add_pooling_layer}
-      - {id: pooled, expr: pooler if add_pooling_layer else None}
+      - {id: pooled, expr: "pooler if add_pooling_layer else pooler[:, 0]"}
     outputs: {last_hidden_state: layernorm, pooler_output: pooled}
   ImageClassifier:
     <<: *model
