@@ -18,7 +18,7 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     constructed = [tensor for tensor in tensors if sources.source(tensor) is None]
     stored = dict(_store(constructed, sources, job, output)) if constructed and not job.omit_constructed else {}
     # The only pass over a checkpoint's values, for the warning that they would otherwise overflow in silence.
-    for _ in stream(filter(sources.may_overflow, tensors), sources, job.threads):
+    for _ in stream((each for each in tensors if sources.may_overflow(each)), sources, job.threads):
         pass
     described = (
         sources.describe(tensor, source)
