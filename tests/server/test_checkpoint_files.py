@@ -1,6 +1,10 @@
 """Checkpoints of several files, uploaded or known by their headers, as a client in another language sees them."""
 
 import json
+import math
+import os
+import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,7 +13,9 @@ from safetensors.numpy import load, save
 
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.v1 import recipe_pb2
-from tests.server.harness import Compiled, digest_of, document, linear, refused
+from modelkiln_service.weights.saving import saved_tensors
+from tests.server.harness import Compiled, digest_of, document, linear, refused, wait_for
+from tests.support import planned
 
 WEIGHT = np.arange(32, dtype="float32").reshape(4, 8)
 BIAS = np.array([0.5, 1.5, 2.5, 3.5], "float32")
@@ -191,3 +197,62 @@ def test_a_malformed_checkpoint_is_refused(server, fields, code, words):
     with refused(code) as caught:
         server.compile(linear(), checkpoint=pb.Checkpoint(**fields))
     assert words in caught.value.details()
+
+
+@pytest.mark.integration
+def test_a_recipe_leases_every_uploaded_shard(start):
+    server = start("--lease-seconds=3600")
+    checkpoint = uploaded(server, SHARDS)
+    blobs = [server.blob(file.digest) for file in checkpoint.files]
+    for blob in blobs:
+        os.utime(blob, (1, 1))
+    server.compile(linear(), checkpoint=checkpoint, formats=["recipe"], omit_chunks=True)
+    assert all(blob.stat().st_mtime > time.time() for blob in blobs)
+
+
+@pytest.mark.integration
+def test_a_shard_is_sent_whole_before_the_last_is_written(server):
+    nodes = [{"id": "fc", "type": "Linear", "params": {"out_features": 2048}, "repeat": 120}]
+    spec = json.dumps({"modelkiln": 1, "inputs": {"x": ["B", 2048]}, "nodes": nodes})
+    call = server.start_compile(document(spec), formats=["sharded_safetensors"], max_shard_bytes=20 << 20)
+    sizes, received = {}, Counter()
+    for event in call:
+        if event.HasField("file"):
+            assert not event.file.digest
+            sizes[event.file.name] = event.file.size_bytes
+        received[event.chunk.name] += len(event.chunk.data)
+        if sum(size > 1 << 20 and received[name] == size for name, size in sizes.items()) == 2:
+            break
+    assert 2 <= len(server.staged_files()) < 120
+    call.cancel()
+    wait_for(lambda: not server.staged_files())
+
+
+@pytest.mark.integration
+def test_the_headers_of_deepseek_v3_fit_the_default_limits(server):
+    config = {
+        "model_type": "deepseek_v3",
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+    plan, stored, checkpoint = planned(config), [], pb.Checkpoint()
+    for tensor in saved_tensors(plan.key_rules, plan.tensors):
+        if is_quantised := "_proj" in tensor.name:
+            stored.append((f"{tensor.name}_scale_inv", "F32", 4, [-(-size // 128) for size in tensor.shape]))
+        stored.append((tensor.name, *(("F8_E4M3", 1) if is_quantised else ("BF16", 2)), tensor.shape))
+    for number in range(163):
+        entries, end = {}, 0
+        for name, dtype, width, shape in stored[number::163]:
+            entries[name] = {
+                "dtype": dtype,
+                "shape": shape,
+                "data_offsets": [end, end := end + width * math.prod(shape)],
+            }
+        header = len(text := json.dumps(entries).encode()).to_bytes(8, "little") + text
+        checkpoint.files.add(name=str(number), size_bytes=len(header) + end, header=header)
+    assert checkpoint.ByteSize() > 12_000_000
+    source = document(json.dumps(config), "config.json")
+    compiled = server.compile(source, checkpoint=checkpoint, formats=["recipe"], dtype="bfloat16")
+    assert not compiled.result.manifest.warnings
+    written = recipe(compiled)
+    assert len(written.files) == 163
+    assert {each.WhichOneof("source") for each in written.tensors} == {"stored", "expression"}

@@ -58,8 +58,9 @@ def test_a_compiled_format_holds_tensors_made_from_several_files(tmp_path, shard
     torch.testing.assert_close(LOADERS[format_name](built.path)(inputs), theirs(inputs))
 
 
-def test_a_rule_may_name_the_prefix_that_would_otherwise_be_dropped(tmp_path, sharded):
-    checkpoint = sharded({"module.old": (trained := torch.randn(3))}, [{"from": "module.old", "to": "new"}])
+@pytest.mark.parametrize("key", ["module.old", "_layers.old", "dense/kernel"])
+def test_a_rule_may_name_what_would_otherwise_be_dropped_from_a_key(tmp_path, sharded, key):
+    checkpoint = sharded({key: (trained := torch.randn(3))}, [{"from": key, "to": "new"}])
     assert torch.equal(weights(parameters(new=([3], "zeros")), tmp_path, checkpoint=checkpoint)["new"], trained)
 
 
@@ -74,7 +75,10 @@ def test_keys_that_renames_join_must_be_equal(tmp_path, sharded):
 def test_several_files_are_written_from_one_match_with_its_overflow_warning(tmp_path, sharded):
     experts = {f"experts.{number}.w": torch.randn(5, 3) * 10**number for number in range(7)}
     plan, output = parameters("float16", stacked=([7, 5, 3], "zeros")), Folder(tmp_path)
-    sources, saved = Sources(plan, 0, sharded(experts, [STACKED])), saved_tensors(read_key_rules([STACKED]), plan.tensors)
+    sources, saved = (
+        Sources(plan, 0, sharded(experts, [STACKED])),
+        saved_tensors(read_key_rules([STACKED]), plan.tensors),
+    )
     write_file(output, "first", saved[:2], sources, threads=2)
     assert not sources.warnings
     write_file(output, "second", saved[2:], sources, threads=2)
@@ -120,7 +124,7 @@ def test_what_rules_make_and_the_model_lacks_is_named_by_the_files_keys(sharded)
     (error,) = refusal(sharded(trained, [STACKED], ignore=["experts"]))
     assert error.message == "the model has no place for 4 tensors: experts.{0..3}.w"
     (wider,) = re.findall("'([^']*)' matches experts", error.notes[0])
-    Sources(chain(linear("layers", 8, repeat=32)), 0, sharded(trained, [STACKED], ignore=[wider]))
+    Sources(chain(linear("layers", 8, repeat=32)), 0, sharded(trained, ignore=[wider]))
 
 
 def expanded(pattern):

@@ -56,21 +56,26 @@ def read_held(checkpoint: Checkpoint) -> Held:
 def names_of(
     keys: Iterable[str], checkpoint: Checkpoint, places: Container[str], rules: Sequence[KeyRule]
 ) -> dict[str, str]:
-    """Each key once it is renamed, and rid of what wrappers add. A node may be called `module`, so that prefix stays
-    if anything fits with it.
-    """
+    """Each key once it is renamed, and rid of what wrappers add, unless a key rule matches it only with that."""
     renamed = {key: checkpoint.renamed(key) for key in keys}
+    patterns = [pattern for rule in rules if isinstance(rule, Conversion) for pattern in rule.old]
+    # A node may be called `module`. That a key fits once it is renamed says nothing of how the file spells the rest.
+    fits = any(name == key and (name in places or _unwrapped(name) in places) for key, name in renamed.items())
+    prefix = "" if fits else _DATA_PARALLEL
 
     def spelled(name: str) -> str:
-        return name if name in places else _WRAPPERS.sub("", name).replace("/", ".")
+        spellings = name, (plain := _unwrapped(name)), name.removeprefix(prefix), plain.removeprefix(prefix)
+        if placed := next((each for each in spellings if each in places), None):
+            return placed
+        shortest = spellings[-1]
+        is_named = name != shortest and any(each.matches(name) and not each.matches(shortest) for each in patterns)
+        return name if is_named else shortest
 
-    names = {key: spelled(name) for key, name in renamed.items()}
-    patterns = (pattern.text for rule in rules if isinstance(rule, Conversion) for pattern in rule.old)
-    # That a key fits once it is renamed says nothing of how the file spells the rest.
-    fits = any(name in places and renamed[key] == key for key, name in names.items())
-    if fits or any(text.startswith(_DATA_PARALLEL) for text in patterns):
-        return names
-    return {key: name if name in places else name.removeprefix(_DATA_PARALLEL) for key, name in names.items()}
+    return {key: spelled(name) for key, name in renamed.items()}
+
+
+def _unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name).replace("/", ".")
 
 
 def _header(file: CheckpointFile) -> Header:

@@ -39,14 +39,13 @@ def analysis_options(request: pb.CompileRequest) -> Options:
 
 def build_job(request: pb.CompileRequest, plan: Plan, settings: Settings, uploads: Mapping[str, Path]) -> BuildJob:
     """`uploads` has the paths of the checkpoint's files, by digest. It may be empty where only the key is wanted."""
+    has_checkpoint = request.HasField("checkpoint")
     return BuildJob(
         plan,
         settings.limits,
         seed=request.seed,
         mode=cast(Literal["train", "eval"] | None, request.mode or None),
-        checkpoint=read_checkpoint(request.checkpoint, uploads, settings.limits)
-        if request.HasField("checkpoint")
-        else None,
+        checkpoint=read_checkpoint(request.checkpoint, uploads, settings.limits) if has_checkpoint else None,
         threads=settings.worker_threads,
         omit_constructed=request.omit_constructed,
         max_shard_bytes=request.max_shard_bytes,

@@ -172,7 +172,7 @@ class _ResponseStream:
                     await changed.wait()
 
     async def _tell_progress(self, build: SharedBuild, format_name: str) -> None:
-        done, total = sum(file.written_bytes for file in build.files), sum(file.size_bytes for file in build.files)
+        done, total = sum(file.written_bytes for file in build.files), build.total_bytes
         progress = pb.Progress(stage=build.stage, format=format_name, done_bytes=done, total_bytes=total)
         if build.stage and (event := pb.CompileResponse(progress=progress).SerializeToString()) != self.heartbeat:
             self.heartbeat = event

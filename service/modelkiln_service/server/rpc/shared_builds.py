@@ -64,6 +64,11 @@ class SharedBuild(Flight[CacheEntry]):
         super().__init__(self._find_or_build)
         self.task.add_done_callback(lambda _: self._notify())
 
+    @property
+    def total_bytes(self) -> int:
+        """Zero until a file is open. Shards are opened one by one, so those that are open may not tell it."""
+        return max(sum(file.size_bytes for file in self.files), self._build_task.size_bytes) if self.files else 0
+
     async def _find_or_build(self, held: ExitStack) -> CacheEntry:
         if entry := await self._store.lookup(self._build_task.key):
             for digest in entry.digests:
