@@ -50,7 +50,7 @@ family:
     0 < num_experts_per_tok <= num_local_experts: num_experts_per_tok must be from 1 to the number of experts
 params:
   released_yarn:
-    default: {factor: 32.0, beta_fast: 32.0, beta_slow: 1.0, truncate: false, original_max_position_embeddings: 4096}
+    default: {beta_fast: 32.0, beta_slow: 1.0, factor: 32.0, original_max_position_embeddings: 4096, truncate: false}
   activation: silu
   attention_sinks: true
   num_experts: $num_local_experts

@@ -22,7 +22,7 @@ family:
       type: list
       default: >-
         $(((["linear_attention"] * min(full_attention_interval - 1, num_hidden_layers) + ["full_attention"])
-        * (num_hidden_layers // full_attention_interval + 1))[:num_hidden_layers])
+        * (num_hidden_layers // max(full_attention_interval, 1) + 1))[:num_hidden_layers])
       values: [linear_attention, full_attention, mamba, attention]  # The last two are older names of the first two.
       derived: true
   fixed:

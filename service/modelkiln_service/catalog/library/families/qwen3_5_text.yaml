@@ -7,8 +7,6 @@ family:
     Qwen3_5ForCausalLM: CausalLM
     Qwen3_5TextModel: Decoder
     Qwen3_5TextForSequenceClassification: SequenceClassifier
-    Qwen3_5ForSequenceClassification: SequenceClassifier
-    Qwen3_5ForTokenClassification: TokenClassifier
   fields:
     vocab_size: 248320
     intermediate_size: 12288
