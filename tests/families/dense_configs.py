@@ -52,8 +52,6 @@ def draw_inputs(rng, config):
     inputs = padded_tokens(rng, config["vocab_size"], 13, config["pad_token_id"])
     if rng.random() < 0.5:
         inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    if config["model_type"] == "gpt2" and rng.random() < 0.5:
-        inputs["token_type_ids"] = inputs["input_ids"] % 3
     return inputs
 
 
@@ -149,7 +147,7 @@ def _gemma3(rng):
 
 def _gpt2(rng):
     heads = rng.randint(1, 4)
-    sizes = {"n_embd": heads * rng.choice([5, 8]), "n_head": heads, "n_layer": rng.randint(2, 3), "n_positions": 16}
+    sizes = {"n_embd": heads * rng.choice([5, 8]), "n_head": heads, "n_layer": rng.randint(2, 3), "n_positions": 300}
     flags = ["scale_attn_weights", "scale_attn_by_inverse_layer_idx", "reorder_and_upcast_attn"]
     options = {"n_inner": [None, 19], "activation_function": _ACTIVATIONS, "layer_norm_epsilon": [1e-3, 0.02]}
     return sizes | _some(rng, **options, **{flag: [False, True] for flag in flags})

@@ -43,13 +43,6 @@ blocks:
       - {id: weight, type: Parameter, params: {shape: [$D, $out_features]}, init: {name: normal, std: $std}}
       - {id: bias, type: Parameter, params: {shape: [$out_features]}, init: zeros}
       - expr: linear(x, t(weight), bias)
-  TokenEmbedding:
-    doc: Token types are rows of the tokens' table.
-    inputs: {input_ids: {}, token_type_ids: {optional: true}}
-    nodes:
-      - {id: weight, type: Parameter, params: {shape: [$vocab_size, $n_embd]}, init: &normal {name: normal, std: $init_std}}
-      - {id: tokens, expr: "embedding(input_ids, weight)"}
-      - expr: tokens if token_type_ids is None else tokens + embedding(token_type_ids, weight)
   Attention:
     params: {scale: $attention_scale}
     inputs: &layer_inputs {x: {}, mask: {optional: true}, documents: {optional: true}}
@@ -79,13 +72,12 @@ blocks:
     inputs: &inputs
       input_ids: {shape: [B, T], dtype: int64}
       attention_mask: &optional {shape: [B, T], dtype: int64, optional: true}
-      token_type_ids: *optional
       position_ids: *optional
     init:
-      wpe.weight: *normal
+      "@Embedding.weight": &normal {name: normal, std: $init_std}
     nodes:
-      - {id: places, type: Positions, inputs: [input_ids, attention_mask, position_ids]}
-      - {id: wte, type: TokenEmbedding, inputs: [input_ids, token_type_ids]}
+      - {id: places, type: Positions, inputs: &passed [input_ids, attention_mask, position_ids]}
+      - {id: wte, type: Embedding, inputs: input_ids, params: {num_embeddings: $vocab_size, embedding_dim: $n_embd}}
       - {id: wpe, type: Embedding, inputs: places.positions, params: {num_embeddings: $n_positions, embedding_dim: $n_embd}}
       - expr: wte + wpe
       - {id: drop, type: Dropout, params: {p: $embd_pdrop}}
@@ -100,7 +92,7 @@ blocks:
     inputs: *inputs
     init: {lm_head.weight: *normal}
     nodes:
-      - &model {id: transformer, type: Decoder, inputs: [input_ids, attention_mask, token_type_ids, position_ids]}
+      - &model {id: transformer, type: Decoder, inputs: *passed}
       - id: lm_head
         type: Linear
         params: {out_features: $vocab_size, bias: false}

@@ -14,6 +14,7 @@ family:
       from: [rope_scaling.partial_rotary_factor, rope_parameters.partial_rotary_factor, partial_rotary_factor]
     rope_scaling: {type: dict, optional: true, from: [rope_scaling, rope_parameters]}
   requires:
+    rotary_dim + rotary_dim % 2 <= head_dim: head_dim must be even, and partial_rotary_factor at most 1
     partial_rotary or partial_rotary_factor == 1 or rope_type in ["default", "proportional"]:
       partial_rotary_factor must be 1 with this rope_type, since the model rotates whole heads
     rotary_dim % 2 == 0 or rope_type in ["default", "linear", "llama3"]:
