@@ -81,6 +81,14 @@ def test_half_precision_is_as_close_to_float32_as_in_transformers(model_type):
         assert (actual - expected).norm() < 1.25 * (theirs(ids).logits - expected).norm()
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "olmo2", "gpt_neox"])
+def test_bfloat16_is_rounded_where_transformers_rounds(model_type):
+    config, ids = tiny(model_type), torch.arange(20)[None]
+    theirs, ours = perturbed(reference(config, dtype="bfloat16")), module_of(plan_of(config, dtype="bfloat16")).eval()
+    ours.load_state_dict(theirs.state_dict())
+    assert torch.equal(ours(ids), theirs(ids).logits)
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("model_type", "architecture", "format_name"),

@@ -23,6 +23,4 @@ def test_a_folder_gives_the_logits_of_transformers(repository, kiln):
     tokenizer.pad_token = tokenizer.eos_token
     inputs = tokenizer(_TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
     kept = inputs.attention_mask.bool()
-    actual,expected=ours(**inputs)[kept], theirs(**inputs).logits[kept]
-    print("DIFF",(actual-expected).abs().max(),expected.abs().max())
-    torch.testing.assert_close(ours(**inputs)[kept], theirs(**inputs).logits[kept], rtol=1e-5, atol=1e-3)
+    torch.testing.assert_close(ours(**inputs)[kept], theirs(**inputs).logits[kept], rtol=0, atol=1e-3)

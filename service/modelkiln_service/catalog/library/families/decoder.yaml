@@ -26,6 +26,7 @@ params:
   o_proj_bias: $attention_bias
   mlp_bias: false
   qk_norm: false
+  norm_rounds_first: true
   attention_sinks: false
   sliding_window: {type: int, optional: true}
   window: $sliding_window
@@ -37,6 +38,13 @@ params:
   final_logit_softcapping: {type: float, optional: true}
   embed_scale: {type: float, optional: true}
 blocks:
+  RMSNorm:
+    doc: In half precision, Llama's rounds before it applies the weight, and torch's after.
+    params: {eps: 1e-6}
+    inputs: {x: {shape: [..., D]}}
+    nodes:
+      - {id: weight, type: Parameter, params: {shape: [$D]}, init: ones}
+      - expr: weight * rms_norm(x, [D], eps=eps) if norm_rounds_first else rms_norm(x, [D], weight, eps)
   Attention:
     params: {layer_type: full_attention}
     inputs: &layer_inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}

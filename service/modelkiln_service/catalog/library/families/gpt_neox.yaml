@@ -57,12 +57,12 @@ blocks:
       - {id: input_layernorm, type: LayerNorm, params: &eps {eps: $layer_norm_eps}}
       - {id: attention, type: Attention, inputs: [input_layernorm, cos, sin, mask, documents]}
       - {id: post_attention_dropout, type: Dropout, params: &drop {p: $hidden_dropout}}
-      - {id: h, expr: x + post_attention_dropout}
-      - expr: x if use_parallel_residual else h
+      - {id: h, expr: x if use_parallel_residual else x + post_attention_dropout}
       - {id: post_attention_layernorm, type: LayerNorm, params: *eps}
       - {id: mlp, type: MLP}
       - {id: post_mlp_dropout, type: Dropout, params: *drop}
-      - expr: h + post_mlp_dropout
+      # In transformers' order, since Pythia magnifies a difference in rounding.
+      - expr: post_mlp_dropout + post_attention_dropout + h if use_parallel_residual else post_mlp_dropout + h
   Decoder:
     inputs: &inputs
       input_ids: {shape: [B, T], dtype: int64}

@@ -12,6 +12,8 @@ family:
     rms_norm_eps: 1e-5
     attention_bias: false
     pad_token_id: {type: int, default: 1, optional: true}
+params:
+  norm_rounds_first: false
 blocks:
   Attention:
     inputs: &inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
