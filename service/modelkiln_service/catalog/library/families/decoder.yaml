@@ -17,6 +17,7 @@ family:
     token_classification_bias: true
   requires:
     pad_token_id is None or pad_token_id < vocab_size: pad_token_id must be below vocab_size
+    rms_norm_eps >= 0: rms_norm_eps must not be negative
     len(layer_types) == num_hidden_layers: layer_types must have one entry for each layer
     sliding_window is not None or "sliding_attention" not in layer_types:
       layer_types has sliding_attention, which needs a sliding_window
