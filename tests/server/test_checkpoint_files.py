@@ -88,6 +88,18 @@ def test_read_tensors_makes_boxes_of_an_expression_over_two_files(server):
     assert b"".join(reply.data for reply in replies) == expected
 
 
+def test_read_tensors_resumes_within_a_large_transposed_tensor(server):
+    stored = np.random.default_rng(0).random((1500, 1100), "float32")
+    shards = {"a": save({"fc.weight": stored, "fc.bias": stored[0]})}
+    checkpoint = uploaded(server, shards, key_rules=rules("[{from: fc.weight, steps: [{permute: [1, 0]}]}]"))
+    digest = server.compile(linear(1500, 1100), checkpoint=checkpoint, formats=["recipe"]).result.manifest_digest
+    boxes = [("fc.weight", (3, 1100), (1, 1500)), ("fc.weight", (0, 2)), ("fc.weight",)]
+    expected = stored.T[3:, 1:].tobytes() + stored.T[:2].tobytes() + stored.T.tobytes()
+    for offset in (0, 1_000_004):
+        replies = server.read_tensors(digest, *boxes, offset_bytes=offset)
+        assert digest_of(b"".join(reply.data for reply in replies)) == digest_of(expected[offset:])
+
+
 def test_headers_give_a_recipe_that_points_into_the_files(server):
     received = server.metric("received_bytes_total")
     compiled = server.compile(linear(), checkpoint=by_header(SHARDS), formats=["recipe", "python", "safetensors"])

@@ -119,7 +119,8 @@ class Sources:
             Diagnostic(
                 Code.CHECKPOINT_MISMATCH,
                 f"{first.key} and {other.key} are one tensor in the model, and differ in the checkpoint",
-                hint="ignore one of the two, or remove the tie or the rename that joins them",
+                hint="remove the tie (for a config.json, --set tie_word_embeddings=false) or the rename that joins "
+                "them, or ignore one of the two",
             )
             for tensor in (self._tensors[name] for name, found in self._match.found.items() if len(found) > 1)
             for first, *others in [self._copies(tensor)]

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
+from threading import Semaphore
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -18,7 +19,7 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln.weights.batches import Part, Piece, batch_content, batches
 from modelkiln.weights.boxes import Box
 from modelkiln.weights.elements import STORAGE, Filler
-from modelkiln.weights.expressions import ELEMENT_BYTES
+from modelkiln.weights.expressions import ELEMENT_BYTES, Expression, Permutation, walk
 from modelkiln.weights.recipe import (
     Recipe,
     RecipeTensor,
@@ -41,6 +42,9 @@ from modelkiln_service.store.thread_pool import ThreadPool
 from modelkiln_service.store.tiered_store import Store
 
 _CACHED_KEYS = 200_000
+_BANDED_CALLS = 2
+"""A transposed tensor is read far faster in bands, but each takes tens of megabytes, so only a few calls use them."""
+_UNBANDED_ELEMENTS = 1 << 20
 
 
 class _ParsedRecipe(NamedTuple):
@@ -50,16 +54,18 @@ class _ParsedRecipe(NamedTuple):
 
 
 class _Fillers:
-    """An expression may have a thousand leaves, so its filler is made off the loop, when it is first called."""
+    """One call's fillers. An expression may have a thousand leaves, so each is made off the loop, when first called."""
 
-    def __init__(self, reader: Callable[[SourceFile], Read]) -> None:
+    def __init__(self, reader: Callable[[SourceFile], Read], may_use_bands: bool) -> None:
         self._reader = reader
-        self._last: tuple[RecipeTensor, Filler] | None = None
+        self._may_use_bands = may_use_bands
+        self._last: tuple[tuple[str, Box | None], Filler] | None = None
 
-    def __call__(self, tensor: RecipeTensor) -> Filler:
-        if self._last is None or self._last[0] is not tensor:
-            made = cache(partial(tensor.filler, self._reader))
-            self._last = tensor, lambda runs, out: made()(runs, out)
+    def __call__(self, tensor: RecipeTensor, box: Box) -> Filler:
+        banded = box if self._may_use_bands and box.size > _UNBANDED_ELEMENTS else None
+        if banded or self._last is None or self._last[0] != (tensor.name, None):
+            made = cache(partial(tensor.filler, self._reader, banded))
+            self._last = (tensor.name, banded), lambda runs, out: made()(runs, out)
         return self._last[1]
 
 
@@ -72,13 +78,14 @@ class TensorHandler:
             _CACHED_KEYS, lambda parsed: min(len(parsed.recipe) + 1, _CACHED_KEYS)
         )
         self._readings: SharedCalls[_ParsedRecipe] = SharedCalls()
+        self._bands = Semaphore(_BANDED_CALLS)
 
     async def read(self, data: bytes, context: RpcContext) -> None:
         request = pb.ReadTensorsRequest.FromString(data)
         if len(request.boxes) > BOXES_PER_CALL:
             raise invalid(f"the request has {len(request.boxes):,} boxes, and one call takes {BOXES_PER_CALL:,}")
         recipe = await self._recipe(checked_digest(request.manifest_digest))
-        total_bytes, costs = await self._threads.run(partial(_checked_costs, request, recipe), context.peer)
+        total_bytes, costs, permutes = await self._threads.run(partial(_checked_costs, request, recipe), context.peer)
         with ExitStack() as held:
             readers = {file: held.enter_context(await self._store.open_ranges(file.digest)) for file in costs}
             for file, reader in readers.items():
@@ -86,12 +93,14 @@ class TensorHandler:
             remote = (each.threads for each in readers.values() if isinstance(each, RemoteBlobReader))
             threads = next(remote, self._threads)
 
-            filler_of = _Fillers(lambda file: readers[file].read)
+            if may_use_bands := permutes and self._bands.acquire(blocking=False):
+                held.callback(self._bands.release)
+            filler_of = _Fillers(lambda file: readers[file].read, may_use_bands)
 
             def parts() -> Iterator[Part]:
                 """Made as they are sent: kept, the boxes of a thousand ranks would take hundreds of megabytes."""
                 for tensor, box in _checked_boxes(request, recipe):
-                    yield Part(box, tensor.dtype, filler_of(tensor))
+                    yield Part(box, tensor.dtype, filler_of(tensor, box))
 
             messages = _messages(parts, request.offset_bytes, context.share)
             await send_messages(context, messages, "ReadTensors", threads, total_bytes)
@@ -116,8 +125,8 @@ class TensorHandler:
         return _ParsedRecipe(recipe, (digest, file.digest))
 
 
-def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> tuple[int, Counter[SourceFile]]:
-    """Checks the whole request, and returns its size and how much of each file it reads."""
+def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> tuple[int, Counter[SourceFile], bool]:
+    """Checks the whole request. Returns its size, how much of each file it reads, and whether it permutes axes."""
     costs, skipped_bytes, total_bytes = Counter[SourceFile](), request.offset_bytes, 0
     derived: dict[str, RecipeTensor] = {}
     for tensor, box in _checked_boxes(request, recipe):
@@ -139,7 +148,8 @@ def _checked_costs(request: pb.ReadTensorsRequest, recipe: Recipe) -> tuple[int,
         raise StatusError(StatusCode.FAILED_PRECONDITION, f"{problem}: upgrade modelkiln, or compile with --upload")
     if skipped_bytes:
         raise StatusError(StatusCode.OUT_OF_RANGE, f"offset_bytes is {skipped_bytes:,} past the end of the boxes")
-    return total_bytes, costs
+    steps = (step for each in derived.values() if isinstance(each.source, Expression) for step in walk(each.source))
+    return total_bytes, costs, any(isinstance(step.source, Permutation) for step in steps)
 
 
 def _checked_boxes(request: pb.ReadTensorsRequest, recipe: Recipe) -> Iterator[tuple[RecipeTensor, Box]]:
