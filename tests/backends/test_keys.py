@@ -12,7 +12,7 @@ from tests.support import planned
 from tests.weights.support import chain, linear
 
 COMPILED = {"torchscript", "pt2", "onnx"}
-WITH_WEIGHTS = {"safetensors", "recipe", *COMPILED}
+WITH_WEIGHTS = {"safetensors", "sharded_safetensors", "huggingface", "recipe", *COMPILED}
 
 
 def keys(plan=None, **options):
