@@ -146,3 +146,13 @@ def test_folded_patterns_stand_for_exactly_their_keys():
 
 def test_keys_that_do_not_fold_are_cut_short():
     assert folded([f"w{number}" for number in range(5000)]).endswith("w15, and 4,984 more")
+
+
+def test_legacy_keys_and_scales_in_another_file_need_no_rule(tmp_path, sharded):
+    plan, gamma = chain(linear("fc", 4), {"id": "LayerNorm", "type": "LayerNorm"}), torch.randn(4)
+    values = torch.randn(4, 8).to(torch.float8_e4m3fn)
+    trained = {"fc.weight": values, "fc.weight_scale_inv": torch.full((1, 1), 3.0), "fc.bias": torch.zeros(4)}
+    trained |= {"LayerNorm.gamma": gamma, "LayerNorm.beta": -gamma, "embeddings.position_ids": torch.arange(4)[None]}
+    loaded = weights(plan, tmp_path, checkpoint=sharded(trained))
+    assert torch.equal(loaded["fc.weight"], values.float() * 3)
+    assert torch.equal(loaded["LayerNorm.weight"], gamma)
