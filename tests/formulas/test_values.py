@@ -86,6 +86,12 @@ def test_lists_of_names_share_one_budget():
         resolve(["$dims"] * 4, max_value_items=9)
 
 
+def test_an_item_of_a_named_list_costs_only_itself():
+    assert resolve(["$(dims[0])"] * 4, max_value_items=9) == [NAMES["dims"][0]] * 4
+    with pytest.raises(Problem, match="max_value_items"):
+        resolve(["$(dims[:])"] * 4, max_value_items=9)
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [

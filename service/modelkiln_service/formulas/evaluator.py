@@ -129,7 +129,9 @@ class Evaluator(ast.NodeVisitor):
         return self.visit(node.body if truth(self.visit(node.test)) else node.orelse)
 
     def visit_Subscript(self, node: ast.Subscript) -> Any:
-        return self.subscript(self.visit(node.value), node)
+        # Only the item is charged, or a repeat that takes one from a list for each copy would cost its count squared.
+        value = self.lookup(node.value.id) if isinstance(node.value, ast.Name) else self.visit(node.value)
+        return self.subscript(value, node)
 
     def subscript(self, value: Any, node: ast.Subscript) -> Any:
         keys = [self.visit(key) for key in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])]
