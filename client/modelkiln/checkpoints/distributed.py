@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,8 +117,8 @@ class _ChunkedTensor:
             out = elements[: np.prod(high - low)].reshape(high - low)
             firsts, lasts = np.maximum(corners, low), np.minimum(ends, high)
             for index in np.flatnonzero((firsts < lasts).all(axis=1)):
-                within = out[(*map(slice, firsts[index] - low, lasts[index] - low), ...)]
-                self._read_chunk(self._chunks[index], firsts[index] - corners[index], within)
+                within: tuple[Any, ...] = (*map(slice, firsts[index] - low, lasts[index] - low), ...)
+                self._read_chunk(self._chunks[index], firsts[index] - corners[index], out[within])
             elements = elements[out.size :]
 
     def _read_chunk(self, chunk: Chunk, corner: NDArray[np.int64], out: NDArray[np.generic]) -> None:

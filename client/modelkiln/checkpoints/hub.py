@@ -108,7 +108,8 @@ class _Commit:
 
         class Bar(tqdm):
             def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | ({} if is_watched else {"disable": True}))
+                options |= {} if is_watched else {"disable": True}
+                super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
         with self._errors():
             root = self._hub.snapshot_download(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
 import struct
 import zipfile
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +17,6 @@ from modelkiln.checkpoints.pickles import MALFORMED, Shape, numbers, read_pickle
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_PICKLE_BYTES = 1 << 16
-_CHEAP_GAP_BYTES = 32 << 10
-"""Reading this much that is not wanted costs less than another read."""
 _STORAGES = {
     "torch.BoolStorage": "torch.bool",
     "torch.ByteStorage": "torch.uint8",
@@ -106,23 +106,26 @@ def _layout(window: Window, shape: Shape, dtype: str) -> Layout:
     return Layout(elements.start + offset, strides)
 
 
-def _reach(shape: Shape, strides: Shape) -> int:
+def _reach(shape: Sequence[int], strides: Shape) -> int:
     """The bytes from the first element to the last."""
     return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def read_strided(window: Window, offset: int, strides: Shape, out: NDArray[np.generic]) -> None:
-    """Halves the box until most of what lies between its first element and its last is wanted."""
-    span_bytes = _reach(out.shape, strides) + out.itemsize
-    if out.flags.c_contiguous and all(
-        n == 1 or a == b for n, a, b in zip(out.shape, strides, out.strides, strict=True)
-    ):
+    """Reads as few runs of bytes as it can, of each of which at least half is wanted."""
+    axes = [axis for axis, size in enumerate(out.shape) if size > 1]
+    if out.flags.c_contiguous and all(strides[axis] == out.strides[axis] for axis in axes):
         window.fill(offset, out.reshape(-1).view(np.uint8).data)
-    elif span_bytes <= 2 * out.nbytes + _CHEAP_GAP_BYTES:
-        window.fill(offset, (raw := np.empty(span_bytes, np.uint8)).data)
-        out[...] = np.ndarray(out.shape, out.dtype, raw, strides=strides)
-    else:
-        axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
-        first, second = np.split(out, [half := out.shape[axis] // 2], axis)
-        read_strided(window, offset, strides, first)
-        read_strided(window, offset + half * strides[axis], strides, second)
+        return
+    starts, run_shape, outer = [offset], list(out.shape), list[int]()
+    for axis in sorted(axes, key=lambda axis: -strides[axis]):
+        if _reach(run_shape, strides) < 2 * math.prod(run_shape) * out.itemsize:
+            break
+        starts = [start + index * strides[axis] for start in starts for index in range(out.shape[axis])]
+        run_shape[axis] = 1
+        outer.append(axis)
+    runs = np.empty((*(out.shape[axis] for axis in outer), _reach(run_shape, strides) + out.itemsize), np.uint8)
+    for start, run in zip(starts, runs.reshape(len(starts), -1), strict=True):
+        window.fill(start, run.data)
+    packed = dict(enumerate(strides)) | dict(zip(outer, runs.strides, strict=False))
+    out[...] = np.ndarray(out.shape, out.dtype, runs, strides=tuple(packed.values()))
