@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from modelkiln.checkpoints.distributed import DistributedFile, is_distributed_checkpoint
 from modelkiln.errors import FileError, InvalidRequestError, ModelkilnError
-from tests.client.helpers import torchrun
+from tests.client.helpers import chain, linear, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is .*single process")
 
@@ -170,3 +170,15 @@ def test_a_damaged_byte_never_gives_a_traceback(tmp_path, name):
         except ModelkilnError:
             refused += 1
     assert refused > 20
+
+
+def test_a_folder_is_the_weights_of_a_load_of_a_rank_and_of_a_file(kiln, tmp_path):
+    spec = chain(linear("first", 6), linear("second", 3))
+    trained = kiln.load(spec, seed=4).state_dict()
+    folder = save({"model": trained, "optimizer": OPTIMIZER}, tmp_path / "step-1")
+    assert_equal(kiln.load(spec, weights=folder).state_dict(), trained)
+    manifest = kiln.compile(spec, ["recipe"], weights=folder).manifest
+    columns = kiln.read_tensors(manifest.digest, {"first.weight": (slice(1, 5), slice(2, 4))})
+    assert_equal(columns["first.weight"], trained["first.weight"][1:5, 2:4])
+    kiln.compile(spec, weights=folder, output=tmp_path / "out")
+    assert_equal(safetensors.torch.load_file(tmp_path / "out/model.safetensors"), dict(trained))

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
 from modelkiln.checkpoints import hub
 from modelkiln.errors import AuthenticationError, InvalidRequestError, NotFoundError, UnavailableError
@@ -179,3 +180,14 @@ def test_a_public_model(own_cache):
     assert not (folder / "README.md").exists()
     with pytest.raises(NotFoundError, match="revision 'no-such-branch'"):
         hub.fetch(f"hf://{repo}@no-such-branch")
+
+
+@pytest.mark.integration
+def test_a_public_model_is_a_spec_and_its_weights(kiln, own_cache, tmp_path):
+    name = "hf://sentence-transformers/all-MiniLM-L6-v2@main"
+    assert kiln.validate(name).valid
+    assert not list(tmp_path.rglob("*.safetensors"))
+    key, loaded = "encoder.layer.5.output.dense.weight", kiln.load(name).state_dict()
+    assert loaded[key].equal(load_file(hub.fetch(name) / "model.safetensors")[key])
+    kiln.compile(f"{name}/config.json", ["huggingface"], weights=loaded, output=tmp_path / "out")
+    assert {"config.json", "tokenizer.json", "vocab.txt"} < {path.name for path in (tmp_path / "out").iterdir()}

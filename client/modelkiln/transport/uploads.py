@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from modelkiln.checkpoints.file import CheckpointFile
-from modelkiln.errors import FileError, InvalidRequestError, UnimplementedError
+from modelkiln.errors import FileError, InvalidRequestError, ModelkilnError, UnimplementedError
 from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.v1.compiler_pb2 import QueryUploadRequest, WriteArtifactRequest
 
@@ -28,9 +28,7 @@ class _Upload:
             return not self._context.send(lambda stub: stub.WriteArtifact, self._next_try).unshared
         except InvalidRequestError as error:
             if not self._offset or self._restarts > self._context.settings.retries:
-                if f"{self._digest} was announced" in error.message:
-                    raise FileError(f"cannot upload {self._file.name}: it has changed since it was hashed") from None
-                raise
+                raise self._named(error) from None
         finally:
             self._file.close()
             if self._failures:
@@ -38,6 +36,11 @@ class _Upload:
         # The bytes that it built on were damaged or evicted, or are on another replica.
         self._restarts, self._from_start = self._restarts + 1, True
         return self.run()
+
+    def _named(self, error: InvalidRequestError) -> ModelkilnError:
+        if f"{self._digest} was announced" in error.message:
+            return FileError(f"cannot upload {self._file.name}: it has changed since it was hashed")
+        return InvalidRequestError(f"cannot upload {self._file.name}: {error.message}")
 
     def _next_try(self) -> Iterator[WriteArtifactRequest]:
         self._offset = 0 if self._from_start else self._received_bytes()
