@@ -24,7 +24,7 @@ def write_shards(
     if len(shards) > (allowed := job.limits.max_checkpoint_files):
         message = f"the weights would take {len(shards):,} shards, and max_checkpoint_files is {allowed:,}"
         raise DiagnosticError(Diagnostic(Code.LIMIT_EXCEEDED, message, hint="ask for larger shards"))
-    sources, weight_map = Sources(job.plan, job.seed, job.checkpoint), {}
+    sources, weight_map = Sources(job.plan, job.seed, job.checkpoint), dict[str, str]()
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_file(output, name, shard, sources, job.threads, aliases=aliases)

@@ -49,13 +49,13 @@ def config_spec(
     blocks = family.blocks | {inner.name: inner for inner in block.blocks}
     rules = [rule.data for rule in family.key_rules]
     used = _used([write_block(block), rules, [each.value for each in others]], params, blocks)
+    kept = {
+        "name": architecture,
+        "params": tuple(param for param in params if param.name in used),
+        "blocks": tuple(each for name, each in blocks.items() if name in used),
+    }
     return ModelSpec(
-        **dict(block)
-        | {
-            "name": architecture,
-            "params": tuple(param for param in params if param.name in used),
-            "blocks": tuple(each for name, each in blocks.items() if name in used),
-        },
+        **dict(block.model_copy(update=kept)),
         overrides=tuple(others),
         key_rules=family.key_rules,
         huggingface_config=(data if len(others) == len(overrides) else config.data) | {"architectures": [architecture]},
