@@ -53,6 +53,7 @@ params:
     default: {beta_fast: 32.0, beta_slow: 1.0, factor: 32.0, original_max_position_embeddings: 4096, truncate: false}
   activation: silu
   attention_sinks: true
+  norm_rounds_first: false
   num_experts: $num_local_experts
   mlp_types: $(["MoE"] * num_hidden_layers)
 blocks:
