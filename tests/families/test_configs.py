@@ -58,6 +58,10 @@ def findings(changes, **options):
             {"add_cross_attention": True},
             "unsupported-option 11: add_cross_attention is true, which the family llama does not support",
         ),
+        (
+            {"model_type": "gpt_oss", "architectures": ["GptOssModel"], "rope_parameters": {}},
+            "unsupported-option 11: rope_parameters is empty, which the family gpt_oss does not support",
+        ),
         ({"hidden_size": "16"}, "invalid-param 7: the config has hidden_size '16', which should be an integer"),
         ({"new_trick": 2}, 'unknown-field 11: the family llama has no field "new_trick", so it changes nothing'),
     ],
@@ -140,4 +144,5 @@ def test_a_converted_or_opened_config_is_the_same_model_with_the_same_key_rules(
     file, tokens = tmp_path / "config.json", torch.arange(6).view(2, 3)
     converted = [Document(kiln.convert(file, expanded=expanded).text.encode()) for expanded in (False, True)]
     for spec in (*converted, open_model(kiln, file)):
+        assert not kiln.validate(spec).diagnostics
         torch.testing.assert_close(kiln.load(spec, weights=tmp_path).eval()(tokens), theirs(tokens).logits)

@@ -80,7 +80,7 @@ def check_config(family: Family, config: Config, params: list[Param], architectu
         return ABSENT
 
     for name, field in family.fields.items():
-        _check_given_once(name, field, config, fields)
+        _check_mappings(family, name, field, config, fields)
         allowed = resolved(field.values, field.param.origin.at("values"))
         if isinstance(allowed, list) and (value := resolved(f"${name}", origins[name])) not in (None, ABSENT):
             items = value if isinstance(value, list) else [value]
@@ -113,9 +113,13 @@ def _check_unused_fields(family: Family, config: Config, fields: Fields) -> None
             fields.add(config.origin(path), Code.UNKNOWN_FIELD, message, hint=hint)
 
 
-def _check_given_once(name: str, field: Field, config: Config, fields: Fields) -> None:
+def _check_mappings(family: Family, name: str, field: Field, config: Config, fields: Fields) -> None:
     """Versions of transformers differ on which of two mappings counts, and on what the other still gives."""
     first, *others = config.given(field) or [()]
+    if not first and field.param.default is not None:
+        # They also differ on whether an empty one means the default.
+        for path in config.empty(field):
+            _refuse(family, path, {}, [], config, fields)
     for other in others:
         if isinstance(config.get(first), dict) and config.get(first) != config.get(other):
             message = f"the config gives {name} twice, as {'.'.join(first)} and as {'.'.join(other)}, and they differ"
@@ -123,6 +127,7 @@ def _check_given_once(name: str, field: Field, config: Config, fields: Fields) -
 
 
 def _refuse(family: Family, path: Path, value: Value, allowed: list[Value], config: Config, fields: Fields) -> None:
-    message = f"{'.'.join(path):.200} is {describe(value)}, which the family {family.model_type} does not support"
+    shown = "empty" if value == {} else describe(value)
+    message = f"{'.'.join(path):.200} is {shown}, which the family {family.model_type} does not support"
     hint = f"it supports {either(map(describe, allowed))}" if allowed else ""
     fields.add(config.origin(path), Code.UNSUPPORTED_OPTION, message, hint=hint, actual=describe(value))

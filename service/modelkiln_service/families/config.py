@@ -43,6 +43,10 @@ class Config:
         """The paths at which it has a value for a field."""
         return [path for path in field.paths if self.get(path) not in (ABSENT, None, {})]
 
+    def empty(self, field: Field) -> list[Path]:
+        """The paths at which it has an empty mapping for a field."""
+        return [path for path in field.paths if self._raw(path) == {}]
+
     def unknown(self, within: Path = ()) -> Iterator[Path]:
         """The fields that the family does not list. One that is null says nothing."""
         for key, value in self._raw(within).items():

@@ -110,6 +110,7 @@ class _Flattener:
         share = self._share(key) if layer.weights or layer.component.plugin() else None
         ties = {w.name: self.plan.aliases.get(join(key, w.name)) for w in layer.weights if share in (None, key)}
         trainable = {own: flag for own, flag in layer.trainable.items() if join(key, own) not in self.plan.aliases}
+        schemes = {own: scheme for own, scheme in layer.schemes.items() if join(key, own) not in self.plan.aliases}
         return Node(
             id=name,
             type=layer.component.type_name(),
@@ -119,7 +120,7 @@ class _Flattener:
             origin=origin,
             share=share,
             tie={weight or "weight": target for weight, target in ties.items() if target} or None,
-            init={weight: {"name": s.name, **s.arguments} for weight, s in layer.schemes.items()} or None,
+            init={weight: {"name": s.name, **s.arguments} for weight, s in schemes.items()} or None,
             trainable=trainable.get("", trainable or None),
         )
 
