@@ -57,6 +57,7 @@ _OPTIONS = [
 ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("model_type", "fields"), _OPTIONS, ids=[f"{each} {', '.join(of)}" for each, of in _OPTIONS])
 def test_a_rare_option_matches(model_type, fields):
     check(tiny(model_type, initializer_range=0.3) | fields)
