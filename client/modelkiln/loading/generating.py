@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 
 from modelkiln import resources
 from modelkiln.loading.destinations import Destination
+from modelkiln.loading.prefaulting import Prefaulter
 from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.weights.batches import Part, Piece, batches, in_order, items_ahead
 from modelkiln.weights.elements import Array, Filler
@@ -64,10 +65,11 @@ def generate(destinations: Sequence[Destination], filler_of: _FillerOf, stage: s
     pinned = any(each.tensor.device.type in _PINNING_DEVICES for each in ordered)
     buffers = items_ahead(threads) + _COPIES_IN_FLIGHT
     ring = [_StagingBuffer(min(total_bytes, _BATCH_BYTES), pinned=pinned) for _ in range(buffers)]
+    run = partial(_run, Prefaulter(each.memory for each in ordered if each.memory is not None))
     with ExitStack() as stack:
         for buffer in ring:
             stack.callback(buffer.wait_for_copies)
-        for task in stack.enter_context(closing(in_order(_run, _tasks(ordered, filler_of, ring), threads))):
+        for task in stack.enter_context(closing(in_order(run, _tasks(ordered, filler_of, ring), threads))):
             for copy in task.copies:
                 task.buffer.start_copy(*copy)
             done_bytes += sum(out.nbytes for _, out in task.outs)
@@ -91,7 +93,9 @@ def _tasks(destinations: Sequence[Destination], filler_of: _FillerOf, ring: list
         yield task
 
 
-def _run(task: _Task) -> _Task:
+def _run(prefaulter: Prefaulter, task: _Task) -> _Task:
     for piece, out in task.outs:
+        if not task.copies:  # A staging buffer is used again and again.
+            prefaulter.prefault(out)
         piece.fill(out)
     return task
