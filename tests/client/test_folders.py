@@ -94,6 +94,13 @@ def test_every_form_of_weights_gives_the_same_model(kiln, folder):
     assert_same_bytes(kiln.load(CONFIG, weights=folder.glob("*.safetensors")).state_dict(), TRAINED)
 
 
+def test_a_tensor_that_the_index_leaves_out_is_read_as_transformers_reads_it(kiln, folder):
+    index = json.loads((folder / INDEX).read_text())
+    del index["weight_map"]["lm_head.weight"]
+    (folder / INDEX).write_text(json.dumps(index))
+    assert_same_bytes(kiln.load(folder).state_dict(), TRAINED)
+
+
 def test_weights_that_are_given_replace_the_folders_own(kiln, folder):
     other = llama_tensors(seed=1)
     assert_same_bytes(kiln.load(folder, weights=other).state_dict(), other)
@@ -190,11 +197,9 @@ def test_warnings_reach_whoever_loads(kiln, folder, caplog):
     kiln.load(folder)
     assert not caplog.records
     write_folder(folder, {key: TRAINED[key] for key in list(TRAINED)[:-1]}, CONFIG | {"hiden_size": 3})
-    kiln.load(folder, partial=True)
-    assert [record.message.split("]")[0] for record in caplog.records] == [
-        "warning[unknown-field",
-        "warning[checkpoint-partial",
-    ]
+    kiln.load(folder, partial=True, ignore="lm_haed.*")
+    codes = sorted(record.message.partition("]")[0].removeprefix("warning[") for record in caplog.records)
+    assert codes == ["checkpoint-partial", "unknown-field", "unused-pattern"]
 
 
 def test_the_async_client_takes_folders(server_address, folder):

@@ -66,6 +66,11 @@ def test_the_released_client_works_with_the_new_server(released, tmp_path):
 def test_the_new_client_works_with_the_released_server(released, tmp_path):
     with serving(released, tmp_path) as server:
         assert use_the_client(ROOT, server, tmp_path) == f"{ROOT} {RELEASED_VERSION}\n"
+        with Client(server.address) as kiln:
+            state = kiln.load(MISH, seed=1).state_dict()
+            torch.testing.assert_close(kiln.load(MISH, weights=state).state_dict(), state, rtol=0, atol=0)
+            with pytest.raises(ServerError, match="takes weights only as one file"):
+                kiln.load(MISH, weights=state, ignore="hidden.*", partial=True)
 
 
 def test_gloo_ranks_in_every_layout_gather_the_releases_weights(released, tmp_path):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from modelkiln.checkpoints import hub
 from modelkiln.checkpoints.file import CheckpointFile
 from modelkiln.checkpoints.folders import Found, checkpoint_at
+from modelkiln.checkpoints.header import refuse_pointer
 from modelkiln.checkpoints.state_dict import StateDictFile
 from modelkiln.errors import FileError, InvalidRequestError
-from modelkiln.files import CONFIG_NAME, file_errors
+from modelkiln.files import CONFIG_NAME, check_regular, file_errors, read_chunks
 from modelkiln.manifest import MANIFEST_NAME, Manifest, is_digest
 from modelkiln.settings import StrPath, user_path
 from modelkiln.text import as_text, printable
@@ -28,7 +29,7 @@ def is_model_folder(path: StrPath) -> bool:
 
 
 def find_weights(weights: Weights, open_build: OpenBuild) -> Found:
-    """Takes local paths: a name on the hub must have been fetched."""
+    """A file that is named twice is taken once."""
     if isinstance(weights, Manifest) or is_digest(weights):
         return Found(open_build(weights), [])
     if isinstance(weights, Mapping):
@@ -36,16 +37,13 @@ def find_weights(weights: Weights, open_build: OpenBuild) -> Found:
     if isinstance(weights, str | os.PathLike) and (path := user_path(weights)).name == MANIFEST_NAME:
         files = open_build(path)
         return Found(files, [path, *(file.path for file in files if file.path)])
-    found = [checkpoint_at(path) for path in weight_paths(weights)]
+    found = [checkpoint_at(path) for path in _paths(weights)]
     distinct = {os.path.realpath(file.path or ""): file for each in found for file in each.files}
     return Found(_named_apart(list(distinct.values())), [path for each in found for path in each.paths])
 
 
-def weight_paths(weights: object) -> list[Path]:
-    is_several = (
-        isinstance(weights, Iterable) and not isinstance(weights, str | bytes) and not hasattr(weights, "shape")
-    )
-    given = list(weights) if is_several and not hasattr(weights, "state_dict") else [weights]  # type: ignore[call-overload]
+def _paths(weights: Any) -> list[Path]:
+    given = list(weights) if isinstance(weights, list | tuple | set | Iterator) else [weights]
     if not given:
         raise InvalidRequestError("the list of weights is empty")
     for each in given:
@@ -64,6 +62,9 @@ def carried_files(folders: Iterable[Path]) -> dict[str, Path]:
             # A link whose target is gone is kept, so that reading it says so.
             found = {path for pattern in hub.EXTRA_FILES for path in folder.glob(pattern) if not path.is_dir()}
         if kept := [path for path in found if path.suffix not in _CODE_SUFFIXES and not path.name.startswith(".")]:
+            for path in kept:  # Now, and not after a long build.
+                check_regular(path)
+                refuse_pointer(path, next(read_chunks(path), b""))
             return {path.relative_to(folder).as_posix(): path.absolute() for path in sorted(kept)}
     return {}
 

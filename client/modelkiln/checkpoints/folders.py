@@ -112,10 +112,10 @@ def _from_index(index: Path) -> Found:
     shards = dict(zip(names, _open_shards(paths, f", which {index.name} lists,"), strict=True))
     for key, name in places.items():
         if key not in shards[name].spans:
-            raise _disagreement(index, f"it puts {key!r:.200} in {name}, which does not hold it")
-    for name, shard in shards.items():
-        if (stray := next((key for key in shard.spans if places.get(key) != name), None)) is not None:
-            raise _disagreement(index, f"{name} holds {stray!r:.200}, which the index does not put there")
+            raise InvalidRequestError(
+                f"{index} disagrees with its shards: it puts {key!r:.200} in {name}, which does not hold it\n"
+                "  hint: they may be from different saves; copy them again, or give the shards themselves as weights"
+            )
     return Found([*shards.values()], [index, *paths])
 
 
@@ -125,8 +125,3 @@ def _within_folder(name: str, named_by: Path) -> str:
     if not name.isprintable() or not forms[0].parts or any(form.anchor or ".." in form.parts for form in forms):
         raise InvalidRequestError(f"{named_by} names {name!r:.200}, which is outside its folder, and is not read")
     return name
-
-
-def _disagreement(index: Path, how: str) -> InvalidRequestError:
-    hint = "they may be from different saves; copy the checkpoint again, or give the shards themselves as the weights"
-    return InvalidRequestError(f"{index} disagrees with its shards: {how}\n  hint: {hint}")

@@ -31,7 +31,7 @@ class LocalFiles:
         """Raises `LoadError` unless it is there, and is as it was when the build was made."""
         if name not in self._opened:
             listed = (self._manifest.checkpoint or {}).get("files", ())
-            entry = next((each for each in listed if each["name"] == name), {})
+            entry: dict[str, str] = next((each for each in listed if each["name"] == name), {})
             self._opened[name] = _reopen(name, entry.get("path", ""), entry.get("fingerprint", ""))
         return self._opened[name]
 

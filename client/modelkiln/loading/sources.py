@@ -67,7 +67,7 @@ class WeightSources:
 
 
 def checkpoint_warnings(manifest: Manifest) -> list[Diagnostic]:
-    return [warning for warning in manifest.warnings if warning.code.startswith("checkpoint-")]
+    return [warning for warning in manifest.warnings if warning.code.startswith(("checkpoint-", "unused-pattern"))]
 
 
 def _is_local(tensor: RecipeTensor) -> bool:

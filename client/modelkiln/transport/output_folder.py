@@ -8,10 +8,9 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from modelkiln.checkpoints.header import refuse_pointer
 from modelkiln.compile_calls import SHARDED_FORMATS
 from modelkiln.errors import FileError, ServerError
-from modelkiln.files import Inputs, PartialFile, check_not_an_input, check_regular, file_errors, find_input, read_file
+from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors, find_input, read_chunks
 from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
 from modelkiln.partial_names import remove_abandoned
 from modelkiln.report_data import Diagnostic
@@ -91,15 +90,14 @@ class OutputFolder:
 
     def _copy(self, carried: Mapping[str, Path]) -> Iterator[PartialFile]:
         for name, source in carried.items():
-            check_regular(source)
-            refuse_pointer(source, content := read_file(source))
             check_not_an_input(path := self._path / name, self._inputs)
             with file_errors("write to", path.parent):
                 if not path.parent.exists():
                     path.parent.mkdir()
                     self._created.insert(0, path.parent)
             self._files[name] = file = PartialFile(path)
-            file.append(content)
+            for chunk in read_chunks(source):
+                file.append(chunk)
             yield file
 
     def _warnings(self, leftovers: Leftovers) -> list[Diagnostic]:
