@@ -14,9 +14,12 @@ from safetensors.torch import load_file
 
 from modelkiln import AsyncClient, Client, FileError
 from modelkiln.files import write_file
+from modelkiln.cli.compile import Format
+from modelkiln.compile_calls import SHARDED_FORMATS
 from modelkiln.transport.output_folder import FILE_NAMES
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.server.config.settings import SettingsError, read_settings
+from tests.client.folders import CONFIG
 from tests.client.helpers import EXAMPLES, MISH, chain, closed_port, run
 
 
@@ -104,8 +107,13 @@ def test_a_spec_or_a_library_is_not_replaced_by_the_manifest(offline, tmp_path):
 
 @pytest.mark.integration
 def test_the_table_of_names_is_what_the_server_writes(kiln):
-    written = {file.format: file.name for file in kiln.compile(MISH, list(FORMATS)).manifest.files}
-    assert written == {format: names[0] for format, names in FILE_NAMES.items()}
+    assert FILE_NAMES.keys() == FORMATS.keys() == set(Format)
+    whole = [format for format in FORMATS if format not in SHARDED_FORMATS]
+    written = {file.format: file.name for file in kiln.compile(MISH, whole).manifest.files}
+    assert written == {format: FILE_NAMES[format][0] for format in whole}
+    for format in SHARDED_FORMATS:
+        names = {file.name for file in kiln.compile(CONFIG, [format]).manifest.files}
+        assert names == {*FILE_NAMES[format], "model-00001-of-00001.safetensors"}
 
 
 @pytest.mark.integration
