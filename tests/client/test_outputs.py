@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 from modelkiln import AsyncClient, Client, FileError
-from modelkiln.files import write_file
 from modelkiln.cli.compile import Format
 from modelkiln.compile_calls import SHARDED_FORMATS
+from modelkiln.files import write_file
 from modelkiln.transport.output_folder import FILE_NAMES
 from modelkiln_service.backends import FORMATS
 from modelkiln_service.server.config.settings import SettingsError, read_settings
