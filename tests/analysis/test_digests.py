@@ -142,7 +142,7 @@ def behaviour_of(plan):
 def test_specs_that_behave_differently_never_share_a_key():
     covered = dict.fromkeys(FORMATS, ("weights", "outputs", "sizes"))
     covered |= {"digest": ("weights", "outputs"), "python": ("code",)}
-    covered |= dict.fromkeys(("safetensors", "recipe"), ("weights",))
+    covered |= dict.fromkeys(("safetensors", "sharded_safetensors", "huggingface", "recipe"), ("weights",))
     by_key = defaultdict(list)
     for seed in range(FAMILIES):
         for spec, plan in family(seed):

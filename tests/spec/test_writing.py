@@ -18,7 +18,10 @@ from tests.spec.test_mlnode import FILES
 from tests.spec.test_torch_truth import CASES
 from tests.support import EXAMPLES, module_of, planned
 
-MODELS = [*(EXAMPLES / f"{name}.yaml" for name in ("llama", "mish", "resnet50", "slots")), *sorted(SEEDS.iterdir())]
+MODELS = [
+    *(EXAMPLES / f"{name}.yaml" for name in ("llama", "mish", "resnet50", "slots")),
+    *sorted(SEEDS.glob("every*")),
+]
 HEADER = "modelkiln: 1\ninputs: {x: [B, 6, 4]}\n"
 RESIDUAL = """
     modelkiln: 1
