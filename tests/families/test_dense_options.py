@@ -35,18 +35,22 @@ def test_each_rope_type_matches_and_is_one_model_in_both_spellings(rope_type):
 
 
 _FACTORS = {"short_factor": [1, 1.5, 2, 3], "long_factor": [2, 3, 5, 9]}
+_ONE_CUT = {"low_freq_factor": 2, "high_freq_factor": 2}
 _OPTIONS = [
     ("llama", {"is_causal": False}),
     ("llama", {"num_key_value_heads": None, "head_dim": None, "pad_token_id": -1}),
     ("llama", {"partial_rotary_factor": 0.5}),
     ("llama", {"original_max_position_embeddings": 8, "rope_scaling": {"type": "longrope"} | _FACTORS}),
     ("llama", {"rope_scaling": {"type": "yarn", "factor": 3, "truncate": False}, "max_position_embeddings": 99}),
+    ("llama", {"rope_scaling": {"type": "yarn", "factor": 3, "finetuned": True, "attn_factor": 0.9}}),
+    ("llama", {"original_max_position_embeddings": 20, "rope_scaling": {"type": "llama3", "factor": 8} | _ONE_CUT}),
     ("mistral", {"is_causal": False, "sliding_window": 3}),
     ("qwen2", {"use_sliding_window": True, "sliding_window": None, "max_window_layers": 0, "use_mrope": False}),
     ("qwen3", {"architectures": ["Qwen3ForTokenClassification"], "token_classification_bias": False}),
     ("phi3", {"original_max_position_embeddings": 8, "rope_scaling": {"type": "su"} | _FACTORS}),
     ("phi3", {"original_max_position_embeddings": 8, "rope_scaling": {"type": "yarn"} | _FACTORS}),
     ("phi3", {"partial_rotary_factor": 0.4, "attention_bias": True, "embd_pdrop": 0.5}),
+    ("phi3", {"partial_rotary_factor": 0.1}),
     ("gemma2", {"hidden_act": "relu", "cache_implementation": "hybrid", "sliding_window_size": 3}),
     ("gemma3_text", {"_sliding_window_pattern": 2, "sliding_window": 3}),
     ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 5, "sliding_window_pattern": 2}),

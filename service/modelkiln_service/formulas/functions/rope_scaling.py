@@ -133,8 +133,8 @@ class Llama3(Unscaled):
 
     def tables(self, positions: Expr, plain: Expr, width: int, theta: float) -> Expr:
         low, high = self.low_freq_factor, self.high_freq_factor
-        if high <= low:
-            raise checks.invalid(f"has a scaling whose high_freq_factor, {high}, is not above low_freq_factor, {low}")
+        if high < low:
+            raise checks.invalid(f"has a scaling whose high_freq_factor, {high}, is below low_freq_factor, {low}")
         numbers = self.factor, low, high, self.original_max_position_embeddings
         return tables_of(positions, code.call(_LLAMA3, [plain, *numbers]))
 

@@ -42,8 +42,8 @@ blocks:
     nodes:
       - {id: query_key_value, type: Linear, params: {out_features: $(3 * hidden_size), bias: $attention_bias}}
       - {id: qkv, expr: "chunk(transpose(unflatten(query_key_value, -1, [-1, 3 * head_dim]), 1, 2), 3, -1)"}
-      - {id: q, expr: "rope(qkv.0, cos, sin) if rotary_dim else qkv.0"}
-      - {id: k, expr: "rope(qkv.1, cos, sin) if rotary_dim else qkv.1"}
+      - {id: q, expr: "rope(qkv.0, cos, sin)"}
+      - {id: k, expr: "rope(qkv.1, cos, sin)"}
       - {id: attend, type: Attend, inputs: [q, k, qkv.2, mask, documents], params: {dropout_p: $attention_dropout}}
       - {id: dense, type: Linear, params: {out_features: $hidden_size, bias: $attention_bias}}
   MLP:

@@ -13,6 +13,8 @@ family:
       default: 1.0
       from: [rope_scaling.partial_rotary_factor, rope_parameters.partial_rotary_factor, partial_rotary_factor]
     rope_scaling: {type: dict, optional: true, from: [rope_scaling, rope_parameters]}
+  # Released configs have these beside YaRN's own keys, and transformers reads neither.
+  ignored: [rope_scaling.finetuned, rope_scaling.attn_factor, rope_parameters.finetuned, rope_parameters.attn_factor]
   requires:
     rotary_dim + rotary_dim % 2 <= head_dim: head_dim must be even, and partial_rotary_factor at most 1
     partial_rotary or partial_rotary_factor == 1 or rope_type in ["default", "proportional"]:
@@ -32,11 +34,14 @@ blocks:
   Rotary:
     doc: The cosines and sines of the positions. An odd rotary_dim turns one more feature, at its own frequencies.
     params:
-      width: $(max(rotary_dim + rotary_dim % 2, 2))
+      width: $(rotary_dim + rotary_dim % 2)
     inputs: {positions: {}}
     nodes:
       - id: tables
-        expr: rope_tables(positions, width, rope_theta ** (width / (rotary_dim or 2)), rope_options)
+        # Tables have at least one pair, which at position 0 does not turn.
+        expr: >-
+          rope_tables(positions, width, rope_theta ** (width / rotary_dim), rope_options) if rotary_dim
+          else rope_tables(zeros_like(positions), 2)
     outputs: {cos: tables.cos, sin: tables.sin}
 key_rules:
   - {ignore: "**.rotary_emb.inv_freq"}
