@@ -99,6 +99,7 @@ def test_absent_fields_have_transformers_defaults(model_type):
         ("xlm-roberta", {"position_embedding_type": "rotary"}, "position_embedding_type"),
         ("distilbert", {"activation": "prelu"}, "activation"),
         ("modernbert", {"classifier_pooling": "max"}, "classifier_pooling"),
+        ("modernbert", {"vocab_size": 99}, "pad_token_id"),
         ("modernbert", {"is_causal": True}, "is_causal"),
         ("modernbert", {"layer_types": ["full_attention"]}, "layer_types"),
         ("modernbert", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling.type"),
@@ -131,6 +132,12 @@ def test_an_option_that_is_lacking_is_refused_by_name(model_type, fields, named)
 def test_images_and_patches_need_not_be_square(architecture, fields, size):
     config = case(architecture)[0] | fields
     assert_matches(config, {"pixel_values": torch.randn(2, config["num_channels"], *size)}, script=False)
+
+
+def test_modernberts_padding_token_is_seeded_like_the_others_and_is_not_trained(tmp_path):
+    config, inputs = case("ModernBertModel")
+    assert weights(plan_of(config), tmp_path)["embeddings.tok_embeddings.weight"].all()
+    assert_matches(config, {"input_ids": inputs["input_ids"]}, script=False)
 
 
 def test_a_t5_of_transformers_4_has_its_own_head_and_no_scale():

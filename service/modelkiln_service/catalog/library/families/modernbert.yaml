@@ -74,6 +74,7 @@ family:
     layer_norm_eps, position_embedding_type,
   ]
   requires:
+    pad_token_id is None or pad_token_id < vocab_size: pad_token_id must be below vocab_size
     head_dim * num_attention_heads == hidden_size: hidden_size must be num_attention_heads times head_dim
     len(layer_types) == num_hidden_layers: layer_types must have one entry for each layer
 params:
@@ -141,8 +142,12 @@ blocks:
     nodes:
       - id: embeddings/tok_embeddings
         type: Embedding
-        params: {num_embeddings: $vocab_size, embedding_dim: $hidden_size, padding_idx: $pad_token_id}
+        params: {num_embeddings: $vocab_size, embedding_dim: $hidden_size}
         init: {weight: *in}
+      # Padding gets no gradient. padding_idx would also seed its row with zeros, which ModernBERT does not.
+      - inputs: {vectors: embeddings/tok_embeddings}
+        expr: where(input_ids[..., None] == pad_token_id % vocab_size, detach(vectors), vectors)
+        when: $(pad_token_id is not None)
       - {id: embeddings/norm, type: LayerNorm, params: *norm}
       - {id: embeddings/drop, type: Dropout, params: {p: $embedding_dropout}}
       - {id: mask, expr: "None if attention_mask is None else attention_mask[:, None, None, :] != 0"}
