@@ -84,7 +84,7 @@ def assert_same_results(plan, ours, theirs, inputs, *, kept=None, tolerance=1e-4
         loss.backward()
     parameters = dict(ours.named_parameters(remove_duplicate=False))
     gradients = {name: each.grad for name, each in theirs.named_parameters() if each.grad is not None}
-    largest = max(float(each.abs().max()) for each in gradients.values())
+    largest = max(float(each.abs().max()) for each in gradients.values() if each.numel())
     for name, parameter in theirs.named_parameters():
         assert parameters[name].requires_grad == parameter.requires_grad, name
         pair = (torch.zeros_like(each) if each.grad is None else each.grad for each in (parameters[name], parameter))

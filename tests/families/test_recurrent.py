@@ -46,6 +46,13 @@ def test_an_option_at_its_limit_matches(model_type, fields):
     assert_padded_batch_matches(drawn(model_type, **fields))
 
 
+def test_a_hybrid_may_rotate_no_feature():
+    config = {key: value for key, value in drawn("qwen3_5_text").items() if not key.startswith("rope_")}
+    assert_padded_batch_matches(
+        config | {"partial_rotary_factor": 0.0, "layer_types": None, "full_attention_interval": 1}
+    )
+
+
 @pytest.mark.parametrize("model_type", RECURRENT)
 def test_half_precision_is_as_accurate_as_in_transformers(model_type):
     config, tokens = drawn(model_type), torch.arange(90).view(2, 45) % 37
@@ -87,7 +94,7 @@ def test_mamba2_reads_an_infinite_time_step_limit_as_each_version_writes_it(limi
         ("mamba2", {"time_step_limit": [0.0]}),
         ("qwen3_next", {"linear_num_key_heads": 5}),
         ("qwen3_next", {"full_attention_interval": 0}),
-        ("qwen3_next", {"shared_expert_intermediate_size": 0}),
+        ("qwen3_next", {"shared_expert_intermediate_size": -1}),
         ("qwen3_next", {"use_sliding_window": True}),
         ("qwen3_5_text", {"attn_output_gate": False}),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 32}),

@@ -83,7 +83,7 @@ def test_seeded_weights_have_transformers_distributions(model_type, tmp_path):
         ("deepseek_v3", {"moe_layer_freq": 2}),
         ("deepseek_v3", {"n_group": 7}),
         ("deepseek_v3", {"topk_group": 9}),
-        ("deepseek_v3", {"n_shared_experts": 0}),
+        ("deepseek_v3", {"n_shared_experts": -1}),
         ("deepseek_v3", {"q_lora_rank": 0}),
         ("deepseek_v3", {"head_dim": 32}),
         ("gpt_oss", {"sliding_window": None}),
@@ -108,6 +108,24 @@ def test_deepseeks_router_stays_in_float32():
 def test_a_folder_goes_in_and_comes_out(kiln, model_type, number, tmp_path):
     config = drawn(model_type, number)
     assert_round_trip(kiln, config, perturbed(reference(config)), tmp_path)
+
+
+@pytest.mark.integration
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("deepseek_v3", {"n_shared_experts": 0, "first_k_dense_replace": 0}),
+        ("qwen3_next", {"shared_expert_intermediate_size": 0, "decoder_sparse_step": 1, "mlp_only_layers": []}),
+    ],
+)
+def test_with_no_shared_expert_its_tensors_are_empty(kiln, model_type, fields, tmp_path):
+    config = drawn(model_type, **fields)
+    theirs = perturbed(reference(config))
+    assert not all(each.numel() for each in theirs.parameters())
+    assert_padded_batch_matches(config)
+    assert_same_distributions(config, tmp_path)
+    assert_round_trip(kiln, config, theirs, tmp_path)
 
 
 @pytest.mark.integration

@@ -181,3 +181,10 @@ def test_a_client_that_does_not_know_an_initialiser_reads_it_from_the_server(kil
     read = kiln.read_tensors(manifest, {"mix.weight": (slice(2, 5), slice(1, 9)), "limits": None})
     assert torch.equal(read["mix.weight"], torch.eye(64)[2:5, 1:9])
     assert torch.equal(read["limits"], torch.tensor([0.001, 0.999]))
+
+
+def test_a_parameter_is_empty_only_on_purpose(tmp_path):
+    assert "should be at least 1" in told(holding("Parameter", shape=[3, 0]))[0]
+    assert "too large" in told(holding("Parameter", shape=[2**40, 0, 2**40], allow_empty=True))[0]
+    plan = planned(holding("Parameter", "kaiming_normal", shape=[3, 0], allow_empty=True))
+    assert weights(plan, tmp_path)["t"].shape == module_of(plan).t.shape == (3, 0)

@@ -54,6 +54,8 @@ def _choose_init(
     Of the spec's exact names the outermost wins. Of the others, the nearest and last.
     """
     context.rules.update(dict.fromkeys(rules, True))
+    if 0 in weight.shape:
+        return None
     exact = [rule for rule in reversed(rules) if rule.override and not rule.is_pattern]
     exact += [rule for rule in rules if not rule.override and not rule.is_pattern]
     patterns = sorted((rule for rule in reversed(rules) if rule.is_pattern), key=lambda rule: not rule.override)

@@ -1,5 +1,6 @@
 """Layers that hold one tensor under their own id: parameters and buffers."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from modelkiln_service import code
 from modelkiln_service.catalog.builtin import Builtin, by_fan_in, torch_layer
 from modelkiln_service.catalog.component import Call, InferContext
 from modelkiln_service.catalog.initialisers import ZEROS, Weight
-from modelkiln_service.catalog.params import Count, FixedShape, Flag
+from modelkiln_service.catalog.params import Count, FixedShape, Flag, integer, listed
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.shapes import DType, TensorType
@@ -46,9 +47,15 @@ class _State(Builtin):
 class Parameter(_State):
     """A tensor that is trained. Without `init` it starts as zeros, or as in a Linear with `in_features` inputs."""
 
+    shape: Annotated[tuple[int, ...], listed(integer(0), bare=True)]
     in_features: Count | None = None
+    allow_empty: Flag = False
 
     def conflicts(self) -> Iterator[Problem]:
+        if 0 in self.shape and not self.allow_empty:
+            yield self.refuse("shape", "which should be at least 1", "set allow_empty if it is meant to be empty")
+        elif 0 in self.shape and math.prod(filter(None, self.shape)) >= 2**31:
+            yield self.refuse("shape", "whose other sizes are too large for an empty tensor")
         if self.dtype and not self.dtype.is_floating:
             yield InferContext.refuse(
                 "dtype", self.dtype.value, "which cannot be trained", "make it floating, or use a Buffer"

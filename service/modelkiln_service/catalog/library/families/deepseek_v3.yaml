@@ -43,7 +43,7 @@ family:
     head_dim == qk_rope_head_dim: head_dim must be qk_rope_head_dim
     qk_head_dim == qk_nope_head_dim + qk_rope_head_dim: qk_head_dim must be qk_nope_head_dim + qk_rope_head_dim
     q_lora_rank is None or q_lora_rank > 0: q_lora_rank must be at least 1, or null for queries of full rank
-    '"MoE" not in mlp_types or n_shared_experts > 0': n_shared_experts must be at least 1
+    n_shared_experts >= 0: n_shared_experts must not be negative
     '"MoE" not in mlp_types or 0 < topk_group <= n_group': topk_group must be from 1 to n_group
     '"MoE" not in mlp_types or n_group > 0 and n_routed_experts % n_group == 0 and n_routed_experts >= 2 * n_group':
       n_group must divide n_routed_experts into groups of at least 2
@@ -98,7 +98,10 @@ blocks:
     nodes:
       - {id: gate, type: Router}
       - {id: experts, type: Experts, inputs: [x, gate.chosen, gate.weights]}
-      - {id: shared_experts, type: MLP, inputs: x, params: {width: $(n_shared_experts * moe_intermediate_size)}}
+      - id: shared_experts
+        type: $("MLP" if n_shared_experts else "EmptyMLP")
+        inputs: x
+        params: {width: $(n_shared_experts * moe_intermediate_size)}
       - expr: experts + shared_experts
 key_rules:
   # The released checkpoints hold their layer for multi-token prediction after the 61 others.

@@ -38,6 +38,14 @@ blocks:
       - {id: act_fn, type: Activation, inputs: hidden.gate, params: {kind: $activation}}
       - {id: results, expr: "grouped_mm(act_fn * hidden.up, transpose(down_proj, 1, 2), routed.offs)"}
       - expr: combine(results, routed.slots, weights)
+  EmptyMLP:
+    doc: An MLP of width 0, which gives zero. Its tensors are empty, and checkpoints have them all the same.
+    params: {width: 0}
+    nodes:
+      - {id: gate_proj/weight, type: Parameter, params: &wide {shape: [$width, $hidden_size], allow_empty: true}}
+      - {id: up_proj/weight, type: Parameter, params: *wide}
+      - {id: down_proj/weight, type: Parameter, params: {shape: [$hidden_size, $width], allow_empty: true}}
+      - {inputs: {gate: gate_proj/weight, up: up_proj/weight, down: down_proj/weight}, expr: sum(gate) + sum(up) + sum(down)}
   MoE:
     nodes:
       - id: jittered

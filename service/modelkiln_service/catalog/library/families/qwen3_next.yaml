@@ -22,7 +22,7 @@ family:
     norm_topk_prob: true
     decoder_sparse_step: 1
   requires:
-    '"MoE" not in mlp_types or shared_expert_intermediate_size > 0': shared_expert_intermediate_size must be at least 1
+    shared_expert_intermediate_size >= 0: shared_expert_intermediate_size must not be negative
 params:
   fused_in_proj: true
 blocks:
@@ -30,6 +30,9 @@ blocks:
     nodes:
       - {id: gate, type: Router}
       - {id: experts, type: Experts, inputs: [x, gate.chosen, gate.weights]}
-      - {id: shared_expert, type: MLP, inputs: x, params: {width: $shared_expert_intermediate_size}}
+      - id: shared_expert
+        type: $("MLP" if shared_expert_intermediate_size else "EmptyMLP")
+        inputs: x
+        params: {width: $shared_expert_intermediate_size}
       - {id: shared_expert_gate, type: Linear, inputs: x, params: {out_features: 1, bias: false}}
       - expr: experts + sigmoid(shared_expert_gate) * shared_expert
