@@ -22,12 +22,14 @@ from modelkiln.text import as_text
 from modelkiln.transport.builds import BuildFetcher
 from modelkiln.transport.call_context import CallContext, ProgressCallback, Request, Response, UnaryMethod
 from modelkiln.transport.connection import Connection
-from modelkiln.transport.earlier_builds import build_files
 from modelkiln.v1 import compiler_pb2, report_pb2
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import torch
 
+    from modelkiln.checkpoints.file import CheckpointFile
     from modelkiln.loading.sources import WeightSources
 
 Module = TypeVar("Module", bound="torch.nn.Module")
@@ -122,7 +124,7 @@ class Client:
         A Hugging Face folder is a spec and its weights. If only some formats can be built, `result.failures` says why.
         """
         with self._builds(timeout, progress) as builds:
-            call = compile_call(spec, formats, options, partial(build_files, builds))
+            call = compile_call(spec, formats, options, partial(_build_files, builds))
             build = builds.use(call, lambda build: build) if output is None else builds.save(call, user_path(output))
         self._last_manifest = build.manifest
         return CompileResult(build, call, self._builds)
@@ -265,3 +267,9 @@ class Client:
         if known is None or known.served.digest != pinned.digest:
             known = self._last_sources = find_sources(builds, pinned)
         return known
+
+
+def _build_files(builds: BuildFetcher, build: Manifest | str | Path) -> list[CheckpointFile]:
+    from modelkiln.transport.earlier_builds import build_files  # Only now, since it imports NumPy.
+
+    return build_files(builds, build)

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from modelkiln import requests
 from modelkiln.checkpoints import hub
-from modelkiln.checkpoints.checkpoint import Checkpoint, needs_bytes
-from modelkiln.checkpoints.finding import OpenBuild, Weights, carried_files, find_weights, is_model_folder
+from modelkiln.checkpoints.model_folders import carried_files, is_model_folder
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import CONFIG_NAME, Inputs
 from modelkiln.manifest import DIGEST, Manifest, is_digest
@@ -19,6 +19,11 @@ from modelkiln.settings import full_path, parse_size, user_path
 from modelkiln.text import as_text
 from modelkiln.v1 import compiler_pb2
 
+if TYPE_CHECKING:
+    from modelkiln.checkpoints.checkpoint import Checkpoint
+    from modelkiln.checkpoints.finding import OpenBuild, Weights
+
+_BUILT_FROM_HEADERS = {"python", "recipe"}
 SHARDED_FORMATS = ("huggingface", "sharded_safetensors")
 _NEED_WEIGHTS = ("renames", "partial", "ignore", "key_rules", "upload")
 
@@ -70,6 +75,10 @@ def compile_call(
     folders = [path.parent for path, role in inputs.items() if role == "spec" and path.name == CONFIG_NAME]
     checkpoint = None
     if weights is not None and open_build:
+        # Only now, since the readers import NumPy, which would slow every command.
+        from modelkiln.checkpoints.checkpoint import Checkpoint
+        from modelkiln.checkpoints.finding import find_weights
+
         if hub.is_hub_name(weights):
             weights = hub.fetch(weights, weights=True, extras=carries)
         request.checkpoint.CopyFrom(_checkpoint_options(options))
@@ -133,10 +142,11 @@ def _uploads(weights: Weights, has_no_path: bool, formats: list[str], upload: bo
     """`load` reads the files itself. After `compile`, other ranks will, unless they may be unable to."""
     if is_load:
         return bool(upload)
+    needs_bytes = not _BUILT_FROM_HEADERS.issuperset(formats or ["safetensors"])
     if upload is None:
         is_one_file = isinstance(weights, str | os.PathLike) and _is_safetensors_file(user_path(weights))
-        return needs_bytes(formats) or has_no_path or is_one_file
-    if not upload and needs_bytes(formats):
+        return needs_bytes or has_no_path or is_one_file
+    if not upload and needs_bytes:
         raise InvalidRequestError("only the formats python and recipe can be built with no upload of the weights")
     if not upload and has_no_path:
         raise InvalidRequestError("no rank could find these weights with no upload, since they are not in a file")

@@ -9,17 +9,20 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from modelkiln.checkpoints import hub
-from modelkiln.checkpoints.finding import Weights, is_model_folder
 from modelkiln.checkpoints.header import refuse_pointer
+from modelkiln.checkpoints.model_folders import is_model_folder
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import CONFIG_NAME, check_regular, read_file
 from modelkiln.settings import StrPath, full_path, user_path
 from modelkiln.text import as_text
 from modelkiln.v1 import compiler_pb2, spec_pb2
 from modelkiln.values import write_value
+
+if TYPE_CHECKING:
+    from modelkiln.checkpoints.finding import Weights
 
 _PRESET_NAME = re.compile(r"[A-Za-z_][\w-]*(@[\w.]+)?")
 

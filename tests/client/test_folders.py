@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError
 from modelkiln.cli import app
 from tests.client.filling import assert_same_bytes
 from tests.client.folders import CONFIG, INDEX, SHARDS, contents, llama_tensors, read_folder, write_folder
+from tests.client.helpers import succeed
 
 TRAINED = llama_tensors()
 COUNT = sum(each.numel() for each in TRAINED.values())
@@ -229,3 +231,8 @@ def test_the_async_client_takes_folders(server_address, folder):
 def test_a_wrong_argument_is_named(kiln, options, error, message):
     with pytest.raises(error, match=message):
         kiln.compile(CONFIG, **options)
+
+
+def test_a_command_that_reads_no_weights_imports_no_numpy():
+    code = "import sys, modelkiln.cli, modelkiln.client; sys.exit('numpy' in sys.modules)"
+    succeed(sys.executable, "-c", code)

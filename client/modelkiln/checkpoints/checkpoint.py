@@ -10,13 +10,6 @@ from modelkiln.checkpoints.fingerprints import fingerprint
 from modelkiln.text import as_text
 from modelkiln.v1 import compiler_pb2
 
-_BUILT_FROM_HEADERS = {"python", "recipe"}
-
-
-def needs_bytes(formats: Sequence[str]) -> bool:
-    """Whether a server must have a checkpoint's tensors to build these formats. None means "safetensors"."""
-    return not (formats and _BUILT_FROM_HEADERS.issuperset(formats))
-
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
@@ -31,7 +24,7 @@ class Checkpoint:
 
     def describe(self, message: compiler_pb2.Checkpoint) -> None:
         """Adds the files to a message that has the options."""
-        if (uploads := set(self.uploads)) and fits_first_release(self.files, message):
+        if (uploads := set(self.uploads)) and self.fits_first_release(message):
             message.digest = self.files[0].hash()
             return
         for file in self.files:
@@ -43,11 +36,10 @@ class Checkpoint:
             if file.path is not None:
                 entry.path, entry.fingerprint = as_text(str(file.path)), fingerprint(file)
 
+    def fits_first_release(self, message: compiler_pb2.Checkpoint) -> bool:
+        """Whether `Checkpoint.digest`, which every server reads, can say all of this."""
+        return len(self.files) == 1 and not (message.ignore or message.HasField("key_rules"))
+
     def close(self) -> None:
         for file in self.files:
             file.close()
-
-
-def fits_first_release(files: Sequence[CheckpointFile], message: compiler_pb2.Checkpoint) -> bool:
-    """Whether `Checkpoint.digest`, which every server reads, can say all of this."""
-    return len(files) == 1 and not (message.ignore or message.HasField("key_rules"))

@@ -1,4 +1,4 @@
-"""What a caller's `spec` and `weights` name: folders, files, the hub, a state dict or an earlier build."""
+"""What a caller's `weights` name: folders, files, the hub, a state dict or an earlier build."""
 
 from __future__ import annotations
 
@@ -10,22 +10,14 @@ from typing import Any, TypeAlias
 from modelkiln.checkpoints import hub
 from modelkiln.checkpoints.file import CheckpointFile
 from modelkiln.checkpoints.folders import Found, checkpoint_at
-from modelkiln.checkpoints.header import refuse_pointer
 from modelkiln.checkpoints.state_dict import StateDictFile
 from modelkiln.errors import FileError, InvalidRequestError
-from modelkiln.files import CONFIG_NAME, check_regular, file_errors, read_chunks
 from modelkiln.manifest import MANIFEST_NAME, Manifest, is_digest
 from modelkiln.settings import StrPath, user_path
 from modelkiln.text import as_text, printable
 
 Weights: TypeAlias = StrPath | Iterable[StrPath] | Mapping[str, Any] | Manifest
 OpenBuild: TypeAlias = Callable[[Manifest | str | Path], list[CheckpointFile]]
-
-_CODE_SUFFIXES = (".py", ".pyc", ".pkl")
-
-
-def is_model_folder(path: StrPath) -> bool:
-    return os.path.lexists(user_path(path) / CONFIG_NAME)
 
 
 def find_weights(weights: Weights, open_build: OpenBuild) -> Found:
@@ -53,20 +45,6 @@ def _paths(weights: Any) -> list[Path]:
         if not os.fspath(each):  # Usually a shell variable that is not set. As a path, it is the current folder.
             raise FileError("cannot read the weights: their name is empty")
     return [hub.fetch(each, weights=True) if hub.is_hub_name(each) else user_path(each) for each in given]
-
-
-def carried_files(folders: Iterable[Path]) -> dict[str, Path]:
-    """The tokenizer's files and the like, by name, of the first folder that has any. Two tokenizers are never mixed."""
-    for folder in folders:
-        with file_errors("read", folder):
-            # A link whose target is gone is kept, so that reading it says so.
-            found = {path for pattern in hub.EXTRA_FILES for path in folder.glob(pattern) if not path.is_dir()}
-        if kept := [path for path in found if path.suffix not in _CODE_SUFFIXES and not path.name.startswith(".")]:
-            for path in kept:  # Now, and not after a long build.
-                check_regular(path)
-                refuse_pointer(path, next(read_chunks(path), b""))
-            return {path.relative_to(folder).as_posix(): path.absolute() for path in sorted(kept)}
-    return {}
 
 
 def _named_apart(files: list[CheckpointFile]) -> list[CheckpointFile]:

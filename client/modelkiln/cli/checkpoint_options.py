@@ -1,14 +1,11 @@
 """The options of `modelkiln compile` that say where trained weights are, and how their keys map to the model's."""
 
-import os
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
 from modelkiln.cli.options import only_one, parse_pairs
-from modelkiln.files import CONFIG_NAME
-from modelkiln.settings import user_path
 
 
 def _option(name: str, metavar: str | None, help: str) -> Any:
@@ -32,8 +29,11 @@ class CheckpointOptions:
     ] = None
 
     def arguments(self, spec: str) -> dict[str, Any]:
+        from modelkiln.checkpoints.hub import is_hub_name
+        from modelkiln.checkpoints.model_folders import is_model_folder
+
         given = [name for name, value in vars(self).items() if value]
-        if given and not self.weights and not _may_have_weights(spec):
+        if given and not self.weights and not (is_hub_name(spec) or is_model_folder(spec)):
             raise typer.BadParameter("it needs --weights", param_hint=f"--{given[0].replace('_', '-')}")
         renames = parse_pairs("--rename", "OLD=NEW", self.rename, may_be_blank=True)
         for old in renames:
@@ -48,7 +48,3 @@ class CheckpointOptions:
             "partial": self.partial,
             "upload": self.upload,
         }
-
-
-def _may_have_weights(spec: str) -> bool:
-    return spec.startswith("hf://") or os.path.lexists(user_path(spec) / CONFIG_NAME)

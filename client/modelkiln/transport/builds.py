@@ -12,9 +12,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from modelkiln.checkpoints.checkpoint import Checkpoint, fits_first_release
 from modelkiln.checkpoints.file import CheckpointFile
 from modelkiln.compile_calls import CompileCall
 from modelkiln.digests import digest_of
@@ -34,6 +33,9 @@ from modelkiln.transport.call_context import CallContext, Progress
 from modelkiln.transport.output_folder import STALE_FILE, OutputFolder
 from modelkiln.transport.uploads import upload
 from modelkiln.v1 import compiler_pb2
+
+if TYPE_CHECKING:
+    from modelkiln.checkpoints.checkpoint import Checkpoint
 
 Outcome = TypeVar("Outcome")
 
@@ -109,7 +111,7 @@ class BuildFetcher:
             except InvalidRequestError as error:
                 if not error.message.startswith(_OLDER_SERVER):
                     raise
-            if not fits_first_release(checkpoint.files, call.request.checkpoint):
+            if not checkpoint.fits_first_release(call.request.checkpoint):
                 raise UnimplementedError("this server takes weights only as one file, with no key rules: upgrade it")
             return self._compile_with(replace(checkpoint, upload=True), call.request, folder)
 
