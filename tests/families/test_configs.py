@@ -52,7 +52,8 @@ def findings(changes, **options):
         ({"hidden_act": "$x"}, 'unsupported-option 11: hidden_act is "$x", which the family llama does not support'),
         (
             {"quantization_config": {"quant_method": "gptq"}},
-            'unsupported-option 12: quantization_config.quant_method is "gptq", which the family llama does not support',
+            'unsupported-option 12: quantization_config.quant_method is "gptq", '
+            "which the family llama does not support",
         ),
         (
             {"add_cross_attention": True},

@@ -85,7 +85,8 @@ def test_each_cut_of_the_connection_costs_only_what_was_in_flight(server):
 
 
 def test_a_file_that_the_server_has_is_not_sent_again(server):
-    assert bytes_taken(server, file := checkpoint(1)) == file.size_bytes
+    file = checkpoint(1)
+    assert bytes_taken(server, file) == file.size_bytes
     with Proxy(server.address) as proxy:
         send(proxy.address, file)
     assert proxy.sent < 4096

@@ -1,4 +1,4 @@
-"""Finds the family of a `model_type`, with all that it extends: in the request, built in, or in the server's libraries."""
+"""Finds a `model_type`'s family and all that it extends: in the request, built in, or in the server's libraries."""
 
 from __future__ import annotations
 

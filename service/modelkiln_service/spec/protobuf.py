@@ -31,7 +31,7 @@ from modelkiln_service.spec.reading import ConfigReader, read_document, with_lib
 
 _REQUEST = Origin(Source())
 _VERSION_WITH_NEWER_FIELDS = 2
-"""The same language. A server that lacks `trainable` and `key_rules` would skip them in silence, and refuses this version."""
+"""The same language. A server that lacks `trainable` and `key_rules` would skip them, and refuses this version."""
 
 
 @collector_paused()

@@ -70,7 +70,7 @@ class Reservation:
 
 
 class _Item(NamedTuple):
-    """A blob with its checksums, an entry, or an interrupted upload. Items sort in the order in which they are evicted."""
+    """A blob with its checksums, an entry, or an interrupted upload. Items sort in the order of their eviction."""
 
     is_unshared: bool
     used_at: float
