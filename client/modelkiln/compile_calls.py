@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from modelkiln import requests
 from modelkiln.checkpoints import hub
-from modelkiln.checkpoints.model_folders import carried_files, is_model_folder
+from modelkiln.checkpoints.model_folders import carried_files, is_folder_spec, is_model_folder
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import CONFIG_NAME, Inputs
 from modelkiln.manifest import DIGEST, Manifest, is_digest
@@ -67,7 +67,7 @@ def compile_call(
         weights = spec if _is(weights, name) else weights
     libraries = requests.listed(options.get("libraries"))
     request, inputs = _request(spec, libraries, formats, options), requests.source_files(spec, libraries)
-    if weights is None and isinstance(spec, str | os.PathLike) and is_model_folder(spec):
+    if weights is None and is_folder_spec(spec):
         weights = user_path(spec)
     if weights is None and (given := [name for name in _NEED_WEIGHTS if options.get(name)]):
         raise InvalidRequestError(f"{given[0]} applies to weights, and none were given")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import operator
 import os
 import re
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from modelkiln.checkpoints import hub
 from modelkiln.checkpoints.header import refuse_pointer
-from modelkiln.checkpoints.model_folders import is_model_folder
+from modelkiln.checkpoints.model_folders import is_folder_spec, is_model_folder
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import CONFIG_NAME, check_regular, read_file
 from modelkiln.settings import StrPath, full_path, user_path
@@ -96,6 +97,8 @@ def model_source(
         source.spec.CopyFrom(spec.to_proto())
     elif isinstance(spec, str) and _PRESET_NAME.fullmatch(spec) and not _is_file(spec):
         source.preset = spec
+        if is_model_folder(spec):
+            logging.getLogger("modelkiln").warning("%s is the preset: for the folder, write ./%s", spec, spec)
     elif isinstance(spec, str | os.PathLike) and os.path.isdir(user_path(spec)):  # noqa: PTH112 - As in _is_file
         raise FileError(f"{os.fspath(spec)} is a folder with no {CONFIG_NAME}: name a file in it")
     else:
@@ -116,15 +119,15 @@ def listed(libraries: Iterable[Library] | None) -> list[Library]:
 
 
 def _spec_file(spec: Spec) -> Spec:
-    """A Hugging Face folder stands for its config. It hides a preset of its name, as a file does."""
-    if not (isinstance(spec, str | os.PathLike) and os.fspath(spec) and is_model_folder(spec)):
+    """A Hugging Face folder stands for its config."""
+    if not is_folder_spec(spec):
         return spec
     check_regular(config := user_path(spec) / CONFIG_NAME)
     return config
 
 
 def _is_file(name: str) -> bool:
-    """Any other folder does not hide the preset of its name: `-o llama` makes one."""
+    """A folder does not hide the preset of its name: `-o llama` makes one."""
     return os.path.lexists(name) and not os.path.isdir(name)  # noqa: PTH112 - Path raises on a name that is too long
 
 

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError
+from modelkiln.checkpoints.model_folders import PRESET_NAMES
 from modelkiln.cli import app
+from modelkiln_service.registry import built_in
 from tests.client.filling import assert_same_bytes
 from tests.client.folders import CONFIG, INDEX, SHARDS, contents, llama_tensors, read_folder, write_folder
 from tests.client.helpers import succeed
@@ -73,13 +75,17 @@ def test_what_builds_nothing_needs_no_weights(kiln, cli, folder):
         kiln.load(folder)
 
 
-def test_a_folder_hides_a_preset_only_if_it_has_a_config(kiln, folder):
+def test_a_folder_does_not_hide_a_built_in_preset(kiln, folder, caplog):
     Path("llama").mkdir()
     assert kiln.validate("llama").parameter_count > COUNT
     with pytest.raises(FileError, match=r"llama is a folder with no config\.json"):
         kiln.validate("./llama")
     shutil.copy(folder / "config.json", "llama")
-    assert kiln.validate("llama").parameter_count == COUNT
+    assert kiln.validate("./llama").parameter_count == COUNT
+    assert not caplog.messages
+    assert kiln.compile("llama", ["python"]).manifest.parameter_count > COUNT
+    assert caplog.messages == ["llama is the preset: for the folder, write ./llama"]
+    assert set(built_in.preset_names()) == PRESET_NAMES
 
 
 def test_every_form_of_weights_gives_the_same_model(kiln, folder):

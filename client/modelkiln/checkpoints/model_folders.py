@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeGuard, cast
 
 from modelkiln.checkpoints import hub
 from modelkiln.checkpoints.header import refuse_pointer
@@ -12,10 +13,21 @@ from modelkiln.files import CONFIG_NAME, check_regular, file_errors, read_chunks
 from modelkiln.settings import StrPath, user_path
 
 _CODE_SUFFIXES = (".py", ".pyc", ".pkl")
+PRESET_NAMES = frozenset({
+    "actor_critic", "gnn_encoder", "gnn_node_classifier", "gnn_pretrainer", "llama", "moe", "resnet50", "sparse_moe",
+    "tiny_gpt", "tiny_reward_model", "unet", "vae", "vit",
+})  # fmt: skip
+"""The built-in presets. Programs name them beside folders of the same names, which `-o llama` makes."""
 
 
 def is_model_folder(path: StrPath) -> bool:
     return os.path.lexists(user_path(path) / CONFIG_NAME)
+
+
+def is_folder_spec(spec: object) -> TypeGuard[StrPath]:
+    """Whether a spec is a model's folder, which a built-in preset's bare name never is."""
+    is_path = isinstance(spec, os.PathLike) or (isinstance(spec, str) and spec != "" and spec not in PRESET_NAMES)
+    return is_path and is_model_folder(cast("StrPath", spec))
 
 
 def carried_files(folders: Iterable[Path]) -> dict[str, Path]:

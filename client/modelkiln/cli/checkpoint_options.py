@@ -30,10 +30,10 @@ class CheckpointOptions:
 
     def arguments(self, spec: str) -> dict[str, Any]:
         from modelkiln.checkpoints.hub import is_hub_name
-        from modelkiln.checkpoints.model_folders import is_model_folder
+        from modelkiln.checkpoints.model_folders import is_folder_spec
 
         given = [name for name, value in vars(self).items() if value]
-        if given and not self.weights and not (is_hub_name(spec) or is_model_folder(spec)):
+        if given and not self.weights and not (is_hub_name(spec) or is_folder_spec(spec)):
             raise typer.BadParameter("it needs --weights", param_hint=f"--{given[0].replace('_', '-')}")
         renames = parse_pairs("--rename", "OLD=NEW", self.rename, may_be_blank=True)
         for old in renames:
