@@ -14,6 +14,9 @@ from typer.testing import CliRunner
 
 from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError
 from modelkiln.checkpoints.model_folders import PRESET_NAMES
+
+
+from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError, LoadError
 from modelkiln.cli import app
 from modelkiln_service.registry import built_in
 from tests.client.filling import assert_same_bytes
@@ -242,3 +245,18 @@ def test_a_wrong_argument_is_named(kiln, options, error, message):
 def test_a_command_that_reads_no_weights_imports_no_numpy():
     code = "import sys, modelkiln.cli, modelkiln.client; sys.exit('numpy' in sys.modules)"
     succeed(sys.executable, "-c", code)
+
+
+@pytest.mark.parametrize("format", ["huggingface", "sharded_safetensors"])
+def test_a_build_is_loaded_from_its_shards_if_its_weights_cannot_be_made_again(kiln, tmp_path, format):
+    sizes = {"vocab_size": 8, "hidden_size": 4, "num_heads": 2, "head_dim": 4, "n_groups": 1, "state_size": 2}
+    config = {"model_type": "mamba2", "num_hidden_layers": 1, **sizes}
+    manifest = kiln.compile(config, format, max_shard_bytes=500, output=tmp_path).manifest
+    assert not manifest.portable
+    assert_same_bytes(kiln.load(manifest.digest).state_dict(), read_folder(tmp_path))
+
+
+def test_a_checkpoint_that_no_format_has_read_is_judged_by_whoever_loads_it(kiln, folder):
+    manifest = kiln.compile(folder, "python", overrides={"num_hidden_layers": 3}).manifest
+    with pytest.raises(LoadError, match=r"(?s)does not fit.*lacks 9 tensors: model\.layers\.2\."):
+        kiln.load(manifest)

@@ -19,7 +19,7 @@ from modelkiln.manifest import Manifest
 from modelkiln.report_data import Diagnostic
 from modelkiln.transport.blobs import Blobs
 from modelkiln.transport.builds import BuildFetcher
-from modelkiln.transport.companions import use_companion
+from modelkiln.transport.companions import use_companion, weight_files
 from modelkiln.transport.local_cache import LocalCache
 from modelkiln.weights.elements import Filler
 from modelkiln.weights.recipe import Recipe, RecipeTensor, Seeded, gives_known_answers, read_recipe, safetensors_recipe
@@ -95,7 +95,7 @@ def find_sources(builds: BuildFetcher, manifest: Manifest, opened: Iterable[Chec
         return following(manifest)
     reason = "a plugin made some of them" if manifest.plugins else "the server computed some of them"
     try:
-        if in_file is None and manifest.portable:
+        if in_file is None and (manifest.portable or weight_files(manifest)):
             return use_companion(builds, manifest, "recipe", following)
         if in_file is not None and _is_worth_a_recipe(manifest, cache):
             fetch = partial(use_companion, builds, manifest, "recipe", content_of)
@@ -103,6 +103,9 @@ def find_sources(builds: BuildFetcher, manifest: Manifest, opened: Iterable[Chec
             content = cache.memoised(f"recipe 1 of {manifest.digest}", fetch) if cache else fetch()
             return WeightSources(manifest, read_recipe(content), manifest, in_file, files)
     except _NO_COMPANION as error:
+        if in_file is None and any(each.code.startswith("checkpoint-") for each in error.diagnostics):
+            # The format "python" reads no checkpoint, so this is the first that anyone hears of it.
+            raise LoadError("this build's checkpoint does not fit its model", error.diagnostics) from None
         reason = error.message.partition("\n")[0]
         log.debug("the build %s has no recipe: %s", manifest.digest, error)
     if in_file is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from typing import TypeVar
 
 from modelkiln.checkpoints.local_files import LocalFiles
 from modelkiln.compile_calls import compile_call
 from modelkiln.errors import LoadError
-from modelkiln.manifest import Manifest
+from modelkiln.manifest import FileInfo, Manifest
 from modelkiln.requests import BuildOptions, Document
 from modelkiln.transport.builds import BuildFetcher, BuildInfo
 from modelkiln.v1 import compiler_pb2
@@ -21,9 +22,13 @@ def use_companion(
 ) -> Outcome:
     """Raises `LoadError` unless the spec still means the same model. A companion's recipe runs no plugin."""
     options = BuildOptions(seed=manifest.seed, dtype=manifest.dtype, check_inputs=manifest.check_inputs)
-    call = compile_call(Document(manifest.spec_json, "manifest.json"), [format], options, None)
+    saved = weight_files(manifest) if format == "recipe" and not manifest.portable else []
+    spec = _without_key_rules(manifest) if saved and saved[0].format != "huggingface" else manifest.spec_json
+    call = compile_call(Document(spec, "manifest.json"), [format], options, None)
     call.request.omit_constructed = True
-    if format != "python" and manifest.checkpoint:
+    for file in saved:  # These weights cannot be made again, so the build's own files are the checkpoint.
+        call.request.checkpoint.files.add(name=file.name, digest=file.digest, size_bytes=file.size_bytes)
+    if format != "python" and manifest.checkpoint and not saved:
         call.request.checkpoint.CopyFrom(_checkpoint_of(manifest))
 
     def read_if_same(build: BuildInfo) -> Outcome:
@@ -35,6 +40,18 @@ def use_companion(
         return read(build.manifest)
 
     return builds.use(call, read_if_same)
+
+
+def weight_files(manifest: Manifest) -> list[FileInfo]:
+    """The safetensors files of one of its formats. Those with the model's own keys are preferred."""
+    for format in ("safetensors", "sharded_safetensors", "huggingface"):
+        if files := [file for file in manifest.files if file.format == format and file.name.endswith(".safetensors")]:
+            return files
+    return []
+
+
+def _without_key_rules(manifest: Manifest) -> str:
+    return json.dumps({key: value for key, value in json.loads(manifest.spec_json).items() if key != "key_rules"})
 
 
 def _checkpoint_of(manifest: Manifest) -> compiler_pb2.Checkpoint:

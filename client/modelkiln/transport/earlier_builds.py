@@ -20,7 +20,7 @@ from modelkiln.errors import BuildError, IntegrityError, InvalidRequestError, In
 from modelkiln.manifest import FileInfo, Manifest, StoredTensor
 from modelkiln.transport.blobs import Blobs, Chunk
 from modelkiln.transport.builds import BuildFetcher
-from modelkiln.transport.companions import use_companion
+from modelkiln.transport.companions import use_companion, weight_files
 from modelkiln.transport.tensors import read_boxes
 from modelkiln.v1.compiler_pb2 import AxisRange, TensorBox
 from modelkiln.weights.batches import Part, Piece
@@ -29,8 +29,6 @@ from modelkiln.weights.elements import STORAGE
 from modelkiln.weights.recipe import Seeded, gives_known_answers, read_recipe
 
 log = logging.getLogger("modelkiln")
-
-_FORMATS = ("safetensors", "sharded_safetensors", "huggingface")
 
 
 def build_files(builds: BuildFetcher, build: Manifest | str | Path) -> list[CheckpointFile]:
@@ -55,10 +53,7 @@ def build_files(builds: BuildFetcher, build: Manifest | str | Path) -> list[Chec
 
 
 def _saved_files(blobs: Blobs, manifest: Manifest, folder: Path | None) -> list[CheckpointFile]:
-    for format in _FORMATS:
-        if files := [file for file in manifest.files if file.format == format and file.name.endswith(".safetensors")]:
-            return [_saved_file(blobs, file, folder) for file in files]
-    return []
+    return [_saved_file(blobs, file, folder) for file in weight_files(manifest)]
 
 
 def _saved_file(blobs: Blobs, listed: FileInfo, folder: Path | None) -> CheckpointFile:
