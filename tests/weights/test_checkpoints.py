@@ -149,6 +149,15 @@ def test_a_tied_tensor_is_found_under_any_of_its_keys(tmp_path, saved, keys):
     assert torch.equal(weights(tied(), tmp_path, checkpoint=checkpoint)["embed.weight"], table)
 
 
+def test_a_partial_load_ignores_a_misshapen_copy_of_a_tied_tensor(tmp_path, saved):
+    trained = {"embed.weight": torch.randn(11, 4), "head.weight": torch.randn(9, 4), "head.bias": torch.zeros(11)}
+    assert refusal(tied(), tmp_path, saved(trained))
+    checkpoint = saved(trained, partial=True)
+    assert torch.equal(weights(tied(), tmp_path, checkpoint=checkpoint)["embed.weight"], trained["embed.weight"])
+    warnings = build(tied(), "safetensors", tmp_path, checkpoint=checkpoint).warnings
+    assert told(warnings) == [("the model has no place for 1 tensor: head.weight", "they were ignored")]
+
+
 def test_tensors_that_the_model_ties_must_be_equal(tmp_path, saved):
     trained = {"embed.weight": torch.randn(11, 4), "head.weight": torch.randn(11, 4), "head.bias": torch.zeros(11)}
     ((message, _),) = refusal(tied(), tmp_path, saved(trained))

@@ -29,7 +29,7 @@ def match(plan: Plan, checkpoint: Checkpoint) -> CheckpointMatch:
     """Raises `DiagnosticError` with every mismatch, unless the load may be partial."""
     held, places = read_held(checkpoint), _tensors_by_key(plan)
     found: dict[str, dict[str, Expression]] = {}
-    misfits: dict[str, Expression] = {}
+    misfits: dict[str, dict[str, Expression]] = {}
     placed, unplaced = [], {}
     for key, tensor, expression in _candidates(plan, checkpoint, held, places):
         if tensor is None or expression is None:
@@ -39,14 +39,18 @@ def match(plan: Plan, checkpoint: Checkpoint) -> CheckpointMatch:
         if not tensor.weight.persistent:
             continue
         if not _fits(expression, tensor):
-            misfits[tensor.name] = expression
+            misfits.setdefault(tensor.name, {})[key] = expression
         elif (fitted := expression._replace(shape=tensor.weight.shape)) not in found.get(tensor.name, {}).values():
             found.setdefault(tensor.name, {})[key] = fitted
+    extra = _extra(unplaced, placed, held) if unplaced else {}
+    # Where another copy of a tied tensor is loaded, a partial load leaves nothing untrained.
+    for name in [name for name in misfits if checkpoint.partial and name in found]:
+        extra |= {key: expression.shape for key, expression in misfits.pop(name).items()}
     accounted_for = found.keys() | misfits.keys()
     mismatches = Mismatches(
-        [(tensor, misfits[tensor.name]) for tensor in plan.tensors if tensor.name in misfits],
+        [(tensor, next(iter(misfits[tensor.name].values()))) for tensor in plan.tensors if tensor.name in misfits],
         [tensor for tensor in plan.tensors if tensor.name not in accounted_for and not _is_step_count(tensor)],
-        _extra(unplaced, placed, held) if unplaced else {},
+        extra,
         held,
     )
     # A checkpoint of which nothing fits is a mistake, however partial the load may be.
