@@ -167,16 +167,21 @@ def read_recipe(content: bytes) -> Recipe:
     )
 
 
+def tie_conflict(key: str, other: str) -> tuple[str, str]:
+    """The message and the hint for two copies that differ, whether the server or a rank compared them."""
+    return (
+        f"{key} and {other} are one tensor in the model, and differ in the checkpoint",
+        "to load both, remove the tie (for a config.json, --set tie_word_embeddings=false) or the rename that joins "
+        "them; ignore one only if the trained model did not use it",
+    )
+
+
 def _compared(filler: Filler, copy: Filler, name: str, key: str) -> Filler:
     def fill(runs: Runs, out: Array) -> None:
         filler(runs, out)
         copy(runs, other := np.empty_like(out))
         if not np.array_equal(out.view(np.uint8), other.view(np.uint8)):
-            raise LoadError(
-                f"{name} and {key} are one tensor in the model, and differ in the checkpoint\n"
-                "  hint: remove the tie (for a config.json, --set tie_word_embeddings=false) or the rename that joins "
-                "them, or ignore one of the two"
-            )
+            raise LoadError("\n  hint: ".join(tie_conflict(name, key)))
 
     return fill
 

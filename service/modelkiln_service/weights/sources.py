@@ -15,7 +15,7 @@ from modelkiln.weights.boxes import Box, Runs
 from modelkiln.weights.elements import STORAGE, Array, Filler, decode
 from modelkiln.weights.expressions import Expression, source_files
 from modelkiln.weights.keystream import stream_key
-from modelkiln.weights.recipe import Copy, RecipeTensor, Seeded, SourceFile, Stored, recipe_source
+from modelkiln.weights.recipe import Copy, RecipeTensor, Seeded, SourceFile, Stored, recipe_source, tie_conflict
 from modelkiln.weights.seeded import with_zero_row
 from modelkiln.weights.stored import Read, stored_filler
 from modelkiln_service.catalog.initialisers import Computed, Constructed
@@ -116,19 +116,14 @@ class Sources:
     def _check_ties(self) -> None:
         """Keeping one of two different tensors would silently give another model than the one that was trained."""
         conflicts = [
-            Diagnostic(
-                Code.CHECKPOINT_MISMATCH,
-                f"{first.key} and {other.key} are one tensor in the model, and differ in the checkpoint",
-                hint="remove the tie (for a config.json, --set tie_word_embeddings=false) or the rename that joins "
-                "them, or ignore one of the two",
-            )
+            tie_conflict(first.key, other.key)
             for tensor in (self._tensors[name] for name, found in self._match.found.items() if len(found) > 1)
             for first, *others in [self._copies(tensor)]
             for other in others
             if self._can_read(first.expression, other.expression) and not self._are_equal(tensor, first, other)
         ]
         if conflicts:
-            raise DiagnosticError(*conflicts)
+            raise DiagnosticError(*(Diagnostic(Code.CHECKPOINT_MISMATCH, text, hint=hint) for text, hint in conflicts))
 
     def _are_equal(self, tensor: Tensor, left: Copy, right: Copy) -> bool:
         """In the tensor's dtype."""
