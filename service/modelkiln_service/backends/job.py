@@ -86,7 +86,10 @@ def distinct_layers(plan: Plan) -> dict[Layer, Placed]:
 
 def optional_input_warnings(plan: Plan, file_name: str, taken_empty: Collection[str] = ()) -> Iterator[Diagnostic]:
     """A traced or exported graph has one signature. It takes every input, so that it can do all that the model can."""
+    hint = "remove the input from the spec for a file without it"
+    if plan.huggingface_config is not None:
+        hint = "pass it in every call: without padding, a mask is ones, positions count from 0 and token types are 0"
     for name, tensor in plan.inputs.items():
         if tensor.optional and name not in taken_empty:
             message = f"the optional input {name} is required by {file_name}, which holds one path through the model"
-            yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="remove the input from the spec for a file without it")
+            yield Diagnostic(Code.FORMAT_CAVEAT, message, hint=hint)
