@@ -199,6 +199,7 @@ def test_tied_copies_are_compared_here_or_left_to_the_reader(server):
         ({"files": [{"name": "a"}] * 2}, StatusCode.INVALID_ARGUMENT, "2 files named 'a'"),
         ({"files": [{"header": b"x"}]}, StatusCode.INVALID_ARGUMENT, "needs a printable name"),
         ({"files": [{"name": "a", "size_bytes": 9}]}, StatusCode.INVALID_ARGUMENT, "neither a digest nor a header"),
+        ({"partial": True}, StatusCode.INVALID_ARGUMENT, "neither a digest nor files"),
         ({"files": [{"name": "a", "digest": "../a"}]}, StatusCode.INVALID_ARGUMENT, "is not a digest"),
         ({"files": [{"name": "a"}] * 4097}, StatusCode.RESOURCE_EXHAUSTED, "max_checkpoint_files is 4,096"),
         ({"files": [{"name": "a", "header": bytes(33 << 20)}]}, StatusCode.RESOURCE_EXHAUSTED, "max_header_bytes"),

@@ -23,6 +23,8 @@ _MOST_CHARS = {"name": 1024, "path": 4096, "fingerprint": 1024}
 
 def check_checkpoint(message: pb.Checkpoint, limits: Limits) -> None:
     """Raises `StatusError` for a malformed message. The headers' contents are left to the build."""
+    if not (message.files or message.digest):  # As an older client sends it, from a manifest that lists files.
+        raise invalid("the checkpoint has neither a digest nor files: if it is from a manifest, upgrade the client")
     if not message.files:
         checked_digest(message.digest)
         return
