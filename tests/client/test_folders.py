@@ -167,6 +167,33 @@ def test_a_source_folder_is_never_overwritten(kiln, folder):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize("is_sharded", [True, False])
+def test_seeded_weights_do_not_take_the_place_of_those_beside_their_config(kiln, folder, is_sharded):
+    if not is_sharded:
+        (folder / INDEX).unlink()
+        save_file(TRAINED, folder / "model.safetensors")
+    kiln.compile(folder / "config.json", "python", output=folder)
+    before = contents(folder)
+    for format in ("safetensors", "sharded_safetensors"):
+        with pytest.raises(FileError, match="they would take the place of"):
+            kiln.compile(folder / "config.json", format, output=folder)
+    assert contents(folder) == before
+
+
+def test_a_build_beside_its_config_can_be_replaced(kiln, tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    for format, seed in [("safetensors", 0), ("python", 0), ("safetensors", 1), ("safetensors", 0)]:
+        assert kiln.compile(config, format, seed=seed, output=tmp_path).paths
+
+
+def test_another_models_tokenizer_in_the_output_gets_a_warning(kiln, folder):
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    kiln.compile(folder, "huggingface", output="out")
+    assert not kiln.compile(folder, "huggingface", output="out", dtype="bfloat16").warnings
+    (warning,) = kiln.compile(CONFIG, "huggingface", output="out").warnings
+    assert warning.message == "out/chat_template.jinja may be left from a different build"
+
+
 def test_a_size_of_shards_shards_safetensors(kiln, cli, folder):
     cli("compile tiny --max-shard-size 30kB")
     assert_same_bytes(read_folder(Path("out")), TRAINED)

@@ -24,11 +24,17 @@ _UNUSED, _UNKNOWN = "unused", "unknown"
 class Leftovers:
     """What a build of the `wanted` files will leave in place. Make it before that build's manifest is published."""
 
-    def __init__(self, folder: Path, formats: dict[str, str], manifest: Manifest, wanted: list[FileInfo]) -> None:
-        """`formats` has the format of each name that a build is known to write."""
+    def __init__(
+        self, folder: Path, formats: dict[str, str], manifest: Manifest, wanted: list[FileInfo], extras: list[Path]
+    ) -> None:
+        """`formats` has the format of each name that a build is known to write. `extras` are in no manifest, and may
+        have been carried here with the earlier build.
+        """
         self._folder, self._manifest = folder, manifest
         self._origins: dict[str, str] = {}
         earlier, recorded = _read_manifest(folder), _read_origins(folder)
+        is_replaced = earlier and _identity(earlier, "huggingface") != _identity(manifest, "huggingface")
+        self._extras = extras if is_replaced else []
         listed = {file.name: file for file in earlier.files} if earlier else {}
         self._formats = formats | {name: file.format for name, file in listed.items()}
         for name, format in self._formats.items():
@@ -48,6 +54,7 @@ class Leftovers:
         for name, origin in self._origins.items():
             if origin != _identity(self._manifest, self._formats[name]):
                 yield self._folder / name, origin != _UNKNOWN
+        yield from ((path, False) for path in self._extras)
 
     def record(self) -> None:
         """A failure costs only precision: the next build then says that a file may be left over."""
@@ -62,6 +69,13 @@ class Leftovers:
                 write_file(self._folder / _ORIGINS_NAME, json.dumps({"version": _VERSION, "files": records}).encode())
             else:
                 (self._folder / _ORIGINS_NAME).unlink(missing_ok=True)
+
+
+def is_from_a_build(path: Path) -> bool:
+    earlier = _read_manifest(path.parent)
+    listed = [file.name for file in earlier.files] if earlier else []
+    record = _read_origins(path.parent).get(path.name)
+    return path.name in listed or (isinstance(record, list) and record[0] != _UNKNOWN)
 
 
 def _identity(manifest: Manifest, format: str) -> str:

@@ -8,14 +8,15 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from modelkiln.checkpoints.hub import EXTRA_FILES
 from modelkiln.compile_calls import SHARDED_FORMATS
 from modelkiln.errors import FileError, ServerError
-from modelkiln.files import Inputs, PartialFile, check_not_an_input, file_errors, find_input, read_chunks
+from modelkiln.files import CONFIG_NAME, Inputs, PartialFile, check_not_an_input, file_errors, find_input, read_chunks
 from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
 from modelkiln.partial_names import remove_abandoned
 from modelkiln.report_data import Diagnostic
 from modelkiln.transport.blobs import Blobs
-from modelkiln.transport.leftovers import Leftovers
+from modelkiln.transport.leftovers import Leftovers, is_from_a_build
 
 STALE_FILE = "stale-file"
 FILE_NAMES = {
@@ -53,13 +54,29 @@ class OutputFolder:
         """Refuses, before a build, what `file` would refuse during it, and shards that no loader would open."""
         for name in (MANIFEST_NAME, *(name for each in formats for name in FILE_NAMES.get(each, ()))):
             check_not_an_input(self._path / name, self._inputs)
-        if set(formats).isdisjoint(SHARDED_FORMATS):
-            return
-        for shard in self._path.glob(_SHARDS):
+        is_sharded = not set(formats).isdisjoint(SHARDED_FORMATS)
+        for shard in self._path.glob(_SHARDS) if is_sharded else ():
             check_not_an_input(shard, self._inputs)
-        if "safetensors" not in formats and (whole := self._path / FILE_NAMES["safetensors"][0]).exists():
+        if is_sharded or "safetensors" in formats:
+            self._check_not_the_source()
+        if (
+            is_sharded
+            and "safetensors" not in formats
+            and (whole := self._path / FILE_NAMES["safetensors"][0]).exists()
+        ):
             hint = "move it away, or give this build a folder of its own"
             raise FileError(f"cannot write shards beside {whole}, which would be loaded in their place\n  hint: {hint}")
+
+    def _check_not_the_source(self) -> None:
+        """A config is read without the trained weights beside it, which new ones would replace or hide."""
+        if not find_input(self._path / CONFIG_NAME, self._inputs):
+            return
+        for name in (*FILE_NAMES["safetensors"], *FILE_NAMES["sharded_safetensors"]):
+            if (path := self._path / name).exists() and not is_from_a_build(path):
+                raise FileError(
+                    f"cannot write weights to {self._path}: they would take the place of {path}, which belongs to "
+                    f"the {CONFIG_NAME} that this build reads\n  hint: choose another output"
+                )
 
     def file(self, name: str) -> PartialFile:
         if name not in self._files:
@@ -82,11 +99,18 @@ class OutputFolder:
         files = [*(self.file(file.name) for file in wanted), *self._copy(carried), self.file(MANIFEST_NAME)]
         for partial in files:
             partial.finish()
-        leftovers = Leftovers(self._path, _FORMATS, manifest, wanted)
+        leftovers = Leftovers(self._path, _FORMATS, manifest, wanted, self._not_carried(wanted, carried))
         for partial in files:
             partial.publish()
         leftovers.record()
         return [partial.path for partial in files], self._warnings(leftovers)
+
+    def _not_carried(self, wanted: list[FileInfo], carried: Collection[str]) -> list[Path]:
+        """A tokenizer's files and the like that are here already, and that transformers would take for this model's."""
+        if all(file.format != "huggingface" for file in wanted):
+            return []
+        found = {path for pattern in EXTRA_FILES for path in self._path.glob(pattern)}
+        return sorted(path for path in found if path.relative_to(self._path).as_posix() not in carried)
 
     def _copy(self, carried: Mapping[str, Path]) -> Iterator[PartialFile]:
         for name, source in carried.items():
