@@ -281,6 +281,9 @@ def test_a_build_is_loaded_from_its_shards_if_its_weights_cannot_be_made_again(k
     manifest = kiln.compile(config, format, max_shard_bytes=500, output=tmp_path).manifest
     assert not manifest.portable
     assert_same_bytes(kiln.load(manifest.digest).state_dict(), read_folder(tmp_path))
+    trained = kiln.compile(config, "python", weights=tmp_path).manifest
+    assert_same_bytes(kiln.load(trained).state_dict(), read_folder(tmp_path))
+    assert_same_bytes(kiln.load(config, seed=1, weights=trained).state_dict(), read_folder(tmp_path))
 
 
 def test_a_checkpoint_that_no_format_has_read_is_judged_by_whoever_loads_it(kiln, folder):

@@ -19,7 +19,7 @@ from modelkiln.manifest import Manifest
 from modelkiln.report_data import Diagnostic
 from modelkiln.transport.blobs import Blobs
 from modelkiln.transport.builds import BuildFetcher
-from modelkiln.transport.companions import use_companion, weight_files
+from modelkiln.transport.companions import can_be_made_again, use_companion, weight_files
 from modelkiln.transport.local_cache import LocalCache
 from modelkiln.weights.elements import Filler
 from modelkiln.weights.recipe import Recipe, RecipeTensor, Seeded, gives_known_answers, read_recipe, safetensors_recipe
@@ -95,8 +95,10 @@ def find_sources(builds: BuildFetcher, manifest: Manifest, opened: Iterable[Chec
         return following(manifest)
     reason = "a plugin made some of them" if manifest.plugins else "the server computed some of them"
     try:
-        if in_file is None and (manifest.portable or weight_files(manifest)):
+        if in_file is None and can_be_made_again(manifest):
             return use_companion(builds, manifest, "recipe", following)
+        if in_file is None and (shards := weight_files(manifest)):
+            return use_companion(builds, manifest, "recipe", following, shards)
         if in_file is not None and _is_worth_a_recipe(manifest, cache):
             fetch = partial(use_companion, builds, manifest, "recipe", content_of)
             # So that a host that has loaded a build can do so again with no server.

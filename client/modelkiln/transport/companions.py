@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from modelkiln.checkpoints.local_files import LocalFiles
@@ -18,15 +18,21 @@ Outcome = TypeVar("Outcome")
 
 
 def use_companion(
-    builds: BuildFetcher, manifest: Manifest, format: str, read: Callable[[Manifest], Outcome]
+    builds: BuildFetcher,
+    manifest: Manifest,
+    format: str,
+    read: Callable[[Manifest], Outcome],
+    saved: Sequence[FileInfo] = (),
 ) -> Outcome:
-    """Raises `LoadError` unless the spec still means the same model. A companion's recipe runs no plugin."""
+    """Raises `LoadError` unless the spec still means the same model. A companion's recipe runs no plugin.
+
+    `saved` are files of the build itself, to take the weights from in place of its seed and its checkpoint.
+    """
     options = BuildOptions(seed=manifest.seed, dtype=manifest.dtype, check_inputs=manifest.check_inputs)
-    saved = weight_files(manifest) if format == "recipe" and not manifest.portable else []
     spec = _without_key_rules(manifest) if saved and saved[0].format != "huggingface" else manifest.spec_json
     call = compile_call(Document(spec, "manifest.json"), [format], options, None)
     call.request.omit_constructed = True
-    for file in saved:  # These weights cannot be made again, so the build's own files are the checkpoint.
+    for file in saved:
         call.request.checkpoint.files.add(name=file.name, digest=file.digest, size_bytes=file.size_bytes)
     if format != "python" and manifest.checkpoint and not saved:
         call.request.checkpoint.CopyFrom(_checkpoint_of(manifest))
@@ -42,6 +48,11 @@ def use_companion(
     return builds.use(call, read_if_same)
 
 
+def can_be_made_again(manifest: Manifest) -> bool:
+    """Whether a companion has the same weights. Those that torch makes may differ, unless a checkpoint has them."""
+    return manifest.portable or bool(manifest.checkpoint and not manifest.checkpoint["partial"])
+
+
 def weight_files(manifest: Manifest) -> list[FileInfo]:
     """The safetensors files of one of its formats. Those with the model's own keys are preferred."""
     for format in ("safetensors", "sharded_safetensors", "huggingface"):
@@ -51,6 +62,7 @@ def weight_files(manifest: Manifest) -> list[FileInfo]:
 
 
 def _without_key_rules(manifest: Manifest) -> str:
+    """For files that have the model's own keys, which a rule could change."""
     return json.dumps({key: value for key, value in json.loads(manifest.spec_json).items() if key != "key_rules"})
 
 

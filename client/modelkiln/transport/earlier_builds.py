@@ -20,7 +20,7 @@ from modelkiln.errors import BuildError, IntegrityError, InvalidRequestError, In
 from modelkiln.manifest import FileInfo, Manifest, StoredTensor
 from modelkiln.transport.blobs import Blobs, Chunk
 from modelkiln.transport.builds import BuildFetcher
-from modelkiln.transport.companions import use_companion, weight_files
+from modelkiln.transport.companions import can_be_made_again, use_companion, weight_files
 from modelkiln.transport.tensors import read_boxes
 from modelkiln.v1.compiler_pb2 import AxisRange, TensorBox
 from modelkiln.weights.batches import Part, Piece
@@ -71,14 +71,14 @@ def _saved_file(blobs: Blobs, listed: FileInfo, folder: Path | None) -> Checkpoi
 def _made_again(builds: BuildFetcher, manifest: Manifest) -> list[CheckpointFile]:
     """Empty if the same bytes cannot be had."""
     is_uploaded = all(file["digest"] for file in (manifest.checkpoint or {}).get("files", ()))
-    if manifest.portable and is_uploaded:
+    if can_be_made_again(manifest) and is_uploaded:
         try:
             return use_companion(builds, manifest, "safetensors", partial(_saved_files, builds.blobs, folder=None))
         except (BuildError, InvalidRequestError, InvalidSpecError, LoadError) as error:  # It may be too large to keep.
             log.debug("the server makes no file of the build %s: %s", manifest.digest, error)
     if manifest.file("recipe"):
         return [_RecipeFile(builds.blobs, manifest)]
-    if manifest.portable:
+    if can_be_made_again(manifest):
         return [use_companion(builds, manifest, "recipe", partial(_RecipeFile, builds.blobs))]
     return []
 
