@@ -9,8 +9,8 @@ from collections.abc import Callable
 from modelkiln.errors import InvalidRequestError
 
 _LENGTH_BYTES = 8
-_OPENING_BYTES = 64
-_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors' own reader.
+OPENING_BYTES = 64
+MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors' own reader.
 
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_HINT = "fetch the real file with git lfs pull"
@@ -22,7 +22,7 @@ _CONVERT = (
 _OTHER_FILES = (
     (rb"PK\x03\x04|\x80[\x02-\x05]", "it is a pickle, as torch.save writes, and pickles are never loaded", _CONVERT),
     (_LFS_POINTER, "it is a Git LFS pointer", _LFS_HINT),
-    (rb"\s*\{\s*\"", "it is JSON", "give the safetensors files, their index or their folder"),
+    (rb"\s*\{\s*\"", "it is JSON", "if it is the index of a sharded checkpoint, give the shards that it names"),
     (rb"\Z", "it is empty", ""),
 )
 
@@ -32,7 +32,7 @@ def refuse_pointer(name: object, content: bytes) -> None:
         raise InvalidRequestError(f"{name} is a Git LFS pointer\n  hint: {_LFS_HINT}")
 
 
-def _other_file(opening: bytes) -> tuple[str, str]:
+def other_file(opening: bytes) -> tuple[str, str]:
     """Why a file that starts with these bytes is not safetensors, and what to do about it, if anything."""
     known = ((reason, hint) for pattern, reason, hint in _OTHER_FILES if re.match(pattern, opening))
     return next(known, ("it has no header", ""))
@@ -40,10 +40,10 @@ def _other_file(opening: bytes) -> tuple[str, str]:
 
 def read_header(name: object, size_bytes: int, read: Callable[[int, int], memoryview]) -> bytes:
     """Everything before the first tensor. Raises unless the file is safetensors, and as long as its header says."""
-    opening = bytes(read(0, min(size_bytes, _OPENING_BYTES)))
+    opening = bytes(read(0, min(size_bytes, OPENING_BYTES)))
     length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-    if length > _MAX_HEADER_BYTES or not opening[_LENGTH_BYTES:].startswith(b"{"):
-        raise _not_safetensors(name, *_other_file(opening))
+    if length > MAX_HEADER_BYTES or not opening[_LENGTH_BYTES:].startswith(b"{"):
+        raise _not_safetensors(name, *other_file(opening))
     if _LENGTH_BYTES + length > size_bytes:
         raise _not_safetensors(name, "it is truncated, and ends within its header", _CUT_SHORT)
     return bytes(read(0, _LENGTH_BYTES + length))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from modelkiln.checkpoints.header import MAX_HEADER_BYTES, OPENING_BYTES, other_file
 from modelkiln.weights.expressions import ELEMENT_BYTES, QUANTISED
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
 from modelkiln_service.weights.layout import DTYPE_CODES, HEADER_LENGTH, METADATA_KEY
@@ -17,20 +17,8 @@ from modelkiln_service.weights.layout import DTYPE_CODES, HEADER_LENGTH, METADAT
 UNNAMED = "the checkpoint"
 """In place of the name of a file that was given none."""
 
-_MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors' own reader.
 _MAX_RANK = 64
 _DTYPES = {code: dtype.value for dtype, code in DTYPE_CODES.items()} | QUANTISED
-_OPENING_BYTES = 64
-
-_CONVERT = (
-    "convert it on your own machine: state = torch.load(FILE, weights_only=True); "
-    "safetensors.torch.save_file({k: v.contiguous().clone() for k, v in state.items()}, 'model.safetensors')"
-)
-_OTHER_FILES = (
-    (rb"PK\x03\x04|\x80[\x02-\x05]", "it is a pickle, as torch.save writes, and pickles are never loaded", _CONVERT),
-    (rb"version https://git-lfs", "it is a Git LFS pointer", "fetch the real file with git lfs pull"),
-    (rb"\s*\{\s*\"", "it is JSON", "if it is the index of a sharded checkpoint, give the shards that it names"),
-)
 
 
 class StoredTensor(NamedTuple):
@@ -59,7 +47,7 @@ class _MalformedError(Exception):
 def read_header(path: Path, name: str = UNNAMED) -> Header:
     """Raises `DiagnosticError` unless the file is safetensors, and its tensors fill it exactly."""
     with path.open("rb") as file:
-        content = file.read(_OPENING_BYTES)
+        content = file.read(OPENING_BYTES)
         content += file.read(max(_data_start(content) - len(content), 0))
     return parse_header(content, path.stat().st_size, name)
 
@@ -78,14 +66,14 @@ def _data_start(content: bytes) -> int:
     length = int.from_bytes(content[: HEADER_LENGTH.size], "little")
     return (
         HEADER_LENGTH.size + length
-        if length <= _MAX_HEADER_BYTES and content.startswith(b"{", HEADER_LENGTH.size)
+        if length <= MAX_HEADER_BYTES and content.startswith(b"{", HEADER_LENGTH.size)
         else 0
     )
 
 
 def _parse(content: bytes, file_bytes: int) -> Header:
     if not (start := _data_start(content)):
-        raise _other_file(content[:_OPENING_BYTES])
+        raise _MalformedError(*other_file(content[:OPENING_BYTES]))
     if start > min(file_bytes, len(content)):
         raise _MalformedError("it ends within its header", "it was cut short: copy it again")
     if (fields := _json_object(content[HEADER_LENGTH.size : start])) is None:
@@ -108,7 +96,7 @@ def announced_size(path: Path) -> int | None:
     file_bytes = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(HEADER_LENGTH.size), "little")
-        if length > _MAX_HEADER_BYTES:
+        if length > MAX_HEADER_BYTES:
             return 0
         if (start := HEADER_LENGTH.size + length) > file_bytes:
             return None
@@ -151,10 +139,3 @@ def _json_object(text: str | bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def _other_file(opening: bytes) -> _MalformedError:
-    for pattern, reason, hint in _OTHER_FILES:
-        if re.match(pattern, opening):
-            return _MalformedError(reason, hint)
-    return _MalformedError("it has no header" if opening else "it is empty")
