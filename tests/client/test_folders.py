@@ -12,16 +12,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError
-from modelkiln.checkpoints.model_folders import PRESET_NAMES
-
-
 from modelkiln import AsyncClient, BuildError, FileError, InvalidRequestError, LoadError
+from modelkiln.checkpoints.model_folders import PRESET_NAMES
 from modelkiln.cli import app
+from modelkiln_service.backends.job import optional_input_warnings
 from modelkiln_service.registry import built_in
 from tests.client.filling import assert_same_bytes
 from tests.client.folders import CONFIG, INDEX, SHARDS, contents, llama_tensors, read_folder, write_folder
 from tests.client.helpers import succeed
+from tests.support import planned
 
 TRAINED = llama_tensors()
 COUNT = sum(each.numel() for each in TRAINED.values())
@@ -290,3 +289,16 @@ def test_a_checkpoint_that_no_format_has_read_is_judged_by_whoever_loads_it(kiln
     manifest = kiln.compile(folder, "python", overrides={"num_hidden_layers": 3}).manifest
     with pytest.raises(LoadError, match=r"(?s)does not fit.*lacks 9 tensors: model\.layers\.2\."):
         kiln.load(manifest)
+
+
+def test_a_builds_own_shards_are_not_read_through_its_key_rules(kiln, tmp_path):
+    node = {"id": "q", "type": "Linear", "params": {"out_features": 4}, "init": {"weight": "orthogonal"}}
+    rule = {"from": "q.weight", "steps": [{"permute": [1, 0]}]}
+    spec = {"modelkiln": 1, "inputs": {"x": ["B", 4]}, "nodes": [node], "key_rules": [rule]}
+    manifest = kiln.compile(spec, "sharded_safetensors", output=tmp_path).manifest
+    assert_same_bytes(kiln.load(manifest).state_dict(), read_folder(tmp_path))
+
+
+def test_a_configs_user_is_told_what_to_pass_for_an_input_that_a_file_requires():
+    warnings = list(optional_input_warnings(planned(CONFIG), "model.onnx"))
+    assert [each.hint.partition(":")[0] for each in warnings] == ["pass it in every call"] * 2
