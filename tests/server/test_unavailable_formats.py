@@ -27,7 +27,7 @@ def test_a_format_that_torch_cannot_make_is_left_out_with_its_reason(start, tmp_
     (line,) = wait_for(lambda: server.logged("a format is unavailable"))
     with Client(server.address) as kiln:
         info = kiln.server_info()
-        assert info.formats == ["safetensors", "python", "pt2", "onnx", "recipe"]
+        assert info.formats == ["safetensors", "python", "pt2", "onnx", "recipe", "sharded_safetensors", "huggingface"]
         assert info.unavailable_formats == {line["format"]: line["reason"]}
         assert line["reason"].startswith(f"this server cannot write torchscript with torch {info.versions['torch']}: ")
         assert "scripting is switched off by PYTORCH_JIT" in line["reason"]
