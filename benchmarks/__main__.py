@@ -31,7 +31,7 @@ ROWS = {
     "rank": (initialising.rank, 7),
     "generator": (initialising.generator, 11),
     "read-tensors": (initialising.read_tensors, 1),
-    "folder": (folders.folder, 7),
+    "folder": (folders.folder, 15),
     "validate-config": (folders.configs, 7),
     "validate-resnet": (validating.resnet50, 201),
     "validate-chain": (validating.chain, 15),
