@@ -66,8 +66,10 @@ def test_any_box_is_converted_as_torch_converts_it(kiln, tmp_path, stored):
     spec = chain({"id": "table", "type": "Parameter", "params": {"shape": shape}})
     for dtype in FLOATS:
         manifest = kiln.compile(spec, ["recipe"], weights=path, dtype=dtype, upload=False).manifest
+        # A recipe rounds float64 to half precision through float32, which not every release of torch does.
+        expected = (table.float() if dtype.itemsize == 2 else table).to(dtype)
         for box in [(), (slice(None), slice(None), slice(1)), *(random_box(dice, shape) for _ in range(8))]:
-            assert_same_bytes(kiln.read_tensors(manifest, {"table": box}), {"table": table[box].to(dtype)})
+            assert_same_bytes(kiln.read_tensors(manifest, {"table": box}), {"table": expected[box]})
 
 
 @pytest.mark.parametrize(
