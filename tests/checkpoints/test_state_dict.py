@@ -8,9 +8,9 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from modelkiln.checkpoints.file import covering_boxes
 from modelkiln.checkpoints.state_dict import StateDictFile
 from modelkiln.errors import InvalidRequestError
+from modelkiln.weights.box_views import span_slices
 
 
 def content(file):
@@ -63,7 +63,7 @@ def test_boxes_cover_exactly_the_elements_asked_for():
     numbers = np.arange(24).reshape(2, 1, 3, 4)
     for start in range(25):
         for stop in range(start, 25):
-            covered = [each for box in covering_boxes(numbers.shape, start, stop) for each in numbers[box].flat]
+            covered = [each for box in span_slices(numbers.shape, start, stop) for each in numbers[box].flat]
             assert covered == list(range(start, stop))
 
 

@@ -20,10 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelkiln.checkpoints.distributed_metadata import Chunk, Metadata, SavedTensor
-from modelkiln.checkpoints.file import DTYPES, VirtualFile, VirtualTensor, covering_boxes
+from modelkiln.checkpoints.file import DTYPES, VirtualFile, VirtualTensor
 from modelkiln.checkpoints.tensor_archives import Layout, Window, read_layout, read_strided
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import file_errors, read_file
+from modelkiln.weights.box_views import span_slices
 
 log = logging.getLogger("modelkiln")
 
@@ -112,7 +113,7 @@ class _ChunkedTensor:
 
     def read_elements(self, start: int, stop: int, buffer: memoryview) -> None:
         elements, (corners, ends) = np.frombuffer(buffer, f"<u{DTYPES[self._dtype][1]}"), self._bounds
-        for box in covering_boxes(self._shape, start, stop):
+        for box in span_slices(self._shape, start, stop):
             low, high = np.array([[each.start for each in box], [each.stop for each in box]], np.int64)
             out = elements[: np.prod(high - low)].reshape(high - low)
             firsts, lasts = np.maximum(corners, low), np.minimum(ends, high)

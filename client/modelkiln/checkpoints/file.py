@@ -132,20 +132,6 @@ class VirtualFile(CheckpointFile):
             position, rest = position + len(part), rest[len(part) :]
 
 
-def covering_boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
-    """The few boxes whose elements, end to end, are a tensor's from `start` to `stop` in row-major order."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    if not shape and start < stop:
-        yield ()
-    while shape and start < stop:
-        axis = next(axis for axis, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
-        corner = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
-        count = min((stop - start) // strides[axis], shape[axis] - corner[axis])
-        sizes = (*[1] * axis, count, *shape[axis + 1 :])
-        yield tuple(slice(first, first + size) for first, size in zip(corner, sizes, strict=True))
-        start += count * strides[axis]
-
-
 def _header(tensors: list[VirtualTensor], offsets: list[int]) -> bytes:
     aliases = {alias: tensor.name for tensor in tensors for alias in sorted(tensor.aliases)}
     metadata = {"format": "pt", "modelkiln": _json({"version": 1, "aliases": aliases})}

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modelkiln.checkpoints.file import DTYPES, VirtualFile, VirtualTensor, covering_boxes
+from modelkiln.checkpoints.file import DTYPES, VirtualFile, VirtualTensor
 from modelkiln.errors import InvalidRequestError
+from modelkiln.weights.box_views import span_slices
 
 if TYPE_CHECKING:
     import torch
@@ -31,7 +32,7 @@ class _Entry(NamedTuple):
     bytes_of: Callable[[tuple[slice, ...]], NDArray[np.uint8]]
 
     def read_elements(self, start: int, stop: int, buffer: memoryview) -> None:
-        for box in covering_boxes(self.shape, start, stop):
+        for box in span_slices(self.shape, start, stop):
             part = self.bytes_of(box)
             buffer[: len(part)] = part.data
             buffer = buffer[len(part) :]

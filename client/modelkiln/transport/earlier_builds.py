@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modelkiln.checkpoints.file import CheckpointFile, VirtualFile, VirtualTensor, covering_boxes
+from modelkiln.checkpoints.file import CheckpointFile, VirtualFile, VirtualTensor
 from modelkiln.checkpoints.header import read_header
 from modelkiln.checkpoints.local_files import LocalFiles
 from modelkiln.checkpoints.safetensors_file import SafetensorsFile
@@ -24,6 +24,7 @@ from modelkiln.transport.companions import can_be_made_again, use_companion, wei
 from modelkiln.transport.tensors import read_boxes
 from modelkiln.v1.compiler_pb2 import AxisRange, TensorBox
 from modelkiln.weights.batches import Part, Piece
+from modelkiln.weights.box_views import span_slices
 from modelkiln.weights.boxes import Box
 from modelkiln.weights.elements import STORAGE
 from modelkiln.weights.recipe import Seeded, gives_known_answers, read_recipe
@@ -123,7 +124,7 @@ class _RecipeFile(VirtualFile):
 
     def _download(self, stored: StoredTensor, start: int, stop: int, buffer: memoryview) -> None:
         boxes = []
-        for box in covering_boxes(tuple(stored.shape), start, stop):
+        for box in span_slices(tuple(stored.shape), start, stop):
             message = TensorBox(name=stored.name, ranges=[AxisRange(start=each.start, stop=each.stop) for each in box])
             boxes.append((message, Box.of(stored.shape, box).size * STORAGE[stored.dtype].itemsize))
         for data in read_boxes(self._context, self._digest, boxes):

@@ -57,6 +57,11 @@ def span_boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[list[ran
         start += size or 1  # A scalar has no axis to count it.
 
 
+def span_slices(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[slice, ...]]:
+    """`span_boxes`, as indices of an array."""
+    return (tuple(slice(each.start, each.stop) for each in box) for box in span_boxes(shape, start, stop))
+
+
 def fill_box(filler: Filler, shape: Sequence[int], ranges: Sequence[range], view: Array) -> None:
     """Writes a box of the filler's tensor into an array of the box's shape, which need not be contiguous."""
     dense = view if view.flags.c_contiguous else np.empty(view.shape, view.dtype)
