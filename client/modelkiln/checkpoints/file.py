@@ -10,12 +10,13 @@ import json
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from modelkiln.checkpoints.header import LENGTH_BYTES
 from modelkiln.digests import Hasher
 from modelkiln.files import CHUNK_BYTES
 
@@ -42,7 +43,8 @@ DTYPES = {
 }
 """By torch's name: safetensors' code, and the bytes of one element."""
 
-_LENGTH_BYTES = 8
+METADATA_KEY = "modelkiln"
+_METADATA_VERSION = 1
 _ALIGNMENT_BYTES = 64
 
 
@@ -116,7 +118,8 @@ class VirtualFile(CheckpointFile):
         # The widest elements come first, which aligns every tensor.
         self._tensors = sorted(tensors, key=lambda tensor: (-tensor.element_bytes, tensor.name))
         self._offsets = [0, *accumulate(math.prod(each.shape) * each.element_bytes for each in self._tensors)]
-        self.header = _header(self._tensors, self._offsets)
+        aliases = {alias: tensor.name for tensor in self._tensors for alias in sorted(tensor.aliases)}
+        self.header = write_header(((each.name, each.dtype, each.shape) for each in self._tensors), aliases)
         self.size_bytes = len(self.header) + self._offsets[-1]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -132,16 +135,19 @@ class VirtualFile(CheckpointFile):
             position, rest = position + len(part), rest[len(part) :]
 
 
-def _header(tensors: list[VirtualTensor], offsets: list[int]) -> bytes:
-    aliases = {alias: tensor.name for tensor in tensors for alias in sorted(tensor.aliases)}
-    metadata = {"format": "pt", "modelkiln": _json({"version": 1, "aliases": aliases})}
-    entries = {
-        tensor.name: {"dtype": DTYPES[tensor.dtype][0], "shape": tensor.shape, "data_offsets": (start, stop)}
-        for tensor, start, stop in zip(tensors, offsets, offsets[1:], strict=False)
-    }
-    text = _json({"__metadata__": metadata, **entries}).encode()
-    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT_BYTES)
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+def write_header(tensors: Iterable[tuple[str, str, tuple[int, ...]]], aliases: Mapping[str, str]) -> bytes:
+    """Everything before the first of these tensors, each a name, a dtype and a shape, which lie end to end."""
+    # Hugging Face's loaders refuse metadata that does not name its framework.
+    metadata = {"format": "pt", METADATA_KEY: _json({"version": _METADATA_VERSION, "aliases": aliases})}
+    fields: dict[str, object] = {"__metadata__": metadata}
+    stop = 0
+    for name, dtype, shape in tensors:
+        code, element_bytes = DTYPES[dtype]
+        start, stop = stop, stop + math.prod(shape) * element_bytes
+        fields[name] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
+    text = _json(fields).encode()
+    text += b" " * (-(LENGTH_BYTES + len(text)) % _ALIGNMENT_BYTES)
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text
 
 
 def _json(value: object) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from modelkiln.errors import InvalidRequestError
 
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 OPENING_BYTES = 64
 MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors' own reader.
 
@@ -41,18 +41,18 @@ def other_file(opening: bytes) -> tuple[str, str]:
 def read_header(name: object, size_bytes: int, read: Callable[[int, int], memoryview]) -> bytes:
     """Everything before the first tensor. Raises unless the file is safetensors, and as long as its header says."""
     opening = bytes(read(0, min(size_bytes, OPENING_BYTES)))
-    length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-    if length > MAX_HEADER_BYTES or not opening[_LENGTH_BYTES:].startswith(b"{"):
+    length = int.from_bytes(opening[:LENGTH_BYTES], "little")
+    if length > MAX_HEADER_BYTES or not opening[LENGTH_BYTES:].startswith(b"{"):
         raise _not_safetensors(name, *other_file(opening))
-    if _LENGTH_BYTES + length > size_bytes:
+    if LENGTH_BYTES + length > size_bytes:
         raise _not_safetensors(name, "it is truncated, and ends within its header", _CUT_SHORT)
-    return bytes(read(0, _LENGTH_BYTES + length))
+    return bytes(read(0, LENGTH_BYTES + length))
 
 
 def tensor_spans(name: object, size_bytes: int, header: bytes) -> dict[str, range]:
     """The bytes of the file that hold each tensor. Raises unless the last ends where the file does."""
     try:
-        entries = json.loads(header[_LENGTH_BYTES:])
+        entries = json.loads(header[LENGTH_BYTES:])
     except (ValueError, RecursionError):
         raise _not_safetensors(name, "its header is not JSON") from None
     entries.pop("__metadata__", None)

@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln.checkpoints.header import MAX_HEADER_BYTES, OPENING_BYTES, other_file
+from modelkiln.checkpoints.file import DTYPES, METADATA_KEY
+from modelkiln.checkpoints.header import LENGTH_BYTES, MAX_HEADER_BYTES, OPENING_BYTES, other_file
 from modelkiln.weights.expressions import ELEMENT_BYTES, QUANTISED
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError
-from modelkiln_service.weights.layout import DTYPE_CODES, HEADER_LENGTH, METADATA_KEY
+from modelkiln_service.shapes import DType
 
 UNNAMED = "the checkpoint"
 """In place of the name of a file that was given none."""
 
 _MAX_RANK = 64
-_DTYPES = {code: dtype.value for dtype, code in DTYPE_CODES.items()} | QUANTISED
+_DTYPES = {DTYPES[dtype][0]: dtype.value for dtype in DType} | QUANTISED
 
 
 class StoredTensor(NamedTuple):
@@ -63,12 +64,8 @@ def parse_header(content: bytes, file_bytes: int, name: str) -> Header:
 
 def _data_start(content: bytes) -> int:
     """Zero if it does not open as safetensors does."""
-    length = int.from_bytes(content[: HEADER_LENGTH.size], "little")
-    return (
-        HEADER_LENGTH.size + length
-        if length <= MAX_HEADER_BYTES and content.startswith(b"{", HEADER_LENGTH.size)
-        else 0
-    )
+    length = int.from_bytes(content[:LENGTH_BYTES], "little")
+    return LENGTH_BYTES + length if length <= MAX_HEADER_BYTES and content.startswith(b"{", LENGTH_BYTES) else 0
 
 
 def _parse(content: bytes, file_bytes: int) -> Header:
@@ -76,7 +73,7 @@ def _parse(content: bytes, file_bytes: int) -> Header:
         raise _MalformedError(*other_file(content[:OPENING_BYTES]))
     if start > min(file_bytes, len(content)):
         raise _MalformedError("it ends within its header", "it was cut short: copy it again")
-    if (fields := _json_object(content[HEADER_LENGTH.size : start])) is None:
+    if (fields := _json_object(content[LENGTH_BYTES:start])) is None:
         raise _MalformedError("its header is not JSON")
     metadata = fields.pop("__metadata__", None)
     tensors = {name: _stored(name, entry, start) for name, entry in fields.items()}
@@ -95,10 +92,10 @@ def announced_size(path: Path) -> int | None:
     """The size that a growing file will have, by its header: None until that is whole, and 0 if it does not tell."""
     file_bytes = path.stat().st_size
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(HEADER_LENGTH.size), "little")
+        length = int.from_bytes(file.read(LENGTH_BYTES), "little")
         if length > MAX_HEADER_BYTES:
             return 0
-        if (start := HEADER_LENGTH.size + length) > file_bytes:
+        if (start := LENGTH_BYTES + length) > file_bytes:
             return None
         fields = _json_object(file.read(length)) or {}
     try:

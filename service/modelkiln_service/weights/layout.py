@@ -5,34 +5,14 @@ The format allows no gaps between tensors. They are aligned all the same, becaus
 
 from __future__ import annotations
 
-import json
-import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
+from modelkiln.checkpoints.file import write_header
 from modelkiln_service.plan.model import Plan, Tensor
-from modelkiln_service.shapes import DType
 from modelkiln_service.weights.saving import SavedTensor
-
-DTYPE_CODES = {
-    DType.BOOL: "BOOL",
-    DType.UINT8: "U8",
-    DType.INT8: "I8",
-    DType.INT16: "I16",
-    DType.INT32: "I32",
-    DType.INT64: "I64",
-    DType.FLOAT16: "F16",
-    DType.BFLOAT16: "BF16",
-    DType.FLOAT32: "F32",
-    DType.FLOAT64: "F64",
-}
-HEADER_LENGTH = struct.Struct("<Q")
-METADATA_KEY = "modelkiln"
-METADATA_VERSION = 1
-
-_ALIGNMENT_BYTES = 64
 
 AnyTensor = TypeVar("AnyTensor", Tensor, SavedTensor)
 
@@ -65,17 +45,6 @@ def layout(plan: Plan) -> FileLayout:
 
 def file_header(tensors: Sequence[Tensor | SavedTensor], aliases: Mapping[str, str]) -> bytes:
     """Everything before the first of these tensors, which are in file order."""
-    offsets = [0, *accumulate(tensor.size_bytes for tensor in tensors)]
-    # Hugging Face's loaders refuse metadata that does not name its framework.
-    metadata = {"format": "pt", METADATA_KEY: _json({"version": METADATA_VERSION, "aliases": aliases})}
-    fields: dict[str, object] = {"__metadata__": metadata}
-    for tensor, start, stop in zip(tensors, offsets, offsets[1:], strict=False):
-        shape = tensor.weight.shape if isinstance(tensor, Tensor) else tensor.shape
-        fields[tensor.name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": shape, "data_offsets": (start, stop)}
-    text = _json(fields).encode()
-    text += b" " * (-(HEADER_LENGTH.size + len(text)) % _ALIGNMENT_BYTES)
-    return HEADER_LENGTH.pack(len(text)) + text
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    shapes = (each.weight.shape if isinstance(each, Tensor) else each.shape for each in tensors)
+    described = ((each.name, each.dtype.value, shape) for each, shape in zip(tensors, shapes, strict=True))
+    return write_header(described, aliases)
