@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from modelkiln.weights.batches import Part, batch_content, batches
-from modelkiln.weights.boxes import Box, Runs
-from modelkiln.weights.elements import STORAGE, Array, Filler, decode
+from modelkiln.weights.boxes import Box
+from modelkiln.weights.elements import Array, Filler
 from modelkiln.weights.expressions import Expression, source_files
 from modelkiln.weights.keystream import stream_key
+from modelkiln.weights.overflow import watched
 from modelkiln.weights.recipe import Copy, RecipeTensor, Seeded, SourceFile, Stored, recipe_source, tie_conflict
 from modelkiln.weights.seeded import with_zero_row
 from modelkiln.weights.stored import Read, stored_filler
@@ -99,7 +100,7 @@ class Sources:
         if not isinstance(source, Seeded) and self.may_overflow(tensor):
             unconverted = described._replace(dtype=source.dtype).filler(self._reader)
             on_overflow = partial(self._overflowed.add, tensor.name)
-            return _watched(filler, tensor.dtype, unconverted, source.dtype, on_overflow)
+            return watched(filler, tensor.dtype, unconverted, source.dtype, on_overflow)
         return filler
 
     def _copies(self, tensor: Tensor) -> list[Copy]:
@@ -203,16 +204,3 @@ def _read(path: Path, start: int, stop: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
         return file.read(stop - start)
-
-
-def _watched(
-    filler: Filler, dtype: str, original: Filler, original_dtype: str, on_overflow: Callable[[], None]
-) -> Filler:
-    def fill(runs: Runs, out: Array) -> None:
-        filler(runs, out)
-        if (infinite := np.isinf(decode(out, dtype))).any():
-            original(runs, before := np.empty(len(out), STORAGE[original_dtype]))
-            if np.isfinite(decode(before, original_dtype)[infinite]).any():
-                on_overflow()
-
-    return fill
