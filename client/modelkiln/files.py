@@ -15,6 +15,9 @@ Inputs = Mapping[Path, str]
 """The files that a call reads, and what each is to it: "spec", "checkpoint"."""
 
 CONFIG_NAME = "config.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+WEIGHTS_NAMES = ("model.safetensors", f"model{INDEX_SUFFIX}")
+"""What transformers looks for in a folder, in its order."""
 CHUNK_BYTES = 1 << 20
 _MAX_READ_BYTES = 256 << 20  # Far above any spec's size. A checkpoint given in place of one must not fill memory.
 

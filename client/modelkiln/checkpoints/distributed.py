@@ -23,7 +23,7 @@ from modelkiln.checkpoints.distributed_metadata import Chunk, Metadata, SavedTen
 from modelkiln.checkpoints.file import DTYPES, VirtualFile, VirtualTensor
 from modelkiln.checkpoints.tensor_archives import Layout, Window, read_layout, read_strided
 from modelkiln.errors import FileError, InvalidRequestError
-from modelkiln.files import file_errors, read_file
+from modelkiln.files import check_regular, file_errors, read_file
 from modelkiln.weights.box_views import span_slices
 
 log = logging.getLogger("modelkiln")
@@ -48,7 +48,8 @@ class DistributedFile(VirtualFile):
         if not described_by:
             raise FileError(f"the distributed checkpoint {folder} has no {_METADATA}{_INCOMPLETE}")
         for name in described_by:
-            metadata.add(folder / name, read_file(_Part(folder / name, 0).path))
+            check_regular(path := folder / name)
+            metadata.add(path, read_file(path))
         if missing := sorted(metadata.part_bytes.keys() - names):
             others = f", and so are {len(missing) - 1:,} more of the {len(metadata.part_bytes):,}" * (len(missing) > 1)
             raise FileError(f"the part {folder / missing[0]} is missing{others}{_INCOMPLETE}")
@@ -81,10 +82,9 @@ class _Part:
     """Opened for each read, since a checkpoint may have more parts than a process may have open files."""
 
     def __init__(self, path: Path, least_bytes: int) -> None:
+        check_regular(path)
         with file_errors("read", path):
             self.path, self._status = path, path.stat()
-            if not path.is_file():  # Opening a pipe would wait for a writer.
-                raise OSError("it is not a regular file")
         if (size_bytes := self._status.st_size) < least_bytes:
             reason = f"{_METADATA} describes {least_bytes:,} bytes, and it has {size_bytes:,}"
             raise FileError(f"the part {path} is truncated: {reason}{_INCOMPLETE}")

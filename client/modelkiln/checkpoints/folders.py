@@ -13,10 +13,8 @@ from modelkiln.checkpoints.file import CheckpointFile
 from modelkiln.checkpoints.header import refuse_pointer
 from modelkiln.checkpoints.safetensors_file import SafetensorsFile
 from modelkiln.errors import FileError, InvalidRequestError
-from modelkiln.files import CONFIG_NAME, check_regular, file_errors, read_file
+from modelkiln.files import CONFIG_NAME, INDEX_SUFFIX, WEIGHTS_NAMES, check_regular, file_errors, read_file
 
-_PREFERRED = ("model.safetensors", "model.safetensors.index.json")
-_INDEX_SUFFIX = ".safetensors.index.json"
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
 _PICKLE = re.compile(r"(?!training_args|optimizer|scheduler|rng_state|scaler).*\.(bin|pt|pth|ckpt)")
 
@@ -49,12 +47,12 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _in_folder(folder: Path) -> Found:
     with file_errors("read", folder):
         names = sorted(each.name for each in folder.iterdir() if not each.name.startswith("."))
-    if chosen := _named_by_config(folder) or next((name for name in _PREFERRED if name in names), None):
+    if chosen := _named_by_config(folder) or next((name for name in WEIGHTS_NAMES if name in names), None):
         return _from_index(folder / chosen) if chosen.endswith(".json") else _from_shards([folder / chosen])
     if distributed.is_distributed_checkpoint(folder):
         file = distributed.DistributedFile(folder.absolute())
         return Found([file], list(file.parts))
-    indexes = [name for name in names if _INDEX_SUFFIX.removesuffix("json") in name and name.endswith(".json")]
+    indexes = [name for name in names if INDEX_SUFFIX.removesuffix("json") in name and name.endswith(".json")]
     if indexes:
         return _from_index(folder / _only(folder, indexes))
     files = [name for name in names if name.endswith(".safetensors")]

@@ -23,6 +23,7 @@ from modelkiln.errors import (
     NotFoundError,
     UnavailableError,
 )
+from modelkiln.files import CONFIG_NAME, INDEX_SUFFIX, WEIGHTS_NAMES
 
 EXTRA_FILES = (
     *("generation_config.json", "chat_template.*", "additional_chat_templates/*.jinja"),
@@ -38,9 +39,6 @@ _NAME = re.compile(
     r"(?P<path>(/(?!\.\.?([/@]|\Z))[^/@\\]+)*)/?(?(revision)|(@(?P<last_revision>[^@]+))?)"
 )
 _CACHED = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})(/.*)?")
-_CONFIG = "config.json"
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
-_INDEX = ".safetensors.index.json"
 _PICKLE = re.compile(r"(?!training_args).*\.(bin|pt|pth|ckpt)")
 _CONVERT = "name a revision with safetensors, such as a conversion's @refs/pr/N, or convert it with save_pretrained"
 
@@ -68,7 +66,7 @@ def fetch(name: str, *, weights: bool = False, extras: bool = False) -> Path:
     if _PICKLE.fullmatch(path.name):
         raise InvalidRequestError(f"{name} is a pickle, and pickles are never loaded\n  hint: {_CONVERT}")
     commit = _Commit(name, parsed["repo"], unquote(parsed["revision"] or parsed["last_revision"] or "main"))
-    target = commit.download([path, path / _CONFIG]) / path
+    target = commit.download([path, path / CONFIG_NAME]) / path
     is_file = target.is_file()
     if extras:
         commit.download_matching(f"{glob.escape(str(path.parent if is_file else path))}/{each}" for each in EXTRA_FILES)
@@ -76,8 +74,8 @@ def fetch(name: str, *, weights: bool = False, extras: bool = False) -> Path:
         _download_shards(commit, path)
     elif weights:
         _download_shards(commit, _download_weights(commit, path))
-    elif not (target / _CONFIG).is_file():
-        raise NotFoundError(f"{name} is neither a file nor a folder with a {_CONFIG}")
+    elif not (target / CONFIG_NAME).is_file():
+        raise NotFoundError(f"{name} is neither a file nor a folder with a {CONFIG_NAME}")
     return target
 
 
@@ -165,12 +163,12 @@ class _Commit:
 
 def _download_weights(commit: _Commit, folder: PurePosixPath) -> PurePosixPath:
     """The file or the index that transformers would take, or else the only one that there is."""
-    named = commit.read_field(folder / _CONFIG, "transformers_weights")
-    for name in [named] if isinstance(named, str) and not _PICKLE.fullmatch(named) else _WEIGHTS:
+    named = commit.read_field(folder / CONFIG_NAME, "transformers_weights")
+    for name in [named] if isinstance(named, str) and not _PICKLE.fullmatch(named) else WEIGHTS_NAMES:
         if (commit.download([folder / name]) / folder / name).is_file():
             return folder / name
     names = commit.names_in(folder)
-    found = [name for name in names if name.endswith(_INDEX)] or [n for n in names if n.endswith(".safetensors")]
+    found = [name for name in names if name.endswith(INDEX_SUFFIX)] or [n for n in names if n.endswith(".safetensors")]
     if len(found) == 1:
         commit.download([folder / found[0]])
         return folder / found[0]
@@ -180,7 +178,7 @@ def _download_weights(commit: _Commit, folder: PurePosixPath) -> PurePosixPath:
     if pickles := list(filter(_PICKLE.fullmatch, names)):
         problem = f"has its weights only as a pickle, {pickles[0]}, and pickles are never loaded"
         raise InvalidRequestError(f"{commit.name} {problem}\n  hint: {_CONVERT}")
-    hint = f"\n  hint: for seeded weights, add /{_CONFIG} to the name" * (_CONFIG in names)
+    hint = f"\n  hint: for seeded weights, add /{CONFIG_NAME} to the name" * (CONFIG_NAME in names)
     raise NotFoundError(f"{commit.name} holds no weights{hint}")
 
 

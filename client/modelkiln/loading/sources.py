@@ -22,7 +22,7 @@ from modelkiln.transport.builds import BuildFetcher
 from modelkiln.transport.companions import can_be_made_again, use_companion, weight_files
 from modelkiln.transport.local_cache import LocalCache
 from modelkiln.weights.elements import Filler
-from modelkiln.weights.recipe import Recipe, RecipeTensor, Seeded, gives_known_answers, read_recipe, safetensors_recipe
+from modelkiln.weights.recipe import Recipe, Seeded, gives_known_answers, read_recipe, safetensors_recipe
 
 log = logging.getLogger("modelkiln")
 
@@ -42,7 +42,7 @@ class WeightSources:
     def open_files(self, names: Iterable[str]) -> None:
         """Raises if these tensors need a file that this rank cannot see, or that has changed."""
         for tensor in filter(None, map(self.recipe.get, names)):
-            for file in tensor.files if _is_local(tensor) else ():
+            for file in tensor.files if tensor.is_local else ():
                 self.files.open(file.name)
 
     def write(self, destinations: Iterable[Destination], blobs: Blobs) -> None:
@@ -52,7 +52,7 @@ class WeightSources:
         if not gives_known_answers(seeded.values()):
             log.warning("this machine's arithmetic does not give the recipe's known values, so weights are downloaded")
             seeded = {}
-        made = seeded.keys() | {tensor.name for tensor in known if _is_local(tensor)}
+        made = seeded.keys() | {tensor.name for tensor in known if tensor.is_local}
         download([each for each in wanted if each.stored.name not in made], self.served, self.served_recipe, blobs)
         reading = LocalReading(self.files)
 
@@ -68,10 +68,6 @@ class WeightSources:
 
 def checkpoint_warnings(manifest: Manifest) -> list[Diagnostic]:
     return [warning for warning in manifest.warnings if warning.code.startswith(("checkpoint-", "unused-pattern"))]
-
-
-def _is_local(tensor: RecipeTensor) -> bool:
-    return any(not file.digest for file in tensor.files)
 
 
 def find_sources(builds: BuildFetcher, manifest: Manifest, opened: Iterable[CheckpointFile] = ()) -> WeightSources:

@@ -112,7 +112,7 @@ class _RecipeFile(VirtualFile):
 
         def virtual(stored: StoredTensor) -> VirtualTensor:
             tensor, read = recipe.get(stored.name), partial(self._download, stored)
-            if tensor and (can_seed if isinstance(tensor.source, Seeded) else not all(f.digest for f in tensor.files)):
+            if tensor and (can_seed if isinstance(tensor.source, Seeded) else tensor.is_local):
                 read = partial(_fill, Part(Box.of(stored.shape), stored.dtype, tensor.filler(self._files.reader)))
             return VirtualTensor(stored.name, stored.dtype, tuple(stored.shape), read, tuple(stored.aliases))
 

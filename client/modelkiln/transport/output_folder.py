@@ -11,7 +11,16 @@ from pathlib import Path
 from modelkiln.checkpoints.hub import EXTRA_FILES
 from modelkiln.compile_calls import SHARDED_FORMATS
 from modelkiln.errors import FileError, ServerError
-from modelkiln.files import CONFIG_NAME, Inputs, PartialFile, check_not_an_input, file_errors, find_input, read_chunks
+from modelkiln.files import (
+    CONFIG_NAME,
+    WEIGHTS_NAMES,
+    Inputs,
+    PartialFile,
+    check_not_an_input,
+    file_errors,
+    find_input,
+    read_chunks,
+)
 from modelkiln.manifest import MANIFEST_NAME, FileInfo, Manifest
 from modelkiln.partial_names import remove_abandoned
 from modelkiln.report_data import Diagnostic
@@ -71,7 +80,7 @@ class OutputFolder:
         """A config is read without the trained weights beside it, which new ones would replace or hide."""
         if not find_input(self._path / CONFIG_NAME, self._inputs):
             return
-        for name in (*FILE_NAMES["safetensors"], *FILE_NAMES["sharded_safetensors"]):
+        for name in WEIGHTS_NAMES:
             if (path := self._path / name).exists() and not is_from_a_build(path):
                 raise FileError(
                     f"cannot write weights to {self._path}: they would take the place of {path}, which belongs to "

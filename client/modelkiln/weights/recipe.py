@@ -56,6 +56,11 @@ class RecipeTensor(NamedTuple):
         return source_files(*self._expressions())
 
     @property
+    def is_local(self) -> bool:
+        """Whether it needs a file that was not uploaded, so that only a rank can make it."""
+        return any(not file.digest for file in self.files)
+
+    @property
     def stored(self) -> list[Expression]:
         """The stored tensors that its filler reads."""
         return [leaf for expression in self._expressions() for leaf in leaves(expression)]

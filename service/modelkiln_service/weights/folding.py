@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, islice
 
+from modelkiln.text import plural
+
 _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 _MOST_INDICES = 4
 """In one key. Later ones are left as text."""
@@ -15,7 +17,7 @@ _MOST_CHARS = 200
 
 
 def counted(keys: Collection[str]) -> str:
-    return f"{len(keys):,} {'tensor' if len(keys) == 1 else 'tensors'}: {folded(keys)}"
+    return f"{plural(len(keys), 'tensor')}: {folded(keys)}"
 
 
 def folded(keys: Collection[str]) -> str:
