@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from modelkiln_service.analysis.resolve.params import kind_of
@@ -49,7 +50,7 @@ class Located(NamedTuple):
     origin: Origin
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Family:
     model_type: str | None = None
     """None in a file that only holds what several families share."""
@@ -64,15 +65,15 @@ class Family:
     blocks: dict[str, Block] = field(default_factory=dict)
     key_rules: tuple[WrittenRule, ...] = ()
 
-    @property
+    @cached_property
     def fields(self) -> dict[str, Field]:
         return {name: each for name, each in self.names.items() if isinstance(each, Field)}
 
-    @property
+    @cached_property
     def fixed(self) -> dict[Path, Fixed]:
         return {_path(name): each for name, each in self.names.items() if isinstance(each, Fixed)}
 
-    @property
+    @cached_property
     def paths(self) -> list[Path]:
         """All that it knows of a config."""
         return [*(path for each in self.fields.values() for path in each.paths), *self.fixed]
