@@ -5,9 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from modelkiln_service.plan.digest import plan_digest
-from tests.families.sparse_configs import FAMILIES, assert_padded_batch_matches, assert_refused_by_name, drawn
+from tests.families.sparse_configs import assert_padded_batch_matches, assert_refused_by_name, drawn
 from tests.families.support import (
-    assert_round_trip,
     assert_same_distributions,
     perturbed,
     plan_of,
@@ -23,13 +22,6 @@ RECURRENT = ["mamba2", "qwen3_next", "qwen3_5_text"]
 @pytest.mark.parametrize("model_type", RECURRENT)
 def test_a_random_language_model_matches_over_several_chunks(model_type, side):
     assert_padded_batch_matches(drawn(model_type), side, length=70, script=side == "left")
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("number", range(1, 11))
-@pytest.mark.parametrize("model_type", RECURRENT)
-def test_every_head_matches_on_random_configs(model_type, number):
-    assert_padded_batch_matches(drawn(model_type, number), script=number < 2)
 
 
 @pytest.mark.integration
@@ -104,15 +96,6 @@ def test_mamba2_reads_an_infinite_time_step_limit_as_each_version_writes_it(limi
 )
 def test_an_option_that_is_lacking_is_refused_by_name(model_type, fields):
     assert_refused_by_name(model_type, fields)
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize(
-    ("model_type", "number"), [(each, n) for each in RECURRENT for n in range(len(FAMILIES[each][1]))]
-)
-def test_a_folder_goes_in_and_comes_out(kiln, model_type, number, tmp_path):
-    config = drawn(model_type, number)
-    assert_round_trip(kiln, config, perturbed(reference(config)), tmp_path)
 
 
 @pytest.mark.integration

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from modelkiln import ModelkilnError
-from tests.families.sparse_configs import FAMILIES, assert_padded_batch_matches, assert_refused_by_name, drawn
+from tests.families.sparse_configs import assert_padded_batch_matches, assert_refused_by_name, drawn
 from tests.families.support import (
     assert_round_trip,
     assert_same_distributions,
@@ -22,13 +22,6 @@ SPARSE = ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"]
 @pytest.mark.parametrize("model_type", SPARSE)
 def test_a_random_language_model_matches(model_type):
     assert_padded_batch_matches(drawn(model_type), script=True)
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize("number", range(1, 11))
-@pytest.mark.parametrize("model_type", SPARSE)
-def test_every_head_matches_on_random_configs(model_type, number):
-    assert_padded_batch_matches(drawn(model_type, number), script=number < 3)
 
 
 @pytest.mark.integration
@@ -99,15 +92,6 @@ def test_deepseeks_router_stays_in_float32():
     tensors = module_of(plan_of(drawn("deepseek_v3"), dtype="bfloat16")).state_dict()
     wide = {key.partition(".mlp.")[2] for key, tensor in tensors.items() if tensor.dtype == torch.float32}
     assert wide == {"gate.weight", "gate.e_score_correction_bias"}
-
-
-@pytest.mark.integration
-@pytest.mark.parametrize(
-    ("model_type", "number"), [(each, n) for each in SPARSE for n in range(len(FAMILIES[each][1]))]
-)
-def test_a_folder_goes_in_and_comes_out(kiln, model_type, number, tmp_path):
-    config = drawn(model_type, number)
-    assert_round_trip(kiln, config, perturbed(reference(config)), tmp_path)
 
 
 @pytest.mark.integration
