@@ -31,9 +31,9 @@ class ModelSpec(google.protobuf.message.Message):
     OVERRIDES_FIELD_NUMBER: builtins.int
     KEY_RULES_FIELD_NUMBER: builtins.int
     version: builtins.int
-    """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable` or
-    `key_rules`, so that a server from before those fields refuses the spec, and does not skip them. Any other version
-    is refused.
+    """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable`,
+    `key_rules`, `require` or `attribute`, so that a server from before those fields refuses the spec, and does not
+    skip them. Any other version is refused.
     """
     @property
     def model(self) -> global___Block:
@@ -82,6 +82,7 @@ class Block(google.protobuf.message.Message):
     DOC_FIELD_NUMBER: builtins.int
     METADATA_FIELD_NUMBER: builtins.int
     TRAINABLE_FIELD_NUMBER: builtins.int
+    REQUIRE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The type name by which nodes use this block. A model's own name is for people, and is no part of the cache key."""
     role: builtins.str
@@ -123,6 +124,12 @@ class Block(google.protobuf.message.Message):
     def trainable(self) -> global___Value:
         """As in Node, for all that the block holds. A bool here gives way to a bool on the node that uses the block."""
 
+    @property
+    def require(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Conditions on size names and params, such as "T <= 512", in the syntax of formulas. They are reported as
+        constraints, and the generated code checks them on every call. One that can never hold is an error.
+        """
+
     def __init__(
         self,
         *,
@@ -137,9 +144,10 @@ class Block(google.protobuf.message.Message):
         doc: builtins.str = ...,
         metadata: collections.abc.Iterable[global___NamedValue] | None = ...,
         trainable: global___Value | None = ...,
+        require: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["trainable", b"trainable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "doc", b"doc", "init", b"init", "inputs", b"inputs", "metadata", b"metadata", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "params", b"params", "role", b"role", "trainable", b"trainable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "doc", b"doc", "init", b"init", "inputs", b"inputs", "metadata", b"metadata", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "params", b"params", "require", b"require", "role", b"role", "trainable", b"trainable"]) -> None: ...
 
 global___Block = Block
 
@@ -329,6 +337,7 @@ class Node(google.protobuf.message.Message):
     DOC_FIELD_NUMBER: builtins.int
     UNWIRED_FIELD_NUMBER: builtins.int
     TRAINABLE_FIELD_NUMBER: builtins.int
+    ATTRIBUTE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Its name in refs and in state-dict keys. The default is "<type>_<n>", counted by type within the block.
     A "/" nests: the node "stem/conv" has the key "stem.conv.weight". An id that cannot be a Python attribute is
@@ -349,6 +358,10 @@ class Node(google.protobuf.message.Message):
     """For people; no part of the cache key."""
     unwired: builtins.bool
     """With no `inputs`, the node reads nothing, and not the node before it. YAML spells this `inputs: []`."""
+    attribute: builtins.str
+    """The exact name of its module or tensor in state-dict keys, in place of the id. A "/" nests. Nodes of a block that
+    have one attribute are calls of one module, with one set of keys. A name that torch.nn.Module cannot take is refused.
+    """
     @property
     def component(self) -> global___Component: ...
     @property
@@ -406,9 +419,10 @@ class Node(google.protobuf.message.Message):
         doc: builtins.str = ...,
         unwired: builtins.bool = ...,
         trainable: global___Value | None = ...,
+        attribute: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "expect", b"expect", "expr", b"expr", "operation", b"operation", "repeat", b"repeat", "trainable", b"trainable", "when", b"when"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_chain", b"_chain", "chain", b"chain", "component", b"component", "doc", b"doc", "expect", b"expect", "expr", b"expr", "id", b"id", "init", b"init", "inputs", b"inputs", "operation", b"operation", "outputs", b"outputs", "repeat", b"repeat", "share", b"share", "ties", b"ties", "trainable", b"trainable", "unwired", b"unwired", "when", b"when"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_chain", b"_chain", "attribute", b"attribute", "chain", b"chain", "component", b"component", "doc", b"doc", "expect", b"expect", "expr", b"expr", "id", b"id", "init", b"init", "inputs", b"inputs", "operation", b"operation", "outputs", b"outputs", "repeat", b"repeat", "share", b"share", "ties", b"ties", "trainable", b"trainable", "unwired", b"unwired", "when", b"when"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chain", b"_chain"]) -> typing.Literal["chain"] | None: ...
     @typing.overload

@@ -85,6 +85,8 @@ class Node(NamedTuple):
     """By parameter name or pattern. The one initialiser of a Parameter or Buffer node is under the empty name."""
     trainable: Value = None
     """A bool, a mapping from paths and patterns to bools, or a `$` value."""
+    attribute: str | None = None
+    """The exact name of its module in its block's class, in place of its id. Nodes with one attribute share it."""
     doc: str = ""
     origin: Origin = NOWHERE
 
@@ -94,6 +96,8 @@ class Block(SpecPart):
     params: tuple[Param, ...] = ()
     inputs: tuple[Input, ...] = ()
     """With none, a block has one input, `x`."""
+    require: tuple[str, ...] = ()
+    """Conditions on size names and params, in the syntax of formulas."""
     nodes: Annotated[tuple[Node, ...], SkipValidation] = ()
     outputs: tuple[Output, ...] = ()
     """With none, the last node is the output, and is named `output`."""

@@ -21,7 +21,8 @@ from modelkiln_service.spec.model import (
 )
 from modelkiln_service.spec.respelling import respelled
 
-BLOCK_KEYS = ("name", "doc", "metadata", "role", "params", "inputs", "blocks", "nodes", "outputs", "init", "trainable")
+BLOCK_KEYS: tuple[str, ...] = ("name", "doc", "metadata", "role", "params", "inputs", "require", "blocks", "nodes", "outputs")
+BLOCK_KEYS += ("init", "trainable")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
 MODEL_KEYS = (*LIBRARY_KEYS, "libraries", "overrides", "key_rules", "huggingface_config")
 NODE_KEYS = tuple(key for key in Node._fields if key != "origin")
@@ -33,6 +34,7 @@ _COMMON_NODE_KEYS = frozenset({"id", "type", "expr", "params", "inputs"})
 _NODE_SYNONYMS = {"name": "id", "layer": "type", "op": "type", "formula": "expr", "kwargs": "params", "from": "inputs"}
 _NODE_SYNONYMS |= {"requires_grad": "trainable"}
 _PARAMS_HINT = "a layer's own settings go under params"
+_CONDITIONS_HINT = 'write require: ["T <= 512"]'
 
 
 def read_native_model(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
@@ -126,10 +128,19 @@ def _block_fields(data: Mapping, origin: Origin, fields: Fields, depth: int) -> 
         "trainable": fields.value(data.get("trainable"), origin.at("trainable")),
         "params": tuple(read_param(*entry, fields) for entry in fields.entries(data, "params", origin)),
         "inputs": tuple(read_input(*entry, fields) for entry in inputs),
+        "require": read_conditions(data, origin, fields),
         "blocks": tuple(_block(*entry, fields, depth + 1) for entry in fields.entries(data, "blocks", origin)),
         "nodes": tuple(_node(node, origin.at("nodes", index), fields) for index, node in enumerate(nodes)),
         "outputs": tuple(_output(*entry, fields) for entry in outputs),
     }
+
+
+def read_conditions(data: Mapping, origin: Origin, fields: Fields) -> tuple[str, ...]:
+    conditions = fields.sequence(data, "require", origin, _CONDITIONS_HINT)
+    for index, text in enumerate(conditions):
+        if not isinstance(text, str) or not text.strip():
+            fields.wrong(text, origin.at("require", index), "a condition", _CONDITIONS_HINT)
+    return tuple(text.strip() for text in conditions if isinstance(text, str) and text.strip())
 
 
 def read_param(name: str, value: Any, origin: Origin, fields: Fields) -> Param:
@@ -238,6 +249,7 @@ def _rare_node_fields(data: Mapping, origin: Origin, fields: Fields) -> Mapping:
         "when": True if data.get("when") is None else fields.value(data["when"], origin.at("when")),
         "expect": expect,
         "share": _share(data, origin, fields),
+        "attribute": fields.name(data, "attribute", origin),
         "tie": tie or None,
         "init": _node_init(data, origin, fields),
         "trainable": fields.value(data.get("trainable"), origin.at("trainable")),

@@ -34,6 +34,7 @@ def write_block(block: Block) -> Mapping:
         role=block.role,
         params={param.name: _param(param) for param in block.params},
         inputs={item.name: {**_contract(item), **_without_empty(optional=item.optional)} for item in block.inputs},
+        require=list(block.require),
         blocks={inner.name: write_block(inner) for inner in block.blocks},
         nodes=[_node(node) for node in block.nodes],
         outputs={
@@ -62,7 +63,7 @@ def _contract(contract: Contract) -> Mapping:
 
 
 def _node(node: Node) -> Mapping:
-    written = _without_empty(id=node.id, type=node.type, expr=node.expr)
+    written = _without_empty(id=node.id, attribute=node.attribute, type=node.type, expr=node.expr)
     if node.inputs is not None:
         written["inputs"] = _wires(node.inputs)
     if node.repeat is not None:

@@ -26,12 +26,12 @@ from modelkiln_service.spec.model import (
     Wire,
     WrittenRule,
 )
-from modelkiln_service.spec.native import check_operation, param_type
+from modelkiln_service.spec.native import check_operation, param_type, read_conditions
 from modelkiln_service.spec.reading import ConfigReader, read_document, with_libraries, with_overrides
 
 _REQUEST = Origin(Source())
 _VERSION_WITH_NEWER_FIELDS = 2
-"""The same language. A server that lacks `trainable` and `key_rules` would skip them, and refuses this version."""
+"""The same language. A server that lacks a field such as `trainable` would skip it, and refuses this version."""
 
 
 @collector_paused()
@@ -135,6 +135,7 @@ def _block_fields(message: spec_pb2.Block, origin: Origin, fields: Fields, depth
             Input(name=item.name, optional=item.optional, **_contract_fields(item.contract, place, fields))
             for item, place in _named(message.inputs, origin.at("inputs"), fields)
         ),
+        "require": read_conditions({"require": list(message.require)}, origin, fields),
         "blocks": tuple(
             Block(**_block_fields(block, place, fields, depth + 1))
             for block, place in _named(message.blocks, origin.at("blocks"), fields)
@@ -210,7 +211,7 @@ def _node(message: spec_pb2.Node, origin: Origin, fields: Fields) -> Node:
                 given.setdefault("inputs", ())
             case "outputs":
                 given["outputs"] = fields.names({"outputs": list(value)}, "outputs", origin)
-            case "id" | "share":
+            case "id" | "share" | "attribute":
                 given[field.name] = _name(message, field.name, origin, fields)
             case "repeat" | "when" | "trainable":
                 if value.WhichOneof("kind"):  # Null leaves the default.
