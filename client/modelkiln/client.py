@@ -163,10 +163,12 @@ class Client:
         that cannot be given exactly its values raises `LoadError`, unchanged. Tensors on meta get memory on `device`,
         which defaults to that of their mesh, or to the CPU.
         """
+        from modelkiln.loading.load import unstored_values
         from modelkiln.loading.weights import fill
 
         with self._builds(timeout, progress) as builds:
-            fill(model, self._sources(builds, manifest), builds.blobs, device)
+            sources = self._sources(builds, manifest)
+            fill(model, sources, builds.blobs, device, lambda: unstored_values(builds, sources.manifest))
         return model
 
     def read_tensors(

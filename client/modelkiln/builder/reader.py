@@ -15,6 +15,7 @@ from modelkiln.builder.graph import Graph, Node, Ref
 from modelkiln.builder.layers import Layer, formula, write_trainable
 from modelkiln.builder.spec_json import Data, input_names, listed, output_refs, read_wires
 from modelkiln.builder.wiring_probe import check_same_graph, probe_wiring
+from modelkiln.errors import InvalidRequestError
 from modelkiln.requests import Document, SourceOptions, Spec, model_source
 from modelkiln.v1 import compiler_pb2, spec_pb2
 from modelkiln.values import write_contract, write_value, write_values
@@ -28,6 +29,10 @@ def open_model(client: Client, spec: Spec, **options: Unpack[SourceOptions]) -> 
     request = compiler_pb2.ConvertRequest(source=model_source(spec, **options), notation="json", include_wiring=True)
     reply = client._convert(request, None)
     data = json.loads(reply.document.content)
+    if data.get("weights_only"):
+        raise InvalidRequestError(
+            "a model of weights only has no graph to edit\n  hint: use overrides, or edit its YAML"
+        )
     if reply.wiring:
         return read_model(data, reply.wiring)
     validate = partial(client.validate, nodes=True)

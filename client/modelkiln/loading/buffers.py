@@ -2,10 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
 import torch
 from torch import nn
 
+from modelkiln.loading.shards import is_distributed
 from modelkiln.weights.unstored import KEPT_ATTRIBUTE
+
+
+class Unstored(NamedTuple):
+    """A buffer that is in no state dict, or a plain attribute on meta."""
+
+    module: nn.Module
+    attribute: str
+    key: str
+    """Its key in the build."""
+    values: torch.Tensor | None = None
+    """Its initial values, if they are known."""
+
+    @property
+    def held(self) -> Any:
+        return getattr(self.module, self.attribute)
+
+    def with_values(self, values: torch.Tensor | None) -> Self:
+        """Not those of another shape: the module has replaced the tensor on purpose, as when a cache grows."""
+        fits = values is not None and isinstance(self.held, torch.Tensor) and self.held.shape == values.shape
+        return self._replace(values=values) if fits else self
 
 
 def keep_unstored_buffers(model: nn.Module) -> None:
@@ -25,8 +49,30 @@ def initial_values(module: nn.Module, name: str) -> torch.Tensor | None:
     return kept.get(name)
 
 
-def restore(module: nn.Module, name: str) -> None:
-    """Skips a buffer whose shape has changed: the module replaced it on purpose, as when a cache grows."""
-    buffer, first = getattr(module, name), initial_values(module, name)
-    if first is not None and buffer is not first and buffer.shape == first.shape:
-        setattr(module, name, first.to(first.device if buffer.is_meta else buffer.device, buffer.dtype, copy=True))
+def unstored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The initial values that a generated model has kept, by key."""
+    return {
+        f"{path}.{name}".removeprefix("."): tensor
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, tensor in vars(module).get(KEPT_ATTRIBUTE, {}).items()
+    }
+
+
+def meta_attributes(module: nn.Module) -> Iterator[str]:
+    """Its plain attributes that are tensors on meta, or lists or dicts with one. `to_empty` does not reach them."""
+    for name, value in vars(module).items():
+        if isinstance(value, torch.Tensor | list | tuple | dict) and value is not module._buffers:
+            held = value.values() if isinstance(value, dict) else [value] if isinstance(value, torch.Tensor) else value
+            if any(type(each) is torch.Tensor and each.is_meta for each in held):
+                yield name
+
+
+def restore(unstored: Unstored, device: torch.device) -> None:
+    """`device` is for one on meta."""
+    if (first := unstored.values) is not None and (held := unstored.held) is not first:
+        values = first.to(device if held.is_meta else held.device, held.dtype, copy=True)
+        if is_distributed(held):
+            from torch.distributed.tensor import distribute_tensor
+
+            values = distribute_tensor(values, held.device_mesh, held.placements, src_data_rank=None)
+        setattr(unstored.module, unstored.attribute, values)

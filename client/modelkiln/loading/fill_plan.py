@@ -10,6 +10,7 @@ from torch import nn
 
 from modelkiln.errors import LoadError
 from modelkiln.loading import adapters, buffers
+from modelkiln.loading.buffers import Unstored
 from modelkiln.loading.destinations import dtype_of
 from modelkiln.loading.key_mapping import ModuleLocation, PeftRole, is_a, join, locate_modules
 from modelkiln.loading.shards import ShardFinder, UnknownSharding, check_fsdp_order, local_tensor
@@ -34,8 +35,10 @@ class FillPlan(NamedTuple):
     """peft's own tensors, by name."""
     trained_copies: dict[str, torch.Tensor]
     """peft's copies of base tensors that have come to differ from them, and so belong to an adapter."""
-    unstored: dict[str, tuple[nn.Module, str]]
-    """The buffers that are in no state dict, by name, each as its holder and attribute."""
+    unstored: dict[str, Unstored]
+    """The buffers that are in no state dict, by name."""
+    attributes: dict[str, Unstored]
+    """The plain attributes that are on meta, by name."""
 
 
 def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: ShardFinder) -> FillPlan:
@@ -44,7 +47,7 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: Shar
     # Before the state dict is asked for, which FSDP1 would answer with a collective.
     wrapped = ((path, reason) for path, each in locations.items() for reason in _wrapper_problems(each, stored))
     raise_if_any([f"{path or 'it'} {reason}" for path, reason in wrapped])
-    plan, mismatches = FillPlan([], {}, {}, {}), []
+    plan, mismatches = FillPlan([], {}, {}, {}, {}), []
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():
         path = name.rpartition(".")[0]
@@ -55,7 +58,7 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: Shar
         if location.role is PeftRole.ADAPTER or (key not in stored and adapters.is_peft(location.module)):
             plan.adapters[name] = tensor
         elif key not in stored and buffers.initial_values(location.module, attribute) is not None:
-            plan.unstored[name] = location.module, attribute  # TorchScript has every buffer in its state dict.
+            plan.unstored[name] = _unstored(location, attribute)  # TorchScript has every buffer in its state dict.
         elif location.cut_list is not None:
             mismatches.append(_renumbered(location.cut_list))
         elif key not in stored:
@@ -71,9 +74,17 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: Shar
     for path, location in locations.items():
         for attribute, buffer in location.module.named_buffers(recurse=False, remove_duplicate=False):
             if id(buffer) not in in_state and location.role is not PeftRole.ADAPTER:
-                plan.unstored[join(path, attribute)] = location.module, attribute
+                plan.unstored[join(path, attribute)] = _unstored(location, attribute)
+        for attribute in buffers.meta_attributes(location.module) if location.role is PeftRole.BASE else ():
+            plan.attributes[join(path, attribute)] = _unstored(location, attribute)
     raise_if_any(mismatches)
     return plan
+
+
+def _unstored(location: ModuleLocation, attribute: str) -> Unstored:
+    # In a list that may have been renumbered, its key could be another layer's.
+    key = join(location.key, attribute) if location.cut_list is None else ""
+    return Unstored(location.module, attribute, key).with_values(buffers.initial_values(location.module, attribute))
 
 
 def raise_if_any(mismatches: list[str]) -> None:

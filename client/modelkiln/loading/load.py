@@ -11,9 +11,10 @@ from torch import nn
 
 from modelkiln.compile_calls import compile_call
 from modelkiln.errors import BuildError, InvalidRequestError
+from modelkiln.loading.buffers import unstored_tensors
 from modelkiln.loading.memory import check_fits
 from modelkiln.loading.modules import Device, construct
-from modelkiln.loading.sources import checkpoint_warnings, find_sources
+from modelkiln.loading.sources import NO_COMPANION, checkpoint_warnings, find_sources
 from modelkiln.loading.weights import fill
 from modelkiln.manifest import Manifest
 from modelkiln.report_data import Diagnostic
@@ -57,6 +58,17 @@ def load(builds: BuildFetcher, spec: Spec | Manifest, device: Device, options: B
             raise
     call.request.formats[-1] = "safetensors"
     return builds.use(call, make_if_built)
+
+
+def unstored_values(builds: BuildFetcher, manifest: Manifest) -> dict[str, torch.Tensor]:
+    """A build's non-persistent buffers, which only its model.py computes. There are none if that cannot be had."""
+    try:
+        return (
+            {} if manifest.plugins else unstored_tensors(construct(_source(builds, manifest), manifest, on_meta=True))
+        )
+    except NO_COMPANION as error:
+        log.debug("the build %s has no model.py: %s", manifest.digest, error)
+        return {}
 
 
 def _source(builds: BuildFetcher, manifest: Manifest) -> bytes:

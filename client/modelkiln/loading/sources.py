@@ -26,7 +26,7 @@ from modelkiln.weights.recipe import Recipe, Seeded, gives_known_answers, read_r
 
 log = logging.getLogger("modelkiln")
 
-_NO_COMPANION = (BuildError, InvalidRequestError, InvalidSpecError, LoadError, NotFoundError, ServerError)
+NO_COMPANION = (BuildError, InvalidRequestError, InvalidSpecError, LoadError, NotFoundError, ServerError)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def find_sources(builds: BuildFetcher, manifest: Manifest, opened: Iterable[Chec
             # So that a host that has loaded a build can do so again with no server.
             content = cache.memoised(f"recipe 1 of {manifest.digest}", fetch) if cache else fetch()
             return WeightSources(manifest, read_recipe(content), manifest, in_file, files)
-    except _NO_COMPANION as error:
+    except NO_COMPANION as error:
         if in_file is None and any(each.code.startswith("checkpoint-") for each in error.diagnostics):
             # The format "python" reads no checkpoint, so this is the first that anyone hears of it.
             raise LoadError("this build's checkpoint does not fit its model", error.diagnostics) from None

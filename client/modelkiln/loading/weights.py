@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 
 import torch
 from torch import nn
@@ -25,18 +26,26 @@ from modelkiln.weights.boxes import Box
 
 log = logging.getLogger("modelkiln")
 
+UnstoredValues = Callable[[], Mapping[str, torch.Tensor]]
+"""Gives the build's non-persistent buffers by key. It is called only for a module that has not kept its own."""
+
 
 @torch.no_grad()
-def fill(model: nn.Module, sources: WeightSources, blobs: Blobs, device: Device | None) -> None:
-    sources.write(_prepare(model, sources, device), blobs)
+def fill(
+    model: nn.Module, sources: WeightSources, blobs: Blobs, device: Device | None, unstored: UnstoredValues = dict
+) -> None:
+    sources.write(_prepare(model, sources, device, unstored), blobs)
 
 
 @collector_paused()
-def _prepare(model: nn.Module, sources: WeightSources, device: Device | None) -> list[Destination]:
+def _prepare(
+    model: nn.Module, sources: WeightSources, device: Device | None, unstored: UnstoredValues
+) -> list[Destination]:
     """Gives the module's tensors their memory. A module that does not fit is refused before anything in it changes."""
     if device is not None and torch.device(device).type == "meta":
         raise InvalidRequestError("the device meta cannot hold weights; give fill a real device, or none")
     plan = plan_fill(model, _by_key(sources.manifest), shards := ShardFinder())
+    _find_unstored_values(plan, cache(unstored))
     raise_if_any([*tie_mismatches(plan.targets), *_uninitialised_buffers(plan)])
     sources.open_files(target.stored.name for target in plan.targets)
     tensors = [target.tensor for target in plan.targets]
@@ -52,9 +61,10 @@ def _prepare(model: nn.Module, sources: WeightSources, device: Device | None) ->
 
     retie(model, ties)
     may_be_wiped = _may_have_been_emptied(plan)
-    for module, name in plan.unstored.values():
-        if may_be_wiped or getattr(module, name).is_meta:
-            buffers.restore(module, name)
+    home = torch.device(_default_device(tensors) if device is None else device)
+    for each in (*plan.unstored.values(), *plan.attributes.values()):
+        if each.values is not None and (may_be_wiped or each.held.is_meta):
+            buffers.restore(each, home)
     if device is not None:
         materialize(model, device, staying_on_meta=set(map(id, plan.adapters.values())))
 
@@ -105,9 +115,19 @@ def _check_fits(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
     check_fits(size_bytes, device)
 
 
+def _find_unstored_values(plan: FillPlan, of_build: UnstoredValues) -> None:
+    """For a module of the user's own, which lost them by being built on meta, or may have by `to_empty`."""
+    may_be_wiped = _may_have_been_emptied(plan)
+    for found in (plan.unstored, plan.attributes):
+        for name, each in found.items():
+            is_lost = found is plan.attributes or may_be_wiped or each.held.is_meta
+            if is_lost and buffers.initial_values(each.module, each.attribute) is None:
+                found[name] = each.with_values(of_build().get(each.key))
+
+
 def _uninitialised_buffers(plan: FillPlan) -> Iterator[str]:
-    for name, (module, attribute) in plan.unstored.items():
-        if getattr(module, attribute).is_meta and buffers.initial_values(module, attribute) is None:
+    for name, each in plan.unstored.items():
+        if each.held.is_meta and each.values is None:
             yield f'{name} is on meta, and no build stores it: give it values first, as load(device="meta") does'
 
 
@@ -121,7 +141,13 @@ def _warnings(plan: FillPlan) -> Iterator[str]:
         yield f"fill leaves adapters alone, and these are still on meta: {_some(on_meta)}; initialise or load them"
     if plan.trained_copies:
         yield f"fill leaves peft's copies alone where they differ from their base: {_some(plan.trained_copies)}"
-    unknown = [name for name, location in plan.unstored.items() if buffers.initial_values(*location) is None]
+    if stranded := [name for name, each in plan.attributes.items() if each.values is None]:
+        yield f"no build stores the attribute {_some(stranded)}, still on meta; give it values before the module runs"
+    unknown = [
+        name
+        for name, each in plan.unstored.items()
+        if each.values is None and buffers.initial_values(each.module, each.attribute) is None
+    ]
     if unknown and _may_have_been_emptied(plan):
         yield f"no build stores {_some(unknown)}; if to_empty wiped them, give them their values again"
     for tie in broken_ties(plan.targets):

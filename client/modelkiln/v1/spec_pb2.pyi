@@ -30,10 +30,15 @@ class ModelSpec(google.protobuf.message.Message):
     LIBRARIES_FIELD_NUMBER: builtins.int
     OVERRIDES_FIELD_NUMBER: builtins.int
     KEY_RULES_FIELD_NUMBER: builtins.int
+    WEIGHTS_ONLY_FIELD_NUMBER: builtins.int
     version: builtins.int
     """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable`,
     `key_rules`, `require` or `attribute`, so that a server from before those fields refuses the spec, and does not
     skip them. Any other version is refused.
+    """
+    weights_only: builtins.bool
+    """The model only holds tensors. Neither it nor its blocks have inputs, outputs or formulas, no node is wired, and
+    layers are given all their sizes. A server from before this field refuses the model, for having no inputs.
     """
     @property
     def model(self) -> global___Block:
@@ -59,9 +64,10 @@ class ModelSpec(google.protobuf.message.Message):
         libraries: collections.abc.Iterable[global___Block] | None = ...,
         overrides: collections.abc.Iterable[global___NamedValue] | None = ...,
         key_rules: collections.abc.Iterable[global___Value] | None = ...,
+        weights_only: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["key_rules", b"key_rules", "libraries", b"libraries", "model", b"model", "overrides", b"overrides", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key_rules", b"key_rules", "libraries", b"libraries", "model", b"model", "overrides", b"overrides", "version", b"version", "weights_only", b"weights_only"]) -> None: ...
 
 global___ModelSpec = ModelSpec
 

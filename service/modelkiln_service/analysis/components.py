@@ -102,7 +102,7 @@ class ComponentAnalyser:
             overridden = {rule.target for rule in use.overrides if rule.sets_param and rule.target in params}
             chosen = {key: item for key, item in chosen.items() if key not in overridden}
         role = ROLES.get(definition.role or "")
-        if role:
+        if role and not self.context.weights_only:
             use.inputs = _bind(use, role.inputs) if len(use.wires) <= len(role.inputs) else {}
             params = roles.contract_params(self.context, role, params, chosen, use.inputs.get("x"))
             if isinstance(target, Namespace):
@@ -125,7 +125,7 @@ class ComponentAnalyser:
 
     def layer(self, use: NodeInstance, kind: type[Component], params: Params) -> Layer:
         component = configure(self.context, kind, params, params_key(params))
-        use.inputs = _bind(use, component.ports())
+        use.inputs = {} if self.context.weights_only else _bind(use, component.ports())
         wanted = use.wired.wanted
         if names := use.wired.node.outputs:
             wanted |= {*component.output_ports[: len(names)], str(len(names) - 1)}
@@ -140,7 +140,8 @@ class ComponentAnalyser:
         return layer
 
     def _block(self, use: NodeInstance, block: Namespace, params: Params) -> Graph:
-        use.inputs = _bind(use, [Port(each.name, each.optional) for each in inputs_of(block.block)])
+        if not self.context.weights_only:
+            use.inputs = _bind(use, [Port(each.name, each.optional) for each in inputs_of(block.block)])
         outer_site = self.context.call_site
         if block.from_registry != self.namespace.from_registry:
             self.context.call_site = use.wired.node.origin if block.from_registry else None

@@ -87,6 +87,7 @@ class AnalysisContext:
     limits: Limits
     dtype: DType
     max_steps: int | None = None
+    weights_only: bool = False
     constraints: Constraints = field(default_factory=Constraints)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     is_trial: bool = False

@@ -117,7 +117,7 @@ class BlockAnalyser:
             weights = WeightIndex(steps)
             steps = [_with_ties(context, step, weights, scope, path) if step.node.tie else step for step in steps]
         results: dict[str, TypedRef] = {}
-        failed = len(wiring.outputs) < max(len(block.outputs), 1)
+        failed = wiring.broken if context.weights_only else len(wiring.outputs) < max(len(block.outputs), 1)
         for position, (output, link) in enumerate(wiring.outputs):
             try:
                 may_be_none = bool(path) and position > 0

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import TypeGuard
 
+from modelkiln_service.analysis.checks.weights_only import check_sizes_given
 from modelkiln_service.analysis.context import AnalysisContext, Params
 from modelkiln_service.analysis.layer_weights import apply_rules
 from modelkiln_service.analysis.resolve.path_rules import PathRules
@@ -56,7 +57,9 @@ def check_size(tensor: TensorType) -> None:
 
 
 def _infer(context: AnalysisContext, component: Component, infer_context: InferContext, path_rules: PathRules) -> Layer:
-    outputs = component.infer(infer_context)
+    if context.weights_only:
+        check_sizes_given(component)
+    outputs = {} if context.weights_only else component.infer(infer_context)
     if infer_context.filled:
         component = component.model_copy(update=infer_context.filled)
     weights = tuple(component.weights())

@@ -53,7 +53,7 @@ def analyse(
 ) -> Analysis:
     """Raises `TooCostly` after `max_steps` nodes, and `NeedsTorch` for a plugin that only a worker can probe."""
     options = options or Options()
-    context = AnalysisContext(registry, limits, options.dtype, max_steps)
+    context = AnalysisContext(registry, limits, options.dtype, max_steps, spec.weights_only)
     root, sharing = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Sharing()
     written_rules: tuple[WrittenRule, ...] = ()
     key_rules: tuple[KeyRule, ...] = ()
@@ -100,6 +100,7 @@ def analyse(
         written_rules=written_rules,
         huggingface_config=spec.huggingface_config,
         edits=_edits(context, spec),
+        weights_only=spec.weights_only,
     )
     if not root.failed and not any(diagnostic.is_error for diagnostic in context.diagnostics):
         if sizes.definitions:
@@ -121,7 +122,7 @@ def _build(context: AnalysisContext, spec: ModelSpec, model: Namespace) -> Graph
     for problem in bind_params(spec.params, values, scope, partial(definitions.find, context, model)):
         origin = given[problem.param].origin if problem.param in given else declared[problem.param]
         context.report_problem(origin, problem, "the model")
-    for namespace in (model, *model.libraries):
+    for namespace in () if spec.weights_only else (model, *model.libraries):
         _check_roles(blocks, namespace)
     path_rules, own_overrides = _path_overrides(context, spec)
     inputs = dict(_inputs(context, spec, scope))
@@ -170,7 +171,7 @@ def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> tuple[PathRule
 
 def _inputs(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> Iterator[tuple[str, TypedRef]]:
     example = "write, for example, inputs: {x: {shape: [B, 8]}}"
-    if not spec.inputs:
+    if not spec.inputs and not spec.weights_only:
         context.report(spec.origin, Code.MISSING_KEY, "the model has no inputs", hint=example)
         yield "x", TypedRef(Ref("x"), None, "x", known=False)
     for each in spec.inputs:

@@ -190,7 +190,7 @@ class NodeAnalyser:
         results: list[NodeOutputs] = []
         nodes = 0
         for index in range(int(count)):
-            previous = results[-1] if results and wired.node.chain else None
+            previous = results[-1] if results and wired.node.chain and results[-1].ports else None
             copy = NodeInstance(wired, f"{use.path}.{index}", use.scope.at(index), use.wires, previous=previous)
             if self.path_rules:
                 copy.path_rules = descend(path_rules, str(index), type_name(wired.node.type, copy.scope))
@@ -203,7 +203,7 @@ class NodeAnalyser:
             assert step is not None
             copies.append(step)
             results.append(result)
-            if step.operation is None or not result.ports:
+            if step.operation is None or not (result.ports or self.context.weights_only):
                 break
             nodes += step.operation.totals.nodes
             if nodes > self.context.limits.max_nodes:

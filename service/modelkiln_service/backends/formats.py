@@ -120,6 +120,9 @@ class Format:
             return
         if not self.holds_code:
             return
+        if self.is_compiled and job.plan.weights_only:
+            yield Unsupported("holds weights only, and has no forward")
+            return
         nodes, limit = job.plan.root.totals.nodes, job.limits.max_torchscript_nodes
         if self.is_compiled and nodes > limit:
             yield Unsupported(f"has {nodes:,} nodes, and max_torchscript_nodes is {limit:,}", code=Code.LIMIT_EXCEEDED)

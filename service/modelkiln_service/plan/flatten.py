@@ -31,6 +31,7 @@ def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
     nodes, results = flat_graph(plan, with_shapes=with_shapes)
     return ModelSpec(
         name=plan.name,
+        weights_only=plan.weights_only,
         inputs=tuple(
             Input(
                 name=name,
@@ -96,7 +97,7 @@ class _Flattener:
             node = self._node(operation, name, key, inputs, step.node.origin)
             has_default_output = operation.component.has_default_output
         results = {port: f"{name}.{port}" for port in operation.outputs}
-        if has_default_output:
+        if has_default_output and results:
             results[next(iter(results))] = name
         self.taken.update([name, *results.values()])
         self.nodes.append(FlatNode(node, key, operation, inputs, results))

@@ -218,6 +218,8 @@ class Plan:
     huggingface_config: Mapping[str, Value] | None = None
     edits: tuple[str, ...] = ()
     """The keys of the overrides that may have made it another model than that config describes."""
+    weights_only: bool = False
+    """Whether it has no forward. Then no graph or step has inputs or outputs."""
 
     @property
     def macs(self) -> Cost:

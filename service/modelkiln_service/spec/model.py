@@ -124,6 +124,8 @@ class WrittenRule(NamedTuple):
 class ModelSpec(Block):
     """A model with everything that it needs from its request, so that it can be stored and built again."""
 
+    weights_only: bool = False
+    """Whether it only holds tensors: then neither it nor its blocks have inputs, outputs or a forward."""
     libraries: tuple[Block, ...] = ()
     overrides: tuple[Override, ...] = ()
     key_rules: Annotated[tuple[WrittenRule, ...], SkipValidation] = ()

@@ -24,7 +24,7 @@ from modelkiln_service.spec.respelling import respelled
 BLOCK_KEYS: tuple[str, ...] = ("name", "doc", "metadata", "role", "params", "inputs", "require", "blocks", "nodes", "outputs")
 BLOCK_KEYS += ("init", "trainable")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
-MODEL_KEYS = (*LIBRARY_KEYS, "libraries", "overrides", "key_rules", "huggingface_config")
+MODEL_KEYS = (*LIBRARY_KEYS, "weights_only", "libraries", "overrides", "key_rules", "huggingface_config")
 NODE_KEYS = tuple(key for key in Node._fields if key != "origin")
 PARAM_KEYS = ("type", "default", "role", "optional", "doc")
 CONTRACT_KEYS = ("shape", "dtype")
@@ -54,6 +54,7 @@ def read_native_model(data: Mapping, origin: Origin, fields: Fields) -> ModelSpe
     ]
     return ModelSpec(
         **_block_fields(data, origin, fields, 0),
+        weights_only=fields.flag(data, "weights_only", origin, False),
         libraries=tuple(libraries),
         overrides=tuple(overrides),
         key_rules=read_written_rules(data, origin, fields),

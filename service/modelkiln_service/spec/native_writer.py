@@ -15,6 +15,7 @@ def write_native_model(spec: ModelSpec) -> Mapping:
     return _without_empty(
         modelkiln=SPEC_VERSION,
         name=spec.name,
+        weights_only=spec.weights_only,
         **write_block(spec),
         libraries=libraries,
         overrides=overrides,

@@ -99,6 +99,7 @@ def _model(message: spec_pb2.ModelSpec, origin: Origin, fields: Fields) -> Model
         fields.add(origin.at("model", "nodes"), Code.MISSING_KEY, "the model has no nodes")
     return ModelSpec(
         **_block_fields(message.model, origin.at("model"), fields, 0),
+        weights_only=message.weights_only,
         libraries=tuple(
             Block(**_block_fields(library, origin.at("libraries", index), fields, 0))
             for index, library in enumerate(message.libraries)

@@ -65,7 +65,7 @@ class NodeOutputs:
 
     name: str
     ports: Mapping[str, TypedRef]
-    """Empty if it failed."""
+    """Empty if it failed, or is part of a model of weights only."""
     default: TypedRef | None
     """None where a ref must pick a port."""
     copies: Sequence[NodeOutputs] | None = None
@@ -92,7 +92,7 @@ class NodeOutputs:
         for port in operation.ports if isinstance(operation, Graph) else outputs:
             producer = f"{path}.{port}" if ports or not has_default else path
             ports[port] = TypedRef(Ref(name, port, copy), outputs.get(port), producer)
-        default = next(iter(ports.values())) if has_default else None
+        default = next(iter(ports.values()), None) if has_default else None
         results = cls(name, ports, default)
         if names := step.node.outputs:
             if len(names) > len(ports):

@@ -10,6 +10,7 @@ from operator import attrgetter
 from modelkiln.syntax import ALL_COPIES, DEFAULT_INPUT
 from modelkiln_service.analysis.checks import text_values
 from modelkiln_service.analysis.checks.formula_hints import local_name_hint, qualified_call_hint, unspellable_in
+from modelkiln_service.analysis.checks.weights_only import check_no_forward
 from modelkiln_service.analysis.context import AnalysisContext, TypedRef
 from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
 from modelkiln_service.analysis.graph.ports import bind_ports
@@ -33,7 +34,8 @@ _JOINED_NAMES = re.compile(r"\b\w++(?:[-/]\w++)+")
 
 def wire(context: AnalysisContext, namespace: Namespace, path: str) -> Wiring:
     text_values.check_declarations(context, namespace.block)
-    return _Wirer(context, namespace.block, path).wire(namespace)
+    wirer = _Wirer(context, namespace.block, path)
+    return wirer.leave_unwired() if context.weights_only else wirer.wire(namespace)
 
 
 def _classify_types(context: AnalysisContext, namespace: Namespace) -> tuple[set[str], dict[str, type[Builtin]]]:
@@ -92,6 +94,17 @@ class _Wirer:
                 previous = name
         self._wire_outputs()
         schedule(self.context, self.block, self.wiring, self.path)
+        return self.wiring
+
+    def leave_unwired(self) -> Wiring:
+        """For a model of weights only, whose nodes are named, and built in written order."""
+        reports = self.context.report_count
+        check_no_forward(self.context, self.block, self.path)
+        self.wiring.inputs, self.wiring.broken = (), self.context.report_count > reports
+        self._name_nodes()
+        self.wiring.order = list(self.nodes.values())
+        for wired in self.wiring.order:
+            wired.broken |= wired.node.type is None or bool(wired.node.expect or wired.node.outputs)
         return self.wiring
 
     def _fail(self, origin: Origin, code: Code, message: str, hint: str) -> None:

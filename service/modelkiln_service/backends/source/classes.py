@@ -72,6 +72,17 @@ def write_classes(plan: Plan) -> list[ast.ClassDef]:
     return writer.classes
 
 
+def _no_forward() -> ast.FunctionDef:
+    (forward,) = code.statements(
+        """
+        def forward(self, *args, **kwargs):
+            raise NotImplementedError("this model holds weights only: give them to your own module with `fill`")
+        """
+    )
+    assert isinstance(forward, ast.FunctionDef)
+    return forward
+
+
 def _param_positions(family: Sequence[_Draft]) -> dict[int, str]:
     if len(family) == 1:
         return {}
@@ -131,6 +142,8 @@ class _ClassWriter:
         checks = partial(write_input_checks, self.plan) if graph is self.plan.root and self.plan.check_inputs else None
         initialisers = [statement for step in graph.steps for statement in write_initialisers(step)]
         members = list(members_of(graph, self._construct))
+        if self.plan.weights_only:
+            return _Draft(graph, members, initialisers, _no_forward())
         forward = write_forward(graph, self.plan.dtype, checks)
         if graph.is_root:
             default_late_inputs(forward, graph.inputs)

@@ -48,7 +48,11 @@ def convert(data: bytes, context: JobContext) -> bytes:
     reply = pb.ConvertResponse(diagnostics=write_diagnostics(analysed.diagnostics))
     if analysed.valid and analysed.spec and analysed.plan:
         try:
-            spec = flatten(analysed.plan, with_shapes=is_mlnode) if flattens else analysed.spec
+            spec = (
+                flatten(analysed.plan, with_shapes=is_mlnode and not analysed.plan.weights_only)
+                if flattens
+                else analysed.spec
+            )
             # The result is for editing, after which a config would describe another model.
             spec = spec.model_copy(update={"huggingface_config": None})
             document = write_spec(spec, notation, regroup=is_mlnode and not request.expanded)
