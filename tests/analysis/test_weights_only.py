@@ -61,6 +61,7 @@ def test_what_needs_a_forward_is_refused(change, message):
     assert [each.message for each in analysed(spec | change).diagnostics] == [message]
 
 
+@pytest.mark.integration
 def test_it_is_converted_loaded_and_refused_by_the_formats_that_run_it(kiln):
     spec = Document(SPEC)
     manifest = kiln.compile(spec, ["python", "recipe", "safetensors"]).manifest
@@ -68,7 +69,7 @@ def test_it_is_converted_loaded_and_refused_by_the_formats_that_run_it(kiln):
     assert kiln.load(manifest).state_dict().keys() == built(SPEC).state_dict().keys()
     assert kiln.validate(spec, nodes=True).parameter_count == planned(SPEC).parameter_count
     for expanded in (False, True):
-        converted = kiln.convert(spec, "yaml", expanded=expanded)
+        converted = Document(kiln.convert(spec, "yaml", expanded=expanded).text)
         assert kiln.compile(converted, ["recipe"]).manifest.plan_digest == manifest.plan_digest
     for name in ("torchscript", "pt2", "onnx"):
         with pytest.raises((BuildError, InvalidSpecError), match=f"{name}.* holds weights only, and has no forward"):
