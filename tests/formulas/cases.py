@@ -162,7 +162,7 @@ _TABLE = {
     "avg_pool1d max_pool1d avg_pool2d max_pool2d": ["@f(x, 3, {step}, {small})", "@f(x, {step})", "@f(x, [2, {step}])"],
     "tril triu": ["@f(x)", "@f(x, {small})"],
     "one_hot": ["@f(i, 7)", "@f(j, size(x, 0))", "@f(float(i), 7)"],
-    "embedding": ["@f(i, flatten(x, 1))", "@f(j, x)"],
+    "embedding": ["@f(i, flatten(x, 1))", "@f(i, flatten(x, 1), {small})", "@f(j, x)"],
     "index_select": ["@f(x, {dim}, j)", "@f(x, {dim}, i)"],
     "index_add": ["@f(x, -1, j, index_select(y, -1, j))", "@f(x, {dim}, j, y[:3], alpha=2)"],
     "gather": ["@f(x, {dim}, i)"],

@@ -4,7 +4,7 @@ from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import Flag, Int, Length, Real, Tensor, Text
-from modelkiln_service.formulas.subscripts import require_positions
+from modelkiln_service.formulas.subscripts import require_position, require_positions
 from modelkiln_service.formulas.terms import Gap
 from modelkiln_service.shapes import DType, TensorType, format_shape
 
@@ -69,10 +69,12 @@ def one_hot(call: CallSite, tensor: Tensor, num_classes: Length) -> TensorType:
 
 
 @FAMILY.declare(Api.FUNCTIONAL)
-def embedding(call: CallSite, input: Tensor, weight: Tensor) -> TensorType:
+def embedding(call: CallSite, input: Tensor, weight: Tensor, padding_idx: Int | None = None) -> TensorType:
     checks.has_dtype(input, "the indices", *_INDEX_DTYPES)
     checks.has_rank(weight, "a weight", 2, 2)
     require_positions(input, weight.shape[0], 0, call.constraints)
+    if padding_idx is not None:
+        require_position(padding_idx, weight.shape[0], 0, call.constraints)
     return weight.with_shape((*input.shape, weight.shape[1]))
 
 
