@@ -161,6 +161,15 @@ def test_a_padding_row_stays_zero(tmp_path):
         )
 
 
+@pytest.mark.parametrize(("row", "expected"), [(False, [1, 1, 1]), (0, [0, 1, 1]), (-1, [1, 1, 0])])
+def test_zero_row_takes_the_place_of_the_padding_row(tmp_path, row, expected):
+    params = {"num_embeddings": 3, "embedding_dim": 1, "padding_idx": 1}
+    init = {"weight": {"name": "ones", "zero_row": row}}
+    plan = chain({"id": "e", "type": "Embedding", "params": params, "init": init}, input_dtype="int64")
+    assert weights(plan, tmp_path)["e.weight"].flatten().tolist() == expected
+    assert module_of(plan).e.weight.flatten().tolist() == expected
+
+
 def test_every_copy_of_a_layer_gets_a_formula_with_a_helper_function(tmp_path):
     init = {"weight": formula("rope(square)", square="ones(shape)")}
     plan = chain(linear("fc", 8, repeat=2, init=init))

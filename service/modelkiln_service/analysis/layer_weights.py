@@ -27,6 +27,8 @@ def apply_rules(context: AnalysisContext, layer: Layer, path_rules: PathRules) -
         if chosen := _choose_init(context, weight, fan_shape, matched(reaching, "init")):
             init_rules[name], schemes[name], initialiser = chosen
             changed = replace(changed, initialiser=initialiser)
+            if (row := schemes[name].zero_row) is not None:
+                changed = replace(changed, zero_row=None if row is False else row % weight.shape[0])
         # Only a plugin has parameters that are not floating, and torch cannot train them.
         can_train = weight.trainable and (weight.dtype or context.dtype).is_floating
         if can_train and (rules := matched(reaching, "trainable")):

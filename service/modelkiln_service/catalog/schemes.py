@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from modelkiln_service import code
 from modelkiln_service.catalog.initialisers import (
@@ -95,13 +95,20 @@ class Scheme:
     """Those that are not at their defaults."""
     computed: Computed | None = None
     """A formula, once it is bound to its tensor."""
+    zero_row: int | Literal[False] | None = None
+    """A row that starts as zeros. None leaves that to the layer, and False has none."""
 
     @property
     def torch_name(self) -> str | None:
         return KINDS[self.name].torch_name
 
+    def written(self) -> dict[str, Any]:
+        return {"name": self.name, **self.arguments, **({} if self.zero_row is None else {"zero_row": self.zero_row})}
+
     def misfit(self, shape: tuple[int, ...]) -> str | None:
         """Why it does not suit a tensor of this shape, if it does not."""
+        if type(row := self.zero_row) is int and not (shape and -shape[0] <= row < shape[0]):
+            return f"it has no row {row} for zero_row"
         if self.name == "eye" and len(shape) != 2:
             return "eye needs two axes"
         return f"{self.name} needs two or more axes" if KINDS[self.name].needs_matrix and len(shape) < 2 else None

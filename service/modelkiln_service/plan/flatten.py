@@ -121,7 +121,7 @@ class _Flattener:
             origin=origin,
             share=share,
             tie={weight or "weight": target for weight, target in ties.items() if target} or None,
-            init={weight: {"name": s.name, **s.arguments} for weight, s in schemes.items()} or None,
+            init={weight: scheme.written() for weight, scheme in schemes.items()} or None,
             trainable=trainable.get("", trainable or None),
         )
 

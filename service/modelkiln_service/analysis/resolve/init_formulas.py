@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from modelkiln_service import code
 from modelkiln_service.catalog.initialisers import Computed
@@ -63,7 +63,7 @@ def bind_init_formula(
     _check_fits(result, tensor)
     arguments = {"expr": texts[-1], **({"let": dict(zip(numbered.values(), texts, strict=False))} if written else {})}
     assigned = tuple(zip(variables.values(), steps, strict=False))
-    return Scheme(scheme.name, arguments, Computed("; ".join(texts), steps[-1], is_random, assigned))
+    return replace(scheme, arguments=arguments, computed=Computed("; ".join(texts), steps[-1], is_random, assigned))
 
 
 @dataclass

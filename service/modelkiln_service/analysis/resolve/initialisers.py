@@ -88,7 +88,11 @@ def read_scheme(value: Value, limits: Limits) -> Scheme:
         raise _invalid(f"the unknown initialiser {written:.80}", hint)
     defaults = KINDS[name].defaults
     arguments = dict(defaults)
+    if (row := given.get("zero_row")) is not None and row is not False and type(row) is not int:
+        raise _invalid(f"{name} with zero_row {row!r:.80}, which should be a row's number, or false")
     for written_key, item in given.items():
+        if written_key == "zero_row":
+            continue
         key = _OTHER_NAMES.get(written_key, written_key)
         if key not in defaults:
             raise _invalid(f"{name} with {written_key}, which it does not take", suggest(key, defaults))
@@ -100,7 +104,7 @@ def read_scheme(value: Value, limits: Limits) -> Scheme:
         raise _invalid(f"{name} with a spread that is not positive")
     if "b" in arguments and arguments["a"] >= arguments["b"]:
         raise _invalid(f"{name} whose lower end, a, is not below its upper end, b")
-    return Scheme(name, {key: item for key, item in arguments.items() if item != defaults[key]})
+    return Scheme(name, {key: item for key, item in arguments.items() if item != defaults[key]}, zero_row=row)
 
 
 def literal_shape(values: Value, limits: Limits) -> tuple[int, ...]:
