@@ -29,7 +29,7 @@ GROUPS = [NAMES[start : start + 8] for start in range(0, len(NAMES), 8)]
 NOT_HELD = {
     "torchscript": r"$^",
     "pt2": r"one_hot\(.*size",
-    "onnx": r"erfinv|one_hot\(.*size|rand.*bfloat16|groups=size",
+    "onnx": r"erfinv|solve_triangular|one_hot\(.*size|rand.*bfloat16|groups=size",
 }
 LAYERS_NOT_HELD = {
     "torchscript": set(),

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.formulas import families
+from tests.formulas.families.parts import with_places
 
 
 def with_self_loops(edge_index, n):
@@ -88,5 +89,6 @@ def evaluate(text, tensors):
     # Where a dtype has a cast of the same name, only the cast is ever called.
     for dtype in ("bool", "bfloat16"):
         text = text.replace(f"dtype={dtype}", f"dtype=torch.{dtype}").replace(f", {dtype})", f", torch.{dtype})")
+    text = with_places(text).replace("(bfloat16)", "(torch.bfloat16)")
     with warnings.catch_warnings(action="ignore"):
         return eval(text, {}, _Names(_SPECIAL, torch=torch, **tensors))

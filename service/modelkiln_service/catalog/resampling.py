@@ -1,6 +1,5 @@
 """Layers that resize an image, or move its values between the channels and the spatial axes."""
 
-import math
 from collections.abc import Iterator, Mapping
 from itertools import starmap
 from typing import Annotated, Literal
@@ -9,9 +8,9 @@ from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.catalog.params import MAX_WINDOW, Count, Flag, Sizes, integer, number, one_or_listed, per_axis
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.shapes import DType, Size, TensorType, checks, product
-from modelkiln_service.shapes.rules import resizing, spread
-from modelkiln_service.shapes.rules.windows import Windows, slide, windows
+from modelkiln_service.shapes import TensorType, checks
+from modelkiln_service.shapes.rules import patches, resizing, spread
+from modelkiln_service.shapes.rules.windows import Windows, windows
 
 _Size = Annotated[int | tuple[int, ...], one_or_listed(integer(1, MAX_WINDOW), most=3)]
 _Factor = Annotated[float | tuple[float, ...], one_or_listed(number(0, MAX_WINDOW), most=3)]
@@ -105,19 +104,12 @@ class _Patches(Builtin):
     def _windows(self) -> Windows:
         return windows(self.axes, self.kernel_size, self.stride, self.padding, self.dilation)
 
-    @property
-    def _area(self) -> int:
-        return math.prod(spread(self.kernel_size, self.axes))
-
 
 class Unfold(_Patches):
     """Cuts an image into patches, each flattened into a column."""
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        tensor = checks.of_dtype(context, checks.FLOATING | {DType.BOOL})
-        leading, _ = checks.spatial(context, self.axes)
-        patches = product(slide(context, self._windows()))
-        return {"output": tensor.with_shape((*leading[:-1], leading[-1] * self._area, patches))}
+        return {"output": patches.unfold(context, self._windows())}
 
 
 class Fold(_Patches):
@@ -125,21 +117,10 @@ class Fold(_Patches):
 
     output_size: Sizes
 
-    def _counts(self) -> list[Size]:
-        pairs = zip(self._windows(), spread(self.output_size, 2), strict=True)
-        return [(size + window.overhang()) // window.stride + 1 for window, size in pairs]
-
     def conflicts(self) -> Iterator[Problem]:
-        if any(isinstance(count, int) and count < 1 for count in self._counts()):
+        counts = patches.counts(self._windows(), spread(self.output_size, 2))
+        if any(isinstance(count, int) and count < 1 for count in counts):
             yield self.refuse("output_size", "in which no patch fits", "use a smaller kernel or more padding")
 
     def infer(self, context: InferContext) -> Mapping[str, TensorType]:
-        checks.of_dtype(context, checks.FLOATING | {DType.BOOL})
-        tensor = checks.of_rank(context, "N, values, patches", "values, patches")
-        hint = "each column holds a whole patch of every channel"
-        channels = checks.multiple_of(context, -2, self._area, param="kernel_size", hint=hint)
-        patches = product(self._counts())
-        if not context.constraints.equal(tensor.shape[-1], patches):
-            hint = "match the kernel_size, stride, padding and dilation that cut the patches"
-            raise context.mismatch("input", f"{patches} patches", expected=patches, actual=tensor.shape[-1], hint=hint)
-        return {"output": tensor.with_shape((*tensor.shape[:-2], channels, *spread(self.output_size, 2)))}
+        return {"output": patches.fold(context, self._windows(), spread(self.output_size, 2))}

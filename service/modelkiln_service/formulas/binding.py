@@ -14,7 +14,7 @@ from typing import Any
 from modelkiln_service import code
 from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem
-from modelkiln_service.formulas import conditions, numbers, subscripts, sums, terms
+from modelkiln_service.formulas import assignment, conditions, numbers, subscripts, sums, terms
 from modelkiln_service.formulas.evaluator import NUMBER_FUNCTIONS, Evaluator, blaming
 from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS, apply
 from modelkiln_service.formulas.grammar import ParsedFormula, listed_name, quote, too_long
@@ -165,6 +165,14 @@ class _Binder(Evaluator):
         if hint := self.scope.siblings(name):
             message = f"has {quote(node)}, which takes one sample from the batch of {whole}"
             self.checker.warnings.append(Problem(Code.SUSPICIOUS_SHAPE, message, hint))
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        match node:
+            case ast.Call(ast.Name("assign"), [ast.Subscript() as part, given], []):
+                whole, keys, value = self.visit(part.value), self.keys_of(part), self.visit(given)
+                with blaming(node):
+                    return assignment.assign(whole, keys, value, self.checker)
+        return super().visit_Call(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         condition = self._condition(node.test)

@@ -134,9 +134,12 @@ class Evaluator(ast.NodeVisitor):
         return self.subscript(value, node)
 
     def subscript(self, value: Any, node: ast.Subscript) -> Any:
-        keys = [self.visit(key) for key in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])]
+        keys = self.keys_of(node)
         with blaming(node):
             return self.index(value, keys)
+
+    def keys_of(self, node: ast.Subscript) -> list[Any]:
+        return [self.visit(key) for key in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])]
 
     def visit_Call(self, node: ast.Call) -> Any:
         assert isinstance(node.func, ast.Name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 from modelkiln_service.diagnostics import Code, Problem
@@ -27,7 +28,7 @@ def index_pieces(value: Term, pieces: Pieces, keys: list[Any]) -> Any:
 
 def index_tensor(value: Term, tensor: TensorType, keys: list[Any], checker: Checker) -> Term:
     terms.require_present(tensor)
-    spelled_out = _without_ellipsis(keys, tensor)
+    spelled_out = without_ellipsis(keys, tensor)
     axes = iter(enumerate(tensor.shape))
     shape: list[Size] = []
     lookups: dict[int, Shape] = {}
@@ -72,18 +73,20 @@ def require_positions(index: TensorType, size: Size, axis: int, constraints: Con
         require_position(0, size, axis, constraints)
 
 
-def _subscript(result: TensorType | Pieces, value: Term, keys: list[Any]) -> Term:
-    def write(tree_of: Any) -> ast.expr:
-        key = tree_of(keys[0]) if len(keys) == 1 else ast.Tuple([tree_of(key) for key in keys], ast.Load())
-        return ast.Subscript(tree_of(value), key, ast.Load())
+def write_subscript(tree_of: Callable[[Any], ast.expr], value: Term, keys: list[Any]) -> ast.expr:
+    key = tree_of(keys[0]) if len(keys) == 1 else ast.Tuple([tree_of(key) for key in keys], ast.Load())
+    return ast.Subscript(tree_of(value), key, ast.Load())
 
+
+def _subscript(result: TensorType | Pieces, value: Term, keys: list[Any]) -> Term:
     if isinstance(result, TensorType):
         terms.require_possible(result)
     flow = frozenset() if isinstance(result, TensorType) and not result.dtype.is_floating else value.flow
-    return Term(result, write(code_of), write(source_of), flow=flow) if keys else value
+    written, source = (write_subscript(tree_of, value, keys) for tree_of in (code_of, source_of))
+    return Term(result, written, source, flow=flow) if keys else value
 
 
-def _without_ellipsis(keys: list[Any], tensor: TensorType) -> list[Any]:
+def without_ellipsis(keys: list[Any], tensor: TensorType) -> list[Any]:
     used = sum(key is not None and key is not ... for key in keys)
     if used > tensor.rank:
         raise Problem(Code.SHAPE_MISMATCH, f"has {used} indices for {describe(tensor)}")

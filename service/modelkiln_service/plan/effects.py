@@ -7,7 +7,7 @@ from modelkiln_service.plan.model import Expression, Layer
 # Functions that draw random numbers: always, or unless the argument with this position, name and default is 0.
 _RANDOM_FUNCTIONS: dict[str, tuple[int, str, float] | None] = {
     **dict.fromkeys(("rand", "randn", "rand_like", "randn_like", "bernoulli", "gumbel_softmax")),
-    "dropout": (1, "p", 0.5),
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d"), (1, "p", 0.5)),
     "drop_path": (1, "drop_prob", 0.0),
     **dict.fromkeys(("attention", "scaled_dot_product_attention"), (4, "dropout_p", 0.0)),
 }

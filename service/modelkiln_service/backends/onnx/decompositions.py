@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from modelkiln_service.backends.export.adaptive_pooling import POOLS_BY_AXIS
 from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS, Decompositions, is_symbolic, with_any_scale
+from modelkiln_service.backends.onnx.ordering import ORDERING_DECOMPOSITIONS
 from modelkiln_service.backends.onnx.recurrences import ONNX_RECURRENCES
 from modelkiln_service.backends.onnx.resize import grid_sample, resize
 from modelkiln_service.backends.onnx.spectra import SPECTRAL_DECOMPOSITIONS
@@ -333,6 +334,7 @@ ONNX_DECOMPOSITIONS: Decompositions = {
     **DECOMPOSITIONS,
     **SPECTRAL_DECOMPOSITIONS,
     **ONNX_RECURRENCES,
+    **ORDERING_DECOMPOSITIONS,
     **{usual: decomposition for name, decomposition in _BY_NAME.items() for usual in _spellings(name)},
     **{usual: partial(_of_bools, torch.logical_or, usual) for usual in _spellings("add", "__add__", "maximum")},
     **{usual: partial(_of_bools, torch.logical_and, usual) for usual in _spellings("minimum")},

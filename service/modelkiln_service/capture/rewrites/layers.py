@@ -25,8 +25,18 @@ REWRITES = (
     ),
     Rewrite(_DROPOUTS, "input, p=0.5, training=True", lambda a: f"{a.name}(input, p, training=training)"),
     Rewrite("torch.dropout", "input, p, train", "dropout(input, p, training=train)"),
-    Rewrite("F.alpha_dropout", "input, p=0.5, training=False", "alpha_dropout(input, p, training=training)"),
-    Rewrite("torch.alpha_dropout", "input, p, train", "alpha_dropout(input, p, training=train)"),
+    Rewrite("_grouped_mm grouped_mm", "a, b, offs, bias=None, out_dtype=None", "grouped_mm(a, b, offs, bias)"),
+    Rewrite(
+        "F.cross_entropy",
+        "input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean',"
+        " label_smoothing=0.0",
+        "cross_entropy(input, target, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)",
+    ),
+    Rewrite(
+        "F.nll_loss",
+        "input, target, weight=None, size_average=None, ignore_index=-100, reduce=None, reduction='mean'",
+        "nll_loss(input, target, ignore_index=ignore_index, reduction=reduction)",
+    ),
     Rewrite("softmax log_softmax softmin", "input, dim=None", _implicit_softmax),
     Rewrite(
         "gumbel_softmax",

@@ -130,6 +130,12 @@ _REDUCTIONS = (
     Rewrite("aminmax", "input, *, dim=None, keepdim=False", "[amin(input, dim, keepdim), amax(input, dim, keepdim)]"),
     Rewrite("count_nonzero", "input, dim=None", "sum(input != 0, dim)"),
     Rewrite("nansum", "input, dim=None, keepdim=False", "sum(masked_fill(input, isnan(input), 0), dim, keepdim)"),
+    Rewrite(
+        "searchsorted",
+        "sorted_sequence, input, *, out_int32=False, side",
+        lambda a: f"searchsorted(sorted_sequence, input, out_int32=out_int32, right={a.side == 'right'})",
+        when=lambda a: a.side in ("left", "right"),
+    ),
     Rewrite("trace", "input", "sum(diagonal(input))"),
     Rewrite(
         "norm",

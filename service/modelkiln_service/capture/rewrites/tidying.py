@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln_service.formulas.functions import FUNCTIONS
 
 _INERT = {
-    **dict.fromkeys(("out", "dtype", "generator", "names", "indexing", "stable", "align_to_window")),
+    **dict.fromkeys(("out", "dtype", "generator", "names", "indexing", "stable")),
     **dict.fromkeys(("return_indices", "sparse_grad"), False),
     "compute_mode": "use_mm_for_euclid_dist_if_necessary",
 }

@@ -9,11 +9,14 @@ from modelkiln_service.formulas.functions import (
     attention,
     creation,
     experts,
+    float_limits,
     grids,
     joining,
     layout,
+    losses,
     neural,
     normalisation,
+    ordering,
     pointwise,
     products,
     recurrences,
@@ -30,7 +33,7 @@ FAMILIES = (
     *(arithmetic.FAMILY, pointwise.MATHS, pointwise.ACTIVATIONS, pointwise.DTYPES, reductions.FAMILY, layout.FAMILY),
     *(joining.FAMILY, creation.FAMILY, selection.FAMILY, products.FAMILY, neural.FAMILY, attention.FAMILY),
     *(rotary.FAMILY, experts.FAMILY, recurrences.FAMILY, normalisation.FAMILY, windows.FAMILY, grids.FAMILY),
-    *(spectra.FAMILY, selection.GRAPHS),
+    *(spectra.FAMILY, selection.GRAPHS, ordering.FAMILY, losses.FAMILY, float_limits.FAMILY),
 )
 
 FUNCTIONS: dict[str, list[Overload]] = {}

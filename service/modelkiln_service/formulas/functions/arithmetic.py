@@ -73,7 +73,7 @@ OF_TWO_TENSORS: Mapping[str, Callable[[DType], DType]] = {
 }
 
 
-def _as_tensor(call: CallSite, number: Any, dtype: DType) -> ast.expr:
+def new_scalar(call: CallSite, number: Any, dtype: DType) -> ast.expr:
     written = code.name(MODEL_DTYPE) if call.follows_model else dtype
     return code.expr("torch.full([], n, dtype=t, device=d)", n=code_of(number), t=written, d=code.name(DEVICE))
 
@@ -110,7 +110,7 @@ def _operate(call: CallSite, operator: Operator, left: Operand, right: Operand) 
         kind = number_kind(value)
         if (kind is Number.BOOL and common is DType.BOOL) or (kind and position == 0 and not operator.reflects):
             checks.fits(value, common)
-            sides[position] = _as_tensor(call, as_arithmetic(value), common)
+            sides[position] = new_scalar(call, as_arithmetic(value), common)
     if operator.gap:
         call.lacks_derivative(operator.gap, *call.values)
     call.write("operation", operation=write_operation(operator.syntax())(*sides))
@@ -137,7 +137,7 @@ def div(call: CallSite, input: Operand, other: Operand, *, rounding_mode: Text |
     result = _operate(call, BINARY["floor_divide"]._replace(gap=None), input, other)
     numerator, denominator = (as_arithmetic(call.values[name]) for name in ("input", "other"))
     if not isinstance(input, TensorType):
-        call.pass_on(input=_as_tensor(call, numerator, result.dtype))
+        call.pass_on(input=new_scalar(call, numerator, result.dtype))
     call.write("torch.div(input, other, rounding_mode=rounding_mode)", other=code_of(denominator))
     return result
 
@@ -167,7 +167,7 @@ def where(call: CallSite, condition: Tensor, input: Operand, other: Operand) -> 
         checks.fits(side, dtype)
         if kind := number_kind(side):
             value = as_arithmetic(call.values[name])
-            call.pass_on(**{name: _as_tensor(call, value, dtype) if kind is Number.BOOL else code_of(value)})
+            call.pass_on(**{name: new_scalar(call, value, dtype) if kind is Number.BOOL else code_of(value)})
     return TensorType(checks.broadcast(call, condition, input, other), dtype)
 
 

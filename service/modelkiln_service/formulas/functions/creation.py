@@ -5,6 +5,7 @@ from typing import Any
 
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
+from modelkiln_service.formulas.functions.arithmetic import new_scalar
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import (
     Data,
@@ -19,7 +20,17 @@ from modelkiln_service.formulas.functions.kinds import (
     Text,
 )
 from modelkiln_service.formulas.numbers import as_arithmetic
-from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE, Pieces, code_of, describe, require_possible
+from modelkiln_service.formulas.terms import (
+    DEVICE,
+    MODEL_DTYPE,
+    Pieces,
+    code_of,
+    describe,
+    is_known,
+    number_kind,
+    require_possible,
+    type_of,
+)
 from modelkiln_service.shapes import DType, Shape, Size, Symbolic, TensorType
 
 FAMILY = Family("New tensors")
@@ -143,15 +154,20 @@ def eye(call: CallSite, n: Length, m: Length | None = None, *, dtype: Dtype | No
 
 @FAMILY.declare(Api.TORCH)
 def tensor(call: CallSite, data: Data, *, dtype: Dtype | None = None) -> TensorType:
-    shape, level = [], [data]
+    shape, level = [], [call.values["data"]]
     while all(isinstance(row, list) and row and len(row) == len(level[0]) for row in level):
         shape.append(len(level[0]))
         level = [item for row in level for item in row]
-    if not all(isinstance(item, int | float) for item in level):
-        raise checks.invalid("wants fixed numbers, in lists of equal lengths, as the data of a tensor")
-    result = new_tensor(call, tuple(shape), dtype, *level)
+    if not all(map(number_kind, level)):
+        raise checks.invalid("wants numbers, in lists of equal lengths, as the data of a tensor")
+    result = new_tensor(call, tuple(shape), dtype, *type_of(level))
     for item in level:
         checks.fits(item, result.dtype)
+    if not is_known(level):
+        # An export would freeze the numbers in torch.tensor.
+        items = [new_scalar(call, as_arithmetic(item), result.dtype) for item in level]
+        call.write("torch.stack(items).reshape(shape)" if shape else "first", items=items, shape=shape, first=items[0])
+        return result
     # TorchScript wants a list to hold one kind of number.
     kind = next(kind for kind in (float, int, bool) if any(type(item) is kind for item in level))
     call.pass_on(data=_converted(data, kind))

@@ -110,7 +110,9 @@ class Overload:
 
     def spell(self, values: Mapping[str, Expr]) -> tuple[list[Expr], dict[str, Expr]]:
         """Required arguments go by position, and the others by name."""
-        required = [name for name, parameter in self.parameters.items() if parameter.required]
+        required = [
+            n for n, p in self.parameters.items() if p.required and p.declared.kind is not p.declared.KEYWORD_ONLY
+        ]
         return [values[name] for name in required], {name: v for name, v in values.items() if name not in required}
 
 

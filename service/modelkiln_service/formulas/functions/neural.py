@@ -46,6 +46,13 @@ def dropout(call: CallSite, input: Tensor, p: Float = 0.5, training: Condition |
     return checks.floating(input)
 
 
+@FAMILY.declare(Api.FUNCTIONAL, "dropout1d", "dropout2d", "dropout3d")
+def channel_dropout(call: CallSite, input: Tensor, p: Float = 0.5, training: Condition | None = None) -> TensorType:
+    rank = int(call.name[-2]) + 2
+    checks.has_rank(input, "a batch of channels", rank, rank)
+    return dropout(call, input, p, training)
+
+
 @FAMILY.declare(Api.CUSTOM)
 def drop_path(
     call: CallSite, input: Tensor, drop_prob: Float = 0.0, training: Condition | None = None, scale_by_keep: Flag = True
@@ -89,9 +96,7 @@ def cosine_similarity(call: CallSite, x1: Tensor, x2: Tensor, dim: Int = 1, eps:
 
 
 @FAMILY.declare(Api.FUNCTIONAL)
-def pad(
-    call: CallSite, input: Tensor, pad: Lengths, mode: Text = "constant", value: FixedFloat | None = None
-) -> TensorType:
+def pad(call: CallSite, input: Tensor, pad: Lengths, mode: Text = "constant", value: Float | None = None) -> TensorType:
     checks.one_of(mode, "mode", padding.MODES)
     count, odd = divmod(len(pad), 2)
     if odd or count > input.rank:

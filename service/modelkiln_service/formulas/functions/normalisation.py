@@ -29,6 +29,25 @@ _GROUP_NORM = code.helper(
         return F.group_norm(x, groups, weight, bias, eps)
     ''',
 )
+_COUNTING_BATCH_NORM = code.helper(
+    "_counting_batch_norm",
+    """
+    def _counting_batch_norm(
+        x: torch.Tensor,
+        mean: torch.Tensor,
+        variance: torch.Tensor,
+        weight: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+        batches: torch.Tensor,
+    ) -> torch.Tensor:
+        if training:
+            batches.add_(1)
+        return F.batch_norm(x, mean, variance, weight, bias, training, momentum, eps)
+    """,
+)
 _WEIGHT_NORM = code.helper(
     "_weight_norm",
     """
@@ -116,6 +135,8 @@ def batch_norm(
     training: Condition | None = None,
     momentum: FixedFloat = 0.1,
     eps: FixedFloat = 1e-5,
+    *,
+    num_batches_tracked: Tensor | None = None,
 ) -> TensorType:
     if not eps > 0:
         raise checks.invalid(f"has eps {eps}, which is not positive")
@@ -134,7 +155,31 @@ def batch_norm(
         normalisation.over_batch(checks.ports(call, input), may_evaluate=training is not True)
         if running_mean is not None:
             _warn_of_lost_updates(call)
+    if num_batches_tracked is not None:
+        if running_mean is None:
+            raise checks.invalid("has num_batches_tracked, and no running statistics")
+        checks.has_dtype(num_batches_tracked, "num_batches_tracked", DType.INT64)
+        checks.has_rank(num_batches_tracked, "a num_batches_tracked", 0, 0)
+        template = "count(input, running_mean, running_var, weight, bias, training, momentum, eps, num_batches_tracked)"
+        call.write(template, count=_COUNTING_BATCH_NORM)
     call.lacks_derivative(_TRAINED_STATISTICS, *_STATISTICS)
+    return input
+
+
+@FAMILY.declare(Api.FUNCTIONAL)
+def instance_norm(
+    call: CallSite,
+    input: Tensor,
+    *,
+    weight: OptionalTensor | None = None,
+    bias: OptionalTensor | None = None,
+    eps: FixedFloat = 1e-5,
+) -> TensorType:
+    if not eps > 0:
+        raise checks.invalid(f"has eps {eps}, which is not positive")
+    _check_channels(call, input, weight=weight, bias=bias)
+    checks.not_empty(call, input)
+    normalisation.needs_several(checks.ports(call, input), input.shape[2:], "in each channel of a sample")
     return input
 
 

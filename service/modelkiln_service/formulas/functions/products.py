@@ -5,7 +5,7 @@ from collections import Counter
 
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
-from modelkiln_service.formulas.functions.kinds import FixedFloat, OptionalTensor, SpreadTensors, Tensor, Text
+from modelkiln_service.formulas.functions.kinds import FixedFloat, Flag, OptionalTensor, SpreadTensors, Tensor, Text
 from modelkiln_service.shapes import DType, Size, TensorType, format_shape, promote
 
 FAMILY = Family("Products")
@@ -69,6 +69,20 @@ def cdist(call: CallSite, x1: Tensor, x2: Tensor, p: FixedFloat = 2.0) -> Tensor
     shape = (*call.checker.broadcast(x1.shape[:-2], x2.shape[:-2]), x1.shape[-2], x2.shape[-2])
     call.checker.count_macs(*shape, x1.shape[-1])
     return x1.with_shape(shape)
+
+
+@FAMILY.declare(Api.TORCH)
+def solve_triangular(
+    call: CallSite, input: Tensor, B: Tensor, *, upper: Flag, left: Flag = True, unitriangular: Flag = False
+) -> TensorType:
+    for side in (input, B):
+        checks.has_rank(side, "matrices", 2)
+        checks.has_dtype(side, "matrices", DType.FLOAT32, DType.FLOAT64)
+    checks.has_dtype(B, "both sides", input.dtype)
+    checks.same_size(call, *input.shape[-2:], "the sides of the triangle")
+    checks.same_size(call, input.shape[-1], B.shape[-2 if left else -1], "the sizes of the triangle and of B")
+    call.write("torch.linalg.solve_triangular(input, B, upper=upper, left=left, unitriangular=unitriangular)")
+    return input.with_shape((*call.checker.broadcast(input.shape[:-2], B.shape[:-2]), *B.shape[-2:]))
 
 
 @FAMILY.declare(Api.FUNCTIONAL)

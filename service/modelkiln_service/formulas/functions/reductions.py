@@ -31,7 +31,7 @@ def _accumulator(tensor: TensorType, dtype: DType | None) -> DType:
     return checks.numeric(dtype or (tensor.dtype if tensor.dtype.is_floating else DType.INT64))
 
 
-def _with_indices(values: TensorType) -> Pieces:
+def with_indices(values: TensorType) -> Pieces:
     return Pieces((values, values.with_dtype(DType.INT64)), ("values", "indices"))
 
 
@@ -99,7 +99,7 @@ def extreme_of_all(call: CallSite, input: Tensor) -> TensorType:
 
 @FAMILY.declare(Api.METHOD, "max", "min")
 def extreme_with_index(call: CallSite, input: Tensor, dim: Int, keepdim: Flag = False) -> Pieces:
-    return _with_indices(_pick(call, input, dim, keepdim))
+    return with_indices(_pick(call, input, dim, keepdim))
 
 
 @FAMILY.declare(Api.TORCH, "max", "min")
@@ -165,15 +165,17 @@ def topk(call: CallSite, input: Tensor, k: Length, dim: Int = -1, largest: Flag 
     axis = checks.axis_of(call, input, dim)
     checks.at_least(call, k, 0, "k")
     checks.at_least(call, input.shape[axis], k, f"the size of axis {dim}")
-    return _with_indices(checks.resized(input, axis, k))
+    return with_indices(checks.resized(input, axis, k))
 
 
 @FAMILY.declare(Api.METHOD)
-def sort(call: CallSite, input: Tensor, dim: Int = -1, descending: Flag = False) -> Pieces:
+def sort(call: CallSite, input: Tensor, dim: Int = -1, descending: Flag = False, *, stable: Flag = False) -> Pieces:
     call.checker.axis(dim, input.rank)
-    return _with_indices(input)
+    return with_indices(input)
 
 
 @FAMILY.declare(Api.METHOD)
-def argsort(call: CallSite, input: Tensor, dim: Int = -1, descending: Flag = False) -> TensorType:
+def argsort(
+    call: CallSite, input: Tensor, dim: Int = -1, descending: Flag = False, *, stable: Flag = False
+) -> TensorType:
     return sort(call, input, dim, descending).types[1]

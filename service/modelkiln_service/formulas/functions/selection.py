@@ -3,7 +3,7 @@
 from modelkiln_service import code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
-from modelkiln_service.formulas.functions.kinds import Flag, Int, Length, Real, Tensor, Text
+from modelkiln_service.formulas.functions.kinds import Flag, Int, Length, Operand, Real, Tensor, Text
 from modelkiln_service.formulas.subscripts import require_position, require_positions
 from modelkiln_service.formulas.terms import Gap
 from modelkiln_service.shapes import DType, TensorType, format_shape
@@ -52,6 +52,18 @@ def masked_fill_from_tensor(call: CallSite, input: Tensor, mask: Tensor, value: 
     # Unlike masked_fill, this exports without reading the value.
     call.write("torch.where(mask, value, input)")
     return masked_fill(call, input, mask, 0)
+
+
+@FAMILY.declare(Api.METHOD)
+def masked_scatter(call: CallSite, input: Tensor, mask: Tensor, source: Tensor) -> TensorType:
+    checks.has_dtype(source, "the source", input.dtype)
+    return masked_fill(call, input, mask, 0)
+
+
+@FAMILY.declare(Api.CUSTOM)
+def assign(call: CallSite, part: Tensor, value: Operand) -> TensorType:
+    """A call in its right form never comes here, since the binder needs the subscript's syntax."""
+    raise checks.invalid("wants a subscript to assign to", hint="write assign(x[index], value)")
 
 
 @FAMILY.declare(Api.TORCH, "tril", "triu")

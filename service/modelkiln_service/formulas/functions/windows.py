@@ -1,4 +1,4 @@
-"""Convolution with a weight that a formula computes or reads, and pooling."""
+"""Convolution with a weight that a formula computes or reads, pooling, and patches."""
 
 from modelkiln_service import code
 from modelkiln_service.diagnostics import Code
@@ -7,6 +7,7 @@ from modelkiln_service.formulas.functions.declaration import Api, CallSite, Fami
 from modelkiln_service.formulas.functions.kinds import (
     Flag,
     Length,
+    Lengths,
     OptionalTensor,
     Padding,
     PerAxis,
@@ -14,9 +15,9 @@ from modelkiln_service.formulas.functions.kinds import (
     Tensor,
 )
 from modelkiln_service.formulas.terms import code_of, describe
-from modelkiln_service.shapes import Size, TensorType
+from modelkiln_service.shapes import DType, Size, TensorType
 from modelkiln_service.shapes.checks import FLOATING
-from modelkiln_service.shapes.rules import convolution, pooling
+from modelkiln_service.shapes.rules import convolution, patches, pooling
 from modelkiln_service.shapes.rules.windows import Windows, windows
 
 FAMILY = Family("Convolution and pooling")
@@ -29,8 +30,8 @@ _KEEPING_POOL = '''
 
 
 def _axes(call: CallSite) -> int:
-    """The number of spatial axes, which the function's name gives."""
-    return int(call.name[-2])
+    """The number of spatial axes, which the function's name gives. Patches have two."""
+    return int(call.name[-2]) if call.name[-2].isdigit() else 2
 
 
 def _per_axis(call: CallSite, name: str, given: list[int] | int, least: int) -> tuple[int, ...]:
@@ -122,7 +123,7 @@ def _pool_windows(
     return along
 
 
-@FAMILY.declare(Api.FUNCTIONAL, "avg_pool1d", "avg_pool2d")
+@FAMILY.declare(Api.FUNCTIONAL, "avg_pool1d", "avg_pool2d", "avg_pool3d")
 def average_pool(
     call: CallSite,
     input: Tensor,
@@ -133,10 +134,12 @@ def average_pool(
     count_include_pad: Flag = True,
 ) -> TensorType:
     along = _pool_windows(call, kernel_size, stride, padding, 1)
+    if len(along) == 3:
+        checks.has_dtype(input, "the input", DType.FLOAT32, DType.FLOAT64)
     return pooling.average_pool(checks.ports(call, input), along, ceil_mode=ceil_mode)
 
 
-@FAMILY.declare(Api.FUNCTIONAL, "max_pool1d", "max_pool2d")
+@FAMILY.declare(Api.FUNCTIONAL, "max_pool1d", "max_pool2d", "max_pool3d")
 def max_pool(
     call: CallSite,
     input: Tensor,
@@ -177,3 +180,45 @@ def adaptive_average_pool(call: CallSite, input: Tensor, output_size: PooledSize
 @FAMILY.declare(Api.FUNCTIONAL, "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(call: CallSite, input: Tensor, output_size: PooledSizes) -> TensorType:
     return pooling.adaptive_max_pool(checks.ports(call, input), _pooled_sizes(call, output_size))
+
+
+def _patch_windows(call: CallSite, kernel: PerAxis, dilation: PerAxis, padding: PerAxis, stride: PerAxis) -> Windows:
+    kernels, strides = _per_axis(call, "kernel_size", kernel, 1), _per_axis(call, "stride", stride, 1)
+    return windows(
+        2, kernels, strides, _per_axis(call, "padding", padding, 0), _per_axis(call, "dilation", dilation, 1)
+    )
+
+
+@FAMILY.declare(Api.CUSTOM)
+def im2col(
+    call: CallSite,
+    input: Tensor,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> TensorType:
+    along = _patch_windows(call, kernel_size, dilation, padding, stride)
+    call.write_call(code.expr("F.unfold"))
+    return patches.unfold(checks.ports(call, input), along)
+
+
+@FAMILY.declare(Api.FUNCTIONAL)
+def fold(
+    call: CallSite,
+    input: Tensor,
+    output_size: Lengths,
+    kernel_size: PerAxis,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    stride: PerAxis = 1,
+) -> TensorType:
+    if len(output_size) not in (1, 2):
+        raise checks.invalid(f"has output_size {describe(output_size)}, which should be one size or two")
+    along, copies = _patch_windows(call, kernel_size, dilation, padding, stride), 2 // len(output_size)
+    for size, count in zip(output_size * copies, patches.counts(along, output_size * copies), strict=True):
+        checks.at_least(call, size, 1, "each size")
+        checks.at_least(call, count, 1, "the number of patches along an axis")
+    checks.at_least(call, input.shape[checks.axis_of(call, input, -2)], 1, "the size of a column")
+    call.pass_on(output_size=code_of(call.values["output_size"] * copies))
+    return patches.fold(checks.ports(call, input), along, output_size * copies)
