@@ -21,12 +21,15 @@ if TYPE_CHECKING:
     from modelkiln.builder import Param as Param
     from modelkiln.builder import formula as formula
     from modelkiln.builder import nn_module as nn_module
+    from modelkiln.capturing.capture import Capture as Capture
+    from modelkiln.capturing.capture import capture as capture
     from modelkiln.client import Client as Client
     from modelkiln.components import ComponentInfo as ComponentInfo
     from modelkiln.components import Registry as Registry
     from modelkiln.components import ServerInfo as ServerInfo
     from modelkiln.errors import AuthenticationError as AuthenticationError
     from modelkiln.errors import BuildError as BuildError
+    from modelkiln.errors import CaptureError as CaptureError
     from modelkiln.errors import DeadlineError as DeadlineError
     from modelkiln.errors import FileError as FileError
     from modelkiln.errors import IntegrityError as IntegrityError
@@ -51,6 +54,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "aio": ["AsyncClient"],
     "builder": ["Block", "Input", "Layer", "Model", "Output", "Param", "formula", "nn_module"],
+    "capturing.capture": ["Capture", "capture"],
     "client": ["Client"],
     "components": ["ComponentInfo", "Registry", "ServerInfo"],
     "errors": [name for name in vars(errors) if name.endswith("Error")],

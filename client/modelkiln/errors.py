@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from modelkiln.report_data import Diagnostic
+    from modelkiln.requests import Document
 
 
 class ModelkilnError(Exception):
@@ -23,6 +24,13 @@ class ModelkilnError(Exception):
 
 class InvalidSpecError(ModelkilnError):
     """The spec has mistakes, and `diagnostics` lists them all."""
+
+
+class CaptureError(InvalidSpecError):
+    """A module does things that no spec can say, and `diagnostics` gives the file and line of each."""
+
+    capture: Document | None = None
+    """As much as could be traced, in which a server can find the obstacles that only it knows."""
 
 
 class BuildError(ModelkilnError):

@@ -8,3 +8,9 @@ ALL_COPIES = "[:]"
 STRING = "\"[^\"]*\"|'[^']*'"
 NUMBER = r"(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?"
 NAME = r"(?:\w|[^\x00-\x7f\s])++"
+
+CAPTURE_KEY = "modelkiln_capture"
+CAPTURE_VERSION = 1
+CAPTURE_WAYS_OUT = (
+    "leave this submodule as a plugin (plugins=, --plugin), or capture the weights only, by giving no inputs"
+)

@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch._C import DisableTorchFunction as DisableTorchFunction
     from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
     from torch._dynamo.source import ConstantSource as ConstantSource
     from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from torch.jit._serialization import load as load
     from torch.jit._serialization import save as save
     from torch.jit._trace import trace as trace
+    from torch.nn import Module
     from torch.testing._internal.distributed.fake_pg import FakeStore as FakeStore
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -48,11 +50,14 @@ SUPPORTED_RELEASES = "2.13 to 2.16"
 PLACES = {
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "DataDependentOutputException": "torch._subclasses.fake_tensor:DataDependentOutputException",
+    "DisableTorchFunction": "torch._C:DisableTorchFunction",
+    "DynamicOutputShapeException": "torch._subclasses.fake_tensor:DynamicOutputShapeException",
     "FakeStore": "torch.testing._internal.distributed.fake_pg:FakeStore",
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "UnsupportedOperatorException": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
     "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
@@ -89,6 +94,27 @@ def jit_script_exported() -> Iterator[None]:
         finally:
             if not was_exported:
                 del public["script"]
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Makes `torch.compiler.is_exporting()` true, under which libraries skip their shortcuts that depend on data."""
+    from unittest.mock import patch
+
+    with _PATCH_LOCK, patch.multiple("torch.compiler", _is_compiling_flag=True, _is_exporting_flag=True):
+        yield
+
+
+def fake_tensor_failures() -> tuple[type[Exception], ...]:
+    """What an op raises if fake tensors cannot tell its result."""
+    names = ("DataDependentOutputException", "DynamicOutputShapeException", "UnsupportedOperatorException")
+    return tuple(resolve_name(PLACES[name]) for name in names)
+
+
+def has_hooks(module: Module, *, backward: bool = False) -> bool:
+    if backward:
+        return bool(module._backward_hooks or module._backward_pre_hooks)
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def forget_input_guards(program: ExportedProgram) -> None:

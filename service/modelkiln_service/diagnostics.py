@@ -45,6 +45,7 @@ class Code(StrEnum):
     LIMIT_EXCEEDED = "limit-exceeded", "The request passes one of the server's limits, which the message names."
     UNKNOWN_FAMILY = "unknown-family", "No family is known for a config's `model_type`."
     UNSUPPORTED_OPTION = "unsupported-option", "A config has a value or an architecture that its family lacks."
+    NOT_CAPTURABLE = "not-capturable", "A captured module does something that no spec can say."
     # The graph
     DUPLICATE_ID = "duplicate-id", "Two nodes or inputs of a block have the same name."
     UNKNOWN_REF = "unknown-ref", "A ref names no node or input."
@@ -100,6 +101,7 @@ class Code(StrEnum):
     GUESSED_SYNTAX = "guessed-syntax", "A file breaks its format's rules, and was read anyway.", Severity.WARNING
     IGNORED_KEY = "ignored-key", "Part of an MLnode file has no effect, or not the one in mlnode.", Severity.WARNING
     UNKNOWN_FIELD = "unknown-field", "A config has a field that its family does not know.", Severity.WARNING
+    CAPTURE_CAVEAT = "capture-caveat", "A captured spec differs from its module, in a stated way.", Severity.WARNING
     LEFT_OUT = "left-out", "A part of the file does not describe the network, and was left out.", Severity.NOTE
 
 

@@ -1,0 +1,97 @@
+"""`modelkiln.capture`: a torch module as a document that any server reads as a spec."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from modelkiln.capturing.forward import trace_forward
+from modelkiln.capturing.module_tree import ModuleTree
+from modelkiln.capturing.signature import Signature
+from modelkiln.capturing.steps import Obstacle
+from modelkiln.capturing.trace_writer import Data, TraceWriter, short_path, written_places
+from modelkiln.errors import CaptureError
+from modelkiln.report_data import Diagnostic
+from modelkiln.requests import Document, dtype_name
+from modelkiln.syntax import CAPTURE_KEY, CAPTURE_VERSION, CAPTURE_WAYS_OUT
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Capture(Document):
+    """A captured module. It goes wherever a spec does, and `Client.convert` writes it as YAML."""
+
+    sizes: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """Those that it was traced at."""
+
+    def __repr__(self) -> str:
+        return f"<Capture of {self.name}>"
+
+
+def capture(
+    model: nn.Module | Callable[[], nn.Module],
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    init: Callable[[nn.Module], object] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    arguments: Mapping[str, Any] | None = None,
+) -> Capture:
+    """Records a module, or the one that a function builds, as a spec. It allocates no weights, and changes none.
+
+    `inputs` are as in a spec, by the names of forward's parameters: {"image": {"shape": ["B", 3, "H", "W"]}}. Without
+    them, only the tensors and their initialisers are recorded. `arguments` are forward's other ones, which are fixed.
+    `init` gives the module its first weights. `sizes` are those to trace at, if the module runs at none that is guessed.
+    """
+    module = model if isinstance(model, nn.Module) else model()
+    tree = ModuleTree(module)
+    writer = TraceWriter(tree)
+    trace: Data = {CAPTURE_KEY: CAPTURE_VERSION, "dtype": dtype_name(tree.dtype), "modules": writer.modules()}
+    obstacles: list[Obstacle] = []
+    is_whole = True
+    if inputs is not None:
+        signature = Signature.of(module, inputs, arguments or {})
+        run, trace["sizes"] = trace_forward(tree, signature, sizes or {})
+        obstacles, is_whole = run.obstacles, run.error is None
+        if is_whole and not run.call.returns:
+            obstacles.append(Obstacle(run.call.place, "returns no tensor"))
+        optional = [name for name, each in signature.inputs.items() if each.optional]
+        run.caveats += [
+            Obstacle(run.call.place, f"is captured with {name}, which the spec then needs") for name in optional
+        ]
+        trace["inputs"] = {
+            name: {"shape": each.shape, "dtype": dtype_name(each.dtype or tree.dtype)}
+            for name, each in signature.inputs.items()
+        }
+        trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in _distinct(run.caveats)]
+        trace |= writer.forward(run.call) if is_whole else {}
+    trace["tensors"] = writer.tensors(lambda held: None)
+    trace["places"] = written_places(writer.places)
+    captured = Capture(json.dumps(trace, separators=(",", ":")), type(module).__name__, trace.get("sizes", {}))
+    if obstacles := _distinct([*obstacles, *writer.obstacles]):
+        error = CaptureError(f"{captured.name} cannot be captured", [_diagnostic(each, tree) for each in obstacles])
+        error.capture = captured if is_whole else None
+        raise error
+    return captured
+
+
+def _distinct(obstacles: Iterable[Obstacle]) -> list[Obstacle]:
+    """The first of each kind at each line, since every copy of a layer has the same."""
+    first: dict[object, Obstacle] = {}
+    for each in obstacles:
+        first.setdefault((each.place, each.message), each)
+    return sorted(first.values(), key=lambda each: each.place)
+
+
+def _message(obstacle: Obstacle, tree: ModuleTree) -> str:
+    return f"{tree.describe(obstacle.module)} {obstacle.message}"
+
+
+def _diagnostic(obstacle: Obstacle, tree: ModuleTree) -> Diagnostic:
+    path = tree.paths[obstacle.module][0] if obstacle.module in tree.paths else ""
+    has_raised = obstacle.message.startswith("raises")
+    hint = "check the inputs' shapes and dtypes, or give sizes that it runs at" if has_raised else CAPTURE_WAYS_OUT
+    file, line = obstacle.place
+    return Diagnostic("error", "not-capturable", _message(obstacle, tree), path, short_path(file), line, hint=hint)

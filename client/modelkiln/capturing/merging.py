@@ -1,0 +1,173 @@
+"""Merges two runs of one module into the first, by lining up the steps that come from the same lines of code."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from difflib import SequenceMatcher
+from typing import Any
+
+import torch
+
+from modelkiln.capturing.steps import ASSUME, CHOICE, Choice, FollowsDtype, ModuleCall, Step, Value, mapped
+
+_CASTS = ("Tensor.to", "Tensor.type_as")
+_LIMITS = ("min", "max", "eps", "tiny")
+
+
+class _Merger:
+    def __init__(self, first: ModuleCall, second: ModuleCall) -> None:
+        self.same: dict[Value, Value] = {second.arguments[name]: value for name, value in first.arguments.items()}
+        """For a value of the second run, the first run's."""
+
+    def pairs(self, first: ModuleCall, second: ModuleCall) -> Iterator[tuple[Any, Any]]:
+        """The steps of both, in an order that suits both. One with no counterpart is paired with None."""
+        ours, theirs = list(map(_key, first.steps)), list(map(_key, second.steps))
+        if ours == theirs:
+            yield from zip(first.steps, second.steps, strict=True)
+            return
+        for verdict, start, stop, other_start, other_stop in SequenceMatcher(None, ours, theirs, False).get_opcodes():
+            left, right = first.steps[start:stop], second.steps[other_start:other_stop]
+            if verdict == "equal":
+                yield from zip(left, right, strict=True)
+            else:
+                yield from [*((step, None) for step in left), *((None, step) for step in right)]
+
+    def ours(self, argument: Any) -> Any:
+        return self.same.get(argument, argument) if isinstance(argument, Value) else argument
+
+    def merged(self, one: Any, other: Any) -> Any:
+        if type(one) is type(other) and isinstance(one, list | tuple) and len(one) == len(other):
+            return type(one)(map(self.merged, one, other))
+        if type(one) is dict and type(other) is dict:
+            both = {name: self.merged(one[name], other[name]) for name in one if name in other}
+            return {**one, **{name: mapped(each, self.ours) for name, each in other.items()}, **both}
+        if type(one) is slice and type(other) is slice:
+            return slice(*map(self.merged, (one.start, one.stop, one.step), (other.start, other.stop, other.step)))
+        other = mapped(other, self.ours)
+        return one if _are_equal(one, other) else self.differing(one, other)
+
+    def differing(self, one: Any, other: Any) -> Any:
+        raise NotImplementedError
+
+
+class _Modes(_Merger):
+    def __init__(self, first: ModuleCall, second: ModuleCall) -> None:
+        super().__init__(first, second)
+        self.choices: dict[tuple[Value | None, Value | None], Value] = {}
+        self.call = first
+
+    def merge(self, first: ModuleCall, second: ModuleCall) -> None:
+        caller, pairs, first.steps, self.call = self.call, list(self.pairs(first, second)), [], first
+        first.follows_mode &= second.follows_mode
+        for one, other in pairs:
+            if other is None:
+                pass
+            elif one is None:
+                one = self.adopted(other)
+            elif isinstance(one, ModuleCall):
+                one.arguments = self.merged(one.arguments, other.arguments)
+                self.merge(one, other)
+            else:
+                one.args, one.kwargs = self.merged(one.args, other.args), self.merged(one.kwargs, other.kwargs)
+                one.obstacle = one.obstacle or other.obstacle
+                self.same.update(zip(other.results, one.results, strict=True))
+            first.steps.append(one)
+        first.returns, self.call = self.merged(first.returns, second.returns), caller
+
+    def adopted(self, step: Step | ModuleCall) -> Step | ModuleCall:
+        if isinstance(step, Step):
+            step.args, step.kwargs = mapped(step.args, self.ours), mapped(step.kwargs, self.ours)
+        else:
+            step.arguments, step.returns = mapped(step.arguments, self.ours), mapped(step.returns, self.ours)
+            step.steps, step.follows_mode = list(map(self.adopted, step.steps)), False
+        return step
+
+    def differing(self, one: Any, other: Any) -> Any:
+        if isinstance(one, FollowsDtype) and _are_equal(one.traced, other):
+            return one
+        tensor = next((each for each in (one, other) if isinstance(each, Value) and each.dtype), None)
+        if tensor is None or not all(isinstance(each, Value | None) for each in (one, other)):
+            return Choice(one, other)
+        if (one, other) not in self.choices:
+            step = Step(CHOICE, [Choice(one, other)], {}, tensor.step.place if tensor.step else self.call.place)
+            step.results.append(self.choices.setdefault((one, other), Value(step, tensor.dtype, tensor.shape)))
+            self.call.steps.append(step)
+        return self.choices[one, other]
+
+
+class _Dtypes(_Merger):
+    def __init__(self, first: ModuleCall, second: ModuleCall, ours: torch.dtype, theirs: torch.dtype) -> None:
+        super().__init__(first, second)
+        self.dtypes = ours, theirs
+        self.casts: dict[Value, Value] = {}
+        """The result of each cast that was taken from the second run, and what it is a cast of."""
+
+    def merge(self, first: ModuleCall, second: ModuleCall) -> None:
+        pairs, first.steps = list(self.pairs(first, second)), []
+        for one, other in pairs:
+            if isinstance(one, ModuleCall) and other:
+                one.arguments = self.merged(one.arguments, other.arguments)
+                self.merge(one, other)
+            elif one and other:
+                one.args, one.kwargs = self.merged(one.args, other.args), self.merged(one.kwargs, other.kwargs)
+                self.same.update(zip(other.results, one.results, strict=True))
+            first.steps += filter(None, [one or self.cast(other)])
+        first.returns = {name: self.merged(each, second.returns.get(name)) for name, each in first.returns.items()}
+
+    def cast(self, step: Step | ModuleCall) -> Step | None:
+        """A cast to the model's dtype that only the second run needed. It changes nothing in the first."""
+        if not isinstance(step, Step) or step.name not in _CASTS or step.results[0].dtype != self.dtypes[1]:
+            return None
+        source = self.same.get(step.args[0])
+        if source is None or source.dtype != self.dtypes[0]:
+            return None
+        cast = Step(
+            "Tensor.to", [source, FollowsDtype("model_dtype", source.dtype)], {}, step.place, [], None, step.variable
+        )
+        value = self.same[step.results[0]] = Value(cast, source.dtype, source.shape)
+        self.casts[value] = source
+        cast.results.append(value)
+        return cast
+
+    def merged(self, one: Any, other: Any) -> Any:
+        if type(one) is dict and type(other) is dict:
+            other = {name: each for name, each in other.items() if name in one}
+        return super().merged(one, other)
+
+    def differing(self, one: Any, other: Any) -> Any:
+        if isinstance(other, Value):
+            return other if self.casts.get(other) is one else one
+        if isinstance(one, torch.dtype):
+            return FollowsDtype("model_dtype", one) if (one, other) == self.dtypes else one
+        for limit in _LIMITS if type(one) is float else ():
+            if [one, other] == [getattr(torch.finfo(dtype), limit) for dtype in self.dtypes]:
+                return FollowsDtype(f"finfo_{limit}(model_dtype)", one)
+        return one
+
+
+def merge_modes(training: ModuleCall, evaluation: ModuleCall) -> None:
+    """Where they differ, the result chooses by `training`. A step that only one has is kept."""
+    _Modes(training, evaluation).merge(training, evaluation)
+
+
+def merge_dtypes(own: ModuleCall, other: ModuleCall, own_dtype: torch.dtype, other_dtype: torch.dtype) -> None:
+    """Marks the arguments that follow the model's dtype: `x.to(w.dtype)` does, and `x.to(torch.float32)` does not."""
+    _Dtypes(own, other, own_dtype, other_dtype).merge(own, other)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Value) and isinstance(other, Value):
+        return one is other or (one.held is not None and one.held is other.held)
+    if isinstance(one, int | float | str) and isinstance(other, int | float | str):
+        return one == other or repr(one) == repr(other)
+    # Other objects are a module's arguments, such as its cache, of which only the tensors that are read count.
+    return one is other or (type(one) is type(other) and not isinstance(one, list | tuple | dict | slice | torch.dtype))
+
+
+def _key(step: Step | ModuleCall) -> Hashable:
+    if isinstance(step, ModuleCall):
+        return step.module, step.place
+    # An assumption's sign is no argument to choose between.
+    detail = step.args[1] if step.name == ASSUME else len(step.args)
+    options = frozenset(step.kwargs.keys() - {"num_batches_tracked"})
+    return step.name, step.place, detail, options, tuple((value.dtype is None, value.shape) for value in step.results)

@@ -1,0 +1,108 @@
+"""The record of one run: appends steps to the module call that is running, and works out values that are constant."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from modelkiln.capturing.numbers import TracedFloat, TracedInt, TracedNumber
+from modelkiln.capturing.shims import Shims
+from modelkiln.capturing.steps import ASSUME, ModuleCall, Obstacle, Place, Step, Value, mapped, steps_behind
+from modelkiln.capturing.user_code import assigned_variable, place_of, user_frame
+from modelkiln.errors import InvalidRequestError
+
+MAX_STEPS = 1_000_000
+
+_RANDOM = re.compile(r".*\.(rand.*|.*dropout.*|normal|uniform|bernoulli|multinomial|poisson|exponential|gumbel_softmax|.*_normal|.*_uniform|orthogonal|empty.*|new_empty)")  # fmt: skip
+_READS_NO_ELEMENTS = re.compile(r"size|Tensor\.new_.*|torch\..*_like")
+
+
+class Recording:
+    def __init__(self, root: torch.nn.Module, shims: Shims) -> None:
+        self.root = ModuleCall(root, Place())
+        self.calls = [self.root]
+        """Those that are running, the innermost last."""
+        self.obstacles: list[Obstacle] = []
+        self._shims = shims
+        self._step_count = 0
+
+    def obstacle(self, message: str) -> Obstacle:
+        return Obstacle(place_of(user_frame()), message, self.calls[-1].module)
+
+    def add(
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: dict[str, Any] | None = None,
+        like: Sequence[Value | torch.Tensor] = (),
+        function: Callable[..., Any] | None = None,
+    ) -> Step:
+        """Appends a step, whose results have the shapes and dtypes of those in `like`."""
+        self._step_count += 1
+        if self._step_count > MAX_STEPS:
+            raise InvalidRequestError(f"the module makes more than {MAX_STEPS:,} calls of torch, which is the limit")
+        frame = user_frame()
+        step = Step(name, list(args), kwargs or {}, place_of(frame), [], function, assigned_variable(frame))
+        operands = list(step.operands())
+        read = (
+            operands[1:]
+            if _READS_NO_ELEMENTS.fullmatch(name)
+            else operands[:1]
+            if name == "Tensor.type_as"
+            else operands
+        )
+        from_data = bool(_RANDOM.fullmatch(name)) or any(value.from_data for value in read)
+        from_sizes = any(value.from_sizes for value in operands)
+        has_gradient = name != "Tensor.detach" and any(value.differentiable for value in read)
+        for each in like:
+            differentiable = has_gradient and each.dtype is not None and each.dtype.is_floating_point
+            value = Value(step, each.dtype, tuple(each.shape), 0, None, from_data, from_sizes, differentiable)
+            value.under_no_grad = differentiable and not torch.is_grad_enabled()
+            step.results.append(value)
+        self.calls[-1].steps.append(step)
+        return step
+
+    def number(self, name: str, operands: list[Any], result: float) -> TracedNumber:
+        (value,) = self.add(name, list(map(_value_of, operands)), like=[Value()]).results
+        value.number = result
+        return (TracedFloat if isinstance(result, float) else TracedInt)(self, value)
+
+    def assume(self, left: Any, comparison: str, right: Any, builtin: str = "") -> None:
+        self._shims.install(user_frame(), builtin)
+        self.add(ASSUME, [_value_of(left), comparison, _value_of(right)])
+
+    def computed(self, value: Value) -> torch.Tensor:
+        """The real tensor of a value that does not depend on data. The sizes that went into it are pinned."""
+        known: dict[Value, Any] = {}
+
+        def real(argument: Any) -> Any:
+            if not isinstance(argument, Value):
+                return argument
+            if argument.dtype is None:
+                self.assume(argument, "==", argument.number)
+                return argument.number
+            if argument.from_data:
+                self.pin_shape(argument)
+                return torch.empty((), dtype=argument.dtype).expand(argument.shape)
+            return known.get(argument, argument.held)
+
+        for step in steps_behind([value], lambda operand: operand.dtype is not None and not operand.from_data):
+            assert step.function
+            result = step.function(*mapped(step.args, real), **mapped(step.kwargs, real))
+            known.update(zip(step.results, [result] if isinstance(result, torch.Tensor) else result, strict=True))
+        tensor: torch.Tensor = real(value)
+        return tensor
+
+    def size(self, value: Value, axis: int) -> Any:
+        return self.number("size", [value, axis], value.shape[axis]) if value.from_sizes else value.shape[axis]
+
+    def pin_shape(self, value: Value) -> None:
+        for axis, size in enumerate(value.shape if value.from_sizes else ()):
+            self.assume(self.size(value, axis), "==", size)
+
+
+def _value_of(operand: Any) -> Any:
+    return operand.value if isinstance(operand, TracedNumber) else operand

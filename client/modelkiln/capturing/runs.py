@@ -1,0 +1,210 @@
+"""One traced run of a module's forward: in one mode, one dtype and one set of sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+from modelkiln.capturing.module_state import restored
+from modelkiln.capturing.module_tree import ModuleTree
+from modelkiln.capturing.recording import Recording
+from modelkiln.capturing.shims import Shims
+from modelkiln.capturing.signature import Signature
+from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped
+from modelkiln.capturing.tracer import Tracer
+from modelkiln.capturing.user_code import place_of, user_frame
+from modelkiln.torch_compat import exporting, has_hooks
+
+_DEEPEST_RESULT = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    """What a run is made under."""
+
+    sizes: Mapping[str, int]
+    dtype: torch.dtype
+    training: bool = True
+    answers: Mapping[Place, bool] = field(default_factory=dict)
+    """See `Tracer.answers`."""
+
+
+@dataclass(slots=True)
+class Run:
+    call: ModuleCall
+    """The root's. Its arguments are the model's inputs, and what it returns are the outputs."""
+    obstacles: list[Obstacle]
+    branches: dict[Place, Step]
+    error: Exception | None = None
+    caveats: list[Obstacle] = field(default_factory=list)
+    """What the spec leaves out, or does otherwise."""
+
+
+def run_forward(tree: ModuleTree, signature: Signature, conditions: Conditions, shims: Shims) -> Run:
+    """It is run again as long as it brings in new shims, since those came too late for what called for them."""
+    while True:
+        known = len(shims.installed)
+        with restored(tree.root):
+            run = _Runner(tree, conditions, shims).run(signature)
+        if len(shims.installed) == known:
+            return run
+
+
+class _Runner:
+    def __init__(self, tree: ModuleTree, conditions: Conditions, shims: Shims) -> None:
+        self.tree, self.conditions = tree, conditions
+        self.recording = Recording(tree.root, shims)
+        self.tracer = Tracer(self.recording, self._twin)
+        self.tracer.answers = conditions.answers
+
+    def run(self, signature: Signature) -> Run:
+        root, call = self.tree.root, self.recording.root
+        run = Run(call, self.recording.obstacles, self.tracer.branches)
+        root.train(self.conditions.training)
+        before = {module: (dict(vars(module)), _saved_tensors(module)) for module in self.tree.paths}
+        call.place = _definition(root)
+        tensors = {
+            name: self.tracer.new_input(each.shape_at(self.conditions.sizes), self._cast(each.dtype or self.tree.dtype))
+            for name, each in signature.inputs.items()
+        }
+        call.arguments = mapped(tensors, self.tracer.value_of)
+        args, kwargs = signature.bound(tensors)
+        self._watch_submodules()
+        try:
+            with exporting(), self._watching_autograd(), torch.enable_grad(), warnings.catch_warnings(), self.tracer:
+                warnings.simplefilter("ignore")
+                leaves = dict(named_leaves(root(*args, **kwargs)))
+                call.returns = self._values(leaves)
+        except Exception as error:
+            run.error = error
+            return run
+        for name in (name for name, each in leaves.items() if name not in call.returns and each is not None):
+            run.caveats.append(Obstacle(call.place, f"returns {name}, which is no tensor and is left out", root))
+        self._check_overwritten()
+        for module, (attributes, saved) in before.items():
+            self._check_state(module, attributes, saved, run)
+        return run
+
+    def _cast(self, dtype: torch.dtype) -> torch.dtype:
+        return self.conditions.dtype if dtype == self.tree.dtype else dtype
+
+    def _twin(self, tensor: torch.Tensor) -> Value:
+        held = self.tree.held(tensor)
+        is_weight = held.kind == "parameter"
+        is_unknown = is_weight or held.persistent or type(tensor) is not torch.Tensor or tensor.is_meta
+        dtype = tensor.dtype if held.kind == "constant" else self._cast(tensor.dtype)
+        return Value(None, dtype, tuple(tensor.shape), held=tensor, from_data=is_unknown, differentiable=is_weight)
+
+    def _values(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.tracer.value_of(each) for name, each in leaves.items() if isinstance(each, torch.Tensor)}
+
+    def _watch_submodules(self) -> None:
+        """`restored` takes these hooks off again."""
+        for module in self.tree.paths:
+            if has_hooks(module, backward=True):
+                self.recording.obstacles.append(Obstacle(_definition(module), "has a backward hook", module))
+            if module is not self.tree.root and not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
+                module.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = [*_positional_names(type(module)), *(f"x_{index}" for index in range(len(args)))]
+        given = dict(named_leaves({**dict(zip(names, args, strict=False)), **kwargs}))
+        call = ModuleCall(module, place_of(user_frame()), follows_mode=module.training == self.conditions.training)
+        call.arguments = {name: self.tracer.value_of(each) for name, each in given.items()}
+        self.recording.calls[-1].steps.append(call)
+        self.recording.calls.append(call)
+
+    def _leave(self, module: nn.Module, args: object, result: Any) -> None:
+        self.recording.calls[-1].returns = self._values(dict(named_leaves(result)))
+        self.recording.calls.pop()
+
+    @contextmanager
+    def _watching_autograd(self) -> Iterator[None]:
+        """Checkpointing changes no result, so it is skipped. Any other custom backward cannot be said."""
+        apply = vars(torch.autograd.Function)["apply"].__func__
+
+        def watched(function: type, *args: Any, **kwargs: Any) -> Any:
+            if function is checkpoint.CheckpointFunction:
+                return args[0](*args[2:])
+            obstacle = self.recording.obstacle(f"calls {function.__name__}, which has a backward of its own")
+            operands = [self.tracer.value_of(each) for each in args if isinstance(each, torch.Tensor)]
+            if torch.is_grad_enabled() and any(value.differentiable for value in operands):
+                self.recording.obstacles.append(obstacle)
+            return apply(function, *args, **kwargs)
+
+        with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
+            yield
+
+    def _check_overwritten(self) -> None:
+        """The one change to its own tensors that a formula can make is a batch norm's count of its batches."""
+        steps = list(all_steps(self.recording.root)) if self.tracer.overwritten else []
+        positions = {step: index for index, step in enumerate(steps)}
+        for held, step in self.tracer.overwritten:
+            following = (steps[index] for index in range(positions[step], len(steps)))
+            norm = next((each for each in following if each.name == "F.batch_norm"), None)
+            if norm and (step.name, step.args[1:], held.shape, held.dtype) == ("+", [1], (), torch.int64):
+                norm.kwargs["num_batches_tracked"] = held
+            else:
+                assert held.held is not None
+                key = next(iter(self.tree.held(held.held).keys), "a tensor that outlives the call")
+                self.recording.obstacles.append(Obstacle(step.place, f"changes {key} in place as it runs"))
+
+    def _check_state(self, module: nn.Module, attributes: dict[str, Any], saved: dict[str, int], run: Run) -> None:
+        prefix = self.tree.paths[module][0] and f"{self.tree.paths[module][0]}."
+        for name, identity in _saved_tensors(module).items():
+            if identity != saved.get(name) and prefix + name in self.tree.state_keys:
+                run.obstacles.append(Obstacle(_definition(module), f"replaces its {name} as it runs", module))
+        for name, value in attributes.items():
+            now = vars(module).get(name)
+            if type(value) in (int, float) and type(now) in (int, float) and now != value:
+                message = (
+                    f"changes its attribute {name} as it runs, and the spec does at every call what it did at this one"
+                )
+                run.caveats.append(Obstacle(_definition(module), message, module))
+
+
+def named_leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """What mappings, dataclasses, tuples and lists hold, each by the names and positions that lead to it."""
+    parts: Any
+    if isinstance(result, Mapping):
+        parts = result.items()
+    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
+        parts = [(each.name, getattr(result, each.name)) for each in dataclasses.fields(result)]
+    elif isinstance(result, tuple) and hasattr(result, "_fields"):
+        parts = zip(result._fields, result, strict=True)
+    elif isinstance(result, list | tuple):
+        parts, name = enumerate(result), name or "output"
+    else:
+        parts = None
+    if parts is None or depth > _DEEPEST_RESULT:
+        yield name or "output", result
+        return
+    for key, part in parts:
+        yield from named_leaves(part, f"{name}_{key}" if name else str(key), depth + 1)
+
+
+def _saved_tensors(module: nn.Module) -> dict[str, int]:
+    return {
+        name: id(each) for name, each in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    }
+
+
+def _positional_names(kind: type[nn.Module]) -> list[str]:
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    return list(code.co_varnames[1 : code.co_argcount]) if code else []
+
+
+def _definition(module: nn.Module) -> Place:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return Place(code.co_filename, code.co_firstlineno) if code else Place()

@@ -1,0 +1,89 @@
+"""Stand-ins for the builtins that would fix a size: `len(x)` and `int(n)` must give a plain integer, and `min` decides.
+
+A stand-in goes into the globals of a file only once that file has assumed something through the real one.
+"""
+
+import builtins
+import math
+from collections.abc import Callable
+from types import FrameType, SimpleNamespace
+from typing import Any, Self
+
+import torch
+
+from modelkiln.capturing.numbers import TracedNumber, is_number, plain
+
+
+def _traced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def shim(*arguments: Any, **keywords: Any) -> Any:
+        is_listed = name in ("min", "max") and len(arguments) == 1 and isinstance(arguments[0], list | tuple)
+        operands = list(arguments[0] if is_listed else arguments)
+        traced = next((each for each in operands if isinstance(each, TracedNumber)), None)
+        if traced is None or keywords or not all(map(is_number, operands)):
+            return function(*arguments, **keywords)
+        if is_listed and len(operands) == 1:
+            return traced
+        return traced.recorder.number(name, operands, function(*map(plain, operands)))
+
+    return shim
+
+
+def _type_shim(kind: type) -> type:
+    """It still serves `isinstance`, and equals the real type."""
+    convert = _traced(kind.__name__, kind)
+
+    class Shim(type):
+        def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+            return convert(*arguments, **keywords)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, kind)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
+    return Shim(kind.__name__, (kind,), {})
+
+
+def _len(sized: Any) -> Any:
+    return sized.shape[0] if isinstance(sized, torch.Tensor) and sized.dim() else len(sized)
+
+
+_SQRT = _traced("sqrt", math.sqrt)
+# Each name, the builtin whose assumption calls for it, what the name must be now, and its stand-in.
+_SHIMS: list[tuple[str, str, object, object]] = [
+    ("int", "int", int, _type_shim(int)),
+    ("float", "float", float, _type_shim(float)),
+    ("len", "len", len, _len),
+    ("min", "", min, _traced("min", min)),
+    ("max", "", max, _traced("max", max)),
+    ("sqrt", "float", math.sqrt, _SQRT),
+    ("math", "float", math, SimpleNamespace(**{**vars(math), "sqrt": _SQRT})),
+]
+
+
+class Shims:
+    """The stand-ins that are in place. They are taken out on exit."""
+
+    def __init__(self) -> None:
+        self.installed: list[tuple[dict[str, Any], str, object]] = []
+
+    def install(self, frame: FrameType, builtin: str) -> None:
+        names = frame.f_globals
+        for name, cause, real, shim in _SHIMS:
+            if cause == builtin and name in frame.f_code.co_names and names.get(name, vars(builtins).get(name)) is real:
+                self.installed.append((names, name, names.get(name)))
+                names[name] = shim
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for names, name, before in self.installed:
+            if before is None:
+                del names[name]
+            else:
+                names[name] = before

@@ -1,0 +1,294 @@
+"""The tracer: a torch function mode that runs each call on fake tensors, and records it as the user wrote it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from modelkiln import torch_compat
+from modelkiln.capturing.aliases import Variable, assigned, read, write
+from modelkiln.capturing.calls import TorchCall, name_of, spelled
+from modelkiln.capturing.numbers import TracedNumber, plain
+from modelkiln.capturing.recording import Recording
+from modelkiln.capturing.steps import ASSIGN, Place, Step, Value, mapped
+
+_NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
+_RESHAPES_IN_PLACE = frozenset(
+    ["Tensor.unsqueeze_", "Tensor.squeeze_", "Tensor.transpose_", "Tensor.t_", "Tensor.detach_"]
+)
+_MOST_REAL_ELEMENTS = 1 << 26
+
+
+class Tracer(TorchFunctionMode):
+    """No tensor from outside the run is read or changed: a fake twin stands for each.
+
+    `twin_of` makes the Value of such a tensor, and so gives its twin's dtype.
+    """
+
+    def __init__(self, recording: Recording, twin_of: Callable[[torch.Tensor], Value]) -> None:
+        self.recording = recording
+        self.fake_mode = torch_compat.FakeTensorMode()
+        self.answers: Mapping[Place, bool] = {}
+        """What a condition on data is taken to be, by its place. The default is false."""
+        self.branches: dict[Place, Step] = {}
+        """The conditions on data that were met."""
+        self.overwritten: list[tuple[Value, Step]] = []
+        """The tensors from outside that were changed in place, each with the step that did it."""
+        self._twin_of = twin_of
+        self._variables: dict[int, tuple[torch.Tensor, Variable]] = {}
+        self._outside: dict[Variable, Value] = {}
+        self._handlers: dict[str, Callable[..., Any]] = {
+            "Tensor.shape": self._shape,
+            "Tensor.size": self._shape,
+            **dict.fromkeys(("Tensor.numel", "Tensor.nelement", "torch.numel"), self._numel),
+            "Tensor.__len__": self._len,
+            "Tensor.stride": self._stride,
+            "Tensor.requires_grad": self._requires_grad,
+            "Tensor.data": lambda tensor: self.run(torch.Tensor.detach, [tensor], {}),
+            "Tensor.data=": self._set_data,
+            "Tensor.__setitem__": self._setitem,
+            **dict.fromkeys(("Tensor.__bool__", "Tensor.is_nonzero"), self._bool),
+            "Tensor.item": self._item,
+            "Tensor.__int__": lambda tensor: int(self._item(tensor)),
+            "Tensor.__index__": lambda tensor: int(self._item(tensor)),
+            "Tensor.__float__": lambda tensor: float(self._item(tensor)),
+            "Tensor.tolist": lambda tensor: self._real(tensor, "reads a tensor's values as a list").tolist(),
+            "Tensor.numpy": lambda tensor, **_: self._real(tensor, "computes with NumPy").numpy(),
+            "Tensor.__array__": lambda tensor, **_: self._real(tensor, "computes with NumPy").numpy(),
+            "Tensor.data_ptr": lambda tensor: self._real(tensor, "passes a tensor to its own kernel").data_ptr(),
+            "Tensor.__deepcopy__": lambda tensor, memo: self._deepcopy(tensor),
+            "Tensor.__format__": lambda tensor, *_: "tensor(...)",
+            "Tensor.register_hook": self._register_hook,
+            "Tensor.cuda": lambda tensor, *_, **__: self.run(torch.Tensor.cpu, [tensor], {}),
+        }
+
+    def new_input(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        value = Value(
+            None, dtype, tuple(shape), from_data=True, from_sizes=True, differentiable=dtype.is_floating_point
+        )
+        fake = self._fake_like(value)
+        self._variables[id(fake)] = fake, Variable(fake, value)
+        return fake
+
+    def value_of(self, argument: Any) -> Any:
+        """What a step holds for an argument. A result from under no_grad is detached where it is first used outside."""
+        if isinstance(argument, TracedNumber):
+            return argument.value
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        variable = self.variable(argument)
+        value = read(variable, self.recording)
+        if value.under_no_grad and torch.is_grad_enabled():
+            step = self.recording.add("Tensor.detach", [value], like=[value], function=torch.Tensor.detach)
+            value = variable.value = step.results[0]
+        return value
+
+    def variable(self, tensor: torch.Tensor) -> Variable:
+        if id(tensor) not in self._variables:
+            with torch_compat.DisableTorchFunction():
+                value = self._twin_of(tensor)
+                variable = Variable(self._fake_like(value), value)
+            self._variables[id(tensor)], self._outside[variable] = (tensor, variable), value
+        return self._variables[id(tensor)][1]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if handler := self._handlers.get(name_of(function)):
+            return handler(*args, **kwargs or {})
+        return self.run(function, list(args), kwargs or {})
+
+    def run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = name_of(function)
+        if name.startswith("torch._set_") or name.endswith("requires_grad="):
+            return function(*args, **kwargs)
+        if name in _RESHAPES_IN_PLACE:
+            return self._reshape_in_place(function, args, kwargs)
+        if name in ("torch.cat", "torch.concat") and args:
+            args = [[each for each in args[0] if not self._is_placeholder(each)] or args[0], *args[1:]]
+        result, obstacle = self._on_fakes(function, args, kwargs)
+        is_several = isinstance(result, list | tuple)
+        tensors = [each for each in (result if is_several else [result]) if isinstance(each, torch.Tensor)]
+        if name == "Tensor.requires_grad_":
+            return args[0]
+        if not tensors and not obstacle and name.startswith(_NAMESPACES):
+            return result
+        call = spelled(function, args, kwargs, result)
+        step = self._record(call, tensors)
+        if not name.startswith(_NAMESPACES):
+            obstacle = f"calls the custom op {name}"
+        if obstacle:
+            step.obstacle = self.recording.obstacle(obstacle)
+            self.recording.obstacles += [] if tensors else [step.obstacle]
+        if call.target is not None:
+            self._overwrite(call.target, step)
+            return call.target
+        made = {
+            id(tensor): self._adopt(tensor, value, call) for tensor, value in zip(tensors, step.results, strict=True)
+        }
+        if all(id(tensor) == key for key, tensor in made.items()):
+            return result
+        return type(result)([made.get(id(each), each) for each in result]) if is_several else made[id(result)]
+
+    def _record(self, call: TorchCall, results: list[torch.Tensor]) -> Step:
+        args, kwargs = mapped(call.args, self.value_of), mapped(call.kwargs, self.value_of)
+        step = self.recording.add(call.name, args, kwargs, results, call.function)
+        # A formula's new tensors have the model's dtype, and torch's have the default one.
+        is_factory = not any(value.dtype for value in step.operands())
+        if is_factory and results and results[0].is_floating_point() and kwargs.get("dtype") is None:
+            step.kwargs["dtype"] = results[0].dtype
+        return step
+
+    def _on_fakes(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, str]:
+        """The result, and why it is only a guess, if it is."""
+
+        def fake(argument: Any) -> Any:
+            return self.variable(argument).fake if isinstance(argument, torch.Tensor) else plain(argument)
+
+        args, kwargs = mapped(args, fake), mapped(kwargs, fake)
+        kwargs |= {"device": "cpu"} if kwargs.get("device") is not None else {}
+        if function is torch.Tensor.to:
+            args = [torch.device("cpu") if isinstance(each, str | torch.device) else each for each in args]
+        try:
+            with self.fake_mode, torch.no_grad():
+                return function(*args, **kwargs), ""
+        except torch_compat.fake_tensor_failures():
+            pass
+        result = function(*mapped(args, _stand_in), **mapped(kwargs, _stand_in))
+        result = mapped(result, lambda each: self._fake_like(each) if isinstance(each, torch.Tensor) else each)
+        name = name_of(function).rpartition(".")[2]
+        what = "indexes by a mask or a tensor's value" if name == "__getitem__" else f"calls {name}"
+        return result, f"{what}, so a shape or a Python value depends on the data"
+
+    def _adopt(self, tensor: torch.Tensor, value: Value, call: TorchCall) -> torch.Tensor:
+        """Makes a result a variable of its own, even where torch gave back its argument."""
+        if id(tensor) in self._variables or any(tensor is self._fake_of(each) for each in call.args):
+            with self.fake_mode:
+                tensor = tensor.detach()
+        variable = Variable(tensor, value)
+        first = self._fake_of(call.args[0]) if call.args else None
+        if first is not None and first.untyped_storage() is tensor.untyped_storage():
+            base = self.variable(call.args[0])
+            variable = Variable(tensor, value, base.memory, base.memory.version, base, value)
+        self._variables[id(tensor)] = tensor, variable
+        return tensor
+
+    def _overwrite(self, tensor: torch.Tensor, step: Step) -> None:
+        variable, (value,) = self.variable(tensor), step.results
+        before = read(variable, self.recording)
+        if step.name != ASSIGN and any(each.dtype not in (None, value.dtype, torch.bool) for each in step.operands()):
+            cast = self.recording.add("Tensor.type_as", [value, before], like=[value], function=torch.Tensor.type_as)
+            value = cast.results[0]
+        if before.differentiable and not before.under_no_grad and not torch.is_grad_enabled():
+            step.obstacle = self.recording.obstacle("changes a tensor in place under no_grad, which its gradient skips")
+        owner = write(variable, value, self.recording)
+        if owner in self._outside:
+            self.overwritten.append((self._outside[owner], step))
+
+    def _reshape_in_place(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+        tensor: torch.Tensor = args[0]
+        view = self.run(getattr(torch.Tensor, function.__name__.removesuffix("_")), args, kwargs)
+        self._variables[id(tensor)] = tensor, self.variable(view)
+        return tensor
+
+    def _setitem(self, tensor: torch.Tensor, index: Any, value: Any) -> None:
+        call = TorchCall(ASSIGN, [tensor, index, value], {}, assigned)
+        self._overwrite(tensor, self._record(call, [self.variable(tensor).fake]))
+
+    def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        variable = self.variable(tensor)
+        detached = self.variable(self.run(torch.Tensor.detach, [data], {}))
+        self._variables[id(tensor)] = tensor, detached
+        if variable in self._outside and detached.value.step:
+            self.overwritten.append((self._outside[variable], detached.value.step))
+
+    def _deepcopy(self, tensor: torch.Tensor) -> torch.Tensor:
+        copy: torch.Tensor = self.run(torch.Tensor.clone, [tensor], {})
+        vars(copy).update({name: each for name, each in vars(tensor).items() if name not in vars(copy)})
+        return copy.requires_grad_(tensor.requires_grad)
+
+    def _shape(self, tensor: torch.Tensor, dim: Any = None) -> Any:
+        value = read(self.variable(tensor), self.recording)
+        if dim is not None:
+            return self.recording.size(value, range(len(value.shape))[dim])
+        return torch.Size([self.recording.size(value, axis) for axis in range(len(value.shape))])
+
+    def _numel(self, tensor: torch.Tensor) -> Any:
+        return math.prod(self._shape(tensor))
+
+    def _len(self, tensor: torch.Tensor) -> int:
+        length = len(self.variable(tensor).fake)
+        if isinstance(size := self._shape(tensor, 0), TracedNumber):
+            size.pinned("len")
+        return length
+
+    def _stride(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.recording.pin_shape(self.value_of(tensor))
+        return self.variable(tensor).fake.stride(*args, **kwargs)
+
+    def _requires_grad(self, tensor: torch.Tensor) -> bool:
+        value = self.variable(tensor).value
+        return tensor.requires_grad or (value.held is None and value.differentiable and not value.under_no_grad)
+
+    def _register_hook(self, tensor: torch.Tensor, hook: object) -> None:
+        self.recording.obstacles.append(self.recording.obstacle("registers a hook on a gradient"))
+
+    def _bool(self, tensor: torch.Tensor) -> bool:
+        value = self.value_of(tensor)
+        if not value.from_data:
+            return bool(self.recording.computed(value))
+        if (certain := _certain_draw(value)) is not None:
+            return certain
+        step = self.recording.add("bool", [value])
+        step.obstacle = self.recording.obstacle("decides by a tensor's values what to run")
+        self.branches.setdefault(step.place, step)
+        return self.answers.get(step.place, False)
+
+    def _item(self, tensor: torch.Tensor) -> Any:
+        value = self.value_of(tensor)
+        if not value.from_data:
+            return self.recording.computed(value).item()
+        number = self.recording.number("item", [value], 1.0 if value.dtype.is_floating_point else 1)
+        assert number.value.step
+        number.value.step.obstacle = self.recording.obstacle("takes a Python number from a tensor's values")
+        return number
+
+    def _real(self, tensor: torch.Tensor, reason: str) -> torch.Tensor:
+        value = self.value_of(tensor)
+        if not value.from_data:
+            return self.recording.computed(value).detach()
+        self.recording.obstacles.append(self.recording.obstacle(reason))
+        stand_in: torch.Tensor = _stand_in(self.variable(tensor).fake)
+        return stand_in
+
+    def _is_placeholder(self, tensor: torch.Tensor) -> bool:
+        """`torch.tensor([])`, which `cat` skips whatever the other shapes are. An empty cache starts as one."""
+        value = self.variable(tensor).value
+        return value.shape == (0,) and not value.from_sizes
+
+    def _fake_of(self, argument: Any) -> torch.Tensor | None:
+        return self.variable(argument).fake if isinstance(argument, torch.Tensor) else None
+
+    def _fake_like(self, other: Value | torch.Tensor) -> torch.Tensor:
+        shape, dtype = tuple(other.shape), other.dtype
+        with self.fake_mode:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def _stand_in(argument: Any) -> Any:
+    """Real ones for a fake tensor, so that a run can go on past an obstacle and find the next."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    if argument.numel() > _MOST_REAL_ELEMENTS:
+        raise RuntimeError("the rest of the module cannot be traced")
+    return torch.ones(argument.shape, dtype=argument.dtype, device="cpu")
+
+
+def _certain_draw(value: Value) -> bool | None:
+    """`torch.rand([]) < 0.0`, as LayerDrop has it when it is off."""
+    match value.step:
+        case Step(name="<" | ">=" as sign, args=[Value(step=Step(name="torch.rand")), int() | float() as bound]):
+            return (sign == "<") == (bound >= 1) if not 0 < bound < 1 else None
+    return None
