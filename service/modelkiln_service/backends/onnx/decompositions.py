@@ -293,6 +293,19 @@ def _joined(join: Callable[..., Tensor], tensors: Sequence[Tensor], *axis: int, 
     return join([tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors], *axis, **named)
 
 
+def _batched(usual: Callable[..., Tensor], rank: int, input: Tensor, *more: Any, **named: Any) -> Tensor:
+    """Torch's translation wants the batch axis."""
+    return usual(input, *more, **named) if input.dim() == rank else usual(input[None], *more, **named)[0]
+
+
+def _cross_entropy(input: Tensor, target: Tensor, label_smoothing: float = 0.0, **named: Any) -> Tensor:
+    """Torch's translation leaves out the smoothing."""
+    if not label_smoothing or target.is_floating_point() or named.get("weight") is not None or input.dim() < 2:
+        return F.cross_entropy(input, target, label_smoothing=label_smoothing, **named)
+    scores = input.log_softmax(1)
+    return F.nll_loss((1 - label_smoothing) * scores + label_smoothing * scores.mean(1, keepdim=True), target, **named)
+
+
 def _is_bools(operand: object) -> bool:
     return isinstance(operand, Tensor) and operand.dtype is torch.bool
 
@@ -347,7 +360,10 @@ ONNX_DECOMPOSITIONS: Decompositions = {
     **{usual: partial(_rounded, usual) for usual in _spellings("floor", "ceil", "round", "trunc")},
     **POOLS_BY_AXIS,
     F.batch_norm: _batch_norm,
+    F.cross_entropy: _cross_entropy,
     F.dropout: _dropout,
+    F.fold: partial(_batched, F.fold, 3),
+    F.unfold: partial(_batched, F.unfold, 4),
     F.grid_sample: grid_sample,
     F.interpolate: resize,
     F.rrelu: _rrelu,

@@ -1,8 +1,10 @@
-"""Sorted searches, running extremes and histograms in ONNX, which has none. Each compares every pair."""
+"""Order in ONNX. It has no sorted search, running extreme or histogram, so these compare every pair."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +42,13 @@ def _histc(input: Tensor, bins: int, low: float, high: float) -> Tensor:
     return ((places == torch.arange(bins).to(x.dtype)) & (x >= low) & (x <= high)).long().sum(0).to(x.dtype)
 
 
+def _sorted(usual: Callable[..., Any], *arguments: Any, stable: bool = False, **named: Any) -> Any:
+    """Torch translates no stable sort, though ONNX's TopK always is one."""
+    return usual(*arguments, **named)
+
+
 ORDERING_DECOMPOSITIONS: Decompositions = {
+    **{usual: partial(_sorted, usual) for usual in (Tensor.sort, Tensor.argsort)},
     torch.searchsorted: _searchsorted,
     torch.cummax: partial(_running_extreme, True),
     torch.cummin: partial(_running_extreme, False),

@@ -35,7 +35,8 @@ REWRITES = (
         "to(base ** linspace(start, end, steps, dtype=float64), dtype)",
     ),
     Rewrite("Tensor.zero", "input", "zeros_like(input)"),
-    Rewrite("fill", "input, value", "full_like(input, value)", "expand_as(type_as(value, input), input)"),
+    Rewrite("fill", "input, value", "full_like(input, value)"),
+    Rewrite("fill", "input, value", "expand_as(type_as(value, input), input)"),
     Rewrite("Tensor.copy", "input, src", "src", when=lambda a: is_tensor(a.src) and a.src == a.input),
     Rewrite("Tensor.copy", "input, src", "expand_as(type_as(src, input), input)"),
     Rewrite(

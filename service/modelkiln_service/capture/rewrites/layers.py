@@ -7,6 +7,7 @@ _BATCH_NORM = (
     "batch_norm(input, running_mean, running_var, weight, bias, training=training, momentum=momentum, eps=eps,"
     " num_batches_tracked=num_batches_tracked)"
 )
+_NORMALIZE = "input, p=2.0, dim=1, eps=1e-12"
 _POOL = "input, kernel_size, stride=None, padding=0"
 _LEGACY = "size_average=None, reduce=None"
 
@@ -43,12 +44,8 @@ REWRITES = (
         "logits, tau=1, hard=False, eps: ... = 0, dim=-1",
         "gumbel_softmax(logits, tau=tau, hard=hard, dim=dim)",
     ),
-    Rewrite(
-        "normalize",
-        "input, p=2.0, dim=1, eps=1e-12",
-        "normalize(input, p=p, dim=dim, eps=eps)",
-        "input / clamp(norm(input, p, dim, True), min=eps)",
-    ),
+    Rewrite("normalize", _NORMALIZE, "normalize(input, p=p, dim=dim, eps=eps)"),
+    Rewrite("normalize", _NORMALIZE, "input / clamp(norm(input, p, dim, True), min=eps)"),
     Rewrite("pairwise_distance", "x1, x2, p=2.0, eps=1e-6, keepdim=False", "norm(x1 - x2 + eps, p, -1, keepdim)"),
     Rewrite(
         "bilinear",
@@ -108,6 +105,8 @@ REWRITES = (
         "instance_norm(input, weight=weight, bias=bias, eps=eps)",
         when=lambda a: a.running_mean is None and a.running_var is None and a.use_input_stats is True,
     ),
+    # Unlike F's, it gives indices too.
+    Rewrite("torch.adaptive_max_pool1d", "input, output_size"),
     Rewrite("_weight_norm", "v, g, dim=0", "weight_norm(v, g, dim)"),
     Rewrite(
         "avg_pool1d avg_pool2d avg_pool3d",

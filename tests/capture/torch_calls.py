@@ -1,0 +1,235 @@
+"""Calls of torch as a trace records them, one a line, which between them use every template of every rewrite.
+
+The tensors are floats `x`, `y` and `z` of [3, 6, 4], a mask `m` and indices `i` like them, and three indices `j`.
+"""
+
+from modelkiln_service.formulas.functions.arithmetic import BINARY
+
+_OPERATORS = [f"torch.{name}(i + 1, j[0] + 1)" if "bit" in name else f"Tensor.{name}(abs(x), y)" for name in BINARY]
+
+_CALLS = """
+    torch.pow(2, exponent=x)
+    torch.div(x, 3)
+    torch.div(x, y, rounding_mode='trunc')
+    torch.add(x, 2, alpha=3)
+    torch.add(x, y, alpha=3)
+    Tensor.sub(x, 2, alpha=3)
+    torch.rsub(x, y)
+    torch.rsub(x, 1, alpha=3)
+    Tensor.neg(x)
+    torch.bitwise_not(m)
+    torch.sgn(x)
+    torch.deg2rad(x)
+    torch.rad2deg(x)
+    torch.isposinf(x / 0)
+    torch.isneginf(x / 0)
+    torch.special_ndtr(x)
+    torch.special_expit(x)
+    torch.special_gammaln(x)
+    torch.special_logit(sigmoid(x), eps=0.3)
+    torch.float_power(x, 2)
+    torch.xlogy(2.0, abs(x))
+    torch.addcmul(x, y, z)
+    Tensor.addcmul(x, y, z, value=-0.5)
+    torch.addcdiv(x, y, z)
+    torch.addcdiv(x, y, z, value=2)
+    Tensor.where(x, m, y)
+    torch.where(m, x, y)
+    Tensor.clamp_min(x, y)
+    torch.clamp_max(x, 0.5)
+    torch.nan_to_num(log(x), nan=None, posinf=1)
+    torch.nan_to_num(log(x), 2)
+    torch.isin(i, j)
+    torch.isin(i, j[:1], invert=True)
+    torch.isin(i, 1)
+    torch.matmul(x, t(y[0]))
+    torch.bmm(x, transpose(y, 1, 2))
+    torch.mv(x[0], y[0, 0])
+    torch.addmm(z[0, :, 0], x[0], t(y[0]))
+    torch.addmm(z[0, :, 0], x[0], t(y[0]), alpha=2)
+    torch.addmm(z[0, :, 0], x[0], t(y[0]), alpha=2, beta=0.5)
+    torch.baddbmm(log(z[..., :1]), x, transpose(y, 1, 2), beta=0)
+    Tensor.baddbmm(log(z[..., :1]), batch1=x, batch2=transpose(y, 1, 2), beta=0.0, alpha=0.5)
+    torch.inner(x, y[0])
+    torch.linalg_vecdot(x, y, dim=1)
+    torch.tensordot(x, y, dims=[[0, -1], [0, 2]], out=None)
+    torch.tensordot(x, t(y[0]), dims=1)
+    Tensor.to(i, int64)
+    Tensor.to(x, float64)
+    Tensor.type(x, int64)
+    Tensor.long(i)
+    Tensor.long(x)
+    Tensor.byte(i)
+    Tensor.contiguous(x)
+    Tensor.clone(x)
+    Tensor.clone(x[0])
+    Tensor.data(x)
+    torch.var(x, False)
+    Tensor.std(x, False)
+    Tensor.var(x, 1, False, True)
+    torch.var_mean(x, dim=[0, 2], correction=0, keepdim=True)
+    torch.std_mean(x, 1)
+    torch.aminmax(x, dim=1)
+    torch.count_nonzero(i, 1)
+    torch.nansum(where(m, x, nan), 1)
+    torch.searchsorted(arange(3), i, side='right')
+    torch.trace(x[0])
+    torch.norm(x, p='fro', dim=None, keepdim=False, out=None, dtype=None)
+    torch.norm(x, p='fro', dim=[1, 2], dtype=float64)
+    Tensor.norm(x, p=1, dim=[1, 2], keepdim=True, dtype=None)
+    torch.norm(x, 3, -1, dtype=float64)
+    torch.linalg_vector_norm(x, ord=inf, dim=-1)
+    torch.linalg_vector_norm(x, dtype=float64)
+    torch.linalg_norm(x, dim=[0, 1])
+    torch.linalg_norm(x, dtype=float64)
+    torch.linalg_norm(x, 1, -1)
+    torch.linalg_norm(x[0, 0], 3, dtype=float64)
+    Tensor.T(x[0])
+    Tensor.T(x)
+    Tensor.mT(x)
+    torch.ravel(x)
+    Tensor.view(x, size=[-1, 2])
+    torch.tile(x, dims=[2, 1])
+    torch.movedim(x, [0, -1], [1, 0])
+    torch.atleast_2d(x[0, 0])
+    torch.atleast_2d(x)
+    torch.atleast_3d(x[0])
+    torch.atleast_3d(x[0, 0])
+    torch.fliplr(x)
+    torch.flipud(x)
+    torch.repeat_interleave(x, 2, dim=1, output_size=12)
+    Tensor.split(x, split_size=4, dim=1)
+    torch.split_with_sizes(x, [1, 2])
+    torch.tensor_split(x, 4, dim=1)
+    torch.tensor_split(x, [1, 3], dim=-1)
+    torch.cat([zeros([0]), x], dim=-2)
+    torch.cat([x, zeros([0]), y], 1)
+    torch.concat([x], 1)
+    torch.hstack([x[0, 0], y[0, 0]])
+    torch.hstack([x, y])
+    torch.column_stack([x[0, 0], y[0, 0]])
+    torch.vstack([x[0, 0], y[0, 0]])
+    torch.vstack([x, y])
+    torch.dstack([x[0], y[0]])
+    torch.dstack([x, y])
+    torch.diff(x, dim=1)
+    torch.diff(x, prepend=y)
+    torch.diff(x, n=2, dim=0, append=y)
+    torch.diff(x, prepend=y, append=z)
+    Tensor.masked_fill(x, m, tensor(2))
+    torch.take(x, i - 1)
+    torch.take_along_dim(x, i[:, :2, :1] - 1, dim=1)
+    torch.take_along_dim(x[:1], i, -1)
+    Tensor.index_copy(x, -1, tensor([2, 0]), y[..., :2])
+    Tensor.index_fill(x, 1, j, -2)
+    Tensor.index_put(x, [arange(3), j], y[:, 0])
+    torch.select_scatter(x, y[:, 0], 1, -2)
+    torch.slice_scatter(x, y[:, :2], 1, 1, 5, 2)
+    torch.slice_scatter(x, y[:2], start=1)
+    Tensor.new_zeros(x, 2, 3, dtype=int64)
+    Tensor.new_ones(x, size=[2, 3], dtype=model_dtype)
+    Tensor.new_full(x, [2], 3, dtype=float64)
+    Tensor.new_tensor(i, [0.5], dtype=float32)
+    Tensor.new_tensor(double(x), [0.1])
+    Tensor.new_tensor(i, [2])
+    torch.tensor([], dtype=float32)
+    torch.as_tensor(x)
+    torch.as_tensor(x, dtype=float64)
+    torch.tensor(x)
+    torch.tensor(x, dtype=float64)
+    torch.scalar_tensor(2, dtype=float32)
+    torch.full([2], detach(x[0, 0, 0]), dtype=float64)
+    torch.range(1, 7, 2, dtype=float32)
+    torch.logspace(0, 2, 5, base=3, dtype=float32)
+    Tensor.zero(x)
+    Tensor.fill(x, 2)
+    Tensor.fill(x, double(sum(y)))
+    Tensor.copy(x, y)
+    Tensor.copy(x, double(y[0]))
+    F.dropout(x, p=0.0, training=True, inplace=False)
+    F.dropout(x, p=0.5, training=False)
+    F.dropout(x, p=0.25, training=training, inplace=False)
+    F.dropout2d(x[None], p=0.5)
+    torch.dropout(x, 0.25, True)
+    torch._grouped_mm(x[0], transpose(y[:, :4], 1, 2), offs=tensor([1, 1, 6], dtype=int32))
+    F.cross_entropy(x, i[:, 0], weight=None, size_average=None, ignore_index=1, reduce=None, label_smoothing=0.1)
+    F.nll_loss(x, i[:, 0], weight=None, reduction='sum')
+    F.softmax(x, dim=None, _stacklevel=3, dtype=None)
+    F.log_softmax(x[0], dim=None)
+    F.softmax(x, dim=-1, _stacklevel=3, dtype=float64)
+    F.gumbel_softmax(x, tau=2, hard=True, eps=1e-10, dim=1)
+    F.normalize(x, p=2, dim=-1, eps=1e-12, out=None)
+    F.normalize(x, p=1, dim=[1, 2], eps=20.0)
+    F.pairwise_distance(x, y, 3, 0.1)
+    F.bilinear(x, y, z[:, :4])
+    F.bilinear(x, y, z[:, :4], z[:, 0, 0])
+    F.channel_shuffle(x, 2)
+    torch.constant_pad_nd(x, [1, -1])
+    torch.constant_pad_nd(x, [1, 2], 3)
+    F.pad(x, [1, 2], mode='constant', value=0)
+    F.pad(x, [1, 2], mode='reflect', value=None)
+    F.embedding(i, x[0], padding_idx=-5, max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
+    torch.embedding(x[0, :3], i)
+    torch.embedding(x[0], i, 1)
+    F.layer_norm(x, [4], weight=None, bias=y[0, 0], eps=0.1)
+    torch.layer_norm(x, [4], y[0, 0], z[0, 0], 0.1, False)
+    torch.group_norm(x, 2, y[0, :, 0], z[0, :, 0], 0.1, False)
+    F.batch_norm(x, detach(y[0, :, 0]) * 2, ones(6))
+    F.batch_norm(x, zeros(6), ones(6), weight=y[0, :, 0], bias=None, training=training, momentum=0.1, eps=0.1)
+    torch.batch_norm(x, y[0, :, 0], z[0, :, 0], zeros(6), ones(6), False, 0.1, 0.1, False)
+    F.instance_norm(x, running_mean=None, weight=y[0, :, 0], use_input_stats=True, momentum=0.2, eps=0.1)
+    torch.instance_norm(x, y[0, :, 0], z[0, :, 0], None, None, True, 0.1, 0.1, False)
+    torch._weight_norm(x * 1, y[:, :1, :1] * 1, 0)
+    torch._weight_norm(x * 1, y[:1, :1] * 1, 2)
+    F.avg_pool2d(x, [2, 2], [1, 2], [1, 1], True, False, None)
+    F.max_pool2d(x, 3, stride=2, padding=1, dilation=1, ceil_mode=True, return_indices=False)
+    F.adaptive_max_pool1d(x, 2, return_indices=False)
+    torch.conv2d(x[None], y[:, None, :2, :2], None, [1, 1], [1, 1], [2, 2], 3)
+    F.unfold(x[None], [2, 3], dilation=1, padding=1, stride=2)
+    Tensor.unfold(x, 1, 3, 2)
+    F.fold(x, [2, 6], kernel_size=[2, 3], dilation=1, padding=0, stride=1)
+    F.scaled_dot_product_attention(x, y, z, attn_mask=None, dropout_p=0.0, is_causal=True, scale=0.3)
+    F.log_sigmoid(x)
+    F._threshold(x, 0.1, 2, inplace=False)
+    F.mse_loss(x, y, size_average=None, reduce=None, reduction='mean', weight=None)
+    F.l1_loss(x, y, reduction='none')
+    F.binary_cross_entropy_with_logits(x, sigmoid(y), reduction='sum')
+    torch.meshgrid(x[0, 0], y[0, :, 0], indexing=None)
+    torch.cdist(x, y, p=2.0, compute_mode='use_mm_for_euclid_dist_if_necessary')
+    torch.linalg_solve_triangular(x[:, :4], y[:, :4], upper=False, unitriangular=True)
+"""
+CALLS = [*_OPERATORS, *(line.strip() for line in _CALLS.strip().splitlines())]
+
+DRAWS = [
+    "Tensor.normal(x)",
+    "Tensor.normal(x, std=3)",
+    "Tensor.normal(x, 2, 3)",
+    "Tensor.uniform(x)",
+    "Tensor.uniform(x, -1, 3)",
+    "Tensor.exponential(x)",
+    "Tensor.exponential(x, 4)",
+    "Tensor.bernoulli(x, 0.3)",
+    "torch.normal(1, 2, [20000], dtype=float32)",
+]
+"""These have torch's distribution, and need not have its numbers."""
+
+WITHOUT_SPELLING = [
+    "Tensor.bernoulli(x)",
+    "torch.linalg_norm(x[0], 2)",
+    "torch.norm(x[0], p='nuc')",
+    "Tensor.index_put(x, [j], y, accumulate=True)",
+    "torch.addmm(x[0], y[0], z[0, :4], beta=size(x, 0))",
+    "F.embedding(i, x[0], max_norm=1.0)",
+    "F.embedding(i, x[0], scale_grad_by_freq=True)",
+    "F.avg_pool2d(x, 2, 2, 0, False, True, 3)",
+    "F.max_pool1d(x, 2, return_indices=True)",
+    "F.instance_norm(x, zeros(6), ones(6))",
+    "F.cross_entropy(x, i[:, 0], weight=y[0, :, 0])",
+    "F.mse_loss(x, y, size_average=False)",
+    "torch.rfft(x)",
+    "torch.stft(x[0], 4, return_complex=False, pad_mode='constant')",
+    "torch.round(x, decimals=1)",
+    "Tensor.view(x, int32)",
+    "Tensor.scatter(x, 0, i, y, reduce='add')",
+]
+"""Each is near to a call that has a formula, and means something else."""
