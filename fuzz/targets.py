@@ -13,12 +13,13 @@ from google.protobuf.message import DecodeError
 from fuzz.key_rules import check_key_rules
 from modelkiln.builder import Block, Input, Layer, Model, Output, Param, formula
 from modelkiln.v1 import compiler_pb2
+from modelkiln_service.capture import read_capture
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.families.reader import config_spec
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.findings import Findings
 from modelkiln_service.spec.protobuf import read_source, write_value
-from modelkiln_service.spec.reading import Document, read_library, read_model
+from modelkiln_service.spec.reading import Document, OuterReaders, read_library, read_model
 from modelkiln_service.spec.syntax import parse
 from modelkiln_service.spec.syntax.dumping import dump_json, dump_yaml
 from modelkiln_service.spec.writing import write_spec
@@ -48,7 +49,9 @@ def check_request(content: bytes) -> bool:
 def check_config(content: bytes, family: bytes = b"") -> bool:
     libraries = [compiler_pb2.Document(name="family.yaml", content=family)] if family else []
     source = compiler_pb2.ModelSource(document={"name": "config.json", "content": content}, libraries=libraries)
-    return _check(lambda: read_source(source, LIMITS, _find_preset, partial(config_spec, dict)))
+    return _check(
+        lambda: read_source(source, LIMITS, _find_preset, OuterReaders(partial(config_spec, dict), read_capture))
+    )
 
 
 def _find_preset(name):

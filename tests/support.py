@@ -7,13 +7,14 @@ from pathlib import Path
 
 from modelkiln_service.analysis import Analysis, Options, analyse
 from modelkiln_service.backends.source import lower
+from modelkiln_service.capture import read_capture
 from modelkiln_service.families.reader import config_spec
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import DType
 from modelkiln_service.spec.fields import Fields
 from modelkiln_service.spec.model import ModelSpec, Override
-from modelkiln_service.spec.reading import Document, read_document, with_overrides
+from modelkiln_service.spec.reading import Document, OuterReaders, read_document, with_overrides
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -35,8 +36,8 @@ def analysed(spec, *, overrides=None, libraries=(), dtype="float32", limits=None
     more = [Override(key=key, value=value) for key, value in (overrides or {}).items()]
     if not isinstance(spec, ModelSpec):
         fields, files = Fields(limits), [document(each, "library.yaml") for each in libraries]
-        read_config = partial(config_spec, registry.families)
-        spec, found = read_document(document(spec), files, fields, more, read_config), fields.finish()
+        outer = OuterReaders(partial(config_spec, registry.families), read_capture)
+        spec, found = read_document(document(spec), files, fields, more, outer), fields.finish()
     else:
         spec = with_overrides(spec, more)
     analysis = analyse(spec, registry, limits, Options(DType(dtype), **options))

@@ -67,7 +67,7 @@ def capture(
         }
         trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in _distinct(run.caveats)]
         trace |= writer.forward(run.call) if is_whole else {}
-    trace["tensors"] = writer.tensors(lambda held: None)
+    trace["tensors"] = writer.tensors(lambda held: None if held.persistent else held.tensor.tolist())
     trace["places"] = written_places(writer.places)
     captured = Capture(json.dumps(trace, separators=(",", ":")), type(module).__name__, trace.get("sizes", {}))
     if obstacles := _distinct([*obstacles, *writer.obstacles]):

@@ -1,1 +1,11 @@
-"""The reader of a trace, which the client records from an `nn.Module`: it makes a Spec of it, without torch."""
+"""The reader of captures: from the trace of a torch module, as the client records it, to a Spec."""
+
+from modelkiln_service.diagnostics import Origin
+from modelkiln_service.spec.fields import Fields, Mapping
+from modelkiln_service.spec.model import ModelSpec
+
+
+def read_capture(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
+    from modelkiln_service.capture.reader import captured_spec  # Most servers never need its tables.
+
+    return captured_spec(data, origin, fields)

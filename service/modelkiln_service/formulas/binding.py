@@ -67,6 +67,11 @@ def bind_formula(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -
     return binder.finish(result, [flow if tensor.dtype.is_floating else frozenset() for flow, tensor in pairs])
 
 
+def bind_value(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -> Any:
+    """What a formula gives, which need not be a tensor: plain data, or a Term."""
+    return _Binder(scope, checker, parsed.limits).visit(parsed.tree)
+
+
 class _Binder(Evaluator):
     def __init__(self, scope: FormulaScope, checker: Checker, limits: Limits) -> None:
         super().__init__(self._lookup, limits)

@@ -17,11 +17,15 @@ def may_draw(operation: Layer | Expression) -> bool:
     """Whether it may use torch's generator. Nothing is known of a plugin, so it may."""
     if isinstance(operation, Expression):
         text = operation.formula.text
-        return any(name in text for name in _RANDOM_FUNCTIONS) and any(map(_is_draw, ast.walk(ast.parse(text))))
+        return any(name in text for name in _RANDOM_FUNCTIONS) and has_draw(ast.parse(text))
     layer = operation.component
     if layer.is_random and getattr(layer, "p", None) != 0:
         return True
     return layer.plugin() is not None or bool(getattr(layer, "dropout", 0))
+
+
+def has_draw(formula: ast.AST) -> bool:
+    return any(map(_is_draw, ast.walk(formula)))
 
 
 def updated_weights(layer: Layer) -> list[str]:

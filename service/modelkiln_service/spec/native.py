@@ -21,7 +21,18 @@ from modelkiln_service.spec.model import (
 )
 from modelkiln_service.spec.respelling import respelled
 
-BLOCK_KEYS: tuple[str, ...] = ("name", "doc", "metadata", "role", "params", "inputs", "require", "blocks", "nodes", "outputs")
+BLOCK_KEYS: tuple[str, ...] = (
+    "name",
+    "doc",
+    "metadata",
+    "role",
+    "params",
+    "inputs",
+    "require",
+    "blocks",
+    "nodes",
+    "outputs",
+)
 BLOCK_KEYS += ("init", "trainable")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
 MODEL_KEYS = (*LIBRARY_KEYS, "weights_only", "libraries", "overrides", "key_rules", "huggingface_config")

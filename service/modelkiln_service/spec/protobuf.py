@@ -27,7 +27,7 @@ from modelkiln_service.spec.model import (
     WrittenRule,
 )
 from modelkiln_service.spec.native import check_operation, param_type, read_conditions
-from modelkiln_service.spec.reading import ConfigReader, read_document, with_libraries, with_overrides
+from modelkiln_service.spec.reading import OuterReaders, read_document, with_libraries, with_overrides
 
 _REQUEST = Origin(Source())
 _VERSION_WITH_NEWER_FIELDS = 2
@@ -39,7 +39,7 @@ def read_source(
     source: compiler_pb2.ModelSource,
     limits: Limits,
     find_preset: Callable[[str], ModelSpec],
-    read_config: ConfigReader | None = None,
+    outer: OuterReaders | None = None,
 ) -> Reading:
     fields = Fields(limits)
     libraries = [Document(library.name, library.content) for library in source.libraries]
@@ -49,7 +49,7 @@ def read_source(
     match source.WhichOneof("model"):
         case "document":
             document = Document(source.document.name, source.document.content)
-            return Reading(read_document(document, libraries, fields, overrides, read_config), fields.finish())
+            return Reading(read_document(document, libraries, fields, overrides, outer), fields.finish())
         case "spec":
             spec = with_libraries(_model(source.spec, _REQUEST.at("spec"), fields), libraries, fields)
         case "preset":

@@ -1,9 +1,10 @@
 """Entry points for reading a file. Any bytes give a Reading or a DiagnosticError; the notation is detected."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from modelkiln.collector import collector_paused
+from modelkiln.syntax import CAPTURE_KEY
 from modelkiln_service.diagnostics import Code, DiagnosticError, Origin, closest
 from modelkiln_service.limits import Limits
 from modelkiln_service.spec.document import Document, Reading
@@ -16,8 +17,14 @@ from modelkiln_service.spec.syntax import parse
 __all__ = ["Document", "Reading", "read_library", "read_model"]
 
 ParsedFile: TypeAlias = tuple[Mapping, Origin]
-ConfigReader: TypeAlias = Callable[[ParsedFile, Sequence[ParsedFile], Sequence[Override], Fields], ModelSpec]
-"""Takes a config.json, the request's family files and its overrides. It evaluates params, which no reader here can."""
+
+
+class OuterReaders(NamedTuple):
+    """The readers of the notations that take analysis to read, which is above this package."""
+
+    config: Callable[[ParsedFile, Sequence[ParsedFile], Sequence[Override], Fields], ModelSpec]
+    """Takes a config.json, the request's family files and its overrides."""
+    capture: Callable[[Mapping, Origin, Fields], ModelSpec]
 
 
 def read_model(document: Document, limits: Limits, libraries: Sequence[Document] = ()) -> Reading:
@@ -40,12 +47,14 @@ def read_document(
     libraries: Sequence[Document],
     fields: Fields,
     overrides: Sequence[Override] = (),
-    read_config: ConfigReader | None = None,
+    outer: OuterReaders | None = None,
 ) -> ModelSpec:
     data, origin = parse_mapping(document, fields)
-    if read_config and "model_type" in data and not ({"modelkiln", "pipeline"} & data.keys() or is_mlnode(data)):
+    if outer and CAPTURE_KEY in data:
+        return with_overrides(with_libraries(outer.capture(data, origin, fields), libraries, fields), overrides)
+    if outer and "model_type" in data and not ({"modelkiln", "pipeline"} & data.keys() or is_mlnode(data)):
         files = [parse_mapping(library, fields) for library in libraries]
-        spec = read_config((data, origin), list(filter(_is_family, files)), overrides, fields)
+        spec = outer.config((data, origin), list(filter(_is_family, files)), overrides, fields)
         return spec.model_copy(update={"libraries": _libraries_in(files, fields)})
     return with_overrides(_read_spec(data, origin, libraries, fields), overrides)
 

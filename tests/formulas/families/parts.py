@@ -111,5 +111,7 @@ ORACLES = {
 
 NEVER_EMPTY = {
     **dict.fromkeys(("nll_loss", "cross_entropy", "instance_norm"), "there is nothing to take a mean of"),
-    **dict.fromkeys(("avg_pool3d", "max_pool3d", "im2col", "fold"), "each axis of x is a spatial one or the channels here"),
+    **dict.fromkeys(
+        ("avg_pool3d", "max_pool3d", "im2col", "fold"), "each axis of x is a spatial one or the channels here"
+    ),
 }

@@ -9,6 +9,7 @@ from functools import partial
 
 from modelkiln.v1 import compiler_pb2
 from modelkiln_service.analysis import Options, TooCostly, analyse
+from modelkiln_service.capture import read_capture
 from modelkiln_service.diagnostics import Diagnostic, DiagnosticError
 from modelkiln_service.families.reader import config_spec
 from modelkiln_service.plan.model import Plan
@@ -19,6 +20,7 @@ from modelkiln_service.spec.document import Reading
 from modelkiln_service.spec.findings import SpecTooLargeError
 from modelkiln_service.spec.model import ModelSpec
 from modelkiln_service.spec.protobuf import read_source
+from modelkiln_service.spec.reading import OuterReaders
 
 _SMALL_SPEC_BYTES = 256 << 10
 _KEPT_NODES = 10_000
@@ -83,14 +85,12 @@ class JobContext:
         return analysed
 
     def _read(self, source: compiler_pb2.ModelSource) -> Reading:
-        limits, read_config = self.settings.limits, partial(config_spec, self.registry.families)
+        limits, outer = self.settings.limits, OuterReaders(partial(config_spec, self.registry.families), read_capture)
         is_shared = self._max_steps is not None and self.settings.network is not None
         if not is_shared or limits.max_spec_bytes <= _SMALL_SPEC_BYTES:
-            return read_source(source, limits, self.registry.preset, read_config)
+            return read_source(source, limits, self.registry.preset, outer)
         try:
-            return read_source(
-                source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset, read_config
-            )
+            return read_source(source, replace(limits, max_spec_bytes=_SMALL_SPEC_BYTES), self.registry.preset, outer)
         except SpecTooLargeError:
             # YAML aliases make a short file into a long spec, which would hold up everyone else.
             raise TooCostly from None

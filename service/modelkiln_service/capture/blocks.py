@@ -1,0 +1,257 @@
+"""Writes each group of graphs as a block. A setting that differs within the group becomes one of its params."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from modelkiln.syntax import DEFAULT_INPUT
+from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
+from modelkiln_service.capture.graph import SYMBOL_MARK, Graph, GraphNode, Ref, Setting
+from modelkiln_service.capture.grouping import Group, Groups
+from modelkiln_service.capture.naming import Names, is_plain
+from modelkiln_service.capture.program import literal, renamed
+from modelkiln_service.catalog import LAYERS
+from modelkiln_service.spec.model import Block, Input, Node, Output, Param, Value, Wire
+
+_HOLDERS = ("Parameter", "Buffer")
+
+
+@dataclass(slots=True)
+class Interface:
+    """A written block, as its callers need it."""
+
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    arguments: dict[Graph, dict[str, Value]] = field(default_factory=dict)
+    """The params that make it each graph of its group."""
+
+
+def write_blocks(root: Graph, groups: Groups, symbols: Iterable[str] = ()) -> Block:
+    """The root's block, which defines all the others. Its inputs and outputs keep their names, and have no contracts."""
+    names = Names(LAYERS)
+    interfaces: dict[Group, Interface] = {}
+    blocks = []
+    *inner, outermost = groups.all()
+    for group in inner:
+        kind = group.graphs[0].kind
+        writer = _BlockWriter(group, groups, interfaces, names.new(f"{kind}Block" if kind in LAYERS else kind, "Block"))
+        blocks.append(writer.block())
+        interfaces[group] = writer.interface
+    model = _BlockWriter(outermost, groups, interfaces, root.kind, [*symbols, *root.inputs], is_root=True).block()
+    return model.model_copy(update={"blocks": tuple(blocks)})
+
+
+class _BlockWriter:
+    def __init__(
+        self,
+        group: Group,
+        groups: Groups,
+        interfaces: dict[Group, Interface],
+        name: str,
+        taken: Iterable[str] = (),
+        *,
+        is_root: bool = False,
+    ) -> None:
+        self.group, self.graph, self.groups, self.interfaces = group, group.graphs[0], groups, interfaces
+        self.names = Names([*self.graph.symbols, *taken])
+        self.ids = self._keyed_ids()
+        inputs = self.graph.inputs if is_root else [self.names.new(each, DEFAULT_INPUT) for each in self.graph.inputs]
+        for node in self.graph.nodes:
+            self.ids[node] = self.ids.get(node) or self.names.new(node.name, _fallback_id(node))
+        self.heads = {copy: (node, index) for node in self.graph.nodes for index, copy in enumerate(node.copies)}
+        outputs, carried = Names(inputs), group.carried or {}
+        self.interface = Interface(name, inputs, [], {graph: {} for graph in group.graphs})
+        for port, (output, _) in enumerate(self.graph.outputs):
+            self.interface.outputs.append(
+                output if is_root else inputs[carried[port]] if port in carried else outputs.new(output, "output")
+            )
+        self.is_root = is_root
+        self.local_names: dict[str, str] = {}
+        self.params: dict[str, Param] = {}
+        """By their values in all the graphs, so that settings which always agree have one."""
+
+    def _keyed_ids(self) -> dict[GraphNode, str]:
+        """Those that can be their modules' own paths."""
+        ids: dict[GraphNode, str] = {}
+        outside, seen = set(self.names.taken), set()
+        for node in self.graph.nodes:
+            wanted, first = node.name.replace(".", "/"), node.name.partition(".")[0]
+            if node.has_tensors:
+                is_exact = renamed_attributes([wanted]).get(wanted, node.name) == node.name and "/" not in node.name
+                if (
+                    is_exact
+                    and wanted not in seen
+                    and first not in outside
+                    and (is_plain(wanted) or not wanted.isidentifier())
+                ):
+                    ids[node] = wanted
+                seen.add(wanted)
+                self.names.taken.add(first)
+        return ids
+
+    def block(self) -> Block:
+        graph, interface = self.graph, self.interface
+        nodes, previous = [], self._ref(Ref(None, 0)) if graph.inputs else ""
+        for index, node in enumerate(graph.nodes):
+            nodes.append(self._node(node, [each.nodes[index] for each in self.group.graphs], previous))
+            previous = previous if node.operation in _HOLDERS else self.ids[node]
+        shapes: dict[int, list[str]] = {}
+        for symbol, (index, axis, rank) in graph.symbols.items():
+            shapes.setdefault(index, ["_"] * rank)[axis] = symbol
+        inputs = [Input(name=name, shape=shapes.get(index)) for index, name in enumerate(interface.inputs)]
+        outputs = [
+            Output(name=name, value=self._ref(ref))
+            for name, (_, ref) in zip(interface.outputs, graph.outputs, strict=True)
+        ]
+        is_default = len(outputs) == 1 and outputs[0].value == previous == nodes[-1].id if nodes else False
+        return Block(
+            name=interface.name,
+            params=tuple(self.params.values()),
+            inputs=() if interface.inputs == [DEFAULT_INPUT] and not shapes else tuple(inputs),
+            nodes=tuple(nodes),
+            outputs=() if is_default and (not self.is_root or interface.outputs == ["output"]) else tuple(outputs),
+            origin=graph.origin,
+        )
+
+    def _node(self, node: GraphNode, alike: list[GraphNode], previous: str) -> Node:
+        """`alike` is this node in each graph of the group."""
+        name = self.ids[node]
+        settings = [[self._settings(copy) for copy in each.copies or [each]] for each in alike]
+        sections: dict[str, dict[str, Any]] = {
+            section: {} for section in ("params", "init", "expr", "share", "trainable")
+        }
+        for setting in settings[0][0]:
+            rows = [[each[setting] for each in row] for row in settings]
+            if not (setting in node.defaults and all(value == node.defaults[setting] for row in rows for value in row)):
+                sections[setting.section][setting.name] = self._value(rows, _suggestion(setting, name))
+        written = Node(
+            name,
+            params=sections["params"],
+            init=sections["init"] or None,
+            share=sections["share"].get(""),
+            trainable=sections["trainable"].get(""),
+            tie={path: _escaped(target) for path, target in node.tie.items()} or None,
+            repeat=self._value([[len(each.copies)] for each in alike], "depth") if node.copies else None,
+            chain=node.is_chained,
+            origin=node.origin,
+        )
+        if node.has_tensors and name != node.name.replace(".", "/"):
+            written = written._replace(attribute=node.name.replace(".", "/"))
+        refs = list(map(self._ref, node.inputs))
+        if isinstance(node.operation, ast.expr):
+            return self._formula(written, node.operation, refs, sections["expr"])
+        called = self._called(node)
+        ports = called.inputs if called else node.input_ports
+        is_in_order = called or ports[:1] in [(), ("input",)] and len(ports) < 2
+        wires = tuple(
+            Wire(ref, None if is_in_order and len(refs) < 3 else port) for ref, port in zip(refs, ports, strict=True)
+        )
+        is_default = not refs or (refs == [previous] and is_in_order)
+        return written._replace(
+            type=called.name if called else str(node.operation), inputs=None if is_default else wires
+        )
+
+    def _formula(self, written: Node, expr: ast.expr, refs: list[str], constants: dict[str, Value]) -> Node:
+        local: dict[str, str] = {}
+        parts: dict[str, ast.expr] = {}
+        for index, ref in enumerate(refs):
+            is_readable = is_plain(ref.partition(".")[0])
+            parts[f"_{index}"] = ast.Name(ref if is_readable else local.setdefault(ref, self._local_name(ref)))
+        for name, value in constants.items():
+            parts[name] = ast.Name(value[1:]) if isinstance(value, str) else literal(value)
+        text = ast.unparse(renamed(expr, lambda name: parts.get(name) or ast.Name(name.removeprefix(SYMBOL_MARK))))
+        return written._replace(expr=text, inputs=tuple(Wire(ref, name) for ref, name in local.items()) or None)
+
+    def _local_name(self, ref: str) -> str:
+        if ref not in self.local_names:
+            self.local_names[ref] = self.names.new(ref.replace("/", "_"), "layer")
+        return self.local_names[ref]
+
+    def _called(self, node: GraphNode) -> Interface | None:
+        return self.interfaces[self.groups.of[node.operation]] if isinstance(node.operation, Graph) else None
+
+    def _settings(self, node: GraphNode) -> dict[Setting, Value]:
+        if not isinstance(node.operation, Graph):
+            return node.settings
+        arguments = self.interfaces[self.groups.of[node.operation]].arguments[node.operation]
+        return node.settings | {Setting("params", name): value for name, value in arguments.items()}
+
+    def _ref(self, ref: Ref) -> str:
+        if ref.node is None:
+            return self.interface.inputs[ref.port]
+        node, index = self.heads.get(ref.node, (ref.node, None))
+        name = self.ids[node] if index is None or index == len(node.copies) - 1 else f"{self.ids[node]}.{index}"
+        ports = called.outputs if (called := self._called(node)) else node.output_ports
+        has_default = ref.port == 0 and not (isinstance(node.operation, ast.expr) and ports)
+        return name if has_default else f"{name}.{ports[ref.port]}"
+
+    def _value(self, rows: list[list[Value]], suggestion: str) -> Value:
+        """What stands for a setting that has these values: a row for each graph, with one for each copy of the node."""
+        is_indexed = any(repr(value) != repr(row[0]) for row in rows for value in row)
+        column = rows if is_indexed else [row[0] for row in rows]
+        is_fixed = all(repr(value) == repr(column[0]) for value in column)
+        if is_fixed and not is_indexed:
+            return _escaped(column[0])
+        if is_fixed and (progression := _progression(rows[0])):
+            return progression
+        if (key := repr(column)) not in self.params:
+            name = self.names.new(self._attribute_with(column) or suggestion, "value")
+            is_optional = any(value is None for value in column)
+            self.params[key] = (
+                Param(name=name, default=_escaped(column[0]))
+                if is_fixed
+                else Param(name=name, type=_type_of(column), optional=is_optional)
+            )
+            for graph, value in zip(self.group.graphs, [] if is_fixed else column, strict=False):
+                self.interface.arguments[graph][name] = value
+        return f"$({self.params[key].name}[index])" if is_indexed else f"${self.params[key].name}"
+
+    def _attribute_with(self, column: list[Value]) -> str:
+        names = (
+            name
+            for name in self.graph.attributes
+            if repr([graph.attributes.get(name) for graph in self.group.graphs]) == repr(column)
+        )
+        return next(names, "")
+
+
+def _suggestion(setting: Setting, node_id: str) -> str:
+    if setting.section == "params":
+        return setting.name
+    return f"{node_id.replace('/', '_')}_{'value' if setting.section == 'expr' else setting.section}"
+
+
+def _fallback_id(node: GraphNode) -> str:
+    match node.operation:
+        case ast.Call(ast.Name(function)):
+            return function
+        case ast.expr():
+            return "value"
+    return "layer"
+
+
+def _progression(values: list[Value]) -> str:
+    """`$(2 * index + 1)`, if that is what the copies have."""
+    if len(values) < 3 or any(type(value) is not int for value in values):
+        return ""
+    start, step = values[0], values[1] - values[0]
+    if any(value != start + step * index for index, value in enumerate(values)):
+        return ""
+    return f"$({'' if step == 1 else f'{step} * '}index{f' + {start}' if start else ''})"
+
+
+def _type_of(values: list[Value]) -> Any:
+    kinds = {type(value).__name__ for value in values if value is not None}
+    return kinds.pop() if len(kinds) == 1 else "any"
+
+
+def _escaped(value: Value) -> Value:
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return f"${value}" if isinstance(value, str) and value.startswith("$") else value

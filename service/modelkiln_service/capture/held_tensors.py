@@ -1,0 +1,53 @@
+"""The parameters, buffers and constants of a trace, by key and by the modules that hold them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from modelkiln_service.capture.program import Call, Tensor, ancestors, is_within, relative
+from modelkiln_service.capture.trace import TensorRecord, Trace
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import DType, TensorType
+from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+
+
+class HeldTensors:
+    def __init__(self, trace: Trace, dtype: DType) -> None:
+        self._by_name = {f"w{index}": record for index, record in enumerate(trace.tensors)}
+        self._dtype = dtype
+        self.saved = {key: record for record in trace.tensors if record.persistent for key in record.keys}
+        """The state dict."""
+        self._under: defaultdict[str, dict[str, TensorRecord]] = defaultdict(dict)
+        for key, record in self.saved.items():
+            for path in ancestors(key):
+                self._under[path][relative(key, path)] = record
+        self._tensors: dict[tuple[str, str], Tensor] = {}
+
+    def under(self, path: str) -> Mapping[str, TensorRecord]:
+        """The state dict of one module."""
+        return self._under.get(path, {})
+
+    def read(self, name: str, call: Call) -> Tensor | None:
+        """A tensor with several keys is read by one that is in the nearest module."""
+        record = self._by_name.get(name)
+        if record is None:
+            return None
+        keys = (key for outer in call.stack() for key in record.keys if is_within(key, outer.path))
+        key = next(keys, "")
+        if (name, key) not in self._tensors:
+            self._tensors[name, key] = Tensor(self.type_of(record, key), held=record, key=key)
+        return self._tensors[name, key]
+
+    def type_of(self, record: TensorRecord, key: str) -> TensorType:
+        if record.dtype not in DTYPE_NAMES:
+            raise Problem(Code.NOT_CAPTURABLE, f"holds {key or 'a tensor'} in {record.dtype}, which no spec can")
+        return TensorType(
+            tuple(record.shape),
+            DTYPE_NAMES[record.dtype],
+            pinned=self.keeps_dtype(record) and record.dtype == self._dtype,
+        )
+
+    def keeps_dtype(self, record: TensorRecord) -> bool:
+        """Whether a cast of the module leaves it alone."""
+        return record.dtype != self._dtype or record.kind == "constant"

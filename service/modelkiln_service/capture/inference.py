@@ -1,0 +1,305 @@
+"""Types a trace, step by step, with the language's own shape rules, and checks each type against the recorded one.
+
+Those rules say which of the traced numbers are fixed, and these are folded in.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterable, Sequence, Set
+from itertools import count
+
+from modelkiln.syntax import CAPTURE_WAYS_OUT
+from modelkiln_service.capture.binding import Binder
+from modelkiln_service.capture.held_tensors import HeldTensors
+from modelkiln_service.capture.layers import catalog_layer
+from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, is_within, literal, renamed
+from modelkiln_service.capture.requirements import Requirements
+from modelkiln_service.capture.rewrites import assumptions, spellings
+from modelkiln_service.capture.step_text import parse_step, plain_value
+from modelkiln_service.capture.tidying import tidied, unchanged_operand
+from modelkiln_service.capture.trace import CallRecord, StepRecord, Trace
+from modelkiln_service.diagnostics import Code, Diagnostic, Origin, Problem
+from modelkiln_service.formulas import Pieces
+from modelkiln_service.formulas.terms import Number as NumberKind
+from modelkiln_service.shapes import DType, Symbolic, TensorType, evaluate
+from modelkiln_service.shapes.dtypes import DTYPE_NAMES
+
+_MOST_OPERATIONS_IN_A_NUMBER = 200
+_SHAPE_CODES = (Code.SHAPE_MISMATCH, Code.DTYPE_MISMATCH, Code.INVALID_PARAM)
+
+
+class Inference:
+    """`dissolved` has the paths of the modules that are to be no nodes of their own."""
+
+    def __init__(self, trace: Trace, held: HeldTensors, dissolved: Set[str], binder: Binder, origin: Origin) -> None:
+        self.trace, self.held, self.dissolved, self.binder = trace, held, dissolved, binder
+        self.requirements = Requirements(binder)
+        self.root = Call(trace.modules[0], "", None, 0, origin)
+        self.errors: dict[object, Diagnostic] = {}
+        self.opened: set[str] = set()
+        """The layers that something reads the inside of, so that they must be dissolved."""
+        self._values: dict[str, Operand | float] = {}
+        self._inside: dict[str, str] = {}
+        """The values within layers, each with its layer's path."""
+        self._calls: Counter[str] = Counter()
+        self._order = count(1)
+
+    def run(self) -> dict[str, Tensor]:
+        """The model's outputs."""
+        for index, (name, record) in enumerate((self.trace.inputs or {}).items()):
+            shape = tuple(
+                self.binder.constraints.declare(size) if isinstance(size, str) else size for size in record.shape
+            )
+            tensor = self._values[f"t{index}"] = Tensor(TensorType(shape, _dtype(record.dtype)), name=name)
+            self.root.arguments[tensor] = name
+        self._steps(self.trace.steps, self.root)
+        outputs = {}
+        for name, text in self.trace.outputs.items():
+            if isinstance(tensor := self._find(text, self.root), Tensor):
+                outputs[name] = tensor
+            else:
+                raise Problem(Code.INVALID_VALUE, f"gives {text:.80} as its output {name}, which is no tensor")
+        return outputs
+
+    def _steps(self, steps: Sequence[StepRecord | CallRecord], call: Call) -> None:
+        for step in steps:
+            origin = self.trace.origin(step.place)
+            if isinstance(step, CallRecord):
+                self._call(step, call, origin)
+                continue
+            operands: dict[str, Operand] = {}
+            try:
+                if step.obstacle:
+                    raise Problem(Code.NOT_CAPTURABLE, step.obstacle)
+                expr = self._folded(parse_step(step.assume or step.expr, self.binder.limits), call, operands)
+                if step.assume:
+                    self.requirements.assume(expr, operands, origin)
+                elif step.value is not None and len(step.results) == 1:
+                    self._values[step.results[0]] = self._number(expr, operands, step.value, call, origin)
+                else:
+                    self._operation(step, expr, operands, call, origin)
+            except Problem as problem:
+                if not (problem.code in _SHAPE_CODES and _any_guessed(operands.values())):
+                    self._report(problem, call, origin)
+                guesses = [
+                    Tensor(TensorType(tuple(shape), _dtype(dtype)), is_guessed=True) for dtype, shape in step.types
+                ]
+                self._values.update(zip(step.results, guesses or [step.value or 0], strict=False))
+
+    def _report(self, problem: Problem, call: Call, origin: Origin) -> None:
+        who = f"module {call.path} ({call.module.kind})" if call.path else call.module.kind
+        message = (
+            problem.message if problem.code is Code.NOT_CAPTURABLE else f"does what a formula cannot: it {problem}"
+        )
+        diagnostic = Diagnostic.at(
+            origin, Code.NOT_CAPTURABLE, f"{who} {message}", node=call.path, hint=CAPTURE_WAYS_OUT
+        )
+        self.errors.setdefault((diagnostic.file, diagnostic.line, problem.code), diagnostic)
+
+    def _find(self, name: str, call: Call) -> Operand | float | None:
+        if name in self._inside and name not in self._values:
+            self.opened.add(self._inside[name])
+            return Tensor(TensorType((), DType.BOOL), is_guessed=True)
+        return self._values[name] if name in self._values else self.held.read(name, call)
+
+    def _folded(self, expr: ast.expr, call: Call, operands: dict[str, Operand]) -> ast.expr:
+        """With the fixed numbers as literals, and those that are no sizes spelled out. It fills `operands`."""
+
+        def fold(name: str) -> ast.expr | None:
+            match value := self._find(name, call):
+                case int() | float():
+                    return literal(value)
+                case Number(size=None):
+                    operands.update(value.operands)
+                    return value.expr
+                case Number(size=Symbolic() as size) if isinstance(
+                    fixed := self.binder.constraints.simplify(size), int
+                ):
+                    return literal(fixed)
+                case Number() | Tensor():
+                    operands[name] = value
+            return None
+
+        return tidied(renamed(expr, fold))
+
+    def _number(
+        self, expr: ast.expr, operands: dict[str, Operand], traced: float, call: Call, origin: Origin
+    ) -> Operand | float:
+        same = operands.get(unchanged_operand(expr))
+        if isinstance(same, Number) and type(same.traced) is type(traced):
+            return same
+        weight = 1 + sum(
+            each.weight for node in ast.walk(expr) if isinstance(each := operands.get(getattr(node, "id", "")), Number)
+        )
+        try:
+            result = self.binder.number(expr, operands)
+        except Problem:
+            result = None
+        result = self.binder.constraints.simplify(result) if isinstance(result, Symbolic) else result
+        if (
+            isinstance(result, Symbolic | NumberKind)
+            and max(weight, sum(1 for _ in ast.walk(expr)) // 4) <= _MOST_OPERATIONS_IN_A_NUMBER
+        ):
+            return Number(
+                expr,
+                operands,
+                result if isinstance(result, Symbolic) else None,
+                traced,
+                call,
+                next(self._order),
+                weight,
+            )
+        if not isinstance(result, int | float):
+            for operand in operands.values():
+                self.requirements.pin(operand, origin)
+        return traced
+
+    def _operation(
+        self, step: StepRecord, expr: ast.expr, operands: dict[str, Operand], call: Call, origin: Origin
+    ) -> None:
+        def type_of(node: ast.expr) -> TensorType | None:
+            operand = operands.get(node.id) if isinstance(node, ast.Name) else None
+            return operand.type if isinstance(operand, Tensor) else None
+
+        candidates, first_problem = [expr], None
+        if isinstance(expr, ast.Call) and isinstance(expr.func, ast.Attribute):
+            candidates = list(spellings(expr, type_of))
+            first_problem = None if candidates else Problem(Code.NOT_CAPTURABLE, _no_formula(expr))
+            for condition in assumptions(expr, type_of):
+                self.requirements.assume(condition, operands, origin)
+        for candidate in candidates:
+            same = operands.get(unchanged_operand(candidate))
+            if isinstance(same, Tensor) and len(step.results) == 1 and self._are_as_recorded([same.type], step.types):
+                self._values[step.results[0]] = same
+                return
+            try:
+                result = self.binder.tensor(candidate, operands)
+                types = list(result.types) if isinstance(result, Pieces) else [result] if result else []
+                if len(types) != len(step.results) or not self._are_as_recorded(types, step.types):
+                    found = ", ".join(f"{dtype}{shape}" for dtype, shape in step.types)
+                    raise Problem(
+                        Code.SHAPE_MISMATCH, f"gives {', '.join(map(str, types)):.200}, where torch gave {found:.200}"
+                    )
+            except Problem as problem:
+                first_problem = first_problem or problem
+                continue
+            used = {node.id for node in ast.walk(candidate) if isinstance(node, ast.Name)}
+            operation = Operation(
+                candidate,
+                {name: each for name, each in operands.items() if name in used},
+                call,
+                next(self._order),
+                origin,
+            )
+            operation.ports = tuple(result.by_port) if isinstance(result, Pieces) else ()
+            self._add(operation, step.results, types, step.variable, _any_guessed(operands.values()))
+            return
+        assert first_problem
+        raise first_problem
+
+    def _add(
+        self, operation: Operation, names: Iterable[str], types: list[TensorType], variable: str, is_guessed: bool
+    ) -> None:
+        operation.results = [Tensor(each, operation, name=variable, is_guessed=is_guessed) for each in types]
+        operation.call.items.append(operation)
+        self._values.update(zip(names, operation.results, strict=True))
+
+    def _are_as_recorded(self, types: list[TensorType], recorded: list[tuple[str, list[int]]]) -> bool:
+        known = self.trace.sizes
+        try:
+            return len(types) == len(recorded) and all(
+                tensor.dtype == dtype
+                and tensor.rank == len(shape)
+                and all(
+                    (isinstance(size, Symbolic) and not size.symbols <= known.keys()) or evaluate(size, known) == actual
+                    for size, actual in zip(tensor.shape, shape, strict=True)
+                )
+                for tensor, (dtype, shape) in zip(types, recorded, strict=True)
+            )
+        except ZeroDivisionError:
+            return False
+
+    def _call(self, record: CallRecord, caller: Call, origin: Origin) -> None:
+        if record.module >= len(self.trace.modules):
+            raise Problem(Code.INVALID_VALUE, f"calls module {record.module}, which it does not list")
+        module = self.trace.modules[record.module]
+        call = Call(module, self._path(module.paths, caller), caller, next(self._order), origin)
+        caller.items.append(call)
+        given = {name: self._find(text, caller) for name, text in record.arguments.items()}
+        call.arguments = _by_operand(given)
+        is_layer = module.layer and not record.fixed_mode and call.path not in self.dissolved
+        if not (is_layer and self._layer(record, call, given)):
+            self._steps(record.steps, call)
+        call.returns = _by_operand({name: self._values.get(text) for name, text in record.returns.items()})
+
+    def _path(self, paths: list[str], caller: Call) -> str:
+        """Of a module that has several, one in the caller, and of those the one that was called least."""
+        if len(paths) > 1:
+            nearest = ([path for path in paths if is_within(path, outer.path)] for outer in caller.stack())
+            paths = [min(next(filter(None, nearest), paths), key=self._calls.__getitem__)]
+        self._calls[paths[0]] += 1
+        return paths[0]
+
+    def _layer(self, record: CallRecord, call: Call, given: dict[str, Operand | float | None]) -> bool:
+        inner = {name: step for step in _flat(record) for name in step.results}
+        results = list(record.returns.values())
+        tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
+        if not results or not tensors or len(set(results)) < len(results) or not inner.keys() >= set(results):
+            return False
+        try:
+            options = {
+                name: plain_value(text, self.binder.limits)
+                for name, text in record.arguments.items()
+                if name not in tensors
+            }
+            types = {name: each.type for name, each in tensors.items()}
+            layer, ports, outputs = catalog_layer(
+                call.module, self.held.under(call.path), types, options, len(results), self.binder
+            )
+        except Problem:
+            return False
+        recorded = [
+            dict(zip(inner[name].results, inner[name].types, strict=False)).get(name, ("", [])) for name in results
+        ]
+        if any(each.type.optional for each in tensors.values()) or not self._are_as_recorded(
+            list(outputs.values()), recorded
+        ):
+            return False
+        operation = Operation(
+            layer, dict(zip(ports, tensors.values(), strict=True)), call, next(self._order), call.origin
+        )
+        operation.ports = tuple(outputs)
+        self._add(
+            operation, results, list(outputs.values()), inner[results[0]].variable, _any_guessed(tensors.values())
+        )
+        self._inside |= dict.fromkeys(inner, call.path)
+        return True
+
+
+def _flat(record: CallRecord) -> Iterable[StepRecord]:
+    for step in record.steps:
+        yield from _flat(step) if isinstance(step, CallRecord) else [step]
+
+
+def _by_operand(named: dict[str, Operand | float | None]) -> dict[Operand, str]:
+    """An operand that has several names keeps the first."""
+    found: dict[Operand, str] = {}
+    for name, each in named.items():
+        if isinstance(each, Tensor | Number):
+            found.setdefault(each, name)
+    return found
+
+
+def _any_guessed(operands: Iterable[Operand]) -> bool:
+    return any(isinstance(each, Tensor) and each.is_guessed for each in operands)
+
+
+def _dtype(name: str) -> DType:
+    """One that the language lacks fails the comparison with the record."""
+    return DTYPE_NAMES.get(name, DType.FLOAT32)
+
+
+def _no_formula(call: ast.Call) -> str:
+    return f"calls {ast.unparse(call.func):.80}, for which there is no formula with these arguments"

@@ -1,0 +1,133 @@
+"""A trace once it is typed: tensors and numbers, the operations that make them, and the module calls around those."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from modelkiln_service.capture.trace import ModuleRecord, TensorRecord
+from modelkiln_service.catalog.component import Component
+from modelkiln_service.diagnostics import Origin
+from modelkiln_service.shapes import Symbolic, TensorType
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    type: TensorType
+    maker: Operation | None = None
+    """None for an input of the model, and for a tensor that a module holds."""
+    held: TensorRecord | None = None
+    key: str = ""
+    """Of a held tensor: the one of its keys that it is read by."""
+    name: str = ""
+    """What the user's code calls it."""
+    is_guessed: bool = False
+    """Whether it follows a step that failed, so that its sizes may not be the true ones."""
+
+
+@dataclass(eq=False, slots=True)
+class Number:
+    """One that is not fixed: a size, or a float that follows from sizes."""
+
+    expr: ast.expr
+    operands: dict[str, Operand]
+    size: Symbolic | None
+    traced: float
+    call: Call
+    order: int
+    weight: int = 1
+    """The operations in it, with those of its operands."""
+
+
+Operand: TypeAlias = Tensor | Number
+
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    component: Component
+    params: dict[str, Any]
+    """All but those that follow from the input."""
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """A formula over its operands' names; or a catalog layer, whose operands are by port."""
+
+    expr: ast.expr | Layer
+    operands: dict[str, Operand]
+    call: Call
+    order: int
+    origin: Origin
+    results: list[Tensor] = field(default_factory=list)
+    ports: tuple[str, ...] = ()
+    """Of the results of a layer, or of a formula that gives pieces."""
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    module: ModuleRecord
+    path: str
+    caller: Call | None
+    order: int
+    origin: Origin
+    arguments: dict[Operand, str] = field(default_factory=dict)
+    returns: dict[Operand, str] = field(default_factory=dict)
+    items: list[Operation | Call] = field(default_factory=list)
+
+    def stack(self) -> Iterator[Call]:
+        """Itself, and the calls that it is within, from the inside out."""
+        call: Call | None = self
+        while call:
+            yield call
+            call = call.caller
+
+    def calls(self) -> Iterator[Call]:
+        """Itself and all within it, each before those that it makes."""
+        yield self
+        for item in self.items:
+            if isinstance(item, Call):
+                yield from item.calls()
+
+    @property
+    def layer(self) -> Operation | None:
+        first = self.items[0] if self.items else None
+        return first if isinstance(first, Operation) and isinstance(first.expr, Layer) else None
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """The paths of the modules around a path or key, from the inside out. The last is the root's, which is empty."""
+    while path:
+        path = path.rpartition(".")[0]
+        yield path
+
+
+def is_within(path: str, outer: str) -> bool:
+    return path != outer and (not outer or path.startswith(f"{outer}."))
+
+
+def relative(path: str, outer: str) -> str:
+    return path[len(outer) + 1 :] if outer else path
+
+
+def rewritten(node: Any, change: Callable[[ast.expr], ast.expr | None]) -> Any:
+    """A copy of a tree, in which each part that `change` has an answer for is replaced. Functions' names are not asked."""
+    if isinstance(node, list):
+        return [rewritten(item, change) for item in node]
+    if not isinstance(node, ast.AST) or not node._fields:
+        return node
+    if isinstance(node, ast.expr) and (changed := change(node)):
+        return changed
+    parts = {name: getattr(node, name, None) for name in node._fields}
+    return type(node)(**{name: part if name == "func" else rewritten(part, change) for name, part in parts.items()})
+
+
+def renamed(node: ast.expr, change: Callable[[str], ast.expr | None]) -> ast.expr:
+    result: ast.expr = rewritten(node, lambda part: change(part.id) if isinstance(part, ast.Name) else None)
+    return result
+
+
+def literal(number: float) -> ast.expr:
+    """As a formula spells it, where `inf` is a name and a sign is an operator."""
+    return ast.parse(repr(number), mode="eval").body

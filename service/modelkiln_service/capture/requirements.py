@@ -1,0 +1,83 @@
+"""Turns what a trace assumed about sizes into the model's `require`. What always holds is left out."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping
+
+from modelkiln_service.capture.binding import Binder
+from modelkiln_service.capture.program import Number, Operand, renamed
+from modelkiln_service.diagnostics import Origin
+from modelkiln_service.shapes import Size, Symbolic
+
+_SIGNS: Mapping[type[ast.cmpop], str] = {
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
+}
+
+
+class Requirements:
+    def __init__(self, binder: Binder) -> None:
+        self.binder, self.constraints = binder, binder.constraints
+        self.conditions: dict[str, Origin] = {}
+
+    def assume(self, condition: ast.expr, operands: Mapping[str, Operand], origin: Origin) -> None:
+        if self.binder.number(condition, operands) is True:
+            return
+        if isinstance(condition, ast.Compare) and len(condition.ops) == 1 and type(condition.ops[0]) in _SIGNS:
+            left, right = (self.binder.number(side, operands) for side in (condition.left, *condition.comparators))
+            left, right = (
+                int(side) if isinstance(side, float) and side.is_integer() else side for side in (left, right)
+            )
+            if isinstance(left, int | Symbolic) and isinstance(right, int | Symbolic):
+                self.compare(left, _SIGNS[type(condition.ops[0])], right, origin)
+                return
+        self.conditions.setdefault(ast.unparse(_in_symbols(condition, operands)), origin)
+
+    def compare(self, left: Size, sign: str, right: Size, origin: Origin) -> None:
+        left, right = self.constraints.simplify(left), self.constraints.simplify(right)
+        always = self.constraints.always_at_least
+        if sign == "!=":
+            sign = ">" if always(left, right) else "<" if always(right, left) else sign
+        if sign == "!=":
+            if not always(left, right + 1) and not always(right, left + 1):
+                self.conditions.setdefault(f"{left} != {right}", origin)
+        elif sign == "==":
+            if left != right and not (always(left, right) and always(right, left)):
+                self.conditions.setdefault(
+                    f"{right} == {left}" if isinstance(left, int) else f"{left} == {right}", origin
+                )
+                self.constraints.equal(left, right)
+        else:
+            larger, smaller = (left, right) if sign[0] == ">" else (right, left)
+            margin = int(len(sign) == 1)
+            if not always(larger, smaller + margin):
+                text = (
+                    f"{smaller} <= {larger - margin}" if isinstance(larger, int) else f"{larger} >= {smaller + margin}"
+                )
+                self.conditions.setdefault(text, origin)
+                self.constraints.at_least(larger, smaller + margin)
+
+    def pin(self, operand: Operand, origin: Origin) -> None:
+        """Assumes that each size in a number stays as it was traced."""
+        if isinstance(operand, Number) and operand.size:
+            self.compare(operand.size, "==", int(operand.traced), origin)
+        elif isinstance(operand, Number):
+            for inner in operand.operands.values():
+                self.pin(inner, origin)
+
+    def pinned_symbols(self) -> dict[str, Origin]:
+        return {text: origin for text, origin in self.conditions.items() if re.fullmatch(r"\w+ == \d+", text)}
+
+
+def _in_symbols(expr: ast.expr, operands: Mapping[str, Operand]) -> ast.expr:
+    def spelled(name: str) -> ast.expr | None:
+        operand = operands.get(name)
+        return ast.parse(str(operand.size), mode="eval").body if isinstance(operand, Number) else None
+
+    return renamed(expr, spelled)
