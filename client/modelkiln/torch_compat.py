@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     StridedShard = _StridedShard
     assert_scalar: Any
     cpu_flash_attention: Any
+    disable_current_modes: Any
     flash_attention: Any
     jit_recursive = _recursive
     scan_operator: Any
@@ -61,6 +62,7 @@ PLACES = {
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
     "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
+    "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention",
     "jit_recursive": "torch.jit._recursive:",
@@ -78,6 +80,9 @@ PLACES = {
 # The attributes under which torch.compile's and activation checkpointing's wrappers keep their module.
 COMPILED_MODULE = "_orig_mod"
 CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"
+
+EXTRA_STATE = "_extra_state"
+"""The last part of the key under which a state dict has what `get_extra_state` gives."""
 
 _PATCH_LOCK = threading.RLock()
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from modelkiln.capturing.recording import Recording
-from modelkiln.capturing.steps import ASSIGN, GETITEM, Step, Value
+from modelkiln.capturing.steps import ASSIGN, GETITEM, Value
 
 _SAME_ELEMENTS = frozenset(
     "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as contiguous detach to type_as float dropout "
@@ -68,7 +68,7 @@ def assigned(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
 def _written_back(base: Value, view: Value, value: Value, recording: Recording) -> Value:
     assert view.step
     step, name = view.step, view.step.name.rpartition(".")[2]
-    if (index := _index_of(step, name, base)) is not None:
+    if (index := _index_of(view, name, base)) is not None:
         return recording.add(ASSIGN, [base, index, value], like=[base], function=assigned).results[0]
     if name in _OWN_INVERSES:
         return recording.add(step.name, [value, *step.args[1:]], step.kwargs, [base], step.function).results[0]
@@ -81,8 +81,15 @@ def _written_back(base: Value, view: Value, value: Value, recording: Recording) 
     return undone.results[0]
 
 
-def _index_of(step: Step, name: str, base: Value) -> Any:
+def _index_of(view: Value, name: str, base: Value) -> Any:
     """The index that picks a view from its base, if it is a part."""
+    step = view.step
+    assert step
+    if name in ("chunk", "split", "unbind") and not base.from_sizes:
+        axis = step.kwargs.get("dim", [*step.args[1 if name == "unbind" else 2 :], 0][0]) % len(base.shape)
+        before = step.results[: step.results.index(view)]
+        start = len(before) if name == "unbind" else sum(each.shape[axis] for each in before)
+        return (*[slice(None)] * axis, start if name == "unbind" else slice(start, start + view.shape[axis]))
     if step.name == GETITEM:
         return step.args[1] if step.args[1] is not None else (None,)
     match name, step.args[1:]:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from modelkiln.capturing.forward import trace_forward
+from modelkiln.capturing.initialisers import built
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.steps import Obstacle
@@ -45,8 +46,11 @@ def capture(
     them, only the tensors and their initialisers are recorded. `arguments` are forward's other ones, which are fixed.
     `init` gives the module its first weights. `sizes` are those to trace at, if the module runs at none that is guessed.
     """
-    module = model if isinstance(model, nn.Module) else model()
+    start = built(model, init)
+    module = start.module
     tree = ModuleTree(module)
+    if inputs is None:
+        tree.follow_state_dict()
     writer = TraceWriter(tree)
     trace: Data = {CAPTURE_KEY: CAPTURE_VERSION, "dtype": dtype_name(tree.dtype), "modules": writer.modules()}
     obstacles: list[Obstacle] = []
@@ -67,11 +71,13 @@ def capture(
         }
         trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in _distinct(run.caveats)]
         trace |= writer.forward(run.call) if is_whole else {}
-    trace["tensors"] = writer.tensors(lambda held: None if held.persistent else held.tensor.tolist())
+    trace["tensors"] = writer.tensors(lambda held, is_read: start.init_of(held, is_read or inputs is None))
+    caveats = [[writer.place(place), message] for place, message in start.finish(weights_only=inputs is None)]
+    trace["caveats"] = [*trace.get("caveats", ()), *caveats]
     trace["places"] = written_places(writer.places)
     captured = Capture(json.dumps(trace, separators=(",", ":")), type(module).__name__, trace.get("sizes", {}))
-    if obstacles := _distinct([*obstacles, *writer.obstacles]):
-        error = CaptureError(f"{captured.name} cannot be captured", [_diagnostic(each, tree) for each in obstacles])
+    if errors := [*(_diagnostic(each, tree) for each in _distinct([*obstacles, *writer.obstacles])), *start.errors]:
+        error = CaptureError(f"{captured.name} cannot be captured", errors)
         error.capture = captured if is_whole else None
         raise error
     return captured

@@ -102,7 +102,7 @@ def _failed_check(run: Run) -> Place | None:
     )
     if not run.error or last is None or isinstance(run.error, RuntimeError) and not _is_raised_by_user(run.error):
         return None
-    raised = _place_of_error(run.error)
+    raised = place_of_error(run.error)
     return last.place if raised.file == last.place.file and -3 <= raised.line - last.place.line <= 6 else None
 
 
@@ -111,7 +111,7 @@ def _is_raised_by_user(error: Exception) -> bool:
     return is_users(frame)
 
 
-def _place_of_error(error: Exception) -> Place:
+def place_of_error(error: Exception) -> Place:
     places = [
         Place(frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -127,5 +127,5 @@ def _failed(run: Run, conditions: Conditions) -> Run:
         sizes = ", ".join(f"{name}={size}" for name, size in conditions.sizes.items())
         mode = " in training" if conditions.training else ""
         reason = f"{type(run.error).__name__}: {' '.join(str(run.error).split()):.300}"
-        run.obstacles.append(Obstacle(_place_of_error(run.error), f"raises{mode}{sizes and f' at {sizes}'}: {reason}"))
+        run.obstacles.append(Obstacle(place_of_error(run.error), f"raises{mode}{sizes and f' at {sizes}'}: {reason}"))
     return run

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelkiln.torch_compat import has_hooks
+from modelkiln.torch_compat import EXTRA_STATE, has_hooks
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MAY_BE_OVERRIDDEN = frozenset(["__init__", "__repr__", "extra_repr", "reset_parameters", "init_weights"])
@@ -59,6 +59,16 @@ class ModuleTree:
             self.tensors[id(tensor)] = HeldTensor(tensor, kind, [key], is_saved)
         elif is_saved:
             held.keys.append(key)
+
+    def follow_state_dict(self) -> None:
+        """Gives saved tensors the keys that the state dict has for them, which a hook may have renamed."""
+        for held in self.tensors.values():
+            held.keys, held.persistent = [] if held.persistent else held.keys, False
+        for key, tensor in self.root.state_dict(keep_vars=True).items():
+            if isinstance(tensor, torch.Tensor) and not key.endswith(EXTRA_STATE):
+                held = self.tensors.setdefault(id(tensor), HeldTensor(tensor, "buffer"))
+                held.keys, held.persistent = [*held.keys, key] if held.persistent else [key], True
+        self.tensors = {key: held for key, held in self.tensors.items() if held.keys}
 
     def held(self, tensor: torch.Tensor) -> HeldTensor:
         return self.tensors.setdefault(id(tensor), HeldTensor(tensor, "constant"))

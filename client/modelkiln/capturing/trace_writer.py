@@ -56,8 +56,8 @@ class TraceWriter:
             for module, paths in self.tree.paths.items()
         ]
 
-    def tensors(self, init_of: Callable[[HeldTensor], Any]) -> list[Data]:
-        """Call it after `forward`, which may meet more. A constant that no step reads has no `init`."""
+    def tensors(self, init_of: Callable[[HeldTensor, bool], Any]) -> list[Data]:
+        """Call it after `forward`, which may meet more. `init_of` is told whether a step reads the tensor."""
         used = {id(value.held) for value in self._names}
         return [
             {
@@ -67,7 +67,7 @@ class TraceWriter:
                 "trainable": held.tensor.requires_grad,
                 "shape": list(held.tensor.shape),
                 "dtype": dtype_name(held.tensor.dtype),
-                "init": init_of(held) if held.kind != "constant" or key in used else None,
+                "init": init_of(held, key in used),
             }
             for key, held in self.tree.tensors.items()
         ]

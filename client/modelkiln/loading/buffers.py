@@ -28,6 +28,8 @@ class Unstored(NamedTuple):
 
     def with_values(self, values: torch.Tensor | None) -> Self:
         """Not those of another shape: the module has replaced the tensor on purpose, as when a cache grows."""
+        if values is None and isinstance(self.held, torch.Tensor) and not self.held.numel():
+            values = torch.empty(self.held.shape, device="cpu")
         fits = values is not None and isinstance(self.held, torch.Tensor) and self.held.shape == values.shape
         return self._replace(values=values) if fits else self
 

@@ -15,6 +15,7 @@ from modelkiln.loading.destinations import dtype_of
 from modelkiln.loading.key_mapping import ModuleLocation, PeftRole, is_a, join, locate_modules
 from modelkiln.loading.shards import ShardFinder, UnknownSharding, check_fsdp_order, local_tensor
 from modelkiln.manifest import StoredTensor
+from modelkiln.torch_compat import EXTRA_STATE
 
 _MISMATCHES_SHOWN = 20
 
@@ -59,6 +60,8 @@ def plan_fill(model: nn.Module, stored: Mapping[str, StoredTensor], shards: Shar
             plan.adapters[name] = tensor
         elif key not in stored and buffers.initial_values(location.module, attribute) is not None:
             plan.unstored[name] = _unstored(location, attribute)  # TorchScript has every buffer in its state dict.
+        elif key not in stored and attribute == EXTRA_STATE:
+            continue
         elif location.cut_list is not None:
             mismatches.append(_renumbered(location.cut_list))
         elif key not in stored:

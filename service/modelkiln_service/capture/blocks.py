@@ -221,7 +221,7 @@ class _BlockWriter:
 
 def _suggestion(setting: Setting, node_id: str) -> str:
     if setting.section == "params":
-        return setting.name
+        return f"{node_id.replace('/', '_')}_shape" if setting.name == "shape" else setting.name
     return f"{node_id.replace('/', '_')}_{'value' if setting.section == 'expr' else setting.section}"
 
 

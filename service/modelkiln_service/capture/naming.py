@@ -8,7 +8,7 @@ from modelkiln_service.analysis.graph.attribute_names import RESERVED
 from modelkiln_service.code import asciify
 from modelkiln_service.formulas.names import BUILT_IN_NAMES
 
-_SPOKEN_FOR = frozenset([*BUILT_IN_NAMES, *RESERVED, *keyword.kwlist, "index", "true", "false", "null"])
+_SPOKEN_FOR = frozenset([*BUILT_IN_NAMES, *RESERVED, *keyword.kwlist, "index", "true", "false", "null", "shape"])
 _LONGEST = 60
 
 

@@ -11,9 +11,12 @@ from modelkiln_service.capture.graphs import GraphMaker
 from modelkiln_service.capture.grouping import Groups
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.inference import Inference
+from modelkiln_service.capture.init_patterns import FirstValues
 from modelkiln_service.capture.ownership import dissolve, misplaced
+from modelkiln_service.capture.program import Layer
 from modelkiln_service.capture.state import State
 from modelkiln_service.capture.trace import Trace, read_trace
+from modelkiln_service.capture.weights_only import weights_spec
 from modelkiln_service.diagnostics import Code, DiagnosticError, Origin, Problem
 from modelkiln_service.shapes import WEIGHT_DTYPES, Constraints, DType
 from modelkiln_service.spec.fields import Fields, Mapping
@@ -29,7 +32,9 @@ def captured_spec(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
     try:
         if trace.dtype not in WEIGHT_DTYPES:
             raise Problem(Code.NOT_CAPTURABLE, f"has weights in {trace.dtype}, which no model can")
-        if trace.inputs is None or not trace.outputs:
+        if trace.inputs is None:
+            return weights_spec(trace, origin, fields)
+        if not trace.outputs:
             raise Problem(Code.MISSING_KEY, "has no outputs")
         held = HeldTensors(trace, DType(trace.dtype))
         # A pass may find modules that cannot be nodes of their own, or be shared. The next does without.
@@ -62,7 +67,13 @@ def _attempt(
         dissolve(root, found)
     closures = Closures(root, binder.constraints)
     closures.close(outputs.values())
-    state = State(root.calls(), held, unshared, lambda key, record: record.init)
+    layers = {
+        call.path: call.layer.expr.component
+        for call in root.calls()
+        if call.layer and isinstance(call.layer.expr, Layer)
+    }
+    patterns, init_of = FirstValues(trace, held, origin, fields).hoisted(layers)
+    state = State(root.calls(), held, unshared, init_of)
     maker, groups = GraphMaker(closures, state), Groups()
     graph, _, _ = maker.graph(root, outputs)
     groups.add(graph)
@@ -86,7 +97,8 @@ def _attempt(
         for name, each in trace.inputs.items()
     )
     model = write_blocks(graph, groups, binder.constraints.domains)
-    return ModelSpec(**{**dict(model), "inputs": inputs, "require": tuple(inference.requirements.conditions)})
+    require = tuple(inference.requirements.conditions)
+    return ModelSpec(**{**dict(model), "inputs": inputs, "require": require, "init": patterns or None})
 
 
 def _grew(paths: set[str], more: Set[str]) -> bool:

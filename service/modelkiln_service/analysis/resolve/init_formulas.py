@@ -45,7 +45,7 @@ def bind_init_formula(
     if len(written) > limits.max_nesting:
         raise Problem(Code.LIMIT_EXCEEDED, f"has more than {limits.max_nesting} names in its let (max_nesting)")
     working = DType.FLOAT64 if tensor.dtype is DType.FLOAT64 else DType.FLOAT32
-    scope = _InitScope(find, in_scope)
+    scope = InitScope(find, in_scope)
     holes = {DEVICE: code.literal("cpu"), MODEL_DTYPE: code.literal(working)}
     # The digest has numbers for the names of `let`. In model.py an underscore keeps them apart from Python's own.
     numbered = {name: f"step{number}" for number, name in enumerate(written)}
@@ -67,7 +67,7 @@ def bind_init_formula(
 
 
 @dataclass
-class _InitScope:
+class InitScope:
     """A `FormulaScope` whose only tensors are those of `let`."""
 
     find: Callable[[str], object]
