@@ -14,6 +14,7 @@ import typer
 
 from modelkiln import errors
 from modelkiln.cli import registry, service
+from modelkiln.cli.capture import capture
 from modelkiln.cli.commands import Command, Group
 from modelkiln.cli.compile import compile_spec
 from modelkiln.cli.convert import convert
@@ -40,6 +41,7 @@ app.command("validate", cls=Command)(with_option_groups(validate))
 app.command("compile", cls=Command)(with_option_groups(compile_spec))
 app.command("show", cls=Command)(with_option_groups(show))
 app.command("convert", cls=Command)(with_option_groups(convert))
+app.command("capture", cls=Command)(with_option_groups(capture))
 app.command("info", cls=Command)(with_option_groups(info))
 app.add_typer(registry.app, name="registry")
 app.command("serve", **service.PASS_THROUGH)(service.serve)
