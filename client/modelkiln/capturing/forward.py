@@ -14,6 +14,7 @@ from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.runs import Conditions, Run, run_forward
 from modelkiln.capturing.shims import Shims
 from modelkiln.capturing.signature import Signature
+from modelkiln.capturing.size_branches import generalised
 from modelkiln.capturing.steps import ASSUME, Obstacle, Place, Value, all_steps
 from modelkiln.capturing.user_code import is_users
 
@@ -31,8 +32,10 @@ def trace_forward(tree: ModuleTree, signature: Signature, given: Mapping[str, in
         conditions, evaluation = _without_checks(run_at, conditions, evaluation)
         if evaluation.error:
             return _failed(evaluation, conditions), conditions.sizes
-        conditions = replace(conditions, training=True)
-        conditions, training = _without_checks(run_at, conditions, run_at(conditions))
+        in_training = replace(conditions, training=True)
+        conditions, training = _without_checks(run_at, in_training, run_at(in_training))
+        if not training.error and not training.obstacles and not evaluation.obstacles:
+            conditions, training, evaluation = generalised(run_at, conditions, training, evaluation, signature.batch)
         training.obstacles += evaluation.obstacles
         training.caveats += evaluation.caveats
         if training.error:

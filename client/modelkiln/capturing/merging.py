@@ -19,19 +19,6 @@ class _Merger:
         self.same: dict[Value, Value] = {second.arguments[name]: value for name, value in first.arguments.items()}
         """For a value of the second run, the first run's."""
 
-    def pairs(self, first: ModuleCall, second: ModuleCall) -> Iterator[tuple[Any, Any]]:
-        """The steps of both, in an order that suits both. One with no counterpart is paired with None."""
-        ours, theirs = list(map(_key, first.steps)), list(map(_key, second.steps))
-        if ours == theirs:
-            yield from zip(first.steps, second.steps, strict=True)
-            return
-        for verdict, start, stop, other_start, other_stop in SequenceMatcher(None, ours, theirs, False).get_opcodes():
-            left, right = first.steps[start:stop], second.steps[other_start:other_stop]
-            if verdict == "equal":
-                yield from zip(left, right, strict=True)
-            else:
-                yield from [*((step, None) for step in left), *((None, step) for step in right)]
-
     def ours(self, argument: Any) -> Any:
         return self.same.get(argument, argument) if isinstance(argument, Value) else argument
 
@@ -44,7 +31,7 @@ class _Merger:
         if type(one) is slice and type(other) is slice:
             return slice(*map(self.merged, (one.start, one.stop, one.step), (other.start, other.stop, other.step)))
         other = mapped(other, self.ours)
-        return one if _are_equal(one, other) else self.differing(one, other)
+        return one if are_equal(one, other) else self.differing(one, other)
 
     def differing(self, one: Any, other: Any) -> Any:
         raise NotImplementedError
@@ -57,7 +44,7 @@ class _Modes(_Merger):
         self.call = first
 
     def merge(self, first: ModuleCall, second: ModuleCall) -> None:
-        caller, pairs, first.steps, self.call = self.call, list(self.pairs(first, second)), [], first
+        caller, pairs, first.steps, self.call = self.call, list(lined_up(first, second)), [], first
         first.follows_mode &= second.follows_mode
         for one, other in pairs:
             if other is None:
@@ -83,7 +70,7 @@ class _Modes(_Merger):
         return step
 
     def differing(self, one: Any, other: Any) -> Any:
-        if isinstance(one, FollowsDtype) and _are_equal(one.traced, other):
+        if isinstance(one, FollowsDtype) and are_equal(one.traced, other):
             return one
         tensor = next((each for each in (one, other) if isinstance(each, Value) and each.dtype), None)
         if tensor is None or not all(isinstance(each, Value | None) for each in (one, other)):
@@ -103,7 +90,7 @@ class _Dtypes(_Merger):
         """The result of each cast that was taken from the second run, and what it is a cast of."""
 
     def merge(self, first: ModuleCall, second: ModuleCall) -> None:
-        pairs, first.steps = list(self.pairs(first, second)), []
+        pairs, first.steps = list(lined_up(first, second)), []
         for one, other in pairs:
             if isinstance(one, ModuleCall) and other:
                 one.arguments = self.merged(one.arguments, other.arguments)
@@ -155,7 +142,21 @@ def merge_dtypes(own: ModuleCall, other: ModuleCall, own_dtype: torch.dtype, oth
     _Dtypes(own, other, own_dtype, other_dtype).merge(own, other)
 
 
-def _are_equal(one: Any, other: Any) -> bool:
+def lined_up(first: ModuleCall, second: ModuleCall) -> Iterator[tuple[Any, Any]]:
+    """The steps of both, in an order that suits both. One with no counterpart is paired with None."""
+    ours, theirs = list(map(_key, first.steps)), list(map(_key, second.steps))
+    if ours == theirs:
+        yield from zip(first.steps, second.steps, strict=True)
+        return
+    for verdict, start, stop, other_start, other_stop in SequenceMatcher(None, ours, theirs, False).get_opcodes():
+        left, right = first.steps[start:stop], second.steps[other_start:other_stop]
+        if verdict == "equal":
+            yield from zip(left, right, strict=True)
+        else:
+            yield from [*((step, None) for step in left), *((None, step) for step in right)]
+
+
+def are_equal(one: Any, other: Any) -> bool:
     if isinstance(one, Value) and isinstance(other, Value):
         return one is other or (one.held is not None and one.held is other.held)
     if isinstance(one, int | float | str) and isinstance(other, int | float | str):

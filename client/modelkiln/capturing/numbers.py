@@ -17,7 +17,6 @@ from modelkiln.capturing.steps import Value
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "neg": ("-", operator.neg),
     "abs": ("abs", abs),
@@ -31,7 +30,9 @@ _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
 class NumberRecorder(Protocol):
     def number(self, name: str, operands: list[Any], result: float) -> TracedNumber: ...
 
-    def assume(self, left: Any, comparison: str, right: Any, builtin: str = "") -> None:
+    def decide(self, left: Any, sign: str, right: Any, holds: bool) -> bool: ...
+
+    def assume(self, left: Any, comparison: str, right: Any, builtin: str = "") -> object:
         """`builtin` is the function of Python's that asked, if one did."""
 
 
@@ -119,9 +120,7 @@ def _binary(name: str, is_reflected: bool) -> Callable[[TracedNumber, Any], Any]
             return getattr(operator, f"__{name}__")(
                 *(each.pinned() if each is self else each for each in (left, right))
             )
-        holds, sign = getattr(operator, name)(plain(left), plain(right)), _COMPARISONS[name]
-        self.recorder.assume(left, sign if holds else _OPPOSITES[sign], right)
-        return holds
+        return self.recorder.decide(left, _COMPARISONS[name], right, getattr(operator, name)(plain(left), plain(right)))
 
     return method
 

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
+from modelkiln.capturing.decisions import Decision, Decisions, Stopped
 from modelkiln.capturing.numbers import TracedFloat, TracedInt, TracedNumber
 from modelkiln.capturing.shims import Shims
 from modelkiln.capturing.steps import ASSUME, ModuleCall, Obstacle, Place, Step, Value, mapped, steps_behind
-from modelkiln.capturing.user_code import assigned_variable, place_of, user_frame
+from modelkiln.capturing.user_code import assigned_variable, calling_frame, is_users, place_of, user_frame
 from modelkiln.errors import InvalidRequestError
 
 MAX_STEPS = 1_000_000
 
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
 _RANDOM = re.compile(r".*\.(rand.*|.*dropout.*|normal|uniform|bernoulli|multinomial|poisson|exponential|cauchy|geometric|gumbel_softmax|.*_normal|.*_uniform|orthogonal|empty.*|new_empty)")  # fmt: skip
 _READS_NO_ELEMENTS = re.compile(r"size|Tensor\.new_.*|torch\..*_like")
 
@@ -26,6 +28,7 @@ class Recording:
         self.calls = [self.root]
         """Those that are running, the innermost last."""
         self.obstacles: list[Obstacle] = []
+        self.decisions = Decisions()
         self._shims = shims
         self._step_count = 0
 
@@ -70,9 +73,22 @@ class Recording:
         value.number = result
         return (TracedFloat if isinstance(result, float) else TracedInt)(self, value)
 
-    def assume(self, left: Any, comparison: str, right: Any, builtin: str = "") -> None:
+    def assume(self, left: Any, comparison: str, right: Any, builtin: str = "") -> Step:
         self._shims.install(user_frame(), builtin)
-        self.add(ASSUME, [_value_of(left), comparison, _value_of(right)])
+        return self.add(ASSUME, [_value_of(left), comparison, _value_of(right)])
+
+    def decide(self, left: Any, sign: str, right: Any, holds: bool) -> bool:
+        """The outcome of a comparison, which is then assumed."""
+        frame = calling_frame()
+        site = frame.f_code, frame.f_lasti
+        outcome = self.decisions.forced.get(site, holds)
+        assumption = self.assume(left, sign if holds else _OPPOSITES[sign], right)
+        if is_users(frame):
+            decision = Decision(_value_of(left), sign, _value_of(right), holds, outcome, assumption)
+            self.decisions.made.setdefault(site, []).append(decision)
+        if site == self.decisions.last:
+            raise Stopped
+        return outcome
 
     def computed(self, value: Value) -> torch.Tensor:
         """The real tensor of a value that does not depend on data. The sizes that went into it are pinned."""

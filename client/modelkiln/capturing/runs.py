@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint
 
+from modelkiln.capturing.decisions import Decision, Decisions, Site, Stopped
 from modelkiln.capturing.module_state import restored
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.recording import Recording
@@ -37,6 +38,10 @@ class Conditions:
     training: bool = True
     answers: Mapping[Place, bool] = field(default_factory=dict)
     """See `Tracer.answers`."""
+    forced: Mapping[Site, bool] = field(default_factory=dict)
+    """How these comparisons of sizes come out, whatever the sizes."""
+    last: Site | None = None
+    """A comparison to stop at."""
 
 
 @dataclass(slots=True)
@@ -45,6 +50,7 @@ class Run:
     """The root's. Its arguments are the model's inputs, and what it returns are the outputs."""
     obstacles: list[Obstacle]
     branches: dict[Place, Step]
+    decisions: dict[Site, list[Decision]]
     error: Exception | None = None
     caveats: list[Obstacle] = field(default_factory=list)
     """What the spec leaves out, or does otherwise."""
@@ -66,10 +72,11 @@ class _Runner:
         self.recording = Recording(tree.root, shims)
         self.tracer = Tracer(self.recording, self._twin)
         self.tracer.answers = conditions.answers
+        self.recording.decisions = Decisions(conditions.forced, conditions.last)
 
     def run(self, signature: Signature) -> Run:
         root, call = self.tree.root, self.recording.root
-        run = Run(call, self.recording.obstacles, self.tracer.branches)
+        run = Run(call, self.recording.obstacles, self.tracer.branches, self.recording.decisions.made)
         root.train(self.conditions.training)
         before = {module: (dict(vars(module)), _saved_tensors(module)) for module in self.tree.paths}
         call.place = _definition(root)
@@ -85,6 +92,8 @@ class _Runner:
                 warnings.simplefilter("ignore")
                 leaves = dict(named_leaves(root(*args, **kwargs)))
                 call.returns = self._values(leaves)
+        except Stopped:
+            return run
         except Exception as error:
             run.error = error
             return run

@@ -68,6 +68,11 @@ class Signature:
             dict.fromkeys(size for each in self.inputs.values() for size in each.shape if isinstance(size, str))
         )
 
+    @property
+    def batch(self) -> str | None:
+        shape = next((each.shape for each in self.inputs.values()), ())
+        return shape[0] if len(shape) > 1 and isinstance(shape[0], str) else None
+
     def guesses(self, given: Mapping[str, int]) -> Iterator[dict[str, int]]:
         """Sizes at which the module may run. They differ where they can, since a test of equality would join them."""
         if unknown := [name for name in given if name not in self.symbols]:

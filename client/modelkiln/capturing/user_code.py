@@ -22,6 +22,14 @@ def user_frame() -> FrameType:
     return frame
 
 
+def calling_frame() -> FrameType:
+    """The nearest that is not the tracer's, though it may be torch's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
+
+
 def place_of(frame: FrameType) -> Place:
     return Place(frame.f_code.co_filename, frame.f_lineno)
 
