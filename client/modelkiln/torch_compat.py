@@ -106,7 +106,9 @@ def exporting() -> Iterator[None]:
     """Makes `torch.compiler.is_exporting()` true, under which libraries skip their shortcuts that depend on data."""
     from unittest.mock import patch
 
-    with _PATCH_LOCK, patch.multiple("torch.compiler", _is_compiling_flag=True, _is_exporting_flag=True):
+    flags = patch.multiple("torch.compiler", _is_compiling_flag=True, _is_exporting_flag=True)
+    # A fake tensor logs a traceback for each error that it raises.
+    with _PATCH_LOCK, flags, patch("torch._subclasses.fake_tensor.log.disabled", True):
         yield
 
 

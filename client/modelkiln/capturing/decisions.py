@@ -7,27 +7,38 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from modelkiln.capturing.steps import Step
+from modelkiln.capturing.steps import Step, Value
 
 Site = tuple[CodeType, int]
 """One instruction."""
 
 
 class Decision(NamedTuple):
-    left: Any
-    """The Value of a traced number."""
+    left: Value
     sign: str
     right: Any
-    """Another, or a plain number."""
+    """A Value, or a plain number."""
     holds: bool
     """At the run's sizes, whatever it was told."""
     outcome: bool
     assumption: Step
 
     @property
+    def numbers(self) -> list[float]:
+        return [each.number if isinstance(each, Value) else each for each in (self.left, self.right)]
+
+    @property
     def general(self) -> bool:
-        """The outcome that most sizes have, which is for a size that is unequal, or larger."""
-        return self.sign in ("!=", ">", ">=")
+        """The outcome for a size that is unequal, or larger; or that is odd, since that is when code pads."""
+        step = self.left.step
+        is_odd = step and step.name == "%" and step.args[1] == 2 and self.right == 1 and self.sign in ("==", "!=")
+        return self.sign == "==" if is_odd else self.sign in ("!=", ">", ">=")
+
+    @property
+    def is_at_edge(self) -> bool:
+        """For the special outcome: whether no size has it that is nearer to the general one."""
+        left, right = self.numbers
+        return self.sign in ("==", "!=") or left == right - (self.sign in ("<", ">="))
 
 
 class Stopped(BaseException):

@@ -98,15 +98,15 @@ class _Search:
         general, special = (
             self.forcing(self.conditions, site, outcome) for outcome in (first.general, not first.general)
         )
-        if self.are_alike(general, special, are_identical):
+        if self.are_alike([(general, special)], are_identical):
             self._without_effect.append(site)
         elif isinstance(first.right, Value) and first.sign not in ("==", "!="):
             return
         else:
-            trials = list(self.special_sizes(site, decisions))
+            trials = self.special_sizes(site, decisions)
             natural = [replace(self.conditions, sizes=sizes) for sizes in trials]
-            if not trials or not all(
-                self.are_alike(self.forcing(each, site, first.general), each, agree) for each in natural
+            if not trials or not self.are_alike(
+                [(self.forcing(each, site, first.general), each) for each in natural], agree
             ):
                 return
             self._trials += trials
@@ -116,50 +116,53 @@ class _Search:
     def forcing(conditions: Conditions, site: Site, outcome: bool) -> Conditions:
         return replace(conditions, forced={**conditions.forced, site: outcome})
 
-    def are_alike(self, general: Conditions, special: Conditions, test: Test) -> bool:
-        """In both modes, and on both sides of each branch that only the special side comes to."""
+    def are_alike(self, pairs: list[tuple[Conditions, Conditions]], test: Test) -> bool:
+        """Each general run and its special one, in both modes.
+
+        A branch that only the special side comes to must be harmless on both its sides, each at some of these sizes.
+        """
         for training in (False, True):
-            ours, theirs = (replace(each, training=training) for each in (general, special))
-            if not _pass(test, self.run(ours), self.run(theirs)):
+            is_covered: dict[Site, bool] = {}
+            for general, special in pairs:
+                special = replace(special, training=training)
+                ours, theirs = self.run(replace(general, training=training)), self.run(special)
+                if not _pass(test, ours, theirs):
+                    return False
+                for site in [
+                    site for site in theirs.decisions if site not in ours.decisions and not is_covered.get(site)
+                ]:
+                    flipped = self.run(self.forcing(special, site, not theirs.decisions[site][0].holds))
+                    is_known = flipped.decisions.keys() <= ours.decisions.keys() | theirs.decisions.keys()
+                    is_covered[site] = is_known and _pass(test, ours, flipped)
+            if not all(is_covered.values()):
                 return False
-            known = self.run(ours).decisions.keys() | self.run(theirs).decisions.keys()
-            for site, decisions in self.run(theirs).decisions.items():
-                if site not in self.run(ours).decisions:
-                    flipped = self.run(self.forcing(theirs, site, not decisions[0].holds))
-                    if not flipped.decisions.keys() <= known or not _pass(test, self.run(ours), flipped):
-                        return False
         return True
 
-    def special_sizes(self, site: Site, decisions: list[Decision]) -> Iterator[Sizes]:
-        """Sizes at which the module runs, and takes the special side."""
-        found = 0
-        if any(each.holds != each.general for each in decisions):
-            found += 1
-            yield self.conditions.sizes
+    def special_sizes(self, site: Site, decisions: list[Decision]) -> list[Sizes]:
+        """Some at which the module runs, and takes the special side. For an inequality, its edge must be among them."""
+        special = [each for each in decisions if each.holds != each.general]
+        found, has_edge = [self.conditions.sizes] if special else [], any(each.is_at_edge for each in special)
         for sizes in {tuple(each.items()): each for each in self.candidates(decisions[0])}.values():
-            if found == _MOST_TRIALS:
-                return
+            if has_edge and len(found) >= _MOST_TRIALS:
+                break
             natural = replace(self.conditions, sizes=sizes)
-            met = (
-                self._run_at(replace(natural, last=site)).decisions.get(site)
-                if sizes != self.conditions.sizes
-                else None
-            )
-            if met and met[0].holds != met[0].general and not self.run(natural).error:
-                found += 1
-                yield sizes
+            met = sizes != self.conditions.sizes and self._run_at(replace(natural, last=site)).decisions.get(site)
+            is_wanted = met and met[0].holds != met[0].general and (len(found) < _MOST_TRIALS or met[0].is_at_edge)
+            if met and is_wanted and not self.run(natural).error:
+                found.append(sizes)
+                has_edge |= met[0].is_at_edge
+        return found if has_edge else []
 
     def candidates(self, decision: Decision) -> Iterator[Sizes]:
         sizes = self.conditions.sizes
         names = [name for name in sizes if name != self.batch]
         yield from ({**sizes, name: 1} for name in sizes)
-        size, wanted = (
-            abs(each.number if isinstance(each, Value) else each) for each in (decision.left, decision.right)
-        )
+        size, wanted = (abs(each) for each in decision.numbers)
         if size and wanted:
             side = math.prod(sizes[name] for name in names) * wanted / size
             yield {**sizes, **dict.fromkeys(names, max(round(side ** (1 / max(len(names), 1))), 1))}
-            yield from ({**sizes, name: max(round(sizes[name] * wanted / size), 1)} for name in sizes)
+            for edge in (wanted, wanted - 1):
+                yield from ({**sizes, name: max(round(sizes[name] * edge / size), 1)} for name in sizes)
         yield {**sizes, **dict.fromkeys(names, max(sizes.values()))}
         moduli = (step.args[1] for step in _number_steps(decision) if step.name in ("%", "//"))
         for modulus in (each.number if isinstance(each, Value) else each for each in moduli):
@@ -168,7 +171,6 @@ class _Search:
                     {**sizes, **{name: (sizes[name] // modulus + more) * modulus for name in names}} for more in (1, 2)
                 )
                 yield {**sizes, **{name: sizes[name] * modulus for name in names}}
-        yield from self._others[:1]
 
     def hold_together(self) -> bool:
         """Two branches that are each harmless may not be so at once."""
@@ -182,8 +184,7 @@ class _Search:
                 (final, flipped),
                 *((replace(final, sizes=each), replace(final, sizes=each, forced={})) for each in self._trials),
             ]
-            if not all(self.are_alike(general, special, agree) for general, special in pairs):
-                return False
+            return self.are_alike(pairs, agree)
         return True
 
 

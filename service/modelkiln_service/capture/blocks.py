@@ -14,6 +14,7 @@ from modelkiln_service.capture.grouping import Group, Groups
 from modelkiln_service.capture.naming import Names, is_plain
 from modelkiln_service.capture.program import literal, renamed
 from modelkiln_service.catalog import LAYERS
+from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS
 from modelkiln_service.spec.model import Block, Input, Node, Output, Param, Value, Wire
 
 _HOLDERS = ("Parameter", "Buffer")
@@ -59,13 +60,19 @@ class _BlockWriter:
         self.group, self.graph, self.groups, self.interfaces = group, group.graphs[0], groups, interfaces
         self.names = Names([*self.graph.symbols, *taken])
         self.ids = self._keyed_ids()
-        inputs = self.graph.inputs if is_root else [self.names.new(each, DEFAULT_INPUT) for each in self.graph.inputs]
+        # A block's one input need not be declared, if it has the default name.
+        wanted = [DEFAULT_INPUT] if len(self.graph.inputs) == 1 and not self.graph.symbols else self.graph.inputs
+        inputs = self.graph.inputs if is_root else [self.names.new(each, DEFAULT_INPUT) for each in wanted]
+        results = {ref.node: "output" if _is_numbered(name) else name for name, ref in reversed(self.graph.outputs)}
         for node in self.graph.nodes:
-            self.ids[node] = self.ids.get(node) or self.names.new(node.name, _fallback_id(node))
+            self.ids[node] = self.ids.get(node) or self.names.new(
+                node.name or results.get(node, ""), _fallback_id(node)
+            )
         self.heads = {copy: (node, index) for node in self.graph.nodes for index, copy in enumerate(node.copies)}
         outputs, carried = Names(inputs), group.carried or {}
         self.interface = Interface(name, inputs, [], {graph: {} for graph in group.graphs})
-        for port, (output, _) in enumerate(self.graph.outputs):
+        for port, (output, ref) in enumerate(self.graph.outputs):
+            output = self.ids[ref.node] if ref.node in self.ids and _is_numbered(output) and not is_root else output
             self.interface.outputs.append(
                 output if is_root else inputs[carried[port]] if port in carried else outputs.new(output, "output")
             )
@@ -146,10 +153,8 @@ class _BlockWriter:
             return self._formula(written, node.operation, refs, sections["expr"])
         called = self._called(node)
         ports = called.inputs if called else node.input_ports
-        is_in_order = called or ports[:1] in [(), ("input",)] and len(ports) < 2
-        wires = tuple(
-            Wire(ref, None if is_in_order and len(refs) < 3 else port) for ref, port in zip(refs, ports, strict=True)
-        )
+        is_in_order = called is not None or ports == ("input",)
+        wires = tuple(Wire(ref, None if is_in_order else port) for ref, port in zip(refs, ports, strict=True))
         is_default = not refs or (refs == [previous] and is_in_order)
         return written._replace(
             type=called.name if called else str(node.operation), inputs=None if is_default else wires
@@ -225,10 +230,17 @@ def _suggestion(setting: Setting, node_id: str) -> str:
     return f"{node_id.replace('/', '_')}_{'value' if setting.section == 'expr' else setting.section}"
 
 
+def _is_numbered(output: str) -> bool:
+    """Whether it was returned by position, and so has no name of the user's."""
+    return output.startswith("output_")
+
+
 def _fallback_id(node: GraphNode) -> str:
     match node.operation:
         case ast.Call(ast.Name(function)):
             return function
+        case ast.BinOp(op=op):
+            return OPERATOR_FUNCTIONS.get(type(op), "value")
         case ast.expr():
             return "value"
     return "layer"

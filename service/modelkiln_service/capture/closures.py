@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from modelkiln_service.capture.program import Call, Layer, Number, Operand, Operation, Tensor, ancestors, renamed
+from modelkiln_service.capture.tidying import tidied
 from modelkiln_service.shapes import Constraints, DType, Symbolic, TensorType, symbol
 
 
@@ -53,7 +54,8 @@ class Closures:
         for call in reversed(list(self._root.calls())):
             items = [item for item in call.items if (item.items if isinstance(item, Call) else item in self.live)]
             call.items = sorted(items, key=lambda item: item.order)
-            if call.items and call.caller and not self.of[call].inputs:
+        for call in self._root.calls():
+            if call.caller and not self.of[call].inputs:
                 self._lend_an_input(call)
 
     def _need(self, tensor: Tensor, user: Call) -> None:
@@ -85,9 +87,8 @@ class Closures:
     def _lend_an_input(self, call: Call) -> None:
         """A block needs one, though it may read none."""
         assert call.caller
-        given = (each for each in call.arguments if isinstance(each, Tensor) and each in self.of[call.caller].inputs)
-        if (tensor := next(given, None) or next(iter(self.of[self._root].inputs), None)) is not None:
-            self._need(tensor, call)
+        if tensor := next(iter(self._inputs(call.caller)), None):
+            self.of[call].inputs[tensor] = None
 
     def _spell_sizes(self, operation: Operation) -> None:
         assert not isinstance(operation.expr, Layer)
@@ -127,7 +128,9 @@ class Closures:
             return axis_of(self._carrier(number), 0)
 
         operands, operation.operands = operation.operands, tensors
-        operation.expr = renamed(operation.expr, lambda name: None if name in tensors else spelled(operands.get(name)))
+        operation.expr = tidied(
+            renamed(operation.expr, lambda name: None if name in tensors else spelled(operands.get(name)))
+        )
 
     def _inputs(self, call: Call) -> list[Tensor]:
         """In the order of forward's arguments, so that every copy of a layer picks the same."""

@@ -92,7 +92,7 @@ class GraphMaker:
             return None
 
         operation = formula.operation
-        node = GraphNode(rewritten(formula.expr, numbered), operation.results[0].name, origin=operation.origin)
+        node = GraphNode(rewritten(formula.expr, numbered), formula.name, origin=operation.origin)
         node.settings, node.output_ports = settings, operation.ports
         return node, list(read), operation.results
 

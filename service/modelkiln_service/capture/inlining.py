@@ -24,6 +24,8 @@ class Formula:
     """The last of those in it."""
     length: int
     is_random: bool
+    name: str
+    """The variable that the user's code assigns it to, or else that of the one tensor that it goes on from."""
 
 
 def inlined(call: Call, read_elsewhere: Iterable[Tensor]) -> Iterator[Formula | Call]:
@@ -39,7 +41,7 @@ def inlined(call: Call, read_elsewhere: Iterable[Tensor]) -> Iterator[Formula | 
             items[item] = item
             continue
         assert isinstance(item.expr, ast.expr)
-        formula = Formula(item.expr, {}, item, _length(item.expr), has_draw(item.expr))
+        formula = Formula(item.expr, {}, item, _length(item.expr), has_draw(item.expr), item.results[0].name)
         parts: dict[str, ast.expr] = {}
         # From the last, since only the draw just before can move here and keep the order of the draws.
         for name, tensor in sorted(_reads(item), key=lambda pair: -(pair[1].maker.order if pair[1].maker else 0)):
@@ -50,6 +52,7 @@ def inlined(call: Call, read_elsewhere: Iterable[Tensor]) -> Iterator[Formula | 
                 formula.operands |= inner.operands
                 formula.length += inner.length - 1
                 formula.is_random |= inner.is_random
+                formula.name = formula.name or (inner.name if len(item.operands) == 1 else "")
             else:
                 parts[name] = ast.Name(key := f"_{id(tensor)}")
                 formula.operands[key] = tensor

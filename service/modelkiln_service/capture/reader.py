@@ -82,7 +82,7 @@ def _attempt(
     }
     if _grew(unshared, unlike & state.shared.keys()) or _grew(dissolved, unlike):
         return None
-    for condition, place in inference.requirements.pinned_symbols().items():
+    for condition, place in inference.requirements.pinned.items():
         fields.add(
             place,
             Code.CAPTURE_CAVEAT,
@@ -97,7 +97,7 @@ def _attempt(
         for name, each in trace.inputs.items()
     )
     model = write_blocks(graph, groups, binder.constraints.domains)
-    require = tuple(inference.requirements.conditions)
+    require = tuple(inference.requirements.conditions())
     return ModelSpec(**{**dict(model), "inputs": inputs, "require": require, "init": patterns or None})
 
 

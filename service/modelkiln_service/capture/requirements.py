@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping
 
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.program import Number, Operand, renamed
 from modelkiln_service.diagnostics import Origin
 from modelkiln_service.shapes import Size, Symbolic
+from modelkiln_service.shapes.domains import Domain, narrow
 
 _SIGNS: Mapping[type[ast.cmpop], str] = {
     ast.Eq: "==",
@@ -24,7 +24,10 @@ _SIGNS: Mapping[type[ast.cmpop], str] = {
 class Requirements:
     def __init__(self, binder: Binder) -> None:
         self.binder, self.constraints = binder, binder.constraints
-        self.conditions: dict[str, Origin] = {}
+        self.pinned: dict[str, Origin] = {}
+        """The conditions that leave a symbol one value, each with the line that made it so."""
+        self._domains: dict[str, Domain] = {}
+        self._conditions: dict[str, None] = {}
 
     def assume(self, condition: ast.expr, operands: Mapping[str, Operand], origin: Origin) -> None:
         if self.binder.number(condition, operands) is True:
@@ -37,7 +40,7 @@ class Requirements:
             if isinstance(left, int | Symbolic) and isinstance(right, int | Symbolic):
                 self.compare(left, _SIGNS[type(condition.ops[0])], right, origin)
                 return
-        self.conditions.setdefault(ast.unparse(_in_symbols(condition, operands)), origin)
+        self._conditions.setdefault(ast.unparse(_in_symbols(condition, operands)))
 
     def compare(self, left: Size, sign: str, right: Size, origin: Origin) -> None:
         left, right = self.constraints.simplify(left), self.constraints.simplify(right)
@@ -46,12 +49,11 @@ class Requirements:
             sign = ">" if always(left, right) else "<" if always(right, left) else sign
         if sign == "!=":
             if not always(left, right + 1) and not always(right, left + 1):
-                self.conditions.setdefault(f"{left} != {right}", origin)
+                self._conditions.setdefault(f"{left} != {right}")
         elif sign == "==":
             if left != right and not (always(left, right) and always(right, left)):
-                self.conditions.setdefault(
-                    f"{right} == {left}" if isinstance(left, int) else f"{left} == {right}", origin
-                )
+                left, right = (right, left) if isinstance(left, int) else (left, right)
+                self._add(f"{left} == {right}", left - right, origin, exactly=True)
                 self.constraints.equal(left, right)
         else:
             larger, smaller = (left, right) if sign[0] == ">" else (right, left)
@@ -60,8 +62,23 @@ class Requirements:
                 text = (
                     f"{smaller} <= {larger - margin}" if isinstance(larger, int) else f"{larger} >= {smaller + margin}"
                 )
-                self.conditions.setdefault(text, origin)
+                self._add(text, larger - smaller - margin, origin, exactly=False)
                 self.constraints.at_least(larger, smaller + margin)
+
+    def _add(self, text: str, gap: Size, origin: Origin, *, exactly: bool) -> None:
+        """The conditions on one symbol are gathered, so that five halvings read as `H % 32 == 0`."""
+        if isinstance(gap, Symbolic) and len(gap.symbols) == 1:
+            (name,) = gap.symbols
+            if (domain := narrow(self._domains.get(name, Domain()), gap, exactly=exactly)) and not domain.is_empty:
+                self._domains[name] = domain
+                if domain.low == domain.high:
+                    self.pinned.setdefault(f"{name} == {domain.low}", origin)
+                return
+        self._conditions.setdefault(text)
+
+    def conditions(self) -> list[str]:
+        described = [text for name, domain in self._domains.items() for text in domain.describe(name)]
+        return [*map(_without_tuples, described), *self._conditions]
 
     def pin(self, operand: Operand, origin: Origin) -> None:
         """Assumes that each size in a number stays as it was traced."""
@@ -71,8 +88,10 @@ class Requirements:
             for inner in operand.operands.values():
                 self.pin(inner, origin)
 
-    def pinned_symbols(self) -> dict[str, Origin]:
-        return {text: origin for text, origin in self.conditions.items() if re.fullmatch(r"\w+ == \d+", text)}
+
+def _without_tuples(condition: str) -> str:
+    size, _, members = condition.partition(" in ")
+    return " or ".join(f"{size} == {member}" for member in ast.literal_eval(members)) if members else condition
 
 
 def _in_symbols(expr: ast.expr, operands: Mapping[str, Operand]) -> ast.expr:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from modelkiln_service.capture.program import rewritten
+from modelkiln_service.capture.program import literal, rewritten
+from modelkiln_service.formulas.evaluator import OPERATORS
 
 _NEUTRAL = {ast.Add: 0, ast.Sub: 0, ast.Mult: 1, ast.Div: 1, ast.FloorDiv: 1, ast.Pow: 1}
 
@@ -25,12 +26,19 @@ def unchanged_operand(expr: ast.expr) -> str:
 
 
 def tidied(expr: ast.expr) -> ast.expr:
-    """`x[0:, :]` as `x[:, :]`, which a formula never takes for the list `x[:]`."""
+    """With `0:` as `:`, and with arithmetic on two integers worked out."""
 
     def change(node: ast.expr) -> ast.expr | None:
         match node:
+            case ast.Subscript(whole, ast.Slice(None | ast.Constant(0), None, None)):
+                return ast.Subscript(whole, ast.Constant(Ellipsis))  # `x[:]` would list the copies of a repeat.
             case ast.Slice(ast.Constant(0), upper, step):
-                return ast.Slice(None, upper, step)
+                return ast.Slice(None, upper and tidied(upper), step)
+            case ast.BinOp(left, ast.Add() | ast.Sub() | ast.FloorDiv() | ast.Mod() as op, right):
+                match left := tidied(left), (right := tidied(right)):
+                    case ast.Constant(int(one)), ast.Constant(int(other)) if other:
+                        return literal(OPERATORS[type(op)](one, other))
+                return ast.BinOp(left, op, right)
         return None
 
     result: ast.expr = rewritten(expr, change)
