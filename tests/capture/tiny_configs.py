@@ -46,7 +46,7 @@ _LACKING = {
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
     "esm": {"vocab_size": 33, "pad_token_id": 1, "mask_token_id": 32, "position_embedding_type": "rotary"},
-    **dict.fromkeys(["glm4v", "glm46v", "glm_image", "glmga"], {"text_config": _HALF_ROTARY}),
+    **{name: {"text_config": _HALF_ROTARY} for name in ("glm4v", "glm46v", "glm_image", "glmga")},
     "glm4v_text": _HALF_ROTARY,
     "glm_image_text": _HALF_ROTARY,
     "hunyuan_v1_dense": {"head_dim": 128},
@@ -85,7 +85,7 @@ def usable_config(kind):
 
 
 def tiny_config(kind, level):
-    """A config of this class with few layers, though one of each kind, and no cache."""
+    """A config of this class with few layers, though one of each kind."""
     return _shrunk(usable_config(kind), level)
 
 
@@ -109,8 +109,6 @@ def _shrunk(config, level):
 def _field(name, value, fields, level):
     if isinstance(value, PreTrainedConfig):
         return _shrunk(value, level)
-    if name == "use_cache":
-        return False
     if re.search(r"(token_(id|index)|pad_index)$", name):
         return _token(value)
     if isinstance(value, list | tuple) and all(type(item) is int for item in value):
