@@ -39,6 +39,8 @@ _WITHOUT_EFFECT = frozenset(
     "device requires_grad layout pin_memory non_blocking memory_format copy inplace out".split()
 )  # noqa: SIM905
 _MOVES = frozenset(["Tensor.to", "Tensor.cpu", "Tensor.cuda", "Tensor.type", "torch.as_tensor", "torch.asarray"])
+_STAND_INS = {"transformers.grouped_mm_fallback": "torch._grouped_mm"}
+"""Custom ops that a library calls in place of one of torch's, for the dtypes in which that cannot be traced."""
 
 
 class TorchCall(NamedTuple):
@@ -60,7 +62,8 @@ def name_of(function: Any) -> str:
         return f"Tensor.{getattr(owner, 'fget', owner).__name__}{'=' * (name == '__set__')}"
     module = getattr(function, "__module__", None) or ""
     if module.startswith("torch._ops."):
-        return f"{module.removeprefix('torch._ops.')}.{name.partition('.')[0]}".replace("aten.", "torch.", 1)
+        name = f"{module.removeprefix('torch._ops.')}.{name.partition('.')[0]}".replace("aten.", "torch.", 1)
+        return _STAND_INS.get(name, name)
     if getattr(function, "__qualname__", "").startswith(("TensorBase.", "Tensor.")) or module == "torch._tensor":
         return f"Tensor.{name}"
     if module == "torch.nn.init":

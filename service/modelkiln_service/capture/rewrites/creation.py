@@ -1,8 +1,19 @@
 """Rewrites of the calls that make a tensor, or that give one all new values in place."""
 
-from modelkiln_service.capture.rewrites.matching import Rewrite, is_tensor
+from modelkiln_service.capture.rewrites.matching import Arguments, Rewrite, is_tensor
+
+
+def _whole_range(a: Arguments) -> str:
+    """Whole floats, which torch takes for a range of integers and a formula does not."""
+    bounds = {"start": a.start, "end": a.end, "step": a.step}
+    floats = {name: int(each) for name, each in bounds.items() if type(each) is float}
+    if not floats or any(each != bounds[name] for name, each in floats.items()):
+        return ""
+    return f"arange({', '.join(str(floats.get(name, name)) for name in bounds)}, dtype=dtype)"
+
 
 REWRITES = (
+    Rewrite("arange", "start, end, step: ... = 1, *, dtype", _whole_range, when=lambda a: a.dtype.is_integer),
     Rewrite("new_zeros new_ones", "input, *size, dtype", lambda a: f"{a.name[4:]}(size, dtype=dtype)"),
     Rewrite("new_full", "input, size, fill_value, *, dtype", "full(size, fill_value, dtype=dtype)"),
     Rewrite("new_tensor", "input, data, *, dtype", "tensor(data, dtype=dtype)"),

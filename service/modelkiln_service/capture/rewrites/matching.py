@@ -46,7 +46,7 @@ class Rewrite:
                 text = self.when(known) and (template if isinstance(template, str) else template(known))
             except _WRONG_KIND:
                 continue
-            if isinstance(text, str):
+            if text and isinstance(text, str):
                 tree = ast.parse(text, mode="eval").body
                 if changed <= set(_names(tree)):
                     return _filled(tree, arguments)

@@ -27,7 +27,10 @@ def _pick(call: CallSite, tensor: TensorType, dim: int | list[int] | None, keepd
     return _reduce(call, tensor, dim, keepdim)
 
 
-def _accumulator(tensor: TensorType, dtype: DType | None) -> DType:
+def _accumulator(call: CallSite, tensor: TensorType, dtype: DType | None) -> DType:
+    if dtype and tensor.dtype.is_floating and not dtype.is_floating:
+        # torch casts first too, but refuses to where the floats need a gradient.
+        call.pass_on(input=code.expr("x.to(dtype)", x=code_of(call.values["input"]), dtype=dtype))
     return checks.numeric(dtype or (tensor.dtype if tensor.dtype.is_floating else DType.INT64))
 
 
@@ -39,10 +42,7 @@ def with_indices(values: TensorType) -> Pieces:
 def total(
     call: CallSite, input: Tensor, dim: Dims | None = None, keepdim: Flag = False, *, dtype: Dtype | None = None
 ) -> TensorType:
-    if dtype and input.dtype.is_floating and not dtype.is_floating:
-        # torch casts first too, but refuses to where the floats need a gradient.
-        call.pass_on(input=code.expr("x.to(dtype)", x=code_of(call.values["input"]), dtype=dtype))
-    return _reduce(call, input, dim, keepdim).with_dtype(_accumulator(input, dtype))
+    return _reduce(call, input, dim, keepdim).with_dtype(_accumulator(call, input, dtype))
 
 
 @FAMILY.declare(Api.METHOD)
@@ -138,9 +138,7 @@ def norm(
 @FAMILY.declare(Api.METHOD, "cumsum", "cumprod")
 def running(call: CallSite, input: Tensor, dim: Int, *, dtype: Dtype | None = None) -> TensorType:
     call.checker.axis(dim, input.rank)
-    result = input.with_dtype(_accumulator(input, dtype))
-    # torch cannot record the gradient of a running total that turns floats into integers.
-    return checks.floating(result) if input.dtype.is_floating else result
+    return input.with_dtype(_accumulator(call, input, dtype))
 
 
 @FAMILY.declare(Api.TORCH)
