@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from modelkiln.capturing.forward import trace_forward
 from modelkiln.capturing.initialisers import built
 from modelkiln.capturing.module_tree import ModuleTree
+from modelkiln.capturing.optional_inputs import trace_with_optional_inputs
 from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.steps import Obstacle
 from modelkiln.capturing.trace_writer import Data, TraceWriter, short_path, written_places
@@ -57,16 +57,12 @@ def capture(
     is_whole = True
     if inputs is not None:
         signature = Signature.of(module, inputs, arguments or {})
-        run, trace["sizes"] = trace_forward(tree, signature, sizes or {})
+        run, trace["sizes"], signature = trace_with_optional_inputs(tree, signature, sizes or {})
         obstacles, is_whole = run.obstacles, run.error is None
         if is_whole and not run.call.returns:
             obstacles.append(Obstacle(run.call.place, "returns no tensor"))
-        optional = [name for name, each in signature.inputs.items() if each.optional]
-        run.caveats += [
-            Obstacle(run.call.place, f"is captured with {name}, which the spec then needs") for name in optional
-        ]
         trace["inputs"] = {
-            name: {"shape": each.shape, "dtype": dtype_name(each.dtype or tree.dtype)}
+            name: {"shape": each.shape, "dtype": dtype_name(each.dtype or tree.dtype), "optional": each.optional}
             for name, each in signature.inputs.items()
         }
         trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in _distinct(run.caveats)]

@@ -28,7 +28,7 @@ def trace_forward(tree: ModuleTree, signature: Signature, given: Mapping[str, in
     """The merged run, and its sizes. If forward raises, that is the run's last obstacle."""
     with Shims() as shims:
         run_at = partial(run_forward, tree, signature, shims=shims)
-        conditions, evaluation = _first_run(run_at, signature, given, tree.dtype)
+        conditions, evaluation = _first_run(run_at, signature, given, tree)
         conditions, evaluation = _without_checks(run_at, conditions, evaluation)
         if evaluation.error:
             return _failed(evaluation, conditions), conditions.sizes
@@ -43,26 +43,37 @@ def trace_forward(tree: ModuleTree, signature: Signature, given: Mapping[str, in
         other_dtype = torch.bfloat16 if tree.dtype == torch.float32 else torch.float32
         if not (other := run_at(replace(conditions, dtype=other_dtype))).error:
             merge_dtypes(training.call, other.call, tree.dtype, other_dtype)
+    if only := training.call.returns.keys() ^ evaluation.call.returns.keys():
+        message = f"returns {', '.join(sorted(only))} in one mode only, and the spec returns all its outputs in both"
+        training.caveats.append(Obstacle(training.call.place, message))
     merge_modes(training.call, evaluation.call)
     return training, conditions.sizes
 
 
 def _first_run(
-    run_at: Runner, signature: Signature, given: Mapping[str, int], dtype: torch.dtype
+    run_at: Runner, signature: Signature, given: Mapping[str, int], tree: ModuleTree
 ) -> tuple[Conditions, Run]:
     """The first that raises nothing, or else the one that came furthest."""
     tried: list[tuple[Conditions, Run]] = []
-    for guess in signature.guesses(given):
+    for guess in signature.guesses(given, _image_side(tree)):
         sizes: dict[str, int] | None = guess
         for _ in range(_MOST_REPAIRS):
             if sizes is None or any(sizes == conditions.sizes for conditions, _ in tried):
                 break
-            conditions = Conditions(sizes, dtype, training=False)
+            conditions = Conditions(sizes, tree.dtype, training=False)
             tried.append((conditions, run := run_at(conditions)))
             if not run.error or _failed_check(run):
                 return conditions, run
             sizes = _repaired(run, signature, sizes, given)
     return max(tried, key=lambda pair: sum(1 for _ in all_steps(pair[1].call)))
+
+
+def _image_side(tree: ModuleTree) -> int | None:
+    """A module may take other branches at a small size than at its own, as where windows shrink to fit the image."""
+    owners = (owner for module in tree.paths for owner in (vars(module).get("config"), module) if owner is not None)
+    stated = (getattr(owner, name, None) for owner in owners for name in ("image_size", "img_size"))
+    sides = (each[0] if isinstance(each, list | tuple) and each else each for each in stated)
+    return next((side for side in sides if type(side) is int and side > 0), None)
 
 
 def _repaired(run: Run, signature: Signature, sizes: dict[str, int], given: Mapping[str, int]) -> dict[str, int] | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.capturing.steps import ASSUME, CHOICE, Choice, FollowsDtype, ModuleCall, Step, Value, mapped
+from modelkiln.capturing.steps import ASSUME, CHOICE, Choice, FollowsDtype, ModuleCall, Step, Value, all_steps, mapped
 
 _CASTS = ("Tensor.to", "Tensor.type_as")
 _LIMITS = ("min", "max", "eps", "tiny")
@@ -16,7 +16,7 @@ _LIMITS = ("min", "max", "eps", "tiny")
 
 class _Merger:
     def __init__(self, first: ModuleCall, second: ModuleCall) -> None:
-        self.same: dict[Value, Value] = {second.arguments[name]: value for name, value in first.arguments.items()}
+        self.same: dict[Value, Value] = {value: first.arguments[name] for name, value in second.arguments.items()}
         """For a value of the second run, the first run's."""
 
     def ours(self, argument: Any) -> Any:
@@ -37,9 +37,10 @@ class _Merger:
         raise NotImplementedError
 
 
-class _Modes(_Merger):
-    def __init__(self, first: ModuleCall, second: ModuleCall) -> None:
+class _Alternatives(_Merger):
+    def __init__(self, first: ModuleCall, second: ModuleCall, present: Value | None = None) -> None:
         super().__init__(first, second)
+        self.present = present
         self.choices: dict[tuple[Value | None, Value | None], Value] = {}
         self.call = first
 
@@ -66,7 +67,8 @@ class _Modes(_Merger):
             step.args, step.kwargs = mapped(step.args, self.ours), mapped(step.kwargs, self.ours)
         else:
             step.arguments, step.returns = mapped(step.arguments, self.ours), mapped(step.returns, self.ours)
-            step.steps, step.follows_mode = list(map(self.adopted, step.steps)), False
+            step.steps = list(map(self.adopted, step.steps))
+            step.follows_mode &= self.present is not None
         return step
 
     def differing(self, one: Any, other: Any) -> Any:
@@ -74,9 +76,11 @@ class _Modes(_Merger):
             return one
         tensor = next((each for each in (one, other) if isinstance(each, Value) and each.dtype), None)
         if tensor is None or not all(isinstance(each, Value | None) for each in (one, other)):
-            return Choice(one, other)
+            return Choice(one, other, self.present)
         if (one, other) not in self.choices:
-            step = Step(CHOICE, [Choice(one, other)], {}, tensor.step.place if tensor.step else self.call.place)
+            step = Step(
+                CHOICE, [Choice(one, other, self.present)], {}, tensor.step.place if tensor.step else self.call.place
+            )
             step.results.append(self.choices.setdefault((one, other), Value(step, tensor.dtype, tensor.shape)))
             self.call.steps.append(step)
         return self.choices[one, other]
@@ -134,7 +138,19 @@ class _Dtypes(_Merger):
 
 def merge_modes(training: ModuleCall, evaluation: ModuleCall) -> None:
     """Where they differ, the result chooses by `training`. A step that only one has is kept."""
-    _Modes(training, evaluation).merge(training, evaluation)
+    _Alternatives(training, evaluation).merge(training, evaluation)
+
+
+def merge_absent(present: ModuleCall, absent: ModuleCall, name: str) -> None:
+    """Likewise for the runs with and without an optional input."""
+    _Alternatives(present, absent, present.arguments[name]).merge(present, absent)
+
+
+def can_merge(one: ModuleCall, other: ModuleCall) -> bool:
+    """A merged trace runs the steps of both, so they must update the same statistics."""
+    updates = [[step.place for step in all_steps(call) if step.name == "F.batch_norm"] for call in (one, other)]
+    outputs = [{name: value.shape for name, value in call.returns.items()} for call in (one, other)]
+    return updates[0] == updates[1] and outputs[0] == outputs[1]
 
 
 def merge_dtypes(own: ModuleCall, other: ModuleCall, own_dtype: torch.dtype, other_dtype: torch.dtype) -> None:
@@ -161,8 +177,16 @@ def are_equal(one: Any, other: Any) -> bool:
         return one is other or (one.held is not None and one.held is other.held)
     if isinstance(one, int | float | str) and isinstance(other, int | float | str):
         return one == other or repr(one) == repr(other)
+    if isinstance(one, Choice) and isinstance(other, Choice):
+        return all(
+            map(are_equal, (one.if_so, one.otherwise, one.present), (other.if_so, other.otherwise, other.present))
+        )
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    if isinstance(one, FollowsDtype | torch.dtype | slice | dict):
+        return bool(one == other)
     # Other objects are a module's arguments, such as its cache, of which only the tensors that are read count.
-    return one is other or (type(one) is type(other) and not isinstance(one, list | tuple | dict | slice | torch.dtype))
+    return one is other or type(one) is type(other)
 
 
 def _key(step: Step | ModuleCall) -> Hashable:

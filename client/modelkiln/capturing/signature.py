@@ -58,6 +58,11 @@ class Signature:
             raise InvalidRequestError(f"forward needs {missing[0]}: add it to the inputs, or to the fixed arguments")
         return cls({name: _input_type(name, each) for name, each in inputs.items()}, arguments, positional)
 
+    def without(self, name: str) -> Signature:
+        """With None for an optional input."""
+        inputs = {each: kind for each, kind in self.inputs.items() if each != name}
+        return Signature(inputs, {**self.arguments, name: None}, self.positional)
+
     def bound(self, tensors: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         given = {**self.arguments, **tensors}
         return [given.pop(name) for name in self.positional if name in given], given
@@ -73,12 +78,15 @@ class Signature:
         shape = next((each.shape for each in self.inputs.values()), ())
         return shape[0] if len(shape) > 1 and isinstance(shape[0], str) else None
 
-    def guesses(self, given: Mapping[str, int]) -> Iterator[dict[str, int]]:
-        """Sizes at which the module may run. They differ where they can, since a test of equality would join them."""
+    def guesses(self, given: Mapping[str, int], side: int | None = None) -> Iterator[dict[str, int]]:
+        """Sizes at which the module may run. They differ where they can, since a test of equality would join them.
+
+        `side` is that of the images which the module was made for, if it says.
+        """
         if unknown := [name for name in given if name not in self.symbols]:
             raise InvalidRequestError(f"no input has the size {unknown[0]}")
         checked = {name: whole_number(f"the size {name}", size, 1, 2**31) for name, size in given.items()}
-        for guess in _GUESSES:
+        for guess in [*([((side, side), _GUESSES[0][1]), ((side, 0), _GUESSES[0][1])] if side else []), *_GUESSES]:
             sizes: dict[str, int] = {}
             counts = [0, 0]
             for shape in (each.shape for each in self.inputs.values()):

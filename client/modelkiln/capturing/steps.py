@@ -80,10 +80,12 @@ class ModuleCall:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
-    """An argument that differs between training and evaluation."""
+    """An argument that differs between training and evaluation, or between the runs with and without an input."""
 
-    in_training: Any
-    in_evaluation: Any
+    if_so: Any
+    otherwise: Any
+    present: Value | None = None
+    """The optional input."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +108,7 @@ def values_in(argument: Any) -> Iterator[Value]:
         case slice():
             yield from values_in([argument.start, argument.stop, argument.step])
         case Choice():
-            yield from values_in([argument.in_training, argument.in_evaluation])
+            yield from values_in([argument.if_so, argument.otherwise, argument.present])
 
 
 def mapped(argument: Any, change: Callable[[Any], Any]) -> Any:
@@ -119,6 +121,8 @@ def mapped(argument: Any, change: Callable[[Any], Any]) -> Any:
         return {name: mapped(item, change) for name, item in argument.items()}
     if type(argument) is slice:
         return slice(*mapped([argument.start, argument.stop, argument.step], change))
+    if type(argument) is Choice:
+        return Choice(*mapped([argument.if_so, argument.otherwise, argument.present], change))
     return change(argument)
 
 

@@ -168,10 +168,11 @@ class TraceWriter:
                 return self._names[argument]
             case Value():
                 return self._names.setdefault(argument, f"w{self._tensors[id(argument.held)]}")
-            case Choice(True, False) if type(argument.in_training) is bool:
+            case Choice(True, False, None):
                 return "training"
-            case Choice():
-                return f"({self.text(argument.in_training)} if training else {self.text(argument.in_evaluation)})"
+            case Choice(if_so, otherwise, present):
+                test = f"{self.text(present)} is not None" if present else "training"
+                return f"({self.text(if_so)} if {test} else {self.text(otherwise)})"
             case FollowsDtype():
                 return argument.formula
             case list() | tuple() | range():

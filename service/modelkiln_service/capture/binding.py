@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from modelkiln_service.capture.optional_inputs import with_run_time_tests
 from modelkiln_service.capture.program import Operand, Tensor
 from modelkiln_service.formulas import UNDEFINED, ParsedFormula, Pieces, Variable, bind_formula, parse_formula
 from modelkiln_service.formulas.binding import bind_value
@@ -30,7 +31,7 @@ class Binder:
         return type_of(bind_value(self._parsed(expr), _Operands(operands), Checker(self.constraints, self.dtype)))
 
     def _parsed(self, expr: ast.expr) -> ParsedFormula:
-        return parse_formula(ast.unparse(expr), self.limits)
+        return parse_formula(ast.unparse(with_run_time_tests(expr)), self.limits)
 
 
 @dataclass(slots=True)

@@ -109,7 +109,10 @@ class _BlockWriter:
         shapes: dict[int, list[str]] = {}
         for symbol, (index, axis, rank) in graph.symbols.items():
             shapes.setdefault(index, ["_"] * rank)[axis] = symbol
-        inputs = [Input(name=name, shape=shapes.get(index)) for index, name in enumerate(interface.inputs)]
+        inputs = [
+            Input(name=name, shape=shapes.get(index), optional=index in graph.optional)
+            for index, name in enumerate(interface.inputs)
+        ]
         outputs = [
             Output(name=name, value=self._ref(ref))
             for name, (_, ref) in zip(interface.outputs, graph.outputs, strict=True)
@@ -118,7 +121,7 @@ class _BlockWriter:
         return Block(
             name=interface.name,
             params=tuple(self.params.values()),
-            inputs=() if interface.inputs == [DEFAULT_INPUT] and not shapes else tuple(inputs),
+            inputs=() if interface.inputs == [DEFAULT_INPUT] and not shapes and not graph.optional else tuple(inputs),
             nodes=tuple(nodes),
             outputs=() if is_default and (not self.is_root or interface.outputs == ["output"]) else tuple(outputs),
             origin=graph.origin,

@@ -138,7 +138,7 @@ class Closures:
         return [*(each for each in call.arguments if isinstance(each, Tensor) and each in inputs), *inputs]
 
     def _axis(self, size: Symbolic, tensors: Iterable[Tensor]) -> tuple[Tensor, int] | None:
-        axes = ((each, axis) for each in tensors if not each.type.optional for axis in range(each.type.rank))
+        axes = ((each, axis) for each in tensors if not each.may_be_none for axis in range(each.type.rank))
         return next(
             ((each, axis) for each, axis in axes if self._constraints.simplify(each.type.shape[axis]) == size), None
         )

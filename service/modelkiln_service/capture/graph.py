@@ -61,4 +61,6 @@ class Graph:
     """For each size that its formulas name: the input that has it, the axis, and that input's rank."""
     nodes: list[GraphNode] = field(default_factory=list)
     outputs: list[tuple[str, Ref]] = field(default_factory=list)
+    optional: frozenset[int] = frozenset()
+    """The inputs that may be None."""
     origin: Origin = NOWHERE

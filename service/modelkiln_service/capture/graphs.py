@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from modelkiln_service.capture.closures import Closures
 from modelkiln_service.capture.graph import Graph, GraphNode, Ref, Setting
 from modelkiln_service.capture.inlining import Formula, inlined
+from modelkiln_service.capture.optional_inputs import guarded
 from modelkiln_service.capture.program import Call, Layer, Operand, Tensor, is_within, relative, rewritten
 from modelkiln_service.capture.state import SHARE, State
 
@@ -48,6 +49,7 @@ class GraphMaker:
             name: (inputs.index(tensor), axis, tensor.type.rank)
             for name, (tensor, axis) in sorted(closure.symbols.items())
         }
+        graph.optional = frozenset(index for index, tensor in enumerate(inputs) if tensor.may_be_none)
         refs = {tensor: Ref(None, index) for index, tensor in enumerate(inputs)}
         refs |= self._add_held(graph, call, _ordered(closure.held, [], read))
         for _, node, reads, gives in made:
@@ -92,7 +94,11 @@ class GraphMaker:
             return None
 
         operation = formula.operation
-        node = GraphNode(rewritten(formula.expr, numbered), formula.name, origin=operation.origin)
+        node = GraphNode(
+            rewritten(guarded(formula.expr, formula.operands, operation.results[0]), numbered),
+            formula.name,
+            origin=operation.origin,
+        )
         node.settings, node.output_ports = settings, operation.ports
         return node, list(read), operation.results
 

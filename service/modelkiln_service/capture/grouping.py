@@ -57,6 +57,7 @@ class Groups:
         structure = (
             graph.kind,
             len(graph.inputs),
+            graph.optional,
             tuple(graph.symbols.items()),
             nodes,
             tuple(wire(ref) for _, ref in graph.outputs),

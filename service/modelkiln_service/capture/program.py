@@ -25,6 +25,12 @@ class Tensor:
     """What the user's code calls it."""
     is_guessed: bool = False
     """Whether it follows a step that failed, so that its sizes may not be the true ones."""
+    needs: frozenset[Tensor] = frozenset()
+    """The optional inputs without any one of which it is None. Its type is the one that it has with them."""
+
+    @property
+    def may_be_none(self) -> bool:
+        return self.type.optional or bool(self.needs)
 
 
 @dataclass(eq=False, slots=True)

@@ -12,8 +12,9 @@ from modelkiln_service.capture.grouping import Groups
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.inference import Inference
 from modelkiln_service.capture.init_patterns import FirstValues
+from modelkiln_service.capture.optional_inputs import mark_absences
 from modelkiln_service.capture.ownership import dissolve, misplaced
-from modelkiln_service.capture.program import Layer
+from modelkiln_service.capture.program import Layer, Tensor
 from modelkiln_service.capture.state import State
 from modelkiln_service.capture.trace import Trace, read_trace
 from modelkiln_service.capture.weights_only import weights_spec
@@ -60,8 +61,13 @@ def _attempt(
         raise DiagnosticError(
             *fields.diagnostics, *sorted(inference.errors.values(), key=lambda each: (each.file, each.line))
         )
+    assert trace.inputs is not None
+    optional = [
+        tensor for tensor, name in root.arguments.items() if isinstance(tensor, Tensor) and trace.inputs[name].optional
+    ]
+    may_not_run = mark_absences(root, optional) - {""}
     dissolve(root, dissolved)
-    while _grew(dissolved, found := misplaced(root, held)):
+    while _grew(dissolved, found := misplaced(root, held) | may_not_run):
         if any(call.layer and call.path in found for call in root.calls()):
             return None
         dissolve(root, found)
@@ -89,10 +95,13 @@ def _attempt(
             f"this line ties the spec to {condition}",
             hint="if the module runs at other sizes, keep this size from becoming a plain Python number",
         )
-    assert trace.inputs is not None
     inputs = tuple(
         Input(
-            name=name, shape=tuple(each.shape), dtype=None if each.dtype == trace.dtype else each.dtype, origin=origin
+            name=name,
+            shape=tuple(each.shape),
+            dtype=None if each.dtype == trace.dtype else each.dtype,
+            optional=each.optional,
+            origin=origin,
         )
         for name, each in trace.inputs.items()
     )

@@ -26,6 +26,7 @@ class _Record(BaseModel):
 class InputRecord(_Record):
     shape: Annotated[list[Positive | Name], Field(max_length=64)]
     dtype: Name
+    optional: bool = False
 
 
 class ModuleRecord(_Record):
