@@ -116,11 +116,11 @@ def _original(source: Any, init: Any, *, with_values: bool) -> Any:
     import torch
 
     from modelkiln.capturing.comparison import lacks_memory
+    from modelkiln.capturing.initialisers import built
 
     if isinstance(source, torch.nn.Module):
         return source
-    with torch.device("meta"):
-        module = source()
+    module = built(source, init).module
     if with_values and not lacks_memory(module):
         module = source()
         if init:  # It may also make buffers that no state dict holds.
