@@ -30,14 +30,19 @@ def document(spec, name="model.yaml"):
     return Document(name, text.encode())
 
 
+def read(spec, *, overrides=(), libraries=(), limits=None, registry=REGISTRY):
+    """The ModelSpec, and the reader's diagnostics."""
+    fields, files = Fields(limits or Limits()), [document(each, "library.yaml") for each in libraries]
+    outer = OuterReaders(partial(config_spec, registry.families), read_capture)
+    return read_document(document(spec), files, fields, overrides, outer), fields.finish()
+
+
 def analysed(spec, *, overrides=None, libraries=(), dtype="float32", limits=None, registry=REGISTRY, **options):
     """The Analysis, with the reader's diagnostics first. `spec` may also be a ModelSpec, such as a preset."""
     limits, found = limits or Limits(), ()
     more = [Override(key=key, value=value) for key, value in (overrides or {}).items()]
     if not isinstance(spec, ModelSpec):
-        fields, files = Fields(limits), [document(each, "library.yaml") for each in libraries]
-        outer = OuterReaders(partial(config_spec, registry.families), read_capture)
-        spec, found = read_document(document(spec), files, fields, more, outer), fields.finish()
+        spec, found = read(spec, overrides=more, libraries=libraries, limits=limits, registry=registry)
     else:
         spec = with_overrides(spec, more)
     analysis = analyse(spec, registry, limits, Options(DType(dtype), **options))

@@ -33,10 +33,12 @@ if TYPE_CHECKING:
     from torch.jit._serialization import save as save
     from torch.jit._trace import trace as trace
     from torch.nn import Module
+    from torch.nn.utils.parametrizations import _WeightNorm
     from torch.testing._internal.distributed.fake_pg import FakeStore as FakeStore
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
     StridedShard = _StridedShard
+    WeightNorm = _WeightNorm
     assert_scalar: Any
     cpu_flash_attention: Any
     disable_current_modes: Any
@@ -59,10 +61,12 @@ PLACES = {
     "StridedShard": "torch.distributed.tensor.placement_types:_StridedShard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "UnsupportedOperatorException": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
+    "WeightNorm": "torch.nn.utils.parametrizations:_WeightNorm",
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
     "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "detect_is_causal_mask": "torch.nn.modules.transformer:_detect_is_causal_mask",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention",
     "jit_recursive": "torch.jit._recursive:",
@@ -109,6 +113,22 @@ def exporting() -> Iterator[None]:
     flags = patch.multiple("torch.compiler", _is_compiling_flag=True, _is_exporting_flag=True)
     # A fake tensor logs a traceback for each error that it raises.
     with _PATCH_LOCK, flags, patch("torch._subclasses.fake_tensor.log.disabled", True):
+        yield
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """Keeps torch's attention layers off their fused path, and from reading a mask to see whether it is causal."""
+    from unittest.mock import patch
+
+    from torch.backends import mha
+
+    detector = PLACES["detect_is_causal_mask"].replace(":", ".")
+    with (
+        _PATCH_LOCK,
+        patch.object(mha, "get_fastpath_enabled", lambda: False),
+        patch(detector, lambda mask, is_causal=None, size=None: is_causal is True),
+    ):
         yield
 
 

@@ -1,6 +1,8 @@
 """One spelling for a torch call: its name, whether it is an operator or works in place, and the arguments that matter."""
 
+import inspect
 import operator
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -36,11 +38,15 @@ OPERATORS: dict[str, tuple[str, Callable[..., Any]]] = {
 _UNARY: dict[str, tuple[str, Callable[..., Any]]] = {"neg": ("-", operator.neg), "invert": ("~", operator.invert)}
 
 _WITHOUT_EFFECT = frozenset(
-    "device requires_grad layout pin_memory non_blocking memory_format copy inplace out".split()
-)  # noqa: SIM905
+    ["device", "requires_grad", "layout", "pin_memory", "non_blocking", "memory_format", "copy", "inplace", "out"]
+)
 _MOVES = frozenset(["Tensor.to", "Tensor.cpu", "Tensor.cuda", "Tensor.type", "torch.as_tensor", "torch.asarray"])
 _STAND_INS = {"transformers.grouped_mm_fallback": "torch._grouped_mm"}
 """Custom ops that a library calls in place of one of torch's, for the dtypes in which that cannot be traced."""
+_COMPOSITES = re.compile(
+    r"multi_head_attention_forward|local_response_norm|lp_pool\dd|upsample.*"
+    r"|triplet_margin_with_distance_loss|multilabel_soft_margin_loss"
+)
 
 
 class TorchCall(NamedTuple):
@@ -76,6 +82,14 @@ def name_of(function: Any) -> str:
         if module.startswith("torch") or not module
         else f"{module}.{name}"
     )
+
+
+def is_composite(function: Any) -> bool:
+    """Whether it is Python code that no formula stands for, so that the calls within it are recorded instead."""
+    if not inspect.isfunction(function):
+        return False
+    namespace, _, name = name_of(function).rpartition(".")
+    return bool(_COMPOSITES.fullmatch(name)) if namespace == "F" else function.__module__.partition(".")[0] != "torch"
 
 
 def spelled(function: Any, args: list[Any], kwargs: dict[str, Any], result: Any) -> TorchCall:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from modelkiln.capturing.generated import settle_dropout
 from modelkiln.capturing.initialisers import built
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.optional_inputs import trace_with_optional_inputs
@@ -58,6 +59,7 @@ def capture(
     if inputs is not None:
         signature = Signature.of(module, inputs, arguments or {})
         run, trace["sizes"], signature = trace_with_optional_inputs(tree, signature, sizes or {})
+        settle_dropout(run.call)
         obstacles, is_whole = run.obstacles, run.error is None
         if is_whole and not run.call.returns:
             obstacles.append(Obstacle(run.call.place, "returns no tensor"))

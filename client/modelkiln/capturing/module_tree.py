@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from modelkiln.torch_compat import EXTRA_STATE, has_hooks
-
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_MAY_BE_OVERRIDDEN = frozenset(["__init__", "__repr__", "extra_repr", "reset_parameters", "init_weights"])
-_FOLLOW_THE_MODE = ("p", "dropout", "momentum", "lower")
-_LONGEST_ATTRIBUTE = 64
+from modelkiln.capturing.torch_layers import NamedLayer, torch_layer
+from modelkiln.errors import InvalidRequestError
+from modelkiln.torch_compat import EXTRA_STATE
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +29,8 @@ class ModuleTree:
         self.paths: dict[nn.Module, list[str]] = {}
         self.tensors: dict[int, HeldTensor] = {}
         """By `id`."""
+        if lazy := [name for name, each in (*root.named_parameters(), *root.named_buffers()) if is_lazy(each)]:
+            raise InvalidRequestError(f"{lazy[0]} is in a lazy layer, and has no shape yet: call the module once first")
         self.state_keys = list(root.state_dict(keep_vars=True))
         saved = set(self.state_keys)
         for path, module in root.named_modules(remove_duplicate=False):
@@ -51,6 +50,11 @@ class ModuleTree:
             counts[each.dtype] = counts.get(each.dtype, 0) + each.numel() * each.is_floating_point()
         self.dtype = max(counts, key=counts.__getitem__) if any(counts.values()) else torch.float32
         """That of most of its weights."""
+
+    @cached_property
+    def layers(self) -> dict[nn.Module, NamedLayer]:
+        """Read it before a run, whose hooks would make each look changed."""
+        return {module: layer for module in self.paths if (layer := torch_layer(module))}
 
     def _add(self, tensor: torch.Tensor, kind: str, key: str, is_saved: bool) -> None:
         """A tensor that is saved has only the keys that it is saved under, and any other has one."""
@@ -76,34 +80,3 @@ class ModuleTree:
     def describe(self, module: nn.Module | None) -> str:
         path = self.paths[module][0] if module in self.paths else ""
         return f"module {path} ({type(module).__name__})" if path else type(self.root).__name__
-
-
-def torch_layer(module: nn.Module) -> str | None:
-    """The name of the torch.nn class that a module is, or subclasses with no change to what it computes."""
-    if isinstance(module, _CONTAINERS) or has_hooks(module) or "forward" in vars(module):
-        return None
-    for kind in type(module).__mro__:
-        if getattr(nn, kind.__name__, None) is kind:
-            return None if kind is nn.Module else kind.__name__
-        members = {name for name, each in vars(kind).items() if inspect.isroutine(each) or isinstance(each, property)}
-        if not members <= _MAY_BE_OVERRIDDEN:
-            return None
-    return None
-
-
-def depends_on_mode(layer: nn.Module) -> bool:
-    return any(name in vars(layer) for name in _FOLLOW_THE_MODE)
-
-
-def plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Those that are numbers, flags, short strings and short lists of numbers: a layer's params are among them."""
-    public = {name: each for name, each in vars(module).items() if not name.startswith("_") and name != "training"}
-    return {name: list(each) if isinstance(each, tuple) else each for name, each in public.items() if _is_plain(each)}
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, torch.Size):
-        return len(value) <= 8 and all(type(item) in (int, float, type(None)) and _is_plain(item) for item in value)
-    if type(value) is str:
-        return len(value) <= _LONGEST_ATTRIBUTE
-    return value is None or (type(value) in (bool, int, float) and abs(value) < 2**63)

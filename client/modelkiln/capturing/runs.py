@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils import checkpoint
 
 from modelkiln.capturing.decisions import Decision, Decisions, Site, Stopped
+from modelkiln.capturing.generated import helpers_as_formulas
 from modelkiln.capturing.module_state import restored
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.recording import Recording
@@ -24,7 +25,7 @@ from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped
 from modelkiln.capturing.tracer import Tracer
 from modelkiln.capturing.user_code import place_of, user_frame
-from modelkiln.torch_compat import exporting, has_hooks
+from modelkiln.torch_compat import exporting, has_hooks, plain_attention
 
 _DEEPEST_RESULT = 6
 
@@ -88,8 +89,15 @@ class _Runner:
         args, kwargs = signature.bound(tensors)
         self._watch_submodules()
         try:
-            with exporting(), self._watching_autograd(), torch.enable_grad(), warnings.catch_warnings(), self.tracer:
-                warnings.simplefilter("ignore")
+            with (
+                exporting(),
+                plain_attention(),
+                helpers_as_formulas(self.tree.paths),
+                self._watching_autograd(),
+                torch.enable_grad(),
+                warnings.catch_warnings(action="ignore"),
+                self.tracer,
+            ):
                 leaves = dict(named_leaves(root(*args, **kwargs)))
                 call.returns = self._values(leaves)
         except Stopped:

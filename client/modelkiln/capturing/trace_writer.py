@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.capturing.module_tree import HeldTensor, ModuleTree, depends_on_mode, plain_attributes, torch_layer
+from modelkiln.capturing.module_tree import HeldTensor, ModuleTree
 from modelkiln.capturing.steps import (
     ASSIGN,
     ASSUME,
@@ -26,6 +26,7 @@ from modelkiln.capturing.steps import (
     steps_behind,
     values_in,
 )
+from modelkiln.capturing.torch_layers import depends_on_mode, plain_attributes
 from modelkiln.requests import dtype_name
 
 Data = dict[str, Any]
@@ -50,8 +51,8 @@ class TraceWriter:
             {
                 "paths": paths,
                 "kind": type(module).__name__,
-                "layer": torch_layer(module),
-                "attributes": plain_attributes(module),
+                "layer": layer.name if (layer := self.tree.layers.get(module)) else None,
+                "attributes": plain_attributes(module) | (layer.params if layer else {}),
             }
             for module, paths in self.tree.paths.items()
         ]
@@ -89,7 +90,7 @@ class TraceWriter:
         """A layer reads all its arguments, whatever its steps did with them at these sizes."""
         for step in call.steps:
             if isinstance(step, ModuleCall):
-                if torch_layer(step.module) and not self._needed.isdisjoint(all_steps(step)):
+                if step.module in self.tree.layers and not self._needed.isdisjoint(all_steps(step)):
                     unseen = [value for value in values_in(step.arguments) if value.step not in self._needed]
                     self._needed.update(steps_behind(unseen, lambda value: value.step not in self._needed))
                 self._need_arguments(step)
@@ -104,7 +105,7 @@ class TraceWriter:
         return written
 
     def _call(self, call: ModuleCall, is_in_layer: bool) -> Data:
-        is_layer = torch_layer(call.module) is not None
+        is_layer = call.module in self.tree.layers
         written = {
             "module": self._modules[call.module],
             "place": self.place(call.place),

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from modelkiln import torch_compat
 from modelkiln.capturing.aliases import Variable, assigned, read, write
-from modelkiln.capturing.calls import TorchCall, name_of, spelled
+from modelkiln.capturing.calls import TorchCall, is_composite, name_of, spelled
+from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.steps import ASSIGN, Place, Step, Value, mapped
@@ -96,6 +97,11 @@ class Tracer(TorchFunctionMode):
         return self._variables[id(tensor)][1]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(function, FormulaFunction):
+            return self._run_formula(function.spelled(args, kwargs or {}), function.shaped, args, kwargs or {})
+        if is_composite(function):
+            with self:
+                return redispatch_function(function, types, args, kwargs)
         if handler := self._handlers.get(name_of(function)):
             return handler(*args, **kwargs or {})
         return self.run(function, list(args), kwargs or {})
@@ -131,6 +137,13 @@ class Tracer(TorchFunctionMode):
         if all(id(tensor) == key for key, tensor in made.items()):
             return result
         return type(result)([made.get(id(each), each) for each in result]) if is_several else made[id(result)]
+
+    def _run_formula(self, call: TorchCall, shaped: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result, _ = self._on_fakes(shaped, list(args), kwargs)
+        tensors = list(result) if isinstance(result, tuple) else [result]
+        values = self._record(call, tensors).results
+        made = [self._adopt(self._fake_like(value), value, call) for value in values]
+        return tuple(made) if isinstance(result, tuple) else made[0]
 
     def _record(self, call: TorchCall, results: list[torch.Tensor]) -> Step:
         args, kwargs = mapped(call.args, self.value_of), mapped(call.kwargs, self.value_of)

@@ -22,6 +22,7 @@ from modelkiln.torch_compat import jit_script_exported
 
 Rewrite = Callable[[ast.Module], ast.Module]
 
+_PREFIX = "modelkiln_model_"
 _IMPORTING = threading.RLock()
 
 
@@ -55,13 +56,19 @@ def execute_source(name: str, file_name: str, source: bytes, rewrite: Rewrite | 
 
 def import_source(source: bytes) -> ModuleType:
     """Imports it once, under a name made from its digest."""
-    name = f"modelkiln_model_{hashlib.sha256(source).hexdigest()[:24]}"
+    name = f"{_PREFIX}{hashlib.sha256(source).hexdigest()[:24]}"
     with _IMPORTING:
         if name not in sys.modules:
             modules = plugin_modules(source.decode())
             rewrite = partial(wrap_plugin_calls, modules=modules) if modules else None
             _register_pickling(execute_source(name, f"{name}/model.py", source, rewrite), source)
         return sys.modules[name]
+
+
+def is_generated(module_name: str) -> bool:
+    """Whether `import_source` made this module, so that its code is a server's and has not been edited."""
+    loader = getattr(sys.modules.get(module_name), "__loader__", None)
+    return module_name.startswith(_PREFIX) and isinstance(loader, _MemoryLoader)
 
 
 def new_instance(source: bytes, class_name: str) -> nn.Module:

@@ -106,13 +106,9 @@ class GraphMaker:
         held = self.state.held.under(call.path)
         name = relative(call.path, caller.path) if is_within(call.path, caller.path) else call.path.rpartition(".")[2]
         if (operation := call.layer) and isinstance(layer := operation.expr, Layer):
-            node = GraphNode(
-                type(layer.component).type_name(), name, bool(held), [], tuple(operation.operands), operation.ports
-            )
+            node = GraphNode(layer.kind.type_name(), name, bool(held), [], tuple(operation.operands), operation.ports)
             node.settings = {Setting("params", name): value for name, value in layer.params.items()}
-            node.defaults = {
-                Setting("params", name): each.default for name, each in type(layer.component).model_fields.items()
-            }
+            node.defaults = {Setting("params", name): each.default for name, each in layer.kind.model_fields.items()}
             self.state.add_tensors(node, {name: (f"{call.path}.{name}", record) for name, record in held.items()})
             inputs, outputs = (
                 [each for each in operation.operands.values() if isinstance(each, Tensor)],

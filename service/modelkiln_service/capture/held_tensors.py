@@ -28,6 +28,10 @@ class HeldTensors:
         """The state dict of one module."""
         return self._under.get(path, {})
 
+    def record(self, name: str) -> TensorRecord | None:
+        """By its name in a step."""
+        return self._by_name.get(name)
+
     def read(self, name: str, call: Call) -> Tensor | None:
         """A tensor with several keys is read by one that is in the nearest module."""
         record = self._by_name.get(name)

@@ -13,11 +13,12 @@ from itertools import count
 from modelkiln.syntax import CAPTURE_WAYS_OUT
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.held_tensors import HeldTensors
-from modelkiln_service.capture.layers import catalog_layer
+from modelkiln_service.capture.layer_calls import inner_steps
+from modelkiln_service.capture.layers import layer_of
 from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, is_within, literal, renamed
 from modelkiln_service.capture.requirements import Requirements
 from modelkiln_service.capture.rewrites import assumptions, spellings
-from modelkiln_service.capture.step_text import parse_step, plain_value
+from modelkiln_service.capture.step_text import parse_step
 from modelkiln_service.capture.tidying import tidied, unchanged_operand
 from modelkiln_service.capture.trace import CallRecord, StepRecord, Trace
 from modelkiln_service.diagnostics import Code, Diagnostic, Origin, Problem
@@ -243,44 +244,24 @@ class Inference:
         return paths[0]
 
     def _layer(self, record: CallRecord, call: Call, given: dict[str, Operand | float | None]) -> bool:
-        inner = {name: step for step in _flat(record) for name in step.results}
-        results = list(record.returns.values())
+        inner = {name: step for step in inner_steps(record) for name in step.results}
         tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
-        if not results or not tensors or len(set(results)) < len(results) or not inner.keys() >= set(results):
-            return False
         try:
-            options = {
-                name: plain_value(text, self.binder.limits)
-                for name, text in record.arguments.items()
-                if name not in tensors
-            }
-            types = {name: each.type for name, each in tensors.items()}
-            layer, ports, outputs = catalog_layer(
-                call.module, self.held.under(call.path), types, options, len(results), self.binder
-            )
+            layer, inputs, outputs = layer_of(record, call, tensors, self.held, self.binder)
         except Problem:
             return False
+        results, types = list(record.returns.values()), list(outputs.values())
         recorded = [
             dict(zip(inner[name].results, inner[name].types, strict=False)).get(name, ("", [])) for name in results
         ]
-        if any(each.type.optional for each in tensors.values()) or not self._are_as_recorded(
-            list(outputs.values()), recorded
-        ):
+        if not self._are_as_recorded(types, recorded):
             return False
-        operation = Operation(
-            layer, dict(zip(ports, tensors.values(), strict=True)), call, next(self._order), call.origin
-        )
-        operation.ports = tuple(outputs)
-        self._add(
-            operation, results, list(outputs.values()), inner[results[0]].variable, _any_guessed(tensors.values())
-        )
+        if layer.default_port not in outputs:  # A node's first result is its default one, even if nothing reads it.
+            results, types, outputs = ["", *results], [types[0], *types], {layer.default_port: types[0], **outputs}
+        operation = Operation(layer, dict(inputs), call, next(self._order), call.origin, ports=tuple(outputs))
+        self._add(operation, results, types, inner[results[-len(recorded)]].variable, _any_guessed(tensors.values()))
         self._inside |= dict.fromkeys(inner, call.path)
         return True
-
-
-def _flat(record: CallRecord) -> Iterable[StepRecord]:
-    for step in record.steps:
-        yield from _flat(step) if isinstance(step, CallRecord) else [step]
 
 
 def _by_operand(named: dict[str, Operand | float | None]) -> dict[Operand, str]:

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkiln_service.capture.binding import Binder
-from modelkiln_service.capture.program import Layer
-from modelkiln_service.capture.trace import ModuleRecord, TensorRecord
+from modelkiln_service.capture.held_tensors import HeldTensors
+from modelkiln_service.capture.layer_calls import (
+    by_port,
+    call_params,
+    check_self_contained,
+    flags_of,
+    result_ports,
+    unsuited,
+)
+from modelkiln_service.capture.program import Call, Layer, Tensor
+from modelkiln_service.capture.step_text import plain_value
+from modelkiln_service.capture.trace import CallRecord, ModuleRecord, TensorRecord
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.catalog.builtin import Builtin
-from modelkiln_service.catalog.component import InferContext
-from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.catalog.component import Component, InferContext
 from modelkiln_service.shapes import TensorType
 
 _FROM_THE_INPUT = {
@@ -23,59 +32,80 @@ _FROM_THE_INPUT = {
     "num_channels": 1,
 }
 """The params that may be left out, each with the axis that gives it."""
-_PORTS = {"hx": "h_0", "hx_0": "h_0", "hx_1": "c_0"}
-_WITHOUT_EFFECT = frozenset(["need_weights"])
 # The params that a module keeps no attribute for. A flag is true if the module has one of the tensors.
 _FLAGS = {"bias": ("bias", "in_proj_bias", "bias_ih", "bias_ih_l0"), "add_bias_kv": ("bias_k",)}
-_OURS_ALONE = frozenset(["weight_norm", "weight_norm_dim", "inplace"])
+_UNSAID = frozenset(["weight_norm", "weight_norm_dim"])
+"""Params that are at their defaults unless the module has them."""
+_ATTRIBUTES = {"p": "norm"}
+"""Where torch keeps a param under another name."""
 
 
-def catalog_layer(
-    module: ModuleRecord,
-    held: Mapping[str, TensorRecord],
-    tensors: Mapping[str, TensorType],
-    options: Mapping[str, Any],
-    result_count: int,
-    binder: Binder,
-) -> tuple[Layer, list[str], dict[str, TensorType]]:
-    """The layer, the port of each of `tensors`, and its results. Raises `Problem` if the catalog has none that is it."""
-    kind = LAYERS.get(module.layer or "")
+def layer_of(
+    record: CallRecord, call: Call, tensors: Mapping[str, Tensor], held: HeldTensors, binder: Binder
+) -> tuple[Layer, dict[str, Tensor], dict[str, TensorType]]:
+    """The layer, and its inputs and recorded results by port. Raises `Problem` if there is none."""
+    kind, own = LAYERS.get(call.module.layer or ""), held.under(call.path)
     if kind is None or not issubclass(kind, Builtin):
-        raise _unsuited("is in no catalog")
-    params = {
-        name: _param(name, module, held) for name in kind.model_fields if name not in {*_OURS_ALONE, *kind.call_params}
-    }
-    for name, value in options.items():
-        if name in kind.call_params:
-            params[name] = value
-        elif value is not None and name not in _WITHOUT_EFFECT:
-            raise _unsuited(f"is called with {name}")
-    names = {name: port.name for port in kind.input_ports for name in (port.name, *port.also)}
-    ports = [names.get(_PORTS.get(name, name)) or names.get(name, "") for name in tensors]
-    if "" in ports or any(not port.optional and port.name not in ports for port in kind.input_ports):
-        raise _unsuited("is called with other tensors than the layer takes")
-    inputs = dict(zip(ports, tensors.values(), strict=True))
-    wanted = frozenset(kind.output_ports[:result_count])
-    context = InferContext(binder.constraints, binder.dtype, inputs, {}, wanted)
-    component = kind.configure(params)
-    outputs = list(component.infer(context).items())[:result_count]
+        raise unsuited("is in no catalog")
+    check_self_contained(record, call.path, held)
+    said = call.module.attributes.keys()
+    if any(name in said and name not in kind.model_fields for name in _UNSAID):
+        raise unsuited("has weight norm")
+    skipped = {"inplace", *flags_of(kind), *(_UNSAID - said)}
+    params = {name: _param(name, call.module, own) for name in kind.model_fields if name not in skipped}
+    options = {name: plain_value(text, binder.limits) for name, text in record.arguments.items() if name not in tensors}
+    inputs = by_port(kind.input_ports, tensors)
+    params |= call_params(kind, options, inputs)
+    if params.get("is_causal") and (params.get("add_bias_kv") or params.get("add_zero_attn")):
+        raise unsuited("hides its extra keys")
+    ports = result_ports(kind.output_ports, record.returns)
+    component, outputs = _inferred(kind.configure(params), inputs, ports, own, binder)
+    first = next(iter(inputs.values())).type
+    params = {name: value for name, value in params.items() if not _follows_from(name, value, first)}
+    return Layer(kind, component, _without_echoes(params, component), kind.output_ports[0]), inputs, outputs
+
+
+def _inferred(
+    component: Component,
+    inputs: Mapping[str, Tensor],
+    ports: Sequence[str],
+    own: Mapping[str, TensorRecord],
+    binder: Binder,
+) -> tuple[Component, dict[str, TensorType]]:
+    types = {port: each.type for port, each in inputs.items()}
+    context = InferContext(binder.constraints, binder.dtype, types, {}, frozenset(ports))
+    outputs = component.infer(context)
     component = component.model_copy(update=context.filled)
-    expected = {weight.name: (list(weight.shape), weight.dtype or binder.dtype) for weight in component.weights()}
-    if expected != {name: (each.shape, each.dtype) for name, each in held.items()} or len(outputs) < result_count:
-        raise _unsuited("holds other tensors than the layer")
-    params = {name: value for name, value in params.items() if not _follows_from(name, value, inputs[ports[0]])}
-    return Layer(component, params), ports, dict(outputs)
+    expected = {
+        each.name: (list(each.shape), each.dtype or binder.dtype, each.trainable) for each in component.weights()
+    }
+    if expected != {name: (each.shape, each.dtype, each.kind == "parameter") for name, each in own.items()}:
+        raise unsuited("holds other tensors than the layer")
+    if not outputs.keys() >= set(ports):
+        raise unsuited("gives other results than the layer")
+    return component, {port: outputs[port] for port in ports}
+
+
+def _without_echoes(params: dict[str, Any], component: Component) -> dict[str, Any]:
+    """Less those that only repeat another, as `kdim` does `embed_dim`."""
+    return {
+        name: None if name in ("kdim", "vdim") and not getattr(component, name) else each
+        for name, each in params.items()
+    }
 
 
 def _param(name: str, module: ModuleRecord, held: Mapping[str, TensorRecord]) -> Any:
-    if name in _FLAGS:
+    if name in _FLAGS and name not in module.attributes:
         # A norm with no weights has no bias either, whatever it was told.
         return any(tensor in held for tensor in _FLAGS[name]) or (
             name == "bias" and not any("weight" in key for key in held)
         )
-    if name not in module.attributes:
-        raise _unsuited(f"does not say its {name}")
-    value = module.attributes[name]
+    attribute = name if name in module.attributes else _ATTRIBUTES.get(name)
+    if attribute not in module.attributes:
+        raise unsuited(f"does not say its {name}")
+    value = module.attributes[attribute]
+    if name == "num_features" and value == 0:  # A lazy norm with no tensors never learns it.
+        return None
     is_window = name in ("kernel_size", "stride", "padding", "dilation", "output_padding") and isinstance(value, list)
     return value[0] if is_window and value and value.count(value[0]) == len(value) else value
 
@@ -85,7 +115,3 @@ def _follows_from(name: str, value: Any, tensor: TensorType) -> bool:
     if name == "normalized_shape":
         return bool(value == list(tensor.shape[-1:]))
     return name in _FROM_THE_INPUT and tensor.rank > 0 and tensor.shape[_FROM_THE_INPUT[name] % tensor.rank] == value
-
-
-def _unsuited(reason: str) -> Problem:
-    return Problem(Code.NOT_CAPTURABLE, reason)

@@ -52,9 +52,12 @@ Operand: TypeAlias = Tensor | Number
 
 @dataclass(eq=False, slots=True)
 class Layer:
+    kind: type[Component]
     component: Component
+    """In its canonical form, which may be of another kind."""
     params: dict[str, Any]
     """All but those that follow from the input."""
+    default_port: str
 
 
 @dataclass(eq=False, slots=True)

@@ -1,0 +1,71 @@
+"""A module's way to YAML and back in one process, and the comparison of the two on inputs that a test chooses."""
+
+import copy
+from typing import NamedTuple
+
+import torch
+
+import modelkiln
+from modelkiln_service.spec.model import ModelSpec
+from modelkiln_service.spec.writing import write_spec
+from tests.support import REGISTRY, module_of, planned, read
+
+
+class Captured(NamedTuple):
+    spec: ModelSpec
+    text: str
+
+    @property
+    def types(self):
+        """Of all its nodes but formulas."""
+        return [node.type for block in (*self.spec.blocks, self.spec) for node in block.nodes if node.type]
+
+
+def captured(model, inputs, registry=REGISTRY, **options):
+    spec, _ = read(modelkiln.capture(model, inputs, **options).content, registry=registry)
+    return Captured(spec, write_spec(spec, "yaml").content.decode())
+
+
+def assert_same(model, text, *calls, dtype="float32", tolerance=1e-4, registry=REGISTRY):
+    """Keys and ties; then, for each dict of inputs, results, gradients and buffers in both modes."""
+    print(text)
+    plan = planned(text, dtype=dtype, registry=registry)
+    compiled, original = module_of(plan), copy.deepcopy(model)
+    assert _described(compiled) == _described(original)
+    compiled.load_state_dict(original.state_dict())
+    for inputs in calls:
+        for training in (True, False):
+            torch.testing.assert_close(
+                _run(compiled.train(training), {name: inputs[name] for name in plan.inputs}, by_name=False),
+                _run(original.train(training), inputs, by_name=len(inputs) > 1),
+                rtol=tolerance,
+                atol=tolerance,
+                equal_nan=True,
+            )
+    return plan
+
+
+def _described(module):
+    state = module.state_dict(keep_vars=True)
+    first = {id(state[key]): key for key in sorted(state, reverse=True)}
+    return {key: (type(t), t.shape, t.dtype, t.requires_grad, first[id(t)]) for key, t in state.items()}
+
+
+def _run(module, inputs, by_name):
+    leaves = {name: each.clone().requires_grad_(each.is_floating_point()) for name, each in inputs.items()}
+    given = {name: each.clone() for name, each in leaves.items()}
+    torch.default_generator.manual_seed(0)
+    outputs = _tensors(module(**given) if by_name else module(*given.values()))
+    sources = leaves | dict(module.state_dict(keep_vars=True))
+    sources = {name: each for name, each in sources.items() if each.requires_grad}
+    terms = [(each * torch.arange(each.numel()).cos().view(each.shape)).sum() for each in outputs if each.requires_grad]
+    found = torch.autograd.grad(sum(terms), list(sources.values()), materialize_grads=True) if terms else ()
+    gradients = {name: each.to_dense() for name, each in zip(sources, found, strict=False)}
+    return {"outputs": outputs, "gradients": gradients, "state": dict(module.state_dict())}
+
+
+def _tensors(result):
+    if isinstance(result, torch.Tensor):
+        return [result]
+    parts = result if isinstance(result, tuple | list) else getattr(result, "__dict__", result or {}).values()
+    return [tensor for part in parts for tensor in _tensors(part)]
