@@ -44,9 +44,14 @@ def name(text: str) -> ast.Name:
     return ast.Name(identifier(text), ast.Load())
 
 
+def is_plain_attribute(text: str) -> bool:
+    """Whether it can follow a dot. Within a class, Python would mangle `__x`."""
+    return is_identifier(text) and (not text.startswith("__") or text.endswith("__"))
+
+
 def attribute(owner: Expr, text: str) -> Expr:
     """`owner.text`, or `getattr(owner, "0")` where that cannot be written."""
-    if is_identifier(text):
+    if is_plain_attribute(text):
         return ast.Attribute(owner, text, ast.Load())
     return expr("getattr(owner, text)", owner=owner, text=text)
 
@@ -128,6 +133,12 @@ def helper(defined: LiteralString, source: LiteralString, *uses: Expr) -> Expr:
     assert defined.startswith("_")
     used = [definition for each in uses for definition in definitions(each)]
     return _needing(Definition(defined, textwrap.dedent(source).strip()), *used)
+
+
+def defined(function: ast.FunctionDef) -> Expr:
+    """Like `helper`, for a function that is built as a tree."""
+    assert function.name.startswith("_")
+    return _needing(Definition(function.name, ast.unparse(function)))
 
 
 def imported(module: str, member: str) -> Expr:

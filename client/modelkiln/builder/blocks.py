@@ -17,8 +17,9 @@ from modelkiln.v1 import spec_pb2
 from modelkiln.values import Shape, Value, write_contract, write_value, write_values
 
 SPEC_VERSION = 1
+_NEWER_FIELDS = ("trainable", "require", "attribute")
 _VERSION_WITH_NEWER_FIELDS = 2
-"""A server that lacks `trainable` and `key_rules` would skip them in silence, and refuses this version."""
+"""A server that lacks those fields, or `key_rules`, would skip them in silence, and refuses this version."""
 
 
 @dataclass(frozen=True)
@@ -135,11 +136,13 @@ class Block(_BlockBase, BlockType):
         role: str = "",
         init: Mapping[str, Value] | None = None,
         trainable: Trainable = None,
+        require: Sequence[str] = (),
         doc: str = "",
     ) -> None:
         header = spec_pb2.Block(
             name=name, role=role, init=write_values(init or {}), trainable=write_trainable(trainable), doc=doc
         )
+        header.require.extend([require] if isinstance(require, str) else require)
         super().__init__(header, inputs, outputs, params or {})
 
 
@@ -159,9 +162,11 @@ class Model(_BlockBase):
         blocks: Sequence[Block] = (),
         init: Mapping[str, Value] | None = None,
         trainable: Trainable = None,
+        require: Sequence[str] = (),
         doc: str = "",
     ) -> None:
         header = spec_pb2.Block(name=name, init=write_values(init or {}), trainable=write_trainable(trainable), doc=doc)
+        header.require.extend([require] if isinstance(require, str) else require)
         super().__init__(header, inputs, outputs, params or {})
         self._named_blocks = tuple(blocks)
         self._request = spec_pb2.ModelSpec(version=SPEC_VERSION)
@@ -175,7 +180,7 @@ class Model(_BlockBase):
         model.blocks.extend(library.messages.values())
         request = copy.deepcopy(self._request)
         request.model.CopyFrom(model)
-        if request.key_rules or any(map(_sets_trainable, (model, *request.libraries))):
+        if request.key_rules or any(map(_has_newer_fields, (model, *request.libraries))):
             request.version = _VERSION_WITH_NEWER_FIELDS
         if library.renamed:
             _warn_of_missed_patterns(request, library.renamed)
@@ -186,8 +191,8 @@ def _block_of(node: Node) -> Block | None:
     return cast("Block | None", node.layer._body)
 
 
-def _sets_trainable(block: spec_pb2.Block) -> bool:
-    return any(owner.HasField("trainable") for owner in _owners(block))
+def _has_newer_fields(block: spec_pb2.Block) -> bool:
+    return any(field.name in _NEWER_FIELDS for owner in _owners(block) for field, _ in owner.ListFields())
 
 
 def _owners(block: spec_pb2.Block) -> Iterator[spec_pb2.Block | spec_pb2.Node]:
@@ -221,8 +226,9 @@ class Selection(Generic[Edited]):
     def replace(self, layer: Layer, *, inherit: bool = True) -> Edited:
         """Each node keeps its id and its inputs, and gets weights of its own.
 
-        It inherits the `repeat`, `when`, `expect` and `outputs` that the layer does not set. A `share`, `tie`, `init`
-        or `trainable` is dropped, with a warning. With `inherit=False` it has only the layer's settings, in silence.
+        It inherits the `repeat`, `when`, `expect` and `outputs` that the layer does not set. An `attribute`, `share`,
+        `tie`, `init` or `trainable` is dropped, with a warning. With `inherit=False` it has only the layer's settings,
+        in silence.
         """
         selected = frozenset(self.paths)
         for path, node in self._owner._walk("") if inherit else ():

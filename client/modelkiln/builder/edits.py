@@ -11,7 +11,7 @@ from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import spec_pb2
 
 _INHERITED = ("repeat", "chain", "when", "expect", "outputs")
-_OF_WEIGHTS = {"share": "share", "ties": "tie", "init": "init", "trainable": "trainable"}
+_OF_WEIGHTS = {"attribute": "attribute", "share": "share", "ties": "tie", "init": "init", "trainable": "trainable"}
 
 
 def change_layers(graph: Graph, ids: Collection[str], change: Callable[[Layer], Layer]) -> Graph:
@@ -44,7 +44,7 @@ def settings_of(layer: Layer) -> dict[str, Any]:
 
 
 def lost_settings(old: Layer, new: Layer) -> list[str]:
-    """Which of `share`, `tie`, `init` and `trainable` the old layer sets and the new one does not."""
+    """Which of `attribute`, `share`, `tie`, `init` and `trainable` the old layer sets and the new one does not."""
     return [key for name, key in _OF_WEIGHTS.items() if name in settings_of(old) and name not in settings_of(new)]
 
 

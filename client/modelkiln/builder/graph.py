@@ -115,7 +115,7 @@ def write_nodes(graph: Graph, types: Mapping[Layer, str]) -> list[spec_pb2.Node]
         message.unwired = node.is_source
         if node.layer in types:
             message.component.type = types[node.layer]
-        if uses[node.layer] > 1 and not message.share and not message.expr:
+        if uses[node.layer] > 1 and not (message.share or message.attribute or message.expr):
             # With one name, the copies of a repeat would share with each other too. So each copy adds one more "./".
             owner = owners[node.layer]
             message.share = f"$('./' * (index + 1) + {owner!r})" if message.HasField("repeat") else f"./{owner}"

@@ -88,6 +88,10 @@ class Layer:
     def share(self, name: str) -> Self:
         return self._with(spec_pb2.Node(share=name))
 
+    def attribute(self, name: str) -> Self:
+        """The exact name of its module in state-dict keys. All its calls then have one set of keys."""
+        return self._with(spec_pb2.Node(attribute=name))
+
     def tie(self, **targets: str) -> Self:
         return self._with(spec_pb2.Node(ties=[spec_pb2.Tie(parameter=own, target=to) for own, to in targets.items()]))
 

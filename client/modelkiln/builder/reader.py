@@ -108,6 +108,7 @@ def _read_header(name: str, data: Data) -> spec_pb2.Block:
         doc=data.get("doc", ""),
         init=write_values(data.get("init", {})),
         trainable=write_trainable(data.get("trainable")),
+        require=data.get("require"),
         metadata=write_values(data.get("metadata", {})),
         blocks=[_read_verbatim(*each) for each in data.get("blocks", {}).items()],
     )
@@ -134,6 +135,7 @@ def _read_layer(data: Data, blocks: Mapping[str, Block]) -> Layer:
         when=write_value(data["when"], "when") if "when" in data else None,
         expect=_contract(data["expect"]) if "expect" in data else None,
         share=data.get("share", ""),
+        attribute=data.get("attribute", ""),
         ties=[spec_pb2.Tie(parameter=own, target=target) for own, target in data.get("tie", {}).items()],
         init=write_values(init if isinstance(init, dict) and "name" not in init else {"": init}),
         trainable=write_trainable(data.get("trainable")),

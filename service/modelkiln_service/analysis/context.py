@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from modelkiln_service.catalog.component import Component
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Problem
@@ -14,6 +14,7 @@ from modelkiln_service.plan.model import Layer, Ref
 from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import Constraints, DType, TensorType
 from modelkiln_service.shapes.budget import SearchBudget
+from modelkiln_service.shapes.conditions import Tree
 from modelkiln_service.spec.model import Node, Value
 
 _MAX_DIAGNOSTICS = 1000
@@ -81,6 +82,17 @@ class PathRule:
         return self.target in ("init", "tie", "trainable") and not is_param
 
 
+class Requirement(NamedTuple):
+    """Where a condition of the model came from."""
+
+    about: str
+    """Opens a message."""
+    origin: Origin
+    path: str
+    is_held: bool = False
+    """Whether the solver has it as a constraint."""
+
+
 @dataclass
 class AnalysisContext:
     registry: Registry
@@ -115,6 +127,8 @@ class AnalysisContext:
     """Each distinct use of a component, with its warnings."""
     tested_names: dict[int, set[str]] = field(default_factory=dict)
     """By the `id` of a block, the names that it uses as conditions."""
+    requirements: dict[Tree, Requirement] = field(default_factory=dict)
+    """The conditions of every `require`, over the model's symbols."""
     _seen: set[Hashable] = field(default_factory=set)
     _may_cut_short: bool = True
     """Whether an error here shows that the spec is invalid."""
@@ -128,7 +142,14 @@ class AnalysisContext:
         self._trials_since_error += is_invalid
         with self.constraints.trial(self._shared_budget if self._trials_since_error > _FULL_TRIALS else SearchBudget()):
             yield replace(
-                self, diagnostics=[], is_trial=True, layers={}, rules={}, _seen=set(), _may_cut_short=is_invalid
+                self,
+                diagnostics=[],
+                is_trial=True,
+                layers={},
+                rules={},
+                requirements={},
+                _seen=set(),
+                _may_cut_short=is_invalid,
             )
 
     def report(self, origin: Origin, code: Code, message: str, *, about: str = "", **details: Any) -> None:

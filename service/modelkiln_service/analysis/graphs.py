@@ -16,6 +16,7 @@ from modelkiln_service.analysis.graph.weight_sharing import resolve_ties, tie_ta
 from modelkiln_service.analysis.graph.wirer import wire
 from modelkiln_service.analysis.graph.wiring import Wiring
 from modelkiln_service.analysis.nodes import NodeAnalyser
+from modelkiln_service.analysis.requirements import meet_requirements
 from modelkiln_service.analysis.resolve import contracts, definitions
 from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Namespace
@@ -105,6 +106,7 @@ class BlockAnalyser:
         path_rules = with_settings(context, path_rules, block, overrides, scope)
         components = ComponentAnalyser(context, namespace, self.use_block)
         analyser = NodeAnalyser(context, components, scope, path, path_rules, list(own.values()), values)
+        late_requirements = meet_requirements(context, block, scope, path) if block.require else []
         steps: list[Step] = []
         nodes, max_nodes = 0, context.limits.max_nodes
         for wired_node in wiring.order:
@@ -133,6 +135,8 @@ class BlockAnalyser:
                 failed = True
             except AlreadyReported:
                 failed = True
+        for meet in late_requirements:
+            meet()
         _warn_of_hidden_params(context, block, scope, path)
         declared: list[Input | Output] = [*block.inputs, *block.outputs]
         return Graph(

@@ -14,6 +14,7 @@ from modelkiln_service.analysis.checks.unmatched_rules import report_unmatched_r
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, PathRule, TypedRef
 from modelkiln_service.analysis.graph.weight_sharing import Sharing, resolve_sharing
 from modelkiln_service.analysis.graphs import BlockAnalyser, meet_input_contracts
+from modelkiln_service.analysis.requirements import settle_requirements
 from modelkiln_service.analysis.resolve import contracts, definitions, roles
 from modelkiln_service.analysis.resolve.definitions import Namespace, model_namespace
 from modelkiln_service.analysis.resolve.params import bind_params
@@ -23,7 +24,8 @@ from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Pro
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.model import Graph, Layer, Plan, Ref, Totals, join
 from modelkiln_service.registry import ROLES, Registry
-from modelkiln_service.shapes import Constraints, DType, symbol
+from modelkiln_service.shapes import Constraints, DType
+from modelkiln_service.shapes.conditions import Tree
 from modelkiln_service.shapes.domains import LARGEST
 from modelkiln_service.shapes.sizes import symbols_in
 from modelkiln_service.spec.key_rules import KeyRule, read_resolved_rules
@@ -57,10 +59,12 @@ def analyse(
     root, sharing = Graph(spec.name, {}, {}, (), {}, {}, Totals(), failed=True), Sharing()
     written_rules: tuple[WrittenRule, ...] = ()
     key_rules: tuple[KeyRule, ...] = ()
+    requirements: tuple[Tree, ...] = ()
     try:
         with collector_paused():
             model = model_namespace(context, spec)
             root = _build(context, spec, model)
+            requirements = settle_requirements(context, root)
             sharing = resolve_sharing(context, root) if root.totals.has_sharing else sharing
         if (weight_bytes := root.totals.weight_bytes - sharing.saved_bytes) > limits.max_model_bytes:
             message = f"has {weight_bytes:,} bytes of weights, more than {limits.max_model_bytes:,}"
@@ -94,6 +98,8 @@ def analyse(
         weight_bytes=root.totals.weight_bytes - sharing.saved_bytes,
         shared=sharing.shared,
         aliases=sharing.aliases,
+        requirements=requirements,
+        later_calls=sharing.later_calls,
         check_inputs=options.check_inputs,
         sizes=sizes,
         key_rules=key_rules,
@@ -107,7 +113,7 @@ def analyse(
             _warn_of_training_obstacles(context, plan)
         if root.totals.has_gaps:
             warn_of_missing_derivatives(context, plan)
-        if sharing.aliases and context.rules:
+        if (sharing.aliases or sharing.later_calls) and context.rules:
             warn_of_ignored_inits(context, plan)
         if context.trainable_rules:
             check_trainable(context, plan)
@@ -238,7 +244,7 @@ def _with_sizes(context: AnalysisContext, spec: ModelSpec, sizes: Mapping[str, i
             message = f"a size is given for {name:.80}, which is no symbol of the model"
             hint = suggest(name, sized.domains) if context.can_search(len(sized.domains)) else ""
             context.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=hint)
-        elif not sized.equal(symbol(name), value):
+        elif not sized.fix(name, value):
             if mentions is None:
                 mentions = _by_word(context.constraints.describe())
             needs = f"{name} >= 1" if value < 1 else " and ".join(mentions.get(name, ())) or f"{name} <= {LARGEST}"

@@ -8,16 +8,12 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from modelkiln.torch_compat import assert_scalar, forget_input_guards
-from modelkiln_service.backends.export.assumptions import (
-    Assumption,
-    emit_condition,
-    failure_message,
-    find_assumptions,
-)
+from modelkiln_service.backends.export.assumptions import Assumption, find_assumptions
 from modelkiln_service.backends.export.axes import Axis, input_nodes
 from modelkiln_service.backends.export.capture import captured
 from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS
 from modelkiln_service.backends.export.empty_inputs import input_caveats
+from modelkiln_service.backends.export.guards import emit_guards
 from modelkiln_service.backends.export.verifier import ExportVerifier
 from modelkiln_service.backends.job import BuildJob, BuildOutput
 from modelkiln_service.diagnostics import Diagnostic
@@ -53,7 +49,6 @@ def _insert_guards(program: ExportedProgram, plan: Plan, needed: Sequence[Assump
         return record(torch.ops.aten.sym_size.int, inputs[axis.argument], axis.position)
 
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
-        for assumption in needed:
-            check = (emit_condition(assumption.condition, plan, size_of, record), failure_message(assumption))
+        for check in emit_guards(plan, needed, size_of, record):
             graph.call_function(assert_scalar, check).meta["val"] = None
     program.graph_module.recompile()

@@ -40,6 +40,7 @@ def plan_digest(plan: Plan) -> str:
             [(t.name, t.dtype, t.aliases, repr(t.weight), *_settings(t)) for t in plan.all_tensors],
             plan.plugins,
             *_shared_plugins(uses),
+            *sorted(map(str, plan.requirements)),
         ]
     )
 
@@ -76,13 +77,16 @@ def _effect_order(uses: Sequence[FlatNode], plan: Plan) -> list[int | None]:
 def _effects(uses: Sequence[FlatNode], plan: Plan) -> list[bool]:
     """Whether each node draws random numbers, or holds a shared tensor that a call changes."""
     draws = cache(may_draw)
-    layers = [(use.key, use.operation) for use in uses if isinstance(use.operation, Layer)] if plan.aliases else []
+    joined = uses if plan.aliases or plan.later_calls else ()
+    layers = [(use.key, use.operation) for use in joined if isinstance(use.operation, Layer)]
 
     def stored(key: str, name: str) -> str:
         return plan.aliases.get(join(key, name), join(key, name))
 
     updated = {stored(key, name) for key, layer in layers for name in updated_weights(layer)}
-    contested = updated.intersection(plan.aliases.values())
+    again = set(plan.later_calls.values())
+    called_again = (stored(key, weight.name) for key, layer in layers if key in again for weight in layer.weights)
+    contested = updated.intersection([*plan.aliases.values(), *called_again])
     holders = {key: layer for key, layer in layers if any(stored(key, w.name) in contested for w in layer.weights)}
     # A Parameter node outputs the tensor itself, so any later node may see it change.
     is_exposed = any(not layer.inputs for layer in holders.values())
@@ -100,11 +104,10 @@ def _squeezed(expression: Expression, plan: Plan) -> list[list[str]]:
 
 def _shared_plugins(uses: Sequence[FlatNode]) -> list[list[int]]:
     """The uses of each plugin that is one module, whose state need not be in any tensor."""
-    plugins = [use.node for use in uses if isinstance(use.operation, Layer) and use.operation.component.plugin()]
+    plugins = [use for use in uses if isinstance(use.operation, Layer) and use.operation.component.plugin()]
     groups: dict[str, list[int]] = {}
-    for index, node in enumerate(plugins):
-        if node.share:
-            groups.setdefault(node.share, []).append(index)
+    for index, use in enumerate(plugins):
+        groups.setdefault(use.node.share or use.key, []).append(index)
     return [group for group in groups.values() if len(group) > 1]
 
 

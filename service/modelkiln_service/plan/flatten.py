@@ -1,10 +1,11 @@
 """Flattens a Plan into one graph of layers and formulas, with no blocks, params or repeats."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from modelkiln_service.diagnostics import Origin
+from modelkiln_service.plan.attribute_names import renamed_attributes
 from modelkiln_service.plan.dataflow import propagate
 from modelkiln_service.plan.model import (
     Copies,
@@ -41,7 +42,8 @@ def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
             )
             for name, tensor in plan.root.inputs.items()
         ),
-        nodes=tuple(each.node for each in nodes),
+        require=tuple(map(str, plan.requirements)),
+        nodes=tuple(_with_attributes(nodes)),
         outputs=tuple(Output(name=name, value=ref) for name, ref in results.items()),
         key_rules=tuple(rule._replace(data=escape(rule.data)) for rule in plan.written_rules),
     )
@@ -61,6 +63,14 @@ def flat_graph(plan: Plan, *, with_shapes: bool = False) -> tuple[list[FlatNode]
     """The nodes in running order, and the ref of each of the model's outputs."""
     flattener = _Flattener(plan, with_shapes)
     return flattener.nodes, propagate(plan.root, {name: name for name in plan.root.inputs}, flattener.add)
+
+
+def _with_attributes(nodes: Sequence[FlatNode]) -> Iterator[Node]:
+    """A layer gets an `attribute` where its id would give it another key."""
+    renamed = renamed_attributes([str(each.node.id) for each in nodes])
+    for node, key, operation, _, _ in nodes:
+        is_moved = isinstance(operation, Layer) and renamed.get(str(node.id), node.id) != key
+        yield node._replace(attribute=key.replace(".", "/")) if is_moved else node
 
 
 def _follows_the_model(plan: Plan, name: str) -> bool:
@@ -95,6 +105,8 @@ class _Flattener:
         else:
             inputs = {port: refs[ref] for port, ref in step.inputs.items() if isinstance(ref, Ref)}
             node = self._node(operation, name, key, inputs, step.node.origin)
+            if placed.path in self.plan.later_calls:
+                node = node._replace(share=None, tie=None, init=None, trainable=None)
             has_default_output = operation.component.has_default_output
         results = {port: f"{name}.{port}" for port in operation.outputs}
         if has_default_output and results:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -19,12 +19,15 @@ from modelkiln_service.catalog.initialisers import Computed, Constructed, Weight
 from modelkiln_service.catalog.schemes import Scheme
 from modelkiln_service.formulas import Formula
 from modelkiln_service.shapes import Constraints, DType, TensorType, format_shape
+from modelkiln_service.shapes.conditions import Tree
 from modelkiln_service.shapes.costs import Cost, add_up, rewrite
 from modelkiln_service.spec.key_rules import KeyRule
 from modelkiln_service.spec.model import Contract, Node, Value, WrittenRule
 
 ANCHOR = "(device)"
 """The port of an operand that only lends its device and dtype."""
+
+_SHARING = ("ties", "node.share", "node.attribute")
 
 
 class Ref(NamedTuple):
@@ -152,7 +155,7 @@ class Tie(NamedTuple):
 class Step(NamedTuple):
     id: str
     attribute: str
-    """Its part of a state-dict key, which has dots where the id nests."""
+    """Its part of a state-dict key, which has dots where it nests. Steps that have the same one call one module."""
     operation: Operation | None
     """None, or a failed graph, only in the plan of an invalid spec."""
     inputs: Operands
@@ -218,6 +221,10 @@ class Plan:
     huggingface_config: Mapping[str, Value] | None = None
     edits: tuple[str, ...] = ()
     """The keys of the overrides that may have made it another model than that config describes."""
+    requirements: tuple[Tree, ...] = ()
+    """The conditions of every `require`, over the model's symbols, which the model checks as it runs."""
+    later_calls: Mapping[str, str] = field(default_factory=dict)
+    """By path, the keys of the layers that an earlier node with the same `attribute` owns."""
     weights_only: bool = False
     """Whether it has no forward. Then no graph or step has inputs or outputs."""
 
@@ -250,7 +257,9 @@ class Plan:
         owned: dict[str, tuple[Weight, Placed]] = {}
         aliases: dict[str, list[str]] = {}
         for placed in self.walk():
-            for weight in placed.operation.weights if isinstance(placed.operation, Layer) else ():
+            if not isinstance(placed.operation, Layer) or placed.path in self.later_calls:
+                continue
+            for weight in placed.operation.weights:
                 key = join(placed.key, weight.name)
                 owner = self.aliases.get(key, key)
                 aliases.setdefault(owner, []).extend([key, *(join(placed.key, name) for name in weight.aliases)])
@@ -287,11 +296,17 @@ def place(step: Step, path: str = "", key: str = "") -> Iterator[Placed]:
         yield from place(inner, path, key)
 
 
+def first_calls(steps: Sequence[Step]) -> Iterable[Step]:
+    """Without the steps that call the module of an earlier one."""
+    owners: dict[str, Step] = {}
+    return [step for step in steps if owners.setdefault(step.attribute, step) is step]
+
+
 def total(steps: Sequence[Step]) -> Totals:
     parts = [step.operation.totals for step in steps if step.operation]
     # The first row is the graph or repeat itself.
     nodes, parameters, weight_bytes, macs, gaps, frozen, sharing, depths, experts = zip(Totals(), *parts, strict=True)
-    has_sharing = any(sharing) or any(map(attrgetter("ties"), steps)) or any(map(attrgetter("node.share"), steps))
+    has_sharing = any(sharing) or any(any(map(attrgetter(key), steps)) for key in _SHARING)
     sums = sum(nodes), sum(parameters), sum(weight_bytes), add_up(Counter(macs))
     return Totals(*sums, any(gaps), any(frozen), has_sharing, max(depths), any(experts))
 

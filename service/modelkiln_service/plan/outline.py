@@ -88,7 +88,7 @@ class _Outliner:
         parameters = weight_bytes = 0
         if isinstance(operation, Layer):
             name, params = operation.component.type_name(), operation.component.params()
-            for weight in operation.weights:
+            for weight in () if path in self.plan.later_calls else operation.weights:
                 if join(key, weight.name) not in self.plan.aliases:
                     parameters += math.prod(weight.shape) * weight.trainable
                     weight_bytes += math.prod(weight.shape) * (weight.dtype or self.plan.dtype).size_bytes

@@ -16,7 +16,7 @@ from functools import reduce
 from itertools import count, islice
 from operator import and_
 
-from modelkiln_service.shapes import sizes
+from modelkiln_service.shapes import condition_solver, sizes
 from modelkiln_service.shapes.budget import BudgetSpent, SearchBudget
 from modelkiln_service.shapes.domains import Domain, bounds, narrow, next_multiples, slope
 from modelkiln_service.shapes.facts import SizeFacts, extrema_of
@@ -116,13 +116,31 @@ class Constraints(SizeFacts):
         text = f"{grouped(size)} % {grouped(divisor)} == 0"
         return self._impose(lambda: self._require(size % divisor, exactly=True, text=text))
 
+    def fix(self, name: str, value: int) -> bool:
+        """Like `equal`, for one symbol, if the `conditions` can then hold too."""
+        with self._trail.attempt() as attempt:
+            attempt.is_kept = self.equal(symbol(name), value) and self.is_satisfiable()
+        return attempt.is_kept
+
+    def is_satisfiable(self) -> bool:
+        """Whether values are found that meet the `conditions`. The constraints alone always have some."""
+        return not self.conditions or condition_solver.search(self, self.conditions, {}) is not None
+
     def example(self, near: Mapping[str, int] | None = None) -> dict[str, int]:
-        """Values that meet every constraint: if possible distinct, and no smaller than `near`, or than 2."""
+        """Values that meet every constraint and condition: if possible distinct, and no smaller than `near`, or 2."""
+        if not self.conditions:
+            return self.solution(near or {})
+        if (found := condition_solver.search(self, self.conditions, near or {})) is None:
+            raise ValueError(f"no sizes were found for which {' and '.join(self.describe())}")
+        return found
+
+    def solution(self, near: Mapping[str, int]) -> dict[str, int]:
+        """Like `example`, without the `conditions`."""
         # The others come last, or each dead end would be reached again for every guess at them.
         related = self._relations.symbols
         names, twin = sorted(self.domains, key=lambda name: name not in related), self.copy()
         twin.budget = SearchBudget()
-        for floors in (near or {}, {}, dict.fromkeys(self.domains, 1)):
+        for floors in (near, {}, dict.fromkeys(self.domains, 1)):
             if twin._search(names, floors, iter(range(_GUESSES_IN_ALL))):
                 return twin._values_of(self.domains)
         # There are too many symbols for one search, though each constraint was solved as it came.
@@ -136,7 +154,7 @@ class Constraints(SizeFacts):
         """It draws on the same budget."""
         twin = Constraints()
         twin.domains, twin._ranks, twin._witness = dict(self.domains), dict(self._ranks), dict(self._witness)
-        twin.optional, twin.budget = self.optional, self.budget
+        twin.optional, twin.budget, twin.conditions = self.optional, self.budget, self.conditions
         twin._definitions.fill_from(self._definitions)
         twin._relations.extend(self._relations)
         return twin

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from modelkiln_service.shapes import sizes
+from modelkiln_service.shapes.conditions import Tree
 from modelkiln_service.shapes.definitions import Definitions
 from modelkiln_service.shapes.domains import Domain, bounds, narrow
 from modelkiln_service.shapes.relations import Relation, Relations
@@ -30,6 +32,8 @@ class SizeFacts:
         self.optional: frozenset[str] = frozenset()
         """Symbols that only optional inputs have. Where such an input is not passed, they count as 0."""
         self._relations = Relations(self._trail)
+        self.conditions: tuple[Tree, ...] = ()
+        """What else must hold, in forms that the solver cannot reason with. Only examples and `fix` heed them."""
 
     def always_at_least(self, size: Size, floor: Size) -> bool:
         """Whether it is known to hold already."""
@@ -138,6 +142,15 @@ class SizeFacts:
 
     def describe(self) -> list[str]:
         """Python expressions, all of which must hold."""
+        return [*self.describe_solved(), *map(str, self.conditions)]
+
+    def describe_on(self, names: Iterable[str]) -> list[str]:
+        """Those that mention one of these symbols."""
+        wanted = set(names)
+        return [line for line in self.describe() if not wanted.isdisjoint(re.findall(r"\w+", line))]
+
+    def describe_solved(self) -> list[str]:
+        """Without the `conditions`."""
         lines: list[str] = []
         for name, domain in self.domains.items():
             lines += [f"{name} == {self.resolve(symbol(name))}"] if name in self.definitions else domain.describe(name)

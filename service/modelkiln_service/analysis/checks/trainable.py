@@ -1,32 +1,24 @@
 """Checks that each `trainable` decides something, and that the names of a tied or shared tensor agree on it."""
 
-from collections.abc import Sequence
-
-from modelkiln_service.analysis.checks.joined_steps import joined_steps
+from modelkiln_service.analysis.checks.joined_steps import joined_tensors
 from modelkiln_service.analysis.context import AnalysisContext, PathRule
-from modelkiln_service.catalog.initialisers import Weight
 from modelkiln_service.diagnostics import Code
-from modelkiln_service.plan.model import Layer, Plan, join
+from modelkiln_service.plan.model import Plan
 
 
 def check_trainable(context: AnalysisContext, plan: Plan) -> None:
     _warn_of_outvoted_rules(context)
-    found: dict[str, tuple[str, Weight, Sequence[PathRule]]] = {
-        join(key, weight.name): (path, weight, context.trainable_rules.get(step.operation, {}).get(weight.name, ()))
-        for path, key, step in joined_steps(plan)
-        if isinstance(step.operation, Layer)
-        for weight in step.operation.weights
-    }
     reported = set()
-    for alias, owner in plan.aliases.items():
-        (path, _, rules), (_, weight, owners_rules) = found[alias], found[owner]
+    for alias, owner in joined_tensors(plan):
+        rules, owners_rules = (context.trainable_rules.get(h.layer, {}).get(h.weight.name, ()) for h in (alias, owner))
+        is_opposed = rules and rules[-1].value == owner.weight.frozen
         # A rule that covers both names has given way to a nearer one at the owner.
-        if rules and (rule := rules[-1]).value == weight.frozen and rule not in owners_rules and rule not in reported:
+        if is_opposed and (rule := rules[-1]) not in owners_rules and rule not in reported:
             reported.add(rule)
             wish, fact = ("trains", "frozen") if rule.value else ("freezes", "trained")
-            message = f"{_about(rule)} {wish} {alias}, which is one tensor with {owner}, and that is {fact}"
-            hint = f"give {owner} the same setting, or keep the two apart"
-            context.report(rule.origin, Code.INVALID_SHARING, message, node=path, hint=hint)
+            message = f"{_about(rule)} {wish} {alias.key}, which is one tensor with {owner.key}, and that is {fact}"
+            hint = f"give {owner.key} the same setting, or keep the two apart"
+            context.report(rule.origin, Code.INVALID_SHARING, message, node=alias.path, hint=hint)
 
 
 def _warn_of_outvoted_rules(context: AnalysisContext) -> None:

@@ -1,1 +1,1 @@
-"""The structure of a graph: its edges, running order, ports, attribute names and shared weights."""
+"""The structure of a graph: its edges, running order, ports and shared weights."""

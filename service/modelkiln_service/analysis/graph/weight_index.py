@@ -25,10 +25,10 @@ class WeightIndex:
         self._own: dict[int, dict[str, Weight]] = {}
 
     def find(self, path: str) -> tuple[str, Weight] | None:
-        """The weight and its key. Each part of the path may be a step's id or its attribute."""
+        """The weight and its key. Each part of the path may be a step's id, or else its attribute."""
         heads = accumulate(path.split("."), "{}.{}".format)
         found = [(position, head) for head in heads for position in self._positions.get(head, ())]
-        for position, head in sorted(found, key=lambda each: (each[0], each[1] != self._steps[each[0]].id)):
+        for position, head in sorted(found, key=lambda each: (each[1] != self._steps[each[0]].id, each[0])):
             step, rest = self._steps[position], path[len(head) + 1 :]
             if step.operation is None:
                 raise AlreadyReported

@@ -1,4 +1,7 @@
-"""Weight sharing: `tie` joins two parameters, and `share` two modules. One key owns a tensor, and the rest alias it."""
+"""Weight sharing: `tie` joins two parameters, and `share` two modules. One key owns a tensor, and the rest alias it.
+
+Nodes with one `attribute` are joined as by `share`, and have the same keys, so they need no aliases.
+"""
 
 import ast
 import math
@@ -103,6 +106,7 @@ class Sharing:
 
     shared: dict[str, str] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
+    later_calls: dict[str, str] = field(default_factory=dict)
     saved_parameters: int = 0
     saved_bytes: int = 0
 
@@ -125,11 +129,15 @@ class _SharingResolver:
 
     def visit(self, steps: Sequence[Step], path: str, key: str, block_key: str | None = None) -> None:
         block_key = key if block_key is None else block_key
+        owners: dict[str, Step] = {}
         for step in steps:
             if step.operation is None:
                 continue
             for alias, target, weight in step.ties:
                 self.ties.append((Tie(join(key, alias), join(key, target), weight), join(path, step.id), step.node))
+            if (owner := owners.setdefault(step.attribute, step)) is not step:
+                self._call_again(step, owner, path, key)
+                continue
             is_repeat = isinstance(step.operation, Repeat)
             if step.node.share and not is_repeat and self._share(step, step.node.share, path, key, block_key):
                 continue
@@ -148,23 +156,49 @@ class _SharingResolver:
         elif self._differ_only_in_code(step, owner):
             pairs = {mine.key: other.key for mine, other in zip(ours, theirs, strict=True)}
         else:
-            path = join(path, step.id)
-            message = f"shares {name} with {owner_path}, and they differ in type or params"
-            hint = "sizes that follow from the input must be equal too"
-            self.context.report_at(step.node.origin.at("share"), path, Code.INVALID_SHARING, message, hint)
+            self._report_mismatch(step, "share", path, f"shares {name} with {owner_path}")
             return True
         self.sharing.shared |= pairs
-        starts_alike = True
         both = zip(weights_within(step, key), weights_within(owner, owner_key), strict=True)
-        for (_, alias, weight), (_, target, kept) in both:
+        for (_, alias, weight), (_, target, _) in both:
             self._join(join(alias, weight.name), join(target, weight.name), weight)
-            starts_alike &= weight.initialiser == kept.initialiser
-        if step.node.init and not starts_alike:
+        self._warn_of_init(step, owner, path, name, owner_path)
+        return True
+
+    def _call_again(self, step: Step, owner: Step, path: str, key: str) -> None:
+        """For a step that has the attribute of an earlier one."""
+        assert step.operation
+        name, owner_path = f"the attribute {step.attribute.replace('.', '/')}", join(path, owner.id)
+        if not self._is_one_module(step, owner):
+            self._report_mismatch(step, "attribute", path, f"shares {name} with {owner_path}")
+        elif step.node.share not in (None, owner.node.share):
+            message, origin = f"has a share, and shares {name} with {owner_path}", step.node.origin.at("share")
+            hint = f"give {owner_path} the share"
+            self.context.report_at(origin, join(path, step.id), Code.INVALID_SHARING, message, hint)
+        else:
+            layers = (each for each in place(step, path, key) if isinstance(each.operation, Layer))
+            self.sharing.later_calls |= {each.path: each.key for each in layers}
+            self.sharing.saved_parameters += step.operation.totals.parameters
+            self.sharing.saved_bytes += step.operation.totals.weight_bytes
+            self._warn_of_init(step, owner, path, name, owner_path)
+
+    def _is_one_module(self, step: Step, other: Step) -> bool:
+        """The copies of a repeat are compared one by one, since their inputs are no part of the list."""
+        if isinstance(step.operation, Repeat) and isinstance(other.operation, Repeat):
+            return list(map(self._signature, step.contents)) == list(map(self._signature, other.contents))
+        return self._signature(step) == self._signature(other)
+
+    def _report_mismatch(self, step: Step, key: str, path: str, sharing: str) -> None:
+        message = f"{sharing}, and they differ in type or params"
+        hint = "sizes that follow from the input must be equal too"
+        self.context.report_at(step.node.origin.at(key), join(path, step.id), Code.INVALID_SHARING, message, hint)
+
+    def _warn_of_init(self, step: Step, owner: Step, path: str, name: str, owner_path: str) -> None:
+        both = zip(weights_within(step), weights_within(owner), strict=True) if step.node.init else ()
+        if any(weight.initialiser != kept.initialiser for (_, _, weight), (_, _, kept) in both):
             path, origin = join(path, step.id), step.node.origin.at("init")
             message = f"has an init, and shares {name} with {owner_path}, whose first values it takes"
-            hint = f"give {owner_path} the init"
-            self.context.report_at(origin, path, Code.SUSPICIOUS_PARAM, message, hint)
-        return True
+            self.context.report_at(origin, path, Code.SUSPICIOUS_PARAM, message, f"give {owner_path} the init")
 
     def _differ_only_in_code(self, step: Step, other: Step) -> bool:
         """Whether they are two classes around the same layers: uses of one block with other sizes or formulas."""

@@ -12,7 +12,6 @@ from modelkiln_service.analysis.checks import text_values
 from modelkiln_service.analysis.checks.formula_hints import local_name_hint, qualified_call_hint, unspellable_in
 from modelkiln_service.analysis.checks.weights_only import check_no_forward
 from modelkiln_service.analysis.context import AnalysisContext, TypedRef
-from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
 from modelkiln_service.analysis.graph.ports import bind_ports
 from modelkiln_service.analysis.graph.scheduling import schedule
 from modelkiln_service.analysis.graph.wiring import DEFAULT_OUTPUT, Link, PlainLayer, WiredNode, Wiring
@@ -22,6 +21,7 @@ from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.code import asciify
 from modelkiln_service.diagnostics import Code, Origin, Problem, suggest
 from modelkiln_service.formulas import parse_formula
+from modelkiln_service.plan.attribute_names import attribute_fault, containers_of, renamed_attributes
 from modelkiln_service.plan.model import Ref, join
 from modelkiln_service.spec.model import Block, Node, Output, Wire
 from modelkiln_service.spec.respelling import respelled
@@ -132,8 +132,32 @@ class _Wirer:
                 self._report_duplicate(name, node.origin)
             else:
                 origins[name], nodes[name] = node.origin, WiredNode(name, name, node, [], [])
-        for name, attribute in renamed_attributes(list(nodes)).items():
+        exact = self._exact_attributes() if any(map(attrgetter("attribute"), self.block.nodes)) else {}
+        others = [name for name in nodes if name not in exact]
+        for name, attribute in (renamed_attributes(others, set(exact.values())) | exact).items():
             nodes[name].attribute = attribute
+
+    def _exact_attributes(self) -> dict[str, str]:
+        """By id, of the nodes that have an `attribute`, or whose id is another's."""
+        written = {wired.node.attribute for wired in self.nodes.values() if wired.node.attribute}
+        valid = {attribute.replace("/", ".") for attribute in written if not attribute_fault(attribute)}
+        containers = {outer: attribute for attribute in sorted(valid) for outer in containers_of(attribute)}
+        exact = {}
+        for name, wired in self.nodes.items():
+            node = wired.node
+            attribute = node.attribute or (name if node.expr is None and "." not in name else "")
+            key, fault = attribute.replace("/", "."), attribute_fault(node.attribute) if node.attribute else ""
+            if node.attribute and node.expr is not None:
+                fault = "names nothing, since a formula has no module"
+            elif key in containers:
+                fault = f"is also the container of {containers[key].replace('.', '/')}"
+            if fault:
+                message, origin = f"has the attribute {attribute!r:.80}, which {fault}", node.origin.at("attribute")
+                self.context.report_at(origin, join(self.path, name), Code.INVALID_VALUE, message, "")
+                wired.broken = self.wiring.broken = True
+            elif key in valid:
+                exact[name] = key
+        return exact
 
     def _with_default_ids(self, taken: set[str]) -> Iterator[str]:
         """A node without an id is named for its type, and numbered among the nodes of that type."""

@@ -62,7 +62,7 @@ class Scope:
 
     def resolve(self, value: Value) -> Any:
         """The value with its `$name` and `$(...)` substituted. Sizes in it may be symbolic."""
-        return resolve_value(value, self._require, self.limits) if "$" in repr(value) else value
+        return resolve_value(value, self.require, self.limits) if "$" in repr(value) else value
 
     def resolve_fixed(self, value: Value, param: str) -> Value:
         try:
@@ -75,7 +75,7 @@ class Scope:
             raise Problem(Code.INVALID_PARAM, f"has {param} depend on {size}, which is not fixed", hint, param)
         return resolved
 
-    def _require(self, name: str) -> object:
+    def require(self, name: str) -> object:
         value = self.find(name)
         if value is UNDEFINED:
             message = f"uses the name {name}, which is no param or size here"

@@ -6,7 +6,7 @@ One that follows from the spec's constraints needs no more thought. Any other ha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +16,10 @@ import torch
 from torch.export import ExportedProgram
 
 from modelkiln_service.backends.export import conditionals
-from modelkiln_service.backends.export.axes import Axis, dynamic_axes, exported_sizes
+from modelkiln_service.backends.export.axes import dynamic_axes, exported_sizes
 from modelkiln_service.backends.export.conditions import (
     Condition,
     UnknownFunction,
-    compute,
     holds,
     python_text,
     scan,
@@ -85,7 +84,8 @@ def least_meeting(needed: Sequence[Assumption], plan: Plan) -> Sizes:
     """The least sizes at which these hold, as far as integer arithmetic can tell."""
     axes, constraints = axis_sizes(plan), plan.constraints
     for assumption in needed:
-        constraints = next(iter(where_false(sympy.Not(assumption.condition), axes, constraints) or ()), constraints)
+        parts = where_false(sympy.Not(assumption.condition), axes, constraints) or ()
+        constraints = next((part for part in parts if part.is_satisfiable()), constraints)
     return least_sizes(constraints)
 
 
@@ -124,15 +124,3 @@ def size_caveat(needed: Sequence[Assumption], file_name: str) -> Iterator[Diagno
             f"torch.export assumed {' and '.join(texts[:_CONDITIONS_SHOWN])}{more}"
         )
         yield Diagnostic(Code.FORMAT_CAVEAT, message, hint="the python format takes them all")
-
-
-def emit_condition(condition: Condition, plan: Plan, size_of: Callable[[Axis], Any], apply: Callable[..., Any]) -> Any:
-    """Writes the condition into a graph, by `size_of(axis)` and `apply(operator, *operands)`."""
-    axes = {axis.symbol: axis for axis in dynamic_axes(plan)}
-    sizes = {each: size_of(axes[each]) for each in sorted(condition.free_symbols, key=str)}
-    return compute(condition, sizes, apply)
-
-
-def failure_message(assumption: Assumption) -> str:
-    """The error that a file raises when it is called at a size that breaks the assumption."""
-    return f"this file was exported for sizes with {python_text(assumption.condition)}"

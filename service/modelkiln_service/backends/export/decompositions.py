@@ -14,6 +14,7 @@ from modelkiln_service.backends.export.adaptive_pooling import POOLING_DECOMPOSI
 from modelkiln_service.backends.export.coordinates import COORDINATE_DECOMPOSITIONS
 from modelkiln_service.backends.export.packed_sequences import PACKING_DECOMPOSITIONS
 from modelkiln_service.backends.export.recurrences import RECURRENCES
+from modelkiln_service.backends.source.requirements import CHECK_SIZES
 
 Decompositions: TypeAlias = Mapping[object, Callable[..., Any]]
 """From a torch function, or the name of a helper in model.py, to one that computes the same by other operations."""
@@ -55,6 +56,7 @@ DECOMPOSITIONS: Decompositions = {
     **POOLING_DECOMPOSITIONS,
     **PACKING_DECOMPOSITIONS,
     **RECURRENCES,
+    CHECK_SIZES: lambda *sizes: None,  # A trace would keep one side of an `or`. The file gets guards in its place.
     F.max_pool1d: _max_pool1d,
     torch.linspace: _linspace,
     F.scaled_dot_product_attention: partial(with_any_scale, F.scaled_dot_product_attention),

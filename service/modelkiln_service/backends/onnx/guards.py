@@ -14,14 +14,16 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from modelkiln_service.backends.export.assumptions import Assumption, emit_condition, failure_message
+from modelkiln_service.backends.export.assumptions import Assumption
 from modelkiln_service.backends.export.axes import Axis
 from modelkiln_service.backends.export.conditions import Operator
+from modelkiln_service.backends.export.guards import emit_guards
 from modelkiln_service.plan.model import Plan
 
 # On doubles, which hold every size exactly.
 _OPERATORS: dict[Operator, str | Callable[..., ir.Value]] = {
     operator.add: "Add",
+    operator.sub: "Sub",
     operator.mul: "Mul",
     operator.pow: "Pow",
     operator.truediv: "Div",
@@ -64,10 +66,9 @@ def insert_guards(graph: ir.Graph, plan: Plan, needed: Sequence[Assumption]) -> 
         return op("Cast", size, to=ir.DataType.DOUBLE)
 
     zero = constant(np.zeros(1, np.int64))
-    for assumption in needed:
-        holds = emit_condition(assumption.condition, plan, size_of, apply)
+    for holds, message in emit_guards(plan, needed, size_of, apply):
         is_broken = op("Cast", op("Not", holds), to=ir.DataType.INT64)
-        zero = op("Gather", zero, is_broken, name=failure_message(assumption))
+        zero = op("Gather", zero, is_broken, name=message)
     for position, value in enumerate(graph.outputs):
         checked = op("Reshape", value, op("Add", op("Shape", value), zero), allowzero=1)
         checked.type, checked.shape = value.type, value.shape

@@ -49,7 +49,7 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
         needed = verifier.verify(assumptions)
     caveats = [*input_caveats(empty_inputs, needed, plan, path.name), *renamed, *verifier.warnings]
     del verifier  # Its session maps the weights' file.
-    if needed:
+    if needed or plan.requirements:
         insert_guards(model.graph, plan, needed)
         NameFixPass()(model)
         _save(model, path)

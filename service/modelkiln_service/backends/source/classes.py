@@ -9,12 +9,11 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 from modelkiln_service import code
-from modelkiln_service.analysis.graph.attribute_names import RESERVED
 from modelkiln_service.backends.source.forward import write_forward
 from modelkiln_service.backends.source.forward_params import param_positions, split_numbers, with_numbers
 from modelkiln_service.backends.source.initial_values import keep_unstored
@@ -30,9 +29,11 @@ from modelkiln_service.backends.source.members import (
     write_member,
 )
 from modelkiln_service.backends.source.names import Namer, member
+from modelkiln_service.backends.source.requirements import write_requirements
 from modelkiln_service.catalog.casting import cast
 from modelkiln_service.code import Expr
-from modelkiln_service.plan.model import Graph, Layer, Operation, Plan, join
+from modelkiln_service.plan.attribute_names import RESERVED
+from modelkiln_service.plan.model import Graph, Layer, Operation, Plan, first_calls, join
 from modelkiln_service.shapes import DType
 
 MODEL_CLASS = "Model"
@@ -101,7 +102,7 @@ def _by_depth(root: Graph) -> list[list[Graph]]:
     found: dict[Graph, None] = {}
 
     def visit(graph: Graph) -> None:
-        for step in graph.steps:
+        for step in first_calls(graph.steps):
             for each in (step,) if isinstance(step.operation, Graph) else step.contents:
                 if isinstance(each.operation, Graph) and each.operation not in found:
                     found[each.operation] = None
@@ -138,13 +139,16 @@ class _ClassWriter:
             self.constructions[operation] = construct_layer(operation, self.plan.dtype)
         return self.constructions.get(operation)
 
+    def _checks(self, arguments: Mapping[str, str], namer: Namer) -> list[ast.stmt]:
+        of_inputs = write_input_checks(self.plan, arguments, namer) if self.plan.check_inputs else []
+        return [*of_inputs, *write_requirements(self.plan, arguments)]
+
     def draft(self, graph: Graph) -> _Draft:
-        checks = partial(write_input_checks, self.plan) if graph is self.plan.root and self.plan.check_inputs else None
-        initialisers = [statement for step in graph.steps for statement in write_initialisers(step)]
+        initialisers = [statement for step in first_calls(graph.steps) for statement in write_initialisers(step)]
         members = list(members_of(graph, self._construct))
         if self.plan.weights_only:
             return _Draft(graph, members, initialisers, _no_forward())
-        forward = write_forward(graph, self.plan.dtype, checks)
+        forward = write_forward(graph, self.plan.dtype, self._checks if graph is self.plan.root else None)
         if graph.is_root:
             default_late_inputs(forward, graph.inputs)
         return _Draft(graph, members, initialisers, forward)

@@ -16,7 +16,7 @@ from modelkiln_service.shapes import Size, Symbolic, TensorType, format_shape
 def write_input_checks(plan: Plan, arguments: Mapping[str, str], namer: Namer) -> list[ast.stmt]:
     statements: list[ast.stmt] = []
     symbols: dict[str, Expr] = {}
-    constraints = [ast.parse(text, mode="eval").body for text in plan.constraints.describe()]
+    constraints = [ast.parse(text, mode="eval").body for text in plan.constraints.describe_solved()]
     for name, tensor in sorted(plan.root.inputs.items(), key=lambda pair: pair[1].optional):
         # What an optional input binds is known only where it is not None.
         known = dict(symbols) if tensor.optional else symbols
@@ -43,7 +43,7 @@ def default_late_inputs(forward: ast.FunctionDef, inputs: Mapping[str, TensorTyp
         if not tensor.optional:
             argument.annotation = code.expr("Tensor | None")
             is_missing = code.expr("value is None", value=code.name(argument.arg))
-            checks.append(_raise_if(is_missing, f"input {name} is required"))
+            checks.append(raise_if(is_missing, f"input {name} is required"))
     if checks:
         forward.args.defaults = [code.literal(None) for _ in late]
         forward.body[:0] = checks
@@ -52,15 +52,15 @@ def default_late_inputs(forward: ast.FunctionDef, inputs: Mapping[str, TensorTyp
 def _check_input(name: str, tensor: TensorType, value: Expr, symbols: dict[str, Expr], namer: Namer) -> list[ast.stmt]:
     should = f"input {name} should have the shape {format_shape(tensor.shape)}"
     wrong_rank = code.expr("value.dim() != rank", value=value, rank=tensor.rank)
-    checks = [_raise_if(wrong_rank, f"{should}, and its number of axes is ", code.expr("value.dim()", value=value))]
+    checks = [raise_if(wrong_rank, f"{should}, and its number of axes is ", code.expr("value.dim()", value=value))]
     # Any floating dtype passes, since the module may have been cast.
     if tensor.dtype.is_floating:
         checks.append(
-            _raise_if(code.expr("not value.is_floating_point()", value=value), f"input {name} should be floating")
+            raise_if(code.expr("not value.is_floating_point()", value=value), f"input {name} should be floating")
         )
     else:
         wrong_dtype = code.expr("value.dtype != dtype", value=value, dtype=tensor.dtype)
-        checks.append(_raise_if(wrong_dtype, f"input {name} should be {tensor.dtype}"))
+        checks.append(raise_if(wrong_dtype, f"input {name} should be {tensor.dtype}"))
     for axis, size in sorted(enumerate(tensor.shape), key=lambda pair: not str(pair[1]).isidentifier()):
         actual = code.expr("value.size(axis)", value=value, axis=axis)
         if str(size).isidentifier() and str(size) not in symbols:
@@ -70,7 +70,7 @@ def _check_input(name: str, tensor: TensorType, value: Expr, symbols: dict[str, 
             expected = _size(size, symbols)
             where: list[str | Expr] = [f" where {size} is ", expected] if isinstance(size, Symbolic) else []
             differs = code.expr("actual != expected", actual=actual, expected=expected)
-            checks.append(_raise_if(differs, f"{should}, and its axis {axis} is ", actual, *where))
+            checks.append(raise_if(differs, f"{should}, and its axis {axis} is ", actual, *where))
     return checks
 
 
@@ -78,7 +78,7 @@ def _check_constraint(name: str, constraint: Expr, symbols: Mapping[str, Expr]) 
     parts: list[str | Expr] = [f"input {name} should have {ast.unparse(constraint)}"]
     for symbol in sorted(_symbols_in(constraint)):
         parts += [f", and {symbol} is ", symbols[symbol]]
-    return _raise_if(code.expr("not holds", holds=code.fill(constraint, symbols)), *parts)
+    return raise_if(code.expr("not holds", holds=code.fill(constraint, symbols)), *parts)
 
 
 def _size(size: Size, symbols: Mapping[str, Expr]) -> Expr:
@@ -91,7 +91,7 @@ def _symbols_in(tree: Expr) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} - {"min", "max"}
 
 
-def _raise_if(condition: Expr, first: str | Expr, *parts: str | Expr) -> ast.stmt:
+def raise_if(condition: Expr, first: str | Expr, *parts: str | Expr) -> ast.stmt:
     # TorchScript's files hold ASCII only.
     message = code.literal(str(first).encode("ascii", "backslashreplace").decode())
     for part in parts:

@@ -11,7 +11,7 @@ from modelkiln_service import code
 from modelkiln_service.backends.source.initial_values import initialise
 from modelkiln_service.backends.source.names import member
 from modelkiln_service.code import Expr
-from modelkiln_service.plan.model import Graph, Layer, Operation, Repeat, Step
+from modelkiln_service.plan.model import Graph, Layer, Operation, Repeat, Step, first_calls
 from modelkiln_service.shapes import DType
 
 _CONSTANT_NODES = (ast.Constant, ast.Tuple, ast.List, ast.UnaryOp, ast.USub, ast.Load)
@@ -106,7 +106,7 @@ def _unrolled_if_tensors(step: Step) -> list[Step]:
 
 def members_of(graph: Graph, construct: Callable[[Operation | None], Construction | None]) -> Iterator[Member]:
     containers: set[str] = set()
-    for step in (each for whole in graph.steps for each in _unrolled_if_tensors(whole)):
+    for step in (each for whole in first_calls(graph.steps) for each in _unrolled_if_tensors(whole)):
         is_list = isinstance(step.operation, Repeat)
         made = [construct(each.operation) for each in (step.contents if is_list else [step])]
         if not any(made):
@@ -134,7 +134,7 @@ def write_member(attribute: str, runs: list[tuple[Expr, int]], *, is_list: bool)
 
 def assign_member(key: str, value: Expr) -> ast.stmt:
     owner, _, name = key.rpartition(".")
-    if code.is_identifier(name):
+    if code.is_plain_attribute(name):
         return ast.Assign([member(key)], value, lineno=0)
     return ast.Expr(code.expr("setattr(owner, name, value)", owner=member(owner), name=name, value=value))
 

@@ -42,8 +42,8 @@ def _growing(size: Symbolic, sizes: dict[str, int]) -> Iterable[str]:
 
 def least_sizes(constraints: Constraints) -> Sizes:
     constraints = constraints.copy()
-    for size in map(symbol, constraints.domains):
-        constraints.equal(size, constraints.bounds(size)[0])
+    for name in constraints.domains:
+        constraints.fix(name, constraints.bounds(symbol(name))[0])
     return constraints.example()
 
 

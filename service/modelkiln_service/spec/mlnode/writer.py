@@ -120,6 +120,8 @@ class _MlnodeWriter:
             yield f"the format has one output, and here are {', '.join(output.name for output in self._spec.outputs)}"
         elif self._split(self._spec.outputs[0].value)[1]:
             yield f"the output must be a whole node, and here it is {self._spec.outputs[0].value}"
+        for condition in self._spec.require:
+            yield f"the format has no conditions on sizes, and the model requires {condition}"
         for item in self._spec.inputs:
             if item.optional:
                 yield f"the format has no optional inputs, and {item.name} is one"
@@ -139,6 +141,8 @@ class _MlnodeWriter:
             yield "mlnode does not build this type"
         if node.tie or node.init:
             yield f"the format has no {'tie' if node.tie else 'init'}"
+        if node.attribute:
+            yield f"the format cannot give a layer the attribute {node.attribute}"
         if node.trainable is not None:
             yield "the format cannot freeze parameters"
         if name in UNUSABLE_IDS and kind not in OPS:

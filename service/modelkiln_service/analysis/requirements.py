@@ -1,0 +1,97 @@
+"""`require`: turns each block's conditions into constraints on the model's symbols, and checks that all can hold."""
+
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Set
+from functools import partial
+
+from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Requirement
+from modelkiln_service.analysis.resolve.contracts import size_names
+from modelkiln_service.analysis.resolve.scope import Scope
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.formulas import names_within
+from modelkiln_service.formulas.grammar import quote
+from modelkiln_service.formulas.requirements import read_condition
+from modelkiln_service.plan.model import Graph
+from modelkiln_service.shapes import Constraints
+from modelkiln_service.shapes.condition_solver import impose, search
+from modelkiln_service.shapes.conditions import Tree, parts_of, symbols_of
+from modelkiln_service.shapes.sizes import symbols_in
+from modelkiln_service.spec.model import Block
+
+
+def meet_requirements(context: AnalysisContext, block: Block, scope: Scope, path: str) -> list[Callable[[], None]]:
+    """Returns what is left for after the block's nodes: the conditions on sizes that those bind."""
+    of_inputs = {name for each in block.inputs for name in size_names(each)}
+    expected = {name for node in block.nodes if node.expect for name in size_names(node.expect)}
+    expected = expected.union(*map(size_names, block.outputs))
+    late = expected - scope.sizes.keys() - scope.params.keys()
+    about = f"node {path} ({block.name})" if path else "the model"
+    waiting: list[Callable[[], None]] = []
+    for index, text in enumerate(block.require):
+        context.spend(origin := block.origin.at("require", index), path)
+        requirement = Requirement(f"{about} requires {quote(text)}", context.call_site or origin, path)
+        meet = partial(_meet, context, text, requirement, scope, of_inputs | expected)
+        if late.isdisjoint(names_within(f"$({text})", context.limits)):
+            meet()
+        else:
+            waiting.append(meet)
+    return waiting
+
+
+def _meet(context: AnalysisContext, text: str, requirement: Requirement, scope: Scope, declared: Set[str]) -> None:
+    values: dict[str, object] = {}
+
+    def lookup(name: str) -> object:
+        """A size is not resolved, so that `B == 1` is still checked once B is known to be 1."""
+        if name in scope.params or name in scope.unknown_sizes or name not in declared | scope.sizes.keys():
+            values[name] = scope.require(name)
+        else:
+            values[name] = scope.sizes.get(name, 0)
+        return values[name]
+
+    try:
+        for condition in parts_of(read_condition(text, lookup, context.limits), operator.and_):
+            is_held = impose(context.constraints, condition)
+            if is_held is False and not _rests_on_absent(values, scope, declared):
+                raise _never_holds(context.constraints, condition, values)
+            if not isinstance(condition, bool) and is_held is not False:
+                context.requirements.setdefault(condition, requirement._replace(is_held=bool(is_held)))
+    except Problem as problem:
+        if not _rests_on_absent(values, scope, declared) or problem.code is not Code.INVALID_FORMULA:
+            _report(context, requirement, problem)
+    except AlreadyReported:
+        pass
+
+
+def _rests_on_absent(values: dict[str, object], scope: Scope, declared: Set[str]) -> bool:
+    """Whether it has read a size of an optional input that is not wired, which counts as 0."""
+    return any(name in declared and name not in scope.sizes and name not in scope.params for name in values)
+
+
+def _never_holds(constraints: Constraints, condition: Tree, values: dict[str, object]) -> Problem:
+    facts = [f"{name} is {value!r:.80}" for name, value in values.items() if str(value) != name]
+    facts += constraints.describe_on(symbols_of(condition))
+    return Problem(Code.CONTRACT_BROKEN, f"can never hold{' where ' if facts else ''}{' and '.join(facts[:8])}")
+
+
+def _report(context: AnalysisContext, requirement: Requirement, problem: Problem) -> None:
+    context.report_problem(requirement.origin, problem, f"{requirement.about}, which", node=requirement.path)
+
+
+def settle_requirements(context: AnalysisContext, root: Graph) -> tuple[Tree, ...]:
+    """The conditions to check at run time. Those that the solver could not hold become its `conditions`."""
+    constraints = context.constraints
+    measurable = symbols_in(size for tensor in root.inputs.values() for size in tensor.shape)
+    for condition, requirement in context.requirements.items():
+        if hidden := [name for name in symbols_of(condition) if name not in measurable and not root.failed]:
+            message = f"depends on {hidden[0]}, a size that only the data decides"
+            _report(context, requirement, Problem(Code.INVALID_FORMULA, message))
+    loose = [condition for condition, requirement in context.requirements.items() if not requirement.is_held]
+    if loose and search(constraints, loose, {}) is None:
+        count = bisect_left(range(len(loose)), True, key=lambda n: search(constraints, loose[: n + 1], {}) is None)
+        loose, culprit = loose[:count], loose[count]
+        constraints.conditions = tuple(loose)
+        _report(context, context.requirements[culprit], _never_holds(constraints, culprit, {}))
+    constraints.conditions = tuple(loose)
+    return tuple(context.requirements)
