@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from modelkiln.syntax import DEFAULT_INPUT
-from modelkiln_service.analysis.graph.attribute_names import renamed_attributes
 from modelkiln_service.capture.graph import SYMBOL_MARK, Graph, GraphNode, Ref, Setting
 from modelkiln_service.capture.grouping import Group, Groups
 from modelkiln_service.capture.naming import Names, is_plain
 from modelkiln_service.capture.program import literal, renamed
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS
+from modelkiln_service.plan.attribute_names import renamed_attributes
 from modelkiln_service.spec.model import Block, Input, Node, Output, Param, Value, Wire
 
 _HOLDERS = ("Parameter", "Buffer")

@@ -4,9 +4,9 @@ import keyword
 import re
 from collections.abc import Iterable
 
-from modelkiln_service.analysis.graph.attribute_names import RESERVED
 from modelkiln_service.code import asciify
 from modelkiln_service.formulas.names import BUILT_IN_NAMES
+from modelkiln_service.plan.attribute_names import RESERVED
 
 _SPOKEN_FOR = frozenset([*BUILT_IN_NAMES, *RESERVED, *keyword.kwlist, "index", "true", "false", "null", "shape"])
 _LONGEST = 60
