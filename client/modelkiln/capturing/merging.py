@@ -94,7 +94,7 @@ class _Dtypes(_Merger):
         """The result of each cast that was taken from the second run, and what it is a cast of."""
 
     def merge(self, first: ModuleCall, second: ModuleCall) -> None:
-        pairs, first.steps = list(lined_up(first, second)), []
+        pairs, first.steps = list(lined_up(first, second, on_any_line=True)), []
         for one, other in pairs:
             if isinstance(one, ModuleCall) and other:
                 one.arguments = self.merged(one.arguments, other.arguments)
@@ -158,15 +158,18 @@ def merge_dtypes(own: ModuleCall, other: ModuleCall, own_dtype: torch.dtype, oth
     _Dtypes(own, other, own_dtype, other_dtype).merge(own, other)
 
 
-def lined_up(first: ModuleCall, second: ModuleCall) -> Iterator[tuple[Any, Any]]:
-    """The steps of both, in an order that suits both. One with no counterpart is paired with None."""
+def lined_up(first: ModuleCall, second: ModuleCall, *, on_any_line: bool = False) -> Iterator[tuple[Any, Any]]:
+    """The steps of both, in an order that suits both. One with no counterpart is paired with None.
+
+    `on_any_line` also pairs like calls from other lines, as where a dtype decides which kernel is called.
+    """
     ours, theirs = list(map(_key, first.steps)), list(map(_key, second.steps))
     if ours == theirs:
         yield from zip(first.steps, second.steps, strict=True)
         return
     for verdict, start, stop, other_start, other_stop in SequenceMatcher(None, ours, theirs, False).get_opcodes():
         left, right = first.steps[start:stop], second.steps[other_start:other_stop]
-        if verdict == "equal":
+        if verdict == "equal" or (on_any_line and list(map(_outline, left)) == list(map(_outline, right))):
             yield from zip(left, right, strict=True)
         else:
             yield from [*((step, None) for step in left), *((None, step) for step in right)]
@@ -187,6 +190,10 @@ def are_equal(one: Any, other: Any) -> bool:
         return bool(one == other)
     # Other objects are a module's arguments, such as its cache, of which only the tensors that are read count.
     return one is other or type(one) is type(other)
+
+
+def _outline(step: Step | ModuleCall) -> Hashable:
+    return step.module if isinstance(step, ModuleCall) else (step.name, tuple(value.shape for value in step.results))
 
 
 def _key(step: Step | ModuleCall) -> Hashable:

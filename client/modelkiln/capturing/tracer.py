@@ -191,7 +191,8 @@ class Tracer(TorchFunctionMode):
     def _overwrite(self, tensor: torch.Tensor, step: Step) -> None:
         variable, (value,) = self.variable(tensor), step.results
         before = read(variable, self.recording)
-        if step.name != ASSIGN and any(each.dtype not in (None, value.dtype, torch.bool) for each in step.operands()):
+        dtypes = {each.dtype for each in step.operands()} - {None, value.dtype, torch.bool}
+        if step.name != ASSIGN and dtypes - ({torch.int64} if tensor.is_floating_point() else set()):
             cast = self.recording.add("Tensor.type_as", [value, before], like=[value], function=torch.Tensor.type_as)
             value = cast.results[0]
         if before.differentiable and not before.under_no_grad and not torch.is_grad_enabled():

@@ -18,6 +18,8 @@ TABLE = {
         "@f(rfft(x, dim=1), size(x, 1), 1)",
         "@f(x[..., :2], {points})",
     ],
+    "fft ifft": ["@f(stack([x, y], -1))", "@f(stack([x, y], -1), {points}, {dim}, {scaling})", "@f(x[..., :2], dim=0)"],
+    "complex_mul": ["@f(stack([x, y], -1), stack([z, x], -1))", "@f(x[..., :2], y[0, ..., -2:])"],
     "stft": [
         "@f(x, {frame}, {hop})",
         "@f(flatten(x, 1), {frame}, {hop}, center={flag}, pad_mode={padding}, normalized={flag}, onesided={flag})",
@@ -47,6 +49,18 @@ def irfft(spectrum, *arguments, **options):
     return torch.fft.irfft(_complex(spectrum), *arguments, **options).to(spectrum.dtype)
 
 
+def fft(spectrum, *arguments, **options):
+    return torch.view_as_real(torch.fft.fft(_complex(spectrum), *arguments, **options)).to(spectrum.dtype)
+
+
+def ifft(spectrum, *arguments, **options):
+    return torch.view_as_real(torch.fft.ifft(_complex(spectrum), *arguments, **options)).to(spectrum.dtype)
+
+
+def complex_mul(x, y):
+    return torch.view_as_real(_complex(x)[None] * _complex(y)[None])[0].to(torch.promote_types(x.dtype, y.dtype))
+
+
 def stft(x, n_fft, hop_length=None, win_length=None, window=None, **options):
     if x.dim() > 2:
         return torch.stack([stft(each, n_fft, hop_length, win_length, window, **options) for each in x])
@@ -61,6 +75,8 @@ def magnitude(spectrum, power=1.0):
     return (_complex(spectrum).abs() ** power).to(spectrum.dtype)
 
 
-ORACLES = {function.__name__: function for function in (rfft, irfft, stft, magnitude)}
+ORACLES = {function.__name__: function for function in (rfft, irfft, fft, ifft, complex_mul, stft, magnitude)}
 
-NEVER_EMPTY = dict.fromkeys(("rfft", "irfft", "stft"), "torch's transforms raise on a tensor with no elements")
+NEVER_EMPTY = dict.fromkeys(
+    ("rfft", "irfft", "fft", "ifft", "stft"), "torch's transforms raise on a tensor with no elements"
+)

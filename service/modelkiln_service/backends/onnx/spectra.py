@@ -54,6 +54,14 @@ def _irfft(spectrum: Tensor, n: int | None, dim: int, norm: str | None) -> Tenso
     return signal.movedim(-1, axis).to(spectrum.dtype)
 
 
+def _fft(spectrum: Tensor, n: int | None, dim: int, norm: str | None, inverse: bool) -> Tensor:
+    axis = dim % (spectrum.dim() - 1)
+    parts = spectrum.movedim(axis, -1) if n is None else _fitted(spectrum.movedim(axis, -1), n)
+    z = torch.complex(*parts.to(_exact_dtype(spectrum, parts.size(-1))).unbind(-2))
+    result = torch.fft.ifft(z, norm=norm) if inverse else torch.fft.fft(z, norm=norm)
+    return torch.view_as_real(result).movedim(-2, axis).to(spectrum.dtype)
+
+
 def _stft(
     x: Tensor,
     n_fft: int,
@@ -76,4 +84,9 @@ def _stft(
     return spectra.reshape(*x.shape[:-1], *spectra.shape[1:]).to(x.dtype)
 
 
-SPECTRAL_DECOMPOSITIONS: dict[object, Callable[..., Any]] = {"_rfft": _rfft, "_irfft": _irfft, "_stft": _stft}
+SPECTRAL_DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
+    "_rfft": _rfft,
+    "_irfft": _irfft,
+    "_fft": _fft,
+    "_stft": _stft,
+}

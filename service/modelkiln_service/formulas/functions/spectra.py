@@ -41,6 +41,24 @@ _IRFFT = code.helper(
         return torch.fft.irfft(torch.complex(real, imaginary), n, dim, norm).to(spectrum.dtype)
     """,
 )
+_FFT = code.helper(
+    "_fft",
+    """
+    def _fft(spectrum: torch.Tensor, n: int | None, dim: int, norm: str | None, inverse: bool) -> torch.Tensor:
+        real, imaginary = spectrum.to(torch.promote_types(spectrum.dtype, torch.float32)).unbind(-1)
+        z = torch.complex(real, imaginary)
+        result = torch.fft.ifft(z, n, dim, norm) if inverse else torch.fft.fft(z, n, dim, norm)
+        return torch.view_as_real(result).to(spectrum.dtype)
+    """,
+)
+_COMPLEX_MUL = code.helper(
+    "_complex_mul",
+    """
+    def _complex_mul(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        a, b, c, d = x[..., :1], x[..., 1:], y[..., :1], y[..., 1:]
+        return torch.cat([a * c - b * d, a * d + b * c], -1)
+    """,
+)
 _STFT = code.helper(
     "_stft",
     '''
@@ -110,6 +128,25 @@ def irfft(
     checks.at_least(call, length, 1, "the length of the signal")
     call.write("transform(input, n=n, dim=dim, norm=norm)", transform=_IRFFT)
     return checks.resized(bins, axis, length)
+
+
+@FAMILY.declare(Api.CUSTOM, "fft", "ifft")
+def fft(call: CallSite, input: Tensor, n: Length | None = None, dim: Int = -1, norm: Text | None = None) -> TensorType:
+    bins = _complex(call, input)
+    axis = _transformed_axis(call, bins, dim, norm)
+    length = bins.shape[axis] if n is None else n
+    checks.at_least(call, length, 1, "n")
+    call.write(
+        "transform(input, n=n, dim=dim, norm=norm, inverse=inverse)", transform=_FFT, inverse=call.name == "ifft"
+    )
+    return input.with_shape((*checks.resized(bins, axis, length).shape, 2))
+
+
+@FAMILY.declare(Api.CUSTOM)
+def complex_mul(call: CallSite, input: Tensor, other: Tensor) -> TensorType:
+    shape = checks.broadcast(call, _complex(call, input), _complex(call, other))
+    call.write_call(_COMPLEX_MUL)
+    return TensorType((*shape, 2), checks.promoted(input, other))
 
 
 @FAMILY.declare(Api.CUSTOM)
