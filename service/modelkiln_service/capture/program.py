@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -120,16 +120,33 @@ def relative(path: str, outer: str) -> str:
     return path[len(outer) + 1 :] if outer else path
 
 
+_BRANCHES: Mapping[type, tuple[str, ...]] = {
+    ast.Attribute: ("value",),
+    ast.BinOp: ("left", "right"),
+    ast.BoolOp: ("values",),
+    ast.Call: ("args", "keywords"),
+    ast.Compare: ("left", "comparators"),
+    ast.Dict: ("keys", "values"),
+    ast.IfExp: ("test", "body", "orelse"),
+    ast.List: ("elts",),
+    ast.Slice: ("lower", "upper", "step"),
+    ast.Subscript: ("value", "slice"),
+    ast.Tuple: ("elts",),
+    ast.UnaryOp: ("operand",),
+    ast.keyword: ("value",),
+}
+"""Where a formula's parts hold others. Visiting only these is several times faster than visiting every field."""
+
+
 def rewritten(node: Any, change: Callable[[ast.expr], ast.expr | None]) -> Any:
-    """A copy of a tree, in which each part that `change` has an answer for is replaced. Functions' names are not asked."""
+    """A tree in which each part that `change` has an answer for is replaced. Functions' names are not asked."""
     if isinstance(node, list):
         return [rewritten(item, change) for item in node]
-    if not isinstance(node, ast.AST) or not node._fields:
-        return node
     if isinstance(node, ast.expr) and (changed := change(node)):
         return changed
-    parts = {name: getattr(node, name, None) for name in node._fields}
-    return type(node)(**{name: part if name == "func" else rewritten(part, change) for name, part in parts.items()})
+    if not (fields := _BRANCHES.get(type(node))):
+        return node
+    return type(node)(**vars(node) | {name: rewritten(getattr(node, name, None), change) for name in fields})
 
 
 def renamed(node: ast.expr, change: Callable[[str], ast.expr | None]) -> ast.expr:
