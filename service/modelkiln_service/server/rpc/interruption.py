@@ -14,7 +14,9 @@ from types import FrameType
 
 from modelkiln.collector import collector_paused
 
-_OURS = "analysis backends catalog code diagnostics families formulas plan server.jobs shapes spec spelling weights"
+_OURS = (
+    "analysis backends capture catalog code diagnostics families formulas plan server.jobs shapes spec spelling weights"
+)
 _STATELESS = (*(f"modelkiln_service.{name}." for name in _OURS.split()), "ast.", "copy.", "json.", "yaml.")
 """The modules in which the exception may be raised."""
 
