@@ -3,19 +3,21 @@
 import random
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import atheris
 
 with atheris.instrument_imports(include=["modelkiln_service"], exclude=["modelkiln_service.spec.syntax.dumping"]):
+    import modelkiln_service.capture.reader
     import modelkiln_service.spec.nexuml.reader
-    import modelkiln_service.spec.syntax.yaml_text  # noqa: F401 - the readers import these two late
-    from fuzz.targets import TARGETS, mutate_tree
+    import modelkiln_service.spec.syntax.yaml_text  # noqa: F401 - the readers import these three late
+    from fuzz.targets import TARGETS, Target
 
 
-def mutate_file(content: bytes, max_size: int, seed: int) -> bytes:
+def mutate_file(target: Target, content: bytes, max_size: int, seed: int) -> bytes:
     rng = random.Random(seed)
-    return mutate_tree(content, rng)[:max_size] if rng.random() < 0.6 else atheris.Mutate(content, max_size)
+    return target.mutate(content, rng)[:max_size] if rng.random() < 0.6 else atheris.Mutate(content, max_size)
 
 
 def main() -> None:
@@ -26,7 +28,7 @@ def main() -> None:
         for number, seed in enumerate(target.seeds()):
             Path(corpus, str(number)).write_bytes(seed)
         arguments = [sys.argv[0], "-timeout=10", "-max_len=16384", *sys.argv[2:], corpus]
-        mutators = {"custom_mutator": mutate_file} if target.is_text else {}
+        mutators = {"custom_mutator": partial(mutate_file, target)} if target.mutate else {}
         atheris.Setup(arguments, target.check, **mutators)
         atheris.Fuzz()
 

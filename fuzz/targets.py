@@ -1,8 +1,8 @@
 """Fuzz targets. Any bytes must give a spec or a diagnostic, and a spec must survive writing and rereading."""
 
-import json
+import ast
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,22 +11,23 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from fuzz.key_rules import check_key_rules
+from fuzz.trace_mutations import mutate_trace
+from fuzz.trees import LIMITS, mutate_tree
 from modelkiln.builder import Block, Input, Layer, Model, Output, Param, formula
 from modelkiln.v1 import compiler_pb2
+from modelkiln_service.analysis import Options, analyse
+from modelkiln_service.backends.source import lower
 from modelkiln_service.capture import read_capture
 from modelkiln_service.diagnostics import DiagnosticError
 from modelkiln_service.families.reader import config_spec
 from modelkiln_service.limits import Limits
-from modelkiln_service.spec.findings import Findings
+from modelkiln_service.registry import Registry
 from modelkiln_service.spec.protobuf import read_source, write_value
 from modelkiln_service.spec.reading import Document, OuterReaders, read_library, read_model
-from modelkiln_service.spec.syntax import parse
-from modelkiln_service.spec.syntax.dumping import dump_json, dump_yaml
 from modelkiln_service.spec.writing import write_spec
 
 SEEDS = Path(__file__).parent / "seeds"
-LIMITS = Limits(max_spec_bytes=1 << 20, max_nodes=2000)
-ODD_VALUES = [None, True, 0, -1, 2**63, 1.5, 1e400, "", " ", "$x", "${", "a.b", "a/b", "\u00e9", [], {}, [[]], [None]]
+OUTER_READERS = OuterReaders(partial(config_spec, dict), read_capture)
 
 
 def check_file(content: bytes) -> bool:
@@ -49,9 +50,20 @@ def check_request(content: bytes) -> bool:
 def check_config(content: bytes, family: bytes = b"") -> bool:
     libraries = [compiler_pb2.Document(name="family.yaml", content=family)] if family else []
     source = compiler_pb2.ModelSource(document={"name": "config.json", "content": content}, libraries=libraries)
-    return _check(
-        lambda: read_source(source, LIMITS, _find_preset, OuterReaders(partial(config_spec, dict), read_capture))
-    )
+    return _check(lambda: read_source(source, LIMITS, _find_preset, OUTER_READERS))
+
+
+def check_capture(content: bytes) -> bool:
+    """Its spec has passed none of the native reader's checks, so it must also get through analysis and into Python."""
+
+    def read():
+        source = compiler_pb2.ModelSource(document={"name": "capture.json", "content": content})
+        reading = read_source(source, LIMITS, _find_preset, OUTER_READERS)
+        if (analysis := analyse(reading.spec, Registry(), LIMITS, Options())).valid:
+            ast.parse(lower(analysis.plan))
+        return reading
+
+    return _check(read)
 
 
 def _find_preset(name):
@@ -76,36 +88,6 @@ def _check(read) -> bool:
     return True
 
 
-def mutate_tree(content: bytes, rng: random.Random) -> bytes:
-    """Changes the data that a file holds, which reaches the readers proper far more often than changing its bytes."""
-    try:
-        data = json.loads(json.dumps(parse(Document("", content), Findings(LIMITS))[0]))
-    except DiagnosticError:
-        return content
-    places = list(_places(data))
-    for _ in range(rng.randint(1, 3) if places else 0):
-        (owner, key), (donor, donor_key) = rng.choice(places), rng.choice(places)
-        with suppress(LookupError):
-            value = json.loads(json.dumps(rng.choice([donor[donor_key], rng.choice(ODD_VALUES)])))
-            action = rng.choice(["replace", "replace", "delete", "add"])
-            if action == "delete":
-                del owner[key]
-            elif action == "replace":
-                owner[key] = value
-            elif isinstance(owner, list):
-                owner.append(value)
-            else:
-                owner[str(donor_key)] = value
-    return rng.choice([dump_json, dump_yaml])(data).encode()
-
-
-def _places(value) -> Iterator[tuple]:
-    keys = range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
-    for key in keys:
-        yield value, key
-        yield from _places(value[key])
-
-
 def _requests() -> list[bytes]:
     x = Input("x", [..., "D"], "floating", optional=True)
     layer = Layer("Linear", "fc", out_features="$D", odd=[1.5, {"a": None}]).init(weight="ones").tie(bias="b.bias")
@@ -124,17 +106,20 @@ class Target(NamedTuple):
     check: Callable[[bytes], bool]
     """Whether the bytes were read without errors."""
     seeds: Callable[[], list[bytes]]
-    is_text: bool = True
-    """Whether `mutate_tree` suits it."""
+    mutate: Callable[[bytes, random.Random], bytes] | None = mutate_tree
+    """None leaves it to changes of bytes."""
 
 
 TARGETS = {
     "native": Target(check_file, lambda: [(SEEDS / "everything.yaml").read_bytes()]),
     "mlnode": Target(check_file, lambda: [(SEEDS / "everything.mlnode.json").read_bytes()]),
     "nexuml": Target(check_file, lambda: [(SEEDS / "everything.nexuml.yaml").read_bytes()]),
-    "protobuf": Target(check_request, _requests, is_text=False),
+    "protobuf": Target(check_request, _requests, mutate=None),
     "key_rules": Target(check_key_rules, lambda: [(SEEDS / "key_rules.yaml").read_bytes()]),
     "config": Target(check_config, lambda: [(SEEDS / "config.json").read_bytes()]),
+    "capture": Target(
+        check_capture, lambda: [seed.read_bytes() for seed in sorted(SEEDS.glob("captures/*.json"))], mutate_trace
+    ),
     "family": Target(
         partial(check_config, b'{"model_type": "seed", "scale": 3, "options": {"kind": "a"}, "flavour": "plain"}'),
         lambda: [(SEEDS / "family.yaml").read_bytes()],

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from fuzz.targets import TARGETS, check_file, mutate_tree
+from fuzz.targets import TARGETS, check_file
 from tests.spec.helpers import read
 from tests.support import ROOT
 
@@ -16,9 +16,9 @@ def test_a_damaged_seed_gives_a_spec_or_a_diagnostic(name):
     for seed in target.seeds():
         if target.check is check_file:
             read(seed)
-        for _ in range(60):
-            damaged = bytearray(mutate_tree(seed, rng) if target.is_text else seed)
-            if rng.random() < 0.3 or not target.is_text:
+        for _ in range(12 if name == "capture" else 60):  # Its seeds are several, and are also compiled.
+            damaged = bytearray(target.mutate(seed, rng) if target.mutate else seed)
+            if rng.random() < 0.3 or not target.mutate:
                 damaged[rng.randrange(len(damaged))] = rng.randrange(256)
             accepted += target.check(bytes(damaged))
     assert accepted >= 3

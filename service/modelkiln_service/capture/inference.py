@@ -241,8 +241,6 @@ class Inference:
             return False
 
     def _call(self, record: CallRecord, caller: Call, origin: Origin) -> None:
-        if record.module >= len(self.trace.modules):
-            raise Problem(Code.INVALID_VALUE, f"calls module {record.module}, which it does not list")
         module = self.trace.modules[record.module]
         call = Call(module, self._path(module.paths, caller), caller, next(self._order), origin)
         caller.items.append(call)

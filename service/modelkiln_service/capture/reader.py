@@ -18,6 +18,7 @@ from modelkiln_service.capture.program import Layer, Tensor
 from modelkiln_service.capture.state import State
 from modelkiln_service.capture.trace import Trace, read_trace
 from modelkiln_service.capture.weights_only import weights_spec
+from modelkiln_service.capture.well_formed import check_well_formed
 from modelkiln_service.diagnostics import Code, DiagnosticError, Origin, Problem
 from modelkiln_service.shapes import WEIGHT_DTYPES, Constraints, DType
 from modelkiln_service.spec.fields import Fields, Mapping
@@ -28,6 +29,7 @@ _MOST_PASSES = 12
 
 def captured_spec(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
     trace = read_trace(data, origin, fields)
+    check_well_formed(trace, origin, fields)
     for place, message in trace.caveats:
         fields.add(trace.origin(place), Code.CAPTURE_CAVEAT, message)
     try:

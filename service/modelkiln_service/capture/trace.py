@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, ValidationError
 
 from modelkiln.syntax import CAPTURE_KEY, CAPTURE_VERSION
-from modelkiln_service.diagnostics import Code, Origin
+from modelkiln_service.diagnostics import Code, DiagnosticError, Origin
 from modelkiln_service.spec.fields import INT64_LIMIT, Fields, Mapping, describe
 from modelkiln_service.spec.findings import at_line
 
@@ -92,7 +92,7 @@ class Trace(_Record):
 
     def origin(self, place: int) -> Origin:
         """A line of the user's code."""
-        return at_line(*self.places[place]) if place < len(self.places) else Origin()
+        return at_line(*self.places[place])
 
 
 def read_trace(data: Mapping, origin: Origin, fields: Fields) -> Trace:
@@ -113,14 +113,17 @@ def read_trace(data: Mapping, origin: Origin, fields: Fields) -> Trace:
     except ValidationError as error:
         detail = error.errors(include_url=False, include_input=False)[0]
         place = origin.at(*(part for part in detail["loc"] if part not in ("call", "step")))
-        raise fields.fatal(
-            place, Code.INVALID_VALUE, f"the capture is damaged: {place.field_path}: {detail['msg']}"
-        ) from None
+        raise damaged(place, detail["msg"], fields) from None
     fields.check_node_count(sum(len(tensor.keys) for tensor in trace.tensors), origin.at("tensors"))
     fields.check_node_count(sum(len(module.paths) for module in trace.modules), origin.at("modules"))
     for index, module in enumerate(trace.modules):
         fields.value(module.attributes, origin.at("modules", index, "attributes"))
     return trace
+
+
+def damaged(place: Origin, reason: str, fields: Fields) -> DiagnosticError:
+    message = f"the capture is damaged: {place.field_path:.300}: {reason}"
+    return fields.fatal(place, Code.INVALID_VALUE, message, hint="capture the module again")
 
 
 def _step_lists(data: Mapping) -> Iterator[tuple[list[Any], int]]:

@@ -27,12 +27,11 @@ _UNKNOWN_MODULE = ModuleRecord(paths=[""], kind="Module")
 
 
 def weights_spec(trace: Trace, origin: Origin, fields: Fields) -> ModelSpec:
-    """Raises `Problem` for keys that no module could have."""
     trace = trace.model_copy(update={"tensors": list(map(_as_a_spec_holds_it, trace.tensors))})
     held = HeldTensors(trace, DType(trace.dtype))
     # fill gives a module's other tensors their values too, if they are known.
     records = {key: each for each in trace.tensors for key in each.keys if each.persistent or _has_values(each)}
-    children = _children(records, fields.limits.max_nesting)
+    children = _children(records)
     modules = defaultdict(lambda: _UNKNOWN_MODULE, {path: each for each in trace.modules for path in each.paths})
     layers = _catalog_layers(children, records, modules, held, DType(trace.dtype))
     within_layers = {path for path in children if not layers.keys().isdisjoint(ancestors(path))}
@@ -84,17 +83,12 @@ def _as_a_spec_holds_it(record: TensorRecord) -> TensorRecord:
     return record.model_copy(update={"kind": kind})
 
 
-def _children(records: Mapping[str, TensorRecord], max_nesting: int) -> dict[str, dict[str, None]]:
+def _children(records: Mapping[str, TensorRecord]) -> dict[str, dict[str, None]]:
     """By the path of each module that has tensors, the paths and keys that are directly within it."""
     children: dict[str, dict[str, None]] = {}
     for key in records:
-        if key.count(".") >= max_nesting:
-            raise Problem(Code.LIMIT_EXCEEDED, f"has modules that nest deeper than max_nesting allows ({max_nesting})")
         for inner, outer in zip([key, *ancestors(key)], ancestors(key), strict=False):
             children.setdefault(outer, {})[inner] = None
-    for key in records:
-        if key in children or not all(map(str.strip, key.split("."))):
-            raise Problem(Code.NOT_CAPTURABLE, f"has the key {key!r:.200}, which has a blank part or starts another")
     if not children:
         raise Problem(Code.NOT_CAPTURABLE, "has no inputs, and its module has no tensors")
     return children
