@@ -10,6 +10,7 @@ import modelkiln
 from modelkiln_service.spec.writing import write_spec
 from tests.capture.architectures import Architecture
 from tests.capture.round_trip import CAPTURED, analysed_with_report, round_trip
+from tests.support import module_of
 
 pytestmark = pytest.mark.integration
 
@@ -109,3 +110,28 @@ def test_the_rows_of_experts_follow_the_models_dtype():
     ]
     assert products
     assert not any("float32" in line for line in products)
+
+
+class Rotary(nn.Module):
+    def __init__(self, is_buffer):
+        super().__init__()
+        self.project = nn.Linear(8, 8)
+        angles = torch.outer(torch.arange(64.0), 0.1 ** torch.arange(4.0))
+        turns = torch.polar(torch.ones_like(angles), angles)
+        self.turns = nn.Buffer(turns, persistent=False) if is_buffer else turns
+
+    def forward(self, x):
+        pairs = torch.view_as_complex(self.project(x).float().unflatten(-1, (4, 2)))
+        return torch.view_as_real(pairs * self.turns[: x.size(1)].view(1, -1, 4)).flatten(2).type_as(x)
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+@pytest.mark.parametrize("from_builder", [False, True])
+def test_a_complex_table_that_is_not_saved_is_held_as_its_parts(is_buffer, from_builder):
+    original, x = Rotary(is_buffer), torch.randn(3, 11, 8)
+    source = (lambda: Rotary(is_buffer)) if from_builder else original
+    analysed, report = analysed_with_report(modelkiln.capture(source, {"x": {"shape": ["B", "T", 8]}}))
+    assert list(report.constraints) == ["T <= 64"]
+    compiled = module_of(analysed.plan)
+    compiled.load_state_dict(original.state_dict())
+    torch.testing.assert_close(compiled(x), original(x))

@@ -53,7 +53,7 @@ class Built:
             return None
         key = next(iter(held.keys), "a tensor that forward reads")
         try:
-            if dtype_name(held.tensor.dtype) not in STORAGE:
+            if dtype_name(held.tensor.dtype) not in STORAGE and not held.is_in_parts:
                 raise UnknownValuesError(f"is {dtype_name(held.tensor.dtype)}, which a spec does not have")
             return self._from_steps(key, held, self.tracer) if self.tracer else _from_real(held)
         except UnknownValuesError as error:
@@ -87,7 +87,7 @@ class Built:
         return caveats
 
     def _from_steps(self, key: str, held: HeldTensor, tracer: InitTracer) -> Data:
-        value = tracer.value_of(held.tensor)
+        value = tracer.value_of(tracer.run(torch.view_as_real, [held.tensor], {}) if held.is_in_parts else held.tensor)
         data, draws = written_init(value, tracer), draws_behind(value)
         if draws and not held.persistent:
             raise UnknownValuesError("is random, and in no state dict")
@@ -128,7 +128,7 @@ def built(source: nn.Module | Callable[[], nn.Module], init: Callable[[nn.Module
 
 
 def _from_real(held: HeldTensor) -> Data:
-    tensor = held.tensor
+    tensor = torch.view_as_real(held.tensor.resolve_conj()) if held.is_in_parts else held.tensor
     if not literals.is_readable(tensor):
         raise UnknownValuesError("has first values that are not known")
     if held.persistent and (held.kind == "parameter" or held.keys[0].endswith(_STATISTICS)):

@@ -21,6 +21,8 @@ class HeldTensor:
     """"parameter", "buffer", or "constant" for a tensor that is a plain attribute or is in no module."""
     keys: list[str] = field(default_factory=list)
     persistent: bool = False
+    is_in_parts: bool = False
+    """Whether the spec holds it as `view_as_real` gives it: it is complex, forward reads it, and it is not saved."""
 
 
 class ModuleTree:

@@ -60,6 +60,8 @@ class TraceWriter:
     def tensors(self, init_of: Callable[[HeldTensor, bool], Any]) -> list[Data]:
         """Call it after `forward`, which may meet more. `init_of` is told whether a step reads the tensor."""
         used = {id(value.held) for value in self._names}
+        for key, held in self.tree.tensors.items():
+            held.is_in_parts = key in used and held.tensor.is_complex() and not held.persistent
         return [
             {
                 "keys": held.keys,
@@ -70,6 +72,7 @@ class TraceWriter:
                 "dtype": dtype_name(held.tensor.dtype),
                 "init": init_of(held, key in used),
             }
+            | (_in_parts(held.tensor) if held.is_in_parts else {})
             for key, held in self.tree.tensors.items()
         ]
 
@@ -199,6 +202,15 @@ class TraceWriter:
         if any(argument is kind for kind in (bool, int, float)):
             return self.text(torch.empty(0, dtype=argument).dtype)
         raise UnwritableError(f"an argument of type {type(argument).__name__}")
+
+
+def _in_parts(tensor: torch.Tensor) -> Data:
+    return {
+        "kind": "constant",
+        "complex": True,
+        "shape": [*tensor.shape, 2],
+        "dtype": dtype_name(tensor.dtype.to_real()),
+    }
 
 
 def written_places(places: dict[Place, int]) -> list[list[Any]]:

@@ -18,14 +18,12 @@ from modelkiln_service.capture.layers import layer_of
 from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, is_within, literal, renamed
 from modelkiln_service.capture.requirements import Requirements
 from modelkiln_service.capture.rewrites import assumptions, spellings
-from modelkiln_service.capture.rewrites.complex_numbers import PARTS_DTYPES, on_parts
-from modelkiln_service.capture.rewrites.matching import TypeOf
+from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
 from modelkiln_service.capture.tidying import tidied, unchanged_operand
 from modelkiln_service.capture.trace import CallRecord, StepRecord, Trace
 from modelkiln_service.diagnostics import Code, Diagnostic, Origin, Problem
 from modelkiln_service.formulas import Pieces
-from modelkiln_service.formulas.grammar import quote
 from modelkiln_service.formulas.terms import Number as NumberKind
 from modelkiln_service.shapes import DType, Symbolic, TensorType, evaluate
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
@@ -47,8 +45,7 @@ class Inference:
         self._values: dict[str, Operand | float] = {}
         self._inside: dict[str, str] = {}
         """The values within layers, each with its layer's path."""
-        self._complex: set[str] = set()
-        """The values that are complex, and are held as their parts."""
+        self._complex = ComplexValues({f"w{index}" for index, record in enumerate(trace.tensors) if record.complex})
         self._calls: Counter[str] = Counter()
         self._order = count(1)
 
@@ -63,7 +60,7 @@ class Inference:
         self._steps(self.trace.steps, self.root)
         outputs = {}
         for name, text in self.trace.outputs.items():
-            if text in self._complex:
+            if text in self._complex.names:
                 message = f"gives a complex tensor as its output {name}"
                 raise Problem(Code.NOT_CAPTURABLE, message, hint="return torch.view_as_real of it")
             if isinstance(tensor := self._find(text, self.root), Tensor):
@@ -172,8 +169,8 @@ class Inference:
             operand = operands.get(node.id) if isinstance(node, ast.Name) else None
             return operand.type if isinstance(operand, Tensor) else None
 
-        if self._complex & operands.keys() or any(dtype in PARTS_DTYPES for dtype, _ in step.types):
-            step, expr = self._on_parts(step, expr, type_of)
+        expr, recorded = self._complex.lowered(expr, step.results, step.types, type_of)
+        step = step if recorded is step.types else step.model_copy(update={"types": recorded})
         candidates, first_problem = [expr], None
         if isinstance(expr, ast.Call) and isinstance(expr.func, ast.Attribute):
             candidates = list(spellings(expr, type_of))
@@ -209,14 +206,6 @@ class Inference:
             return
         assert first_problem
         raise first_problem
-
-    def _on_parts(self, step: StepRecord, expr: ast.expr, type_of: TypeOf) -> tuple[StepRecord, ast.expr]:
-        if not (formula := on_parts(expr, type_of, self._complex)):
-            raise Problem(Code.NOT_CAPTURABLE, f"has no formula on complex numbers for {quote(expr)}")
-        types = dict(zip(step.results, step.types, strict=False))
-        parts = {name: (PARTS_DTYPES[t], [*shape, 2]) for name, (t, shape) in types.items() if t in PARTS_DTYPES}
-        self._complex.update(parts)
-        return step.model_copy(update={"types": list((types | parts).values())}), formula
 
     def _add(
         self, operation: Operation, names: Iterable[str], types: list[TensorType], variable: str, is_guessed: bool

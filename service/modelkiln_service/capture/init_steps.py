@@ -16,6 +16,7 @@ from modelkiln_service import code
 from modelkiln_service.analysis.resolve.init_formulas import InitScope
 from modelkiln_service.capture.distributions import Named, Unset, source
 from modelkiln_service.capture.rewrites import spellings
+from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
 from modelkiln_service.catalog.initialisers import Constant, Eye, Normal, TruncatedNormal, Uniform
 from modelkiln_service.diagnostics import Problem
@@ -64,18 +65,21 @@ class UnwritableStep(Exception):
 
 
 def parsed(steps: Sequence[InitStep], limits: Limits) -> tuple[list[ParsedStep], dict[str, TensorType]]:
-    found, types = [], {}
+    found, complex_values = [], ComplexValues()
+    types: dict[str, TensorType] = {}
     for step in steps:
         try:
-            expr = parse_step(step.expr, limits)
+            expr, recorded = complex_values.lowered(
+                parse_step(step.expr, limits), step.results, step.types, lambda each: types.get(getattr(each, "id", ""))
+            )
         except Problem as problem:
             raise UnwritableStep(step, problem.message) from None
         if len(step.results) != len(step.types) or not types.keys().isdisjoint(step.results):
             raise UnwritableStep(step, f"has the step {quote(step.expr)}, whose results are damaged")
-        for name, (dtype, shape) in zip(step.results, step.types, strict=True):
+        for name, (dtype, shape) in zip(step.results, recorded, strict=True):
             if dtype not in list(DType):
                 raise UnwritableStep(step, f"computes in {dtype:.40}, which a spec does not have")
-            types[name] = TensorType(shape, DType(dtype))
+            types[name] = TensorType(tuple(shape), DType(dtype))
         found.append(ParsedStep(expr, step.results, step.place))
     return found, types
 

@@ -44,6 +44,8 @@ class TensorRecord(_Record):
     trainable: bool
     shape: Shape
     dtype: Name
+    complex: bool = False
+    """Whether steps read it as complex. Its shape and dtype are then those of its parts."""
     init: Any = None
 
 

@@ -1,13 +1,19 @@
 """Rewrites of steps on complex tensors, which a formula holds as real ones with a last axis of 2."""
 
 import ast
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from modelkiln_service.capture.rewrites.matching import Arguments, Rewrite, TypeOf, is_tensor
 from modelkiln_service.capture.rewrites.tidying import without_inert_keywords
+from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.formulas.grammar import quote
 from modelkiln_service.shapes import TensorType
 
-PARTS_DTYPES = {"complex64": "float32", "complex128": "float64"}
+_PARTS_DTYPES = {"complex64": "float32", "complex128": "float64"}
+
+_Types: TypeAlias = Sequence[tuple[str, Sequence[int]]]
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 
@@ -119,9 +125,26 @@ REWRITES = (
 )
 
 
-def on_parts(step: ast.expr, type_of: TypeOf, complex_names: Set[str]) -> ast.expr | None:
-    """The formula for a step that reads or gives a complex tensor. `type_of` knows each by its parts."""
+@dataclass(slots=True)
+class ComplexValues:
+    """The names of a trace's complex tensors so far. Everything else knows them by their parts."""
 
+    names: set[str] = field(default_factory=set)
+
+    def lowered(
+        self, step: ast.expr, results: Sequence[str], types: _Types, type_of: TypeOf
+    ) -> tuple[ast.expr, _Types]:
+        """A step and its recorded types, in real numbers. One with no complex tensor stays as it is."""
+        made = [name for name, (dtype, _) in zip(results, types, strict=False) if dtype in _PARTS_DTYPES]
+        if not made and not (self.names and any(getattr(node, "id", "") in self.names for node in ast.walk(step))):
+            return step, types
+        if not (formula := _on_parts(step, type_of, self.names)):
+            raise Problem(Code.NOT_CAPTURABLE, f"has no formula on complex numbers for {quote(step)}")
+        self.names.update(made)
+        return formula, [(_PARTS_DTYPES[t], [*shape, 2]) if t in _PARTS_DTYPES else (t, shape) for t, shape in types]
+
+
+def _on_parts(step: ast.expr, type_of: TypeOf, complex_names: Set[str]) -> ast.expr | None:
     def own_type(argument: ast.expr) -> TensorType | None:
         tensor = type_of(argument)
         is_complex = tensor and isinstance(argument, ast.Name) and argument.id in complex_names
