@@ -73,7 +73,11 @@ def test_nodes_with_one_attribute_call_one_module():
             return self.norm(self.norm(self._fc(x)))
 
     original = nn.Module()
-    original._gain, original._cells, original._head = nn.Parameter(torch.empty(4)), nn.Sequential(Cell(), Cell()), nn.Linear(4, 4)
+    original._gain, original._cells, original._head = (
+        nn.Parameter(torch.empty(4)),
+        nn.Sequential(Cell(), Cell()),
+        nn.Linear(4, 4),
+    )
     module = checked(TWICE)
     original.load_state_dict(module.state_dict())
     torch.testing.assert_close(module(X), original._head(original._cells(original._cells(X).tanh() * 2)))
@@ -136,17 +140,18 @@ def test_settings_that_reach_only_a_later_call_are_reported():
 
 
 @pytest.mark.integration
-def test_torchscript_refuses_its_own_names(tmp_path):
+@pytest.mark.parametrize("format_name", LOADERS)
+def test_a_format_refuses_the_names_that_it_cannot_have(format_name, tmp_path):
     with pytest.raises(DiagnosticError) as refusal:
-        build(planned(named(SCRIPTABLE + UNSCRIPTABLE)), "torchscript", tmp_path)
-    assert len(refusal.value.diagnostics) == len(UNSCRIPTABLE)
-    assert "has 'code' in its key, a name that a scripted module cannot have" in refusal.value.diagnostics[0].message
+        build(planned(named(SCRIPTABLE + UNSCRIPTABLE)), format_name, tmp_path)
+    assert len(refusal.value.diagnostics) == len(UNSCRIPTABLE) - (format_name != "torchscript")
+    assert "has 'code' in its key, a name that this format's module cannot have" in refusal.value.diagnostics[0].message
 
 
 @pytest.mark.integration
 @pytest.mark.parametrize("format_name", LOADERS)
 def test_every_format_keeps_the_names(format_name, tmp_path):
-    for spec in TWICE, named(SCRIPTABLE if format_name == "torchscript" else SCRIPTABLE + UNSCRIPTABLE):
+    for spec in TWICE, named(SCRIPTABLE if format_name == "torchscript" else [*SCRIPTABLE, "save", "in_/code"]):
         plan = planned(spec)
         loaded, module = LOADERS[format_name](build(plan, format_name, tmp_path).path), eager(plan, tmp_path)
         assert_agrees(loaded, module, [X])

@@ -41,6 +41,10 @@ CONDITIONS = [
     "(T - 5) // -2 < 0",
     "window is None or T <= window",
 ]
+ANY_OF = [
+    "int(T * 0.7) == 7 or sqrt(T) == int(sqrt(T)) or (abs(T - B) > 9 and T != 12) or ceil(T / 4) == B",
+    "min(B, T) < 4 or max(B, T, 3) ** 2 <= 90 or (T - 5) // -2 < -3",
+]
 NAMES = {"limit": 8, "window": None, "ceil": math.ceil, "sqrt": math.sqrt}
 SIZES = [{"B": batch, "T": length} for batch, length in itertools.product(range(1, 5), range(1, 14))]
 BLOCK = """
@@ -72,7 +76,7 @@ def takes(forward, sizes, *more):
     try:
         forward(torch.zeros(sizes["B"], sizes["T"], 2), *more)
     except Exception as error:
-        assert "the model requires" in str(error)
+        assert "the model requires" in str(error) or "Guard failed" in str(error)  # pt2 checks ranges itself.
         return False
     return True
 
@@ -96,15 +100,19 @@ def test_a_condition_is_reported_chosen_for_and_checked(condition):
 @pytest.mark.integration
 @pytest.mark.parametrize("format_name", LOADERS)
 def test_every_file_checks_every_kind_of_condition(format_name, tmp_path):
-    condition = " or ".join(
-        f"(B == {1 + n % 4} and T // 4 == {n // 6} and ({each}))" for n, each in enumerate(CONDITIONS)
-    )
-    for conditions in [condition], ["T <= 9", "T % 2 == 1", "B < 3 or T / 2 > 3"]:
+    for conditions in ANY_OF, ["T <= 9", "T % 2 == 1", "B < 3 or T / 2 > 3", "B == 1 or T % (B - 1) == 0"]:
         built = build(planned(requiring(*conditions)), format_name, tmp_path)
         loaded = LOADERS[format_name](built.path)
         assert not built.warnings
         for sizes in SIZES:
             assert takes(loaded, sizes) == all(is_true(each, sizes) for each in conditions), sizes
+
+
+@pytest.mark.integration
+def test_pt2_refuses_a_condition_that_it_could_not_load(tmp_path):
+    plan = planned(requiring(" or ".join(f"(B == {n} and T > {n})" for n in range(2, 22))))
+    with pytest.raises(DiagnosticError, match="would take too long to load"):
+        build(plan, "pt2", tmp_path)
 
 
 def test_the_error_names_the_condition_and_the_sizes():

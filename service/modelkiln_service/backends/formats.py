@@ -10,16 +10,15 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from itertools import filterfalse
 from typing import Any
 
 from modelkiln.torch_compat import SUPPORTED_RELEASES
 from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported, distinct_layers
 from modelkiln_service.backends.source import lower
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem
-from modelkiln_service.plan.attribute_names import is_scriptable
+from modelkiln_service.plan.attribute_names import uncompilable_parts
 from modelkiln_service.plan.digest import plan_digest
 from modelkiln_service.registry.crashes import PluginCall, calling_plugin
 from modelkiln_service.registry.error_summary import summary
@@ -129,8 +128,8 @@ class Format:
         if self.is_compiled and nodes > limit:
             yield Unsupported(f"has {nodes:,} nodes, and max_torchscript_nodes is {limit:,}", code=Code.LIMIT_EXCEEDED)
             return
-        if self.name == "torchscript":
-            yield from _unscriptable_names(job)
+        if self.is_compiled:
+            yield from _uncompilable_names(job, is_scripted=self.name == "torchscript")
         for layer, placed in distinct_layers(job.plan).items():
             if reason := layer.component.format_obstacle(self.name, layer.inputs):
                 yield Unsupported(reason, placed)
@@ -182,11 +181,12 @@ def _torch_incompatibility(format_name: str) -> Diagnostic | None:
     return None
 
 
-def _unscriptable_names(job: BuildJob) -> Iterator[Unsupported]:
+def _uncompilable_names(job: BuildJob, *, is_scripted: bool) -> Iterator[Unsupported]:
     if job.plan.root.totals.has_sharing:  # As any model with an `attribute` has. Ids are renamed to suit.
-        holders = {part: placed for placed in job.plan.walk() for part in placed.key.split(".")}
-        for name in filterfalse(is_scriptable, holders):
-            yield Unsupported(f"has {name!r} in its key, a name that a scripted module cannot have", holders[name])
+        parts = partial(uncompilable_parts, is_scripted=is_scripted)
+        holders = {part: placed for placed in job.plan.walk() for part in parts(placed.key)}
+        for name, placed in holders.items():
+            yield Unsupported(f"has {name!r} in its key, a name that this format's module cannot have", placed)
 
 
 def _plugin_failure(format_name: str, job: BuildJob, libraries: str, error: BaseException) -> DiagnosticError:

@@ -1,5 +1,7 @@
 """The `pt2` format, model.pt2: the program that torch.export captured, as `torch.export.load` reads it."""
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +17,18 @@ from modelkiln_service.backends.export.decompositions import DECOMPOSITIONS
 from modelkiln_service.backends.export.empty_inputs import input_caveats
 from modelkiln_service.backends.export.guards import emit_guards
 from modelkiln_service.backends.export.verifier import ExportVerifier
-from modelkiln_service.backends.job import BuildJob, BuildOutput
+from modelkiln_service.backends.job import BuildJob, BuildOutput, Unsupported
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.plan.model import Plan
+from modelkiln_service.shapes.conditions import LOGIC, Operation, Tree
+
+_MOST_CLAUSES = 256
 
 
 def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
     plan, path = job.plan, output.scratch / "model.pt2"
+    if any(_clauses(condition) > _MOST_CLAUSES for condition in plan.requirements):
+        raise Unsupported("requires an `or` of so many `and`s that torch would take too long to load the file")
     with captured(job, DECOMPOSITIONS) as (program, model, warnings, empty_inputs):
         assumptions = [*find_assumptions(program, plan), *(each.assumption for each in empty_inputs)]
         forget_input_guards(program)
@@ -34,6 +41,14 @@ def build(job: BuildJob, output: BuildOutput) -> Sequence[Diagnostic]:
         torch.export.save(program, path)
     output.adopt(path)
     return [*warnings, *input_caveats(empty_inputs, needed, plan, path.name), *verifier.warnings]
+
+
+def _clauses(condition: Tree) -> int:
+    """How many it has in conjunctive normal form, to which `torch.export.load` expands every assertion."""
+    if not isinstance(condition, Operation) or condition.operator not in LOGIC:
+        return 1
+    counts = map(_clauses, condition.operands)
+    return sum(counts) if condition.operator is operator.and_ else math.prod(counts)
 
 
 def _insert_guards(program: ExportedProgram, plan: Plan, needed: Sequence[Assumption]) -> None:

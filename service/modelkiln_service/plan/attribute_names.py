@@ -40,6 +40,8 @@ _OF_TORCHSCRIPT = frozenset(
     _save_to_buffer_for_lite_interpreter
     """.split()  # noqa: SIM905
 ).union(keyword.kwlist)
+_OF_GRAPH_MODULES = frozenset(["code", "graph", "_code", "_graph", "_in_spec", "_out_spec", "_guards_fn"])
+"""Only the root of an exported program is one."""
 RESERVED = _OF_MODULES | _OF_TORCHSCRIPT
 
 _MOST_CHARS = 200
@@ -60,9 +62,11 @@ def attribute_fault(attribute: str) -> str:
     return next((f"has {part}, a name that nn.Module keeps for itself" for part in taken), "")
 
 
-def is_scriptable(name: str) -> bool:
-    """Whether a TorchScript file can have a module or tensor of this name."""
-    return name not in _OF_TORCHSCRIPT and re.fullmatch(r"[A-Za-z0-9_-]+", name) is not None
+def uncompilable_parts(key: str, *, is_scripted: bool) -> list[str]:
+    """Those that a scripted module, or else an exported one, cannot have. Both paste names into code of their own."""
+    parts = key.split(".")
+    taken = _OF_TORCHSCRIPT if is_scripted else _OF_GRAPH_MODULES.intersection(parts[:1]).union(keyword.kwlist)
+    return [part for part in parts if part in taken or not re.fullmatch(r"[A-Za-z0-9_-]+", part)]
 
 
 def containers_of(key: str) -> set[str]:

@@ -12,6 +12,7 @@ from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import costs
 from modelkiln_service.shapes.constraints import Constraints
 from modelkiln_service.shapes.dtypes import DType
+from modelkiln_service.shapes.identities import over_one_basis
 from modelkiln_service.shapes.sizes import Size, cancel, divide_exactly, product
 from modelkiln_service.shapes.tensors import Shape, TensorType, format_shape
 
@@ -125,6 +126,9 @@ class Checker:
         total, part = self.constraints.resolve(total), self.constraints.resolve(part)
         if (exact := divide_exactly(total, part)) is not None:
             return exact
+        plain_total, plain_part = over_one_basis([total, part], self.constraints.domains)
+        if plain_part != 0 and (exact := divide_exactly(plain_total, plain_part)) is not None:
+            return self.constraints.simplify(exact)
         total, part = cancel(total, part)
         return total // part if self.constraints.divisible(total, part) else None
 

@@ -20,6 +20,7 @@ from modelkiln_service.shapes import condition_solver, sizes
 from modelkiln_service.shapes.budget import BudgetSpent, SearchBudget
 from modelkiln_service.shapes.domains import Domain, bounds, narrow, next_multiples, slope
 from modelkiln_service.shapes.facts import SizeFacts, extrema_of
+from modelkiln_service.shapes.identities import factors_by_symbol, over_one_basis
 from modelkiln_service.shapes.relations import Relation
 from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, grouped, symbol, terms_of
 from modelkiln_service.shapes.trail import Attempt
@@ -289,6 +290,8 @@ class Constraints(SizeFacts):
                     self._relations.mark_stale(name)
                 return self._define(name, domain.low) if domain.low == domain.high else not domain.is_empty
         elif exactly:
+            if over_one_basis([size], self.domains) == [0]:
+                return True
             if size.terms.get((), 0) % math.gcd(*(c for monomial, c in size.terms.items() if monomial)):
                 return False
             for name in sorted(size.symbols, key=lambda name: (name in self._kept, -self._ranks[name])):
@@ -378,10 +381,8 @@ def _factors_by_symbol(factors: Iterable[Size]) -> dict[str, Size] | None:
     """The constant is under the empty name. None if a factor cannot be parted into its symbols."""
     found: dict[str, Size] = {"": 1}
     for factor in factors:
-        (monomial, coefficient), *others = terms_of(factor).items()
-        for part in [factor] if others else [coefficient, *(from_terms({(atom,): 1}) for atom in monomial)]:
-            name, *more = part.symbols if isinstance(part, Symbolic) else [""]
-            if more:
-                return None
+        if (parts := factors_by_symbol(factor)) is None:
+            return None
+        for name, part in parts.items():
             found[name] = found.get(name, 1) * part
     return found

@@ -19,7 +19,7 @@ from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, evaluate, from_
 LARGEST = 2**62
 """Stands for "no upper bound": no axis of a real tensor is this long."""
 
-_MAX_PERIOD = 4096
+MAX_PERIOD = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +90,8 @@ def narrow(domain: Domain, size: Symbolic, *, exactly: bool) -> Domain | None:
         start = _first_reaching(size, 0, values)
         stop = _first_reaching(size, 1, values) if exactly else len(values)
         return _normalised(domain.low + start, domain.low + stop - 1, domain.modulus, domain.residues)
-    pattern = _period_and_slope(size)
-    if pattern is None or (period := math.lcm(pattern[0], domain.modulus)) > _MAX_PERIOD:
+    pattern = period_and_slope(size)
+    if pattern is None or (period := math.lcm(pattern[0], domain.modulus)) > MAX_PERIOD:
         return None
     step = int(pattern[1] * period)
     spans: list[tuple[int, int]] = []
@@ -194,11 +194,11 @@ def _is_growing_floor(atom: Atom) -> bool:
 
 def slope(size: Size) -> Fraction | None:
     """How fast a size in one symbol grows in the long run, if it grows steadily."""
-    pattern = _period_and_slope(size)
+    pattern = period_and_slope(size)
     return pattern[1] if pattern and pattern[1] > 0 else None
 
 
-def _period_and_slope(size: Size) -> tuple[int, Fraction] | None:
+def period_and_slope(size: Size) -> tuple[int, Fraction] | None:
     """A period after which the size repeats its pattern, and its mean slope."""
     period, slope = 1, Fraction(0)
     for monomial, coefficient in () if isinstance(size, int) else size.terms.items():
@@ -207,7 +207,7 @@ def _period_and_slope(size: Size) -> tuple[int, Fraction] | None:
                 pass
             case (Atom(kind="symbol"),):
                 slope += coefficient
-            case (Atom(kind="floor", operands=(numerator, int(denominator))),) if inner := _period_and_slope(numerator):
+            case (Atom(kind="floor", operands=(numerator, int(denominator))),) if inner := period_and_slope(numerator):
                 period = math.lcm(period, inner[0] * (inner[0] * inner[1] / denominator).denominator)
                 slope += coefficient * inner[1] / denominator
             case _:

@@ -11,6 +11,7 @@ from modelkiln_service.shapes import sizes
 from modelkiln_service.shapes.conditions import Tree
 from modelkiln_service.shapes.definitions import Definitions
 from modelkiln_service.shapes.domains import Domain, bounds, narrow
+from modelkiln_service.shapes.identities import factors_by_symbol
 from modelkiln_service.shapes.relations import Relation, Relations
 from modelkiln_service.shapes.sizes import Atom, Size, Symbolic, from_terms, substitute, symbol
 from modelkiln_service.shapes.trail import Trail
@@ -84,9 +85,14 @@ class SizeFacts:
             cases = (self._is_never_negative(rest + coefficient * operand, depth - 1) for operand in atom.operands)
             return all(cases) if (atom.kind == "min") == (coefficient > 0) else any(cases)
         if len(gap.symbols) > 1:
-            return False
+            return any(self._factors_reach(gap + least, least) for least in (0, 1))
         domain = self.domains[min(gap.symbols)]
         return narrow(domain, gap, exactly=False) == domain
+
+    def _factors_reach(self, size: Size, least: int) -> bool:
+        """Whether it is a product of sizes in one symbol each, none of them below `least`."""
+        factors = factors_by_symbol(size)
+        return factors is not None and all(self._is_never_negative(factor - least) for factor in factors.values())
 
     def minimum(self, left: Size, right: Size) -> Size:
         if self.always_at_least(right, left):

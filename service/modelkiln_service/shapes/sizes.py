@@ -248,6 +248,9 @@ def _floor_divide(numerator: Size, denominator: Size) -> Size:
     if denominator < 0:
         return -numerator // -denominator
     terms = terms_of(numerator)
+    if any(parts := [c for monomial, c in terms.items() if monomial and c % denominator]) and max(parts) < 0:
+        # So that `-H // 7` is in terms of `(H + 6) // 7`, as other ways to round up are, and not of `(6 * H) // 7`.
+        return -((denominator - 1 - numerator) // denominator)
     whole = from_terms({monomial: coefficient // denominator for monomial, coefficient in terms.items()})
     rest = from_terms({monomial: coefficient % denominator for monomial, coefficient in terms.items()})
     if isinstance(rest, int):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from modelkiln_service.shapes import checks
 from modelkiln_service.shapes.checker import Checker
 from modelkiln_service.shapes.constraints import Constraints
+from modelkiln_service.shapes.identities import as_one_floor
 from modelkiln_service.shapes.sizes import Size
 from modelkiln_service.shapes.tensors import TensorType
 
@@ -29,7 +30,7 @@ def pad(checker: Checker, amounts: Sequence[Size], mode: str) -> TensorType:
                 raise checker.mismatch("input", wants, expected=">= 0", actual=amount, hint=hint)
         if (least := _least_size(checker.constraints, mode, before, after)) != 0:
             checks.long_enough(checker, axis, least, param="padding", hint="pad or crop by less")
-        shape[axis] += before + after
+        shape[axis] = as_one_floor(shape[axis] + before + after)
     return tensor.with_shape(shape)
 
 
