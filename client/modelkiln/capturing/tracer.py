@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from modelkiln import torch_compat
 from modelkiln.capturing.aliases import Variable, assigned, read, write
 from modelkiln.capturing.calls import TorchCall, is_composite, name_of, spelled
+from modelkiln.capturing.fakes import Fakes
 from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.recording import Recording
@@ -32,7 +33,7 @@ class Tracer(TorchFunctionMode):
 
     def __init__(self, recording: Recording, twin_of: Callable[[torch.Tensor], Value]) -> None:
         self.recording = recording
-        self.fake_mode = torch_compat.FakeTensorMode()
+        self._fakes = Fakes()
         self.answers: Mapping[Place, bool] = {}
         """What a condition on data is taken to be, by its place. The default is false."""
         self.branches: dict[Place, Step] = {}
@@ -165,8 +166,7 @@ class Tracer(TorchFunctionMode):
         if function is torch.Tensor.to:
             args = [torch.device("cpu") if isinstance(each, str | torch.device) else each for each in args]
         try:
-            with self.fake_mode, torch.no_grad():
-                return function(*args, **kwargs), ""
+            return self._fakes.call(function, args, kwargs), ""
         except torch_compat.fake_tensor_failures():
             pass
         result = function(*mapped(args, _stand_in), **mapped(kwargs, _stand_in))
@@ -178,8 +178,7 @@ class Tracer(TorchFunctionMode):
     def _adopt(self, tensor: torch.Tensor, value: Value, call: TorchCall) -> torch.Tensor:
         """Makes a result a variable of its own, even where torch gave back its argument."""
         if id(tensor) in self._variables or any(tensor is self._fake_of(each) for each in call.args):
-            with self.fake_mode:
-                tensor = tensor.detach()
+            tensor = self._fakes.alias(tensor)
         variable = Variable(tensor, value)
         first = self._fake_of(call.args[0]) if call.args else None
         if first is not None and first.untyped_storage() is tensor.untyped_storage():
@@ -286,9 +285,8 @@ class Tracer(TorchFunctionMode):
         return self.variable(argument).fake if isinstance(argument, torch.Tensor) else None
 
     def _fake_like(self, other: Value | torch.Tensor) -> torch.Tensor:
-        shape, dtype = tuple(other.shape), other.dtype
-        with self.fake_mode:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+        with torch_compat.DisableTorchFunction():
+            return self._fakes.empty(tuple(other.shape), other.dtype)
 
 
 def _stand_in(argument: Any) -> Any:

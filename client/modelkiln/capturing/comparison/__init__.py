@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 from modelkiln import resources
 from modelkiln.capturing.comparison import differences, examples
@@ -18,6 +17,7 @@ from modelkiln.capturing.runs import named_leaves
 from modelkiln.capturing.signature import Signature
 from modelkiln.report_data import ReportData, TensorInfo
 from modelkiln.text import format_bytes
+from modelkiln.torch_compat import FakeTensorMode
 
 _BYTES_PER_ELEMENT = 64
 """Both modules' weights, those that they are given, and three sets of gradients in float64."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from modelkiln.torch_compat import TorchDispatchMode
 
 Tensors = dict[str, Tensor]
 Forward = Callable[[nn.Module, Tensors], Tensors]
