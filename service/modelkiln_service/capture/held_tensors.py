@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+from modelkiln_service.capture.precision import read_in_float32
 from modelkiln_service.capture.program import Call, Tensor, ancestors, is_within, relative
 from modelkiln_service.capture.trace import TensorRecord, Trace
 from modelkiln_service.diagnostics import Code, Problem
@@ -16,6 +17,7 @@ class HeldTensors:
     def __init__(self, trace: Trace, dtype: DType) -> None:
         self._by_name = {f"w{index}": record for index, record in enumerate(trace.tensors)}
         self._dtype = dtype
+        self._precise = {id(self._by_name[name]) for name in read_in_float32(trace)} if trace.steps else set()
         self.saved = {key: record for record in trace.tensors if record.persistent for key in record.keys}
         """The state dict."""
         self._under: defaultdict[str, dict[str, TensorRecord]] = defaultdict(dict)
@@ -54,4 +56,4 @@ class HeldTensors:
 
     def keeps_dtype(self, record: TensorRecord) -> bool:
         """Whether a cast of the module leaves it alone."""
-        return record.dtype != self._dtype or record.kind == "constant"
+        return record.dtype != self._dtype or record.kind == "constant" or id(record) in self._precise
