@@ -6,6 +6,7 @@ from collections.abc import Set
 
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.blocks import write_blocks
+from modelkiln_service.capture.causal_masks import use_causal_flags
 from modelkiln_service.capture.closures import Closures
 from modelkiln_service.capture.graphs import GraphMaker
 from modelkiln_service.capture.grouping import Groups
@@ -67,6 +68,7 @@ def _attempt(
     optional = [
         tensor for tensor, name in root.arguments.items() if isinstance(tensor, Tensor) and trace.inputs[name].optional
     ]
+    use_causal_flags(root)
     may_not_run = mark_absences(root, optional) - {""}
     dissolve(root, dissolved)
     while _grew(dissolved, found := misplaced(root, held) | may_not_run):
