@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks import (
     building,
     bystander,
+    capturing,
     crowd,
     decoders,
     folders,
@@ -46,6 +47,8 @@ ROWS = {
     "window": (decoders.window, 5),
     "decoding": (decoders.decoding, 5),
     "recurrences": (recurrences.recurrences, 5),
+    "capture": (capturing.capture, 3),
+    "captured-training": (capturing.captured_training, 15),
     "memory": (building.memory, 1),
     "ranks": (ranks.ranks, 1),
     "crowd": (crowd.crowd, 10),
