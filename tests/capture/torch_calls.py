@@ -80,6 +80,8 @@ _CALLS = """
     torch.norm(x, 3, -1, dtype=float64)
     torch.linalg_vector_norm(x, ord=inf, dim=-1)
     torch.linalg_vector_norm(x, dtype=float64)
+    torch.norm_except_dim(x, 2, 1)
+    torch.norm_except_dim(x, 2, -1)
     torch.linalg_norm(x, dim=[0, 1])
     torch.linalg_norm(x, dtype=float64)
     torch.linalg_norm(x, 1, -1)

@@ -22,7 +22,7 @@ from modelkiln.capturing.calls import TorchCall
 from modelkiln.capturing.literals import is_readable
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.shims import Shims
-from modelkiln.capturing.steps import Step, Value
+from modelkiln.capturing.steps import Step, Value, mapped, values_in
 from modelkiln.capturing.tracer import Tracer
 
 EMPTY, CONSTANT, LITERAL = "init.empty", "init.constant", "literal"
@@ -41,26 +41,23 @@ def _uniform(tensor: torch.Tensor, a: float = 0, b: float = 1, **others: Any) ->
     return "init.uniform", others.get("from", a), others.get("to", b)
 
 
-_SOURCES: Mapping[str, Callable[..., _Source | None]] = {
-    name: source
-    for names, source in {
-        "torch.empty torch.empty_like torch.empty_strided Tensor.new_empty": lambda *_, **__: (EMPTY,),
-        "torch.zeros torch.zeros_like Tensor.new_zeros Tensor.zero torch.zero": lambda *_, **__: (CONSTANT, 0),
-        "torch.ones torch.ones_like Tensor.new_ones": lambda *_, **__: (CONSTANT, 1),
-        "torch.full torch.full_like": lambda _=None, fill_value=None, **__: (CONSTANT, fill_value),
-        "Tensor.new_full": lambda _, size, fill_value, **__: (CONSTANT, fill_value),
-        "Tensor.fill torch.fill": lambda _, value: None if isinstance(value, torch.Tensor) else (CONSTANT, value),
-        "init.constant": lambda _, val: (CONSTANT, val),
-        "torch.rand torch.rand_like": lambda *_, **__: ("init.uniform", 0, 1),
-        "torch.randn torch.randn_like": lambda *_, **__: ("init.normal", 0, 1),
-        "Tensor.uniform init.uniform": _uniform,
-        "Tensor.normal init.normal": lambda _, mean=0, std=1, **__: ("init.normal", mean, std),
-        "torch.normal": lambda mean, std=1, size=None, **_: None if size is None else ("init.normal", mean, std),
-        "init.kaiming_uniform": _kaiming_uniform,
-        "torch.eye": lambda n, m=None, **_: ("init.eye", n if m is None else m),
-    }.items()
-    for name in names.split()
+_SOURCE_TABLE: Mapping[str, Callable[..., _Source | None]] = {
+    "torch.empty torch.empty_like torch.empty_strided Tensor.new_empty": lambda *_, **__: (EMPTY,),
+    "torch.zeros torch.zeros_like Tensor.new_zeros Tensor.zero torch.zero": lambda *_, **__: (CONSTANT, 0),
+    "torch.ones torch.ones_like Tensor.new_ones": lambda *_, **__: (CONSTANT, 1),
+    "torch.full torch.full_like": lambda _=None, fill_value=None, **__: (CONSTANT, fill_value),
+    "Tensor.new_full": lambda _, size, fill_value, **__: (CONSTANT, fill_value),
+    "Tensor.fill torch.fill": lambda _, value: None if isinstance(value, torch.Tensor) else (CONSTANT, value),
+    "init.constant": lambda _, val: (CONSTANT, val),
+    "torch.rand torch.rand_like": lambda *_, **__: ("init.uniform", 0, 1),
+    "torch.randn torch.randn_like": lambda *_, **__: ("init.normal", 0, 1),
+    "Tensor.uniform init.uniform": _uniform,
+    "Tensor.normal init.normal": lambda _, mean=0, std=1, **__: ("init.normal", mean, std),
+    "torch.normal": lambda mean, std=1, size=None, **_: None if size is None else ("init.normal", mean, std),
+    "init.kaiming_uniform": _kaiming_uniform,
+    "torch.eye": lambda n, m=None, **_: ("init.eye", n if m is None else m),
 }
+_SOURCES = {name: source for names, source in _SOURCE_TABLE.items() for name in names.split()}
 _SEEN_BY_MODES = {name: getattr(nn.init, name) for name in ("uniform_", "normal_", "constant_", "kaiming_uniform_")}
 """Each gives a mode whatever has its name in torch.nn.init, where transformers puts wrappers while it initialises."""
 _SKIPPED_ON_META = {
@@ -91,14 +88,17 @@ class InitTracer(Tracer):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
+        legacy = _LegacyConstructors()  # type: ignore[no-untyped-call]
         # `Module.to` swaps a fake parameter for its cast, behind the back of any mode.
-        with patch.object(torch.utils, "swap_tensors", self._swap), _LegacyConstructors(), self:
+        with patch.object(torch.utils, "swap_tensors", self._swap), legacy, self:
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not args and "tensor" in (kwargs or {}):
             function = _SEEN_BY_MODES.get(function.__name__, function)
         with torch_compat.disable_current_modes():
+            if _is_importing():  # What a module makes as it is imported outlives the capture.
+                return function(*args, **kwargs or {})
             return super().__torch_function__(function, types, args, kwargs)
 
     def variable(self, tensor: torch.Tensor) -> Variable:
@@ -114,6 +114,22 @@ class InitTracer(Tracer):
 
     def stand_for(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         self._variables[id(tensor)] = tensor, self.variable(other)
+
+    def _on_fakes(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, str]:
+        """Where fake tensors cannot tell a shape, real ones can, unless it is left to chance."""
+        result, obstacle = super()._on_fakes(function, args, kwargs)
+        if not obstacle:
+            return result, ""
+        given = mapped([args, kwargs], self.value_of)
+        if any(value.from_data for value in values_in(given)):
+            self.recording.obstacles.append(self.recording.obstacle(obstacle))
+            return result, obstacle
+        args, kwargs = mapped(given, lambda each: self._computed(each) if isinstance(each, Value) else each)
+        result = function(*args, **kwargs)
+        return mapped(result, lambda each: self._fake_like(each) if isinstance(each, torch.Tensor) else each), ""
+
+    def _computed(self, value: Value) -> torch.Tensor:
+        return self.recording.computed(value).clone()
 
     def _swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         tensor.data = other
@@ -162,6 +178,16 @@ class InitTracer(Tracer):
             "init.eye": lambda _: torch.eye(*shape, dtype=dtype, device="cpu"),
         }
         return self.recording.add(name, list(map(self.value_of, numbers)), like=[like], function=functions.get(name))
+
+
+def _is_importing() -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") not in (
+        "importlib._bootstrap",
+        f"{__package__}.initialisers",
+    ):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "importlib._bootstrap"
 
 
 class _InitRecording(Recording):

@@ -12,11 +12,14 @@ from torch import nn
 from modelkiln.capturing import literals
 from modelkiln.capturing.init_tracer import EMPTY, LITERAL, InitTracer
 from modelkiln.capturing.literals import Data
-from modelkiln.capturing.module_tree import ModuleTree
+from modelkiln.capturing.module_tree import HeldTensor, ModuleTree
 from modelkiln.capturing.steps import ASSIGN, Step, Value, steps_behind, values_in
 from modelkiln.capturing.trace_writer import TraceWriter, short_path
 
 MAX_INIT_STEPS = 10_000
+MOST_SAVED_VALUES = 4096
+"""A persistent buffer with more is taken for trained state."""
+_STATISTICS = ("running_mean", "running_var")
 _MOST_COMPUTED = 1 << 24
 _MOST_INLINE_VALUES = 200
 _MOST_SPARE_VALUES = 4096
@@ -25,7 +28,7 @@ _COPIES = frozenset(["Tensor.detach", "Tensor.clone", "Tensor.contiguous", "Tens
 
 
 class UnknownValuesError(Exception):
-    """A tensor's first values were never given, or are too many to list. The text continues its key."""
+    """A tensor was never initialised, or has too many values to list. The text continues "its first values ..."."""
 
 
 class UnsayableError(Exception):
@@ -35,7 +38,7 @@ class UnsayableError(Exception):
 def written_init(value: Value, tracer: InitTracer) -> Data:
     steps = steps_behind([value])
     if _unset_elements(steps).get(value):
-        raise UnknownValuesError("is not initialised")
+        raise UnknownValuesError("are never set, in whole or in part")
     if obstacle := next((step.obstacle for step in steps if step.obstacle), None):
         raise UnsayableError(obstacle)
     if steps[0].name.startswith("init.") and all(step.name in _COPIES for step in steps[1:]):
@@ -51,10 +54,27 @@ def written_init(value: Value, tracer: InitTracer) -> Data:
             return data
         spare = (count <= _MOST_SPARE_VALUES and literals.listed(real)) or {}
     if any(_listed_count(step) > _MOST_INLINE_VALUES for step in steps):
-        raise UnknownValuesError("comes from outside torch's initialisers, with too many values to list")
+        raise UnknownValuesError("come from outside torch, and are too many to list")
     if len(steps) > MAX_INIT_STEPS:
-        raise UnknownValuesError(f"is initialised by more than {MAX_INIT_STEPS:,} calls of torch")
+        raise UnknownValuesError(f"take more than {MAX_INIT_STEPS:,} calls of torch")
     return _written(steps, value, tracer.literals) | spare
+
+
+def real_init(held: HeldTensor) -> Data:
+    """Of a tensor whose past is not known. A saved one may have been drawn or trained, unless it has a pattern."""
+    tensor = torch.view_as_real(held.tensor.resolve_conj()) if held.is_in_parts else held.tensor
+    if not literals.is_readable(tensor):
+        raise UnknownValuesError("are not known")
+    if held.persistent and (held.kind == "parameter" or held.keys[0].endswith(_STATISTICS)):
+        data = literals.patterned(tensor)
+    else:
+        is_small = not held.persistent or tensor.numel() <= MOST_SAVED_VALUES
+        data = literals.patterned(tensor) or (literals.listed(tensor) if is_small else None)
+    if data is None and held.persistent:
+        raise UnknownValuesError("are not known")
+    if data is None:
+        raise UnknownValuesError(f"are more than {literals.MAX_VALUES:,}, with no pattern")
+    return data
 
 
 def draws_behind(value: Value) -> list[Step]:

@@ -19,7 +19,7 @@ def restored(root: nn.Module) -> Iterator[None]:
     saved: list[tuple[Any, Any]] = [
         (each, dict(each) if isinstance(each, dict) else list(each)) for each in [*attributes, *held]
     ]
-    caches = {cache: cache.cache_info().misses for cache in _caches(root)}
+    caches = {cache: cache.cache_info().misses for cache in lru_caches(root)}
     try:
         yield
     finally:
@@ -37,7 +37,7 @@ def _is_unchanged(container: Any, contents: Any) -> bool:
     return list(map(id, now)) == list(map(id, before))
 
 
-def _caches(root: nn.Module) -> Iterator[Any]:
+def lru_caches(root: nn.Module) -> Iterator[Any]:
     classes = {base for kind in set(map(type, root.modules())) for base in kind.__mro__}
     files = {sys.modules[kind.__module__] for kind in classes if kind.__module__ in sys.modules}
     for owner in [*classes, *files]:

@@ -22,7 +22,9 @@ class HeldTensor:
     keys: list[str] = field(default_factory=list)
     persistent: bool = False
     is_in_parts: bool = False
-    """Whether the spec holds it as `view_as_real` gives it: it is complex, forward reads it, and it is not saved."""
+    """Whether the spec holds it as `view_as_real` gives it: it is complex, needed, and not saved."""
+    other_keys: list[str] = field(default_factory=list)
+    """Where else a tensor that is not saved is held."""
 
 
 class ModuleTree:
@@ -63,18 +65,20 @@ class ModuleTree:
         held = self.tensors.get(id(tensor))
         if held is None or (is_saved and not held.persistent):
             self.tensors[id(tensor)] = HeldTensor(tensor, kind, [key], is_saved)
-        elif is_saved:
-            held.keys.append(key)
+        else:
+            (held.keys if is_saved else held.other_keys).append(key)
 
     def follow_state_dict(self) -> None:
-        """Gives saved tensors the keys that the state dict has for them, which a hook may have renamed."""
+        """For weights only. Saved tensors get the state dict's keys, which a hook may change, and others all theirs."""
         for held in self.tensors.values():
-            held.keys, held.persistent = [] if held.persistent else held.keys, False
+            held.keys, held.persistent = [] if held.persistent else [*held.keys, *held.other_keys], False
         for key, tensor in self.root.state_dict(keep_vars=True).items():
             if isinstance(tensor, torch.Tensor) and not key.endswith(EXTRA_STATE):
                 held = self.tensors.setdefault(id(tensor), HeldTensor(tensor, "buffer"))
                 held.keys, held.persistent = [*held.keys, key] if held.persistent else [key], True
         self.tensors = {key: held for key, held in self.tensors.items() if held.keys}
+        for held in self.tensors.values():
+            held.is_in_parts = held.tensor.is_complex() and not held.persistent
 
     def held(self, tensor: torch.Tensor) -> HeldTensor:
         return self.tensors.setdefault(id(tensor), HeldTensor(tensor, "constant"))

@@ -30,6 +30,8 @@ class Unstored(NamedTuple):
         """Not those of another shape: the module has replaced the tensor on purpose, as when a cache grows."""
         if values is None and isinstance(self.held, torch.Tensor) and not self.held.numel():
             values = torch.empty(self.held.shape, device="cpu")
+        if values is not None and torch.is_tensor(self.held) and self.held.is_complex() and values.shape[-1:] == (2,):
+            values = values if values.is_complex() else torch.view_as_complex(values.double())  # A spec has its parts.
         fits = values is not None and isinstance(self.held, torch.Tensor) and self.held.shape == values.shape
         return self._replace(values=values) if fits else self
 

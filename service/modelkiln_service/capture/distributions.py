@@ -74,7 +74,7 @@ def source(expr: ast.expr) -> Named | None:
             numbers = list(map(_number, arguments))
             kind: Any = SOURCES[name]
             if None not in numbers and len(numbers) == len(kind.__slots__):
-                return _affine(kind(*numbers), 1, 0) or kind(*numbers)  # type: ignore[no-any-return]
+                return _affine(kind(*numbers), 1, 0) or kind(*numbers)
     return None
 
 
@@ -166,10 +166,10 @@ class Distributions:
         if not (known and other):
             return None
         if isinstance(number := other.only, Constant) and (name != "div" or number.value):
-            by = number.value
+            by = float(number.value)
             scale, shift = {"add": (1, by), "sub": (1, -by), "mul": (by, 0), "div": (1 / (by or 1), 0)}[name]
         elif isinstance(number := known.only, Constant) and name != "div":
-            by, known = number.value, other
+            by, known = float(number.value), other
             scale, shift = {"add": (1, by), "sub": (-1, by), "mul": (by, 0)}[name]
         else:
             return None
@@ -233,7 +233,7 @@ def _band(index: ast.expr, shape: Sequence[int]) -> tuple[int, range] | None:
     cuts = []
     for axis, (item, size) in enumerate(zip(items, shape, strict=False)):
         if isinstance(item, ast.Slice):
-            ends = [each and literal_of(each) for each in (item.lower, item.upper, item.step)]
+            ends: list[Any] = [each and literal_of(each) for each in (item.lower, item.upper, item.step)]
             if not all(each is None or type(each) is int for each in ends) or ends[2] not in (None, 1):
                 return None
             band = range(size)[slice(*ends)]

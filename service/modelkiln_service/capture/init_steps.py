@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from statistics import NormalDist
 from typing import Annotated, Literal, NamedTuple
 
@@ -20,7 +21,7 @@ from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
 from modelkiln_service.catalog.initialisers import Constant, Eye, Normal, TruncatedNormal, Uniform
 from modelkiln_service.diagnostics import Problem
-from modelkiln_service.formulas import UNDEFINED, Variable, bind_formula, parse_formula
+from modelkiln_service.formulas import UNDEFINED, Pieces, Variable, bind_formula, parse_formula
 from modelkiln_service.formulas.grammar import quote
 from modelkiln_service.limits import Limits
 from modelkiln_service.shapes import Constraints, DType, TensorType
@@ -89,7 +90,7 @@ def formula(
 ) -> Value:
     """A result that is read once is written where it is read, and any other is named in `let`."""
     writer = _FormulaWriter(types, tensor, limits)
-    spelled = {name: writer.spelled(step, name) for step in steps for name in step.results}
+    spelled = {name: writer.spelled(step, at) for step in steps for at, name in enumerate(step.results)}
     uses = Counter([value])
     for name in reversed(spelled):
         uses.update(_names(spelled[name]) if uses[name] else ())
@@ -117,21 +118,20 @@ class _FormulaWriter:
         self.types, self.tensor, self.limits = types, tensor, limits
         self.working = DType.FLOAT64 if tensor.dtype is DType.FLOAT64 else DType.FLOAT32
         self.scope = InitScope(lambda name: list(tensor.shape) if name == "shape" else UNDEFINED, ())
+        self._type = cache(self._bound)
 
-    def spelled(self, step: ParsedStep, name: str) -> ast.expr:
+    def spelled(self, step: ParsedStep, position: int) -> ast.expr:
         """The first spelling that gives one result of a step the type that torch gave it."""
-        wanted = self.types[name]
+        wanted = self.types[name := step.results[position]]
         for expr in self._spellings(step, wanted):
-            picked = ast.Subscript(expr, ast.Constant(step.results.index(name)), ast.Load())
-            for each in (picked,) if len(step.results) > 1 else (expr, picked):
-                found = self._type(each)
-                if isinstance(found, TensorType) and found.shape == wanted.shape:
-                    self.scope.local[name] = Variable(name, wanted)
-                    return (
-                        each
-                        if found.dtype is wanted.dtype
-                        else code.expr("to(x, y)", x=each, y=code.name(wanted.dtype))
-                    )
+            found = self._type(ast.unparse(expr))
+            if isinstance(found, Pieces) and len(found.types) == len(step.results):
+                found, expr = found.types[position], ast.Subscript(expr, ast.Constant(position), ast.Load())
+            elif len(step.results) > 1:
+                continue
+            if isinstance(found, TensorType) and found.shape == wanted.shape:
+                self.scope.local[name] = Variable(name, wanted)
+                return expr if found.dtype is wanted.dtype else code.expr("to(x, y)", x=expr, y=code.name(wanted.dtype))
         raise UnwritableStep(step, f"has {quote(step.expr)}, which no formula can say")
 
     def _spellings(self, step: ParsedStep, result: TensorType) -> Iterator[ast.expr]:
@@ -154,13 +154,15 @@ class _FormulaWriter:
         if isinstance(expr, ast.Call) and result.dtype in (self.working, DType.INT64):
             bare = ast.Call(expr.func, expr.args, [each for each in expr.keywords if each.arg != "dtype"])
             is_factory = self.types.keys().isdisjoint(_names(expr))
-            return bare if is_factory and getattr(self._type(bare), "dtype", None) is result.dtype else expr
+            return (
+                bare if is_factory and getattr(self._type(ast.unparse(bare)), "dtype", None) is result.dtype else expr
+            )
         return expr
 
-    def _type(self, expr: ast.expr) -> object:
+    def _bound(self, text: str) -> object:
         with suppress(Problem):
             checker = Checker(constraints=Constraints(), dtype=self.working)
-            return bind_formula(parse_formula(ast.unparse(expr), self.limits), self.scope, checker).type
+            return bind_formula(parse_formula(text, self.limits), self.scope, checker).type
         return None
 
 
@@ -178,7 +180,7 @@ def _drawn(named: Named, shape: str, dtype: str, result: TensorType) -> str | No
             return _scaled(f"randn({shape})", std, mean)
         case Uniform(low, high):
             return _scaled(f"rand({shape})", high - low, low)
-        case TruncatedNormal(mean, std, low, high):
+        case TruncatedNormal(mean, std, low, high) if std > 0:
             start, stop = (2 * NormalDist(mean, std).cdf(end) - 1 for end in (low, high))
             unit = f"erfinv({_scaled(f'rand({shape}, dtype=float64)', stop - start, start)})"
             return f"clamp({_scaled(unit, std * math.sqrt(2), mean)}, {low}, {high})" if start < stop else None

@@ -144,6 +144,13 @@ _REDUCTIONS = (
         when=lambda a: a.p in ("fro", None),
     ),
     Rewrite("norm", "input, p, dim=None, keepdim=False, *, dtype=None", *_NORM),
+    Rewrite(
+        "norm_except_dim",
+        "v, pow, dim",
+        lambda a: f"norm(v, pow, {[axis for axis in range(a.v.rank) if axis != a.dim % a.v.rank]}, True)",
+        when=lambda a: a.dim != -1 and a.v.rank > 1,
+    ),
+    Rewrite("norm_except_dim", "v, pow, dim", "norm(v, pow)", when=lambda a: a.dim == -1),
     Rewrite("linalg_vector_norm", "input, ord=2, dim=None, keepdim=False, *, dtype=None", *_VECTOR_NORM),
     Rewrite(
         "linalg_norm",
