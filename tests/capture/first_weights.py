@@ -43,7 +43,9 @@ def assert_same_start(plan, build, folder):
         if key not in state:
             path, _, name = key.rpartition(".")
             own = getattr(first.get_submodule(path), name)
-            torch.testing.assert_close(made, torch.view_as_real(own) if own.is_complex() else own, rtol=1e-6, atol=1e-7, msg=key)
+            torch.testing.assert_close(
+                made, torch.view_as_real(own) if own.is_complex() else own, rtol=1e-6, atol=1e-7, msg=key
+            )
 
 
 def _seeded(build, seed):

@@ -85,6 +85,7 @@ class InitTracer(Tracer):
         self.literals: dict[Step, torch.Tensor] = {}
         self._by_memory: dict[object, torch.Tensor] = {}
         self._handlers |= {"Tensor.is_meta": self._is_meta, "Tensor.requires_grad_": torch.Tensor.requires_grad_}
+        self._handlers |= dict.fromkeys(("Tensor.set_", "torch.set_"), self._set)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -130,6 +131,11 @@ class InitTracer(Tracer):
 
     def _computed(self, value: Value) -> torch.Tensor:
         return self.recording.computed(value).clone()
+
+    def _set(self, tensor: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        """As registering a parametrization does."""
+        self._set_data(tensor, source)
+        return tensor
 
     def _swap(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         tensor.data = other

@@ -61,7 +61,7 @@ class TraceWriter:
         """Call it after `forward`, which may meet more. `init_of` is told whether a step reads the tensor."""
         used = {id(value.held) for value in self._names}
         for key, held in self.tree.tensors.items():
-            held.is_in_parts = key in used and held.tensor.is_complex() and not held.persistent
+            held.is_in_parts |= key in used and held.tensor.is_complex() and not held.persistent
         return [
             {
                 "keys": held.keys,
