@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -60,6 +61,8 @@ class TracedNumber:
         return float(self.pinned("float"))
 
     def __hash__(self) -> int:
+        if sys._getframe(1).f_globals.get("__package__") == "einops":
+            raise TypeError("a traced size is not hashable")  # It then goes without its cache, as for torch's own.
         return hash(self.pinned())
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:

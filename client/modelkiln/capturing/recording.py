@@ -28,6 +28,7 @@ class Recording:
         self.calls = [self.root]
         """Those that are running, the innermost last."""
         self.obstacles: list[Obstacle] = []
+        self.caveats: list[Obstacle] = []
         self.decisions = Decisions()
         self._shims = shims
         self._step_count = 0

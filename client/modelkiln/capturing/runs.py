@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils import checkpoint
 
+from modelkiln.capturing.custom_backward import is_plain_derivative, plain_forward
 from modelkiln.capturing.decisions import Decision, Decisions, Site, Stopped
 from modelkiln.capturing.generated import helpers_as_formulas
 from modelkiln.capturing.module_state import restored
@@ -78,6 +79,7 @@ class _Runner:
     def run(self, signature: Signature) -> Run:
         root, call = self.tree.root, self.recording.root
         run = Run(call, self.recording.obstacles, self.tracer.branches, self.recording.decisions.made)
+        run.caveats = self.recording.caveats
         root.train(self.conditions.training)
         before = {module: (dict(vars(module)), _saved_tensors(module)) for module in self.tree.paths}
         call.place = _definition(root)
@@ -148,7 +150,7 @@ class _Runner:
 
     @contextmanager
     def _watching_autograd(self) -> Iterator[None]:
-        """Checkpointing changes no result, so it is skipped. Any other custom backward cannot be said."""
+        """Checkpointing changes no result, so it is skipped. A backward that is not the derivative cannot be said."""
         apply = vars(torch.autograd.Function)["apply"].__func__
 
         def watched(function: type, *args: Any, **kwargs: Any) -> Any:
@@ -157,6 +159,10 @@ class _Runner:
             obstacle = self.recording.obstacle(f"calls {function.__name__}, which has a backward of its own")
             operands = [self.tracer.value_of(each) for each in args if isinstance(each, torch.Tensor)]
             if torch.is_grad_enabled() and any(value.differentiable for value in operands):
+                if not kwargs and is_plain_derivative(function, apply, args):
+                    message = f"calls {function.__name__}, whose backward gave autograd's gradients, and is left out"
+                    self.recording.caveats.append(self.recording.obstacle(message))
+                    return plain_forward(function, args)
                 self.recording.obstacles.append(obstacle)
             return apply(function, *args, **kwargs)
 

@@ -18,6 +18,8 @@ def _traced(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def shim(*arguments: Any, **keywords: Any) -> Any:
         is_listed = name in ("min", "max") and len(arguments) == 1 and isinstance(arguments[0], list | tuple)
         operands = list(arguments[0] if is_listed else arguments)
+        if name in ("int", "float") and len(operands) == 1 and isinstance(operands[0], torch.Tensor):
+            operands = [operands[0].item()]
         traced = next((each for each in operands if isinstance(each, TracedNumber)), None)
         if traced is None or keywords or not all(map(is_number, operands)):
             return function(*arguments, **keywords)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,11 +17,17 @@ from modelkiln.capturing.fakes import Fakes
 from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.recording import Recording
+from modelkiln.capturing.size_tensors import flattened, size_elements
 from modelkiln.capturing.steps import ASSIGN, Place, Step, Value, mapped
 
 _NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
 _RESHAPES_IN_PLACE = frozenset(
     ["Tensor.unsqueeze_", "Tensor.squeeze_", "Tensor.transpose_", "Tensor.t_", "Tensor.detach_"]
+)
+_FACTORY = re.compile(r"torch\.(zeros|ones|empty|full|arange|linspace|eye|rand|randn)")
+_TAKES_SIZES = re.compile(
+    rf"{_FACTORY.pattern}|\w+\.(view|reshape|expand|repeat|split|narrow|unflatten|roll|topk|pad|interpolate|new_.*)"
+    r"|Tensor\.__getitem__"
 )
 _MOST_REAL_ELEMENTS = 1 << 26
 
@@ -58,7 +65,8 @@ class Tracer(TorchFunctionMode):
             "Tensor.__int__": lambda tensor: int(self._item(tensor)),
             "Tensor.__index__": lambda tensor: int(self._item(tensor)),
             "Tensor.__float__": lambda tensor: float(self._item(tensor)),
-            "Tensor.tolist": lambda tensor: self._real(tensor, "reads a tensor's values as a list").tolist(),
+            "Tensor.tolist": self._tolist,
+            "Tensor._is_all_true": self._check,
             "Tensor.numpy": lambda tensor, **_: self._real(tensor, "computes with NumPy").numpy(),
             "Tensor.__array__": lambda tensor, **_: self._real(tensor, "computes with NumPy").numpy(),
             "Tensor.data_ptr": lambda tensor: self._real(tensor, "passes a tensor to its own kernel").data_ptr(),
@@ -115,6 +123,9 @@ class Tracer(TorchFunctionMode):
             return self._reshape_in_place(function, args, kwargs)
         if name in ("torch.cat", "torch.concat") and args:
             args = [[each for each in args[0] if not self._is_placeholder(each)] or args[0], *args[1:]]
+        if _TAKES_SIZES.fullmatch(name):
+            first = int(not _FACTORY.fullmatch(name))
+            args, kwargs = [*args[:first], *mapped(args[first:], self._as_size)], mapped(kwargs, self._as_size)
         result, obstacle = self._on_fakes(function, args, kwargs)
         is_several = isinstance(result, list | tuple)
         tensors = [each for each in (result if is_several else [result]) if isinstance(each, torch.Tensor)]
@@ -207,7 +218,7 @@ class Tracer(TorchFunctionMode):
         return tensor
 
     def _setitem(self, tensor: torch.Tensor, index: Any, value: Any) -> None:
-        call = TorchCall(ASSIGN, [tensor, index, value], {}, assigned)
+        call = TorchCall(ASSIGN, [tensor, mapped(index, self._as_size), value], {}, assigned)
         self._overwrite(tensor, self._record(call, [self.variable(tensor).fake]))
 
     def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -251,7 +262,7 @@ class Tracer(TorchFunctionMode):
     def _bool(self, tensor: torch.Tensor) -> bool:
         value = self.value_of(tensor)
         if not value.from_data:
-            return bool(self.recording.computed(value))
+            return bool(self._item(tensor))
         if (certain := _certain_draw(value)) is not None:
             return certain
         step = self.recording.add("bool", [value])
@@ -262,11 +273,32 @@ class Tracer(TorchFunctionMode):
     def _item(self, tensor: torch.Tensor) -> Any:
         value = self.value_of(tensor)
         if not value.from_data:
-            return self.recording.computed(value).item()
+            (number,) = flattened(size_elements(value, self.recording))
+            return number
         number = self.recording.number("item", [value], 1.0 if value.dtype.is_floating_point else 1)
         assert number.value.step
         number.value.step.obstacle = self.recording.obstacle("takes a Python number from a tensor's values")
         return number
+
+    def _tolist(self, tensor: torch.Tensor) -> Any:
+        if not (value := self.value_of(tensor)).from_data:
+            return size_elements(value, self.recording)
+        return self._real(tensor, "reads a tensor's values as a list").tolist()
+
+    def _check(self, condition: torch.Tensor) -> Any:
+        """What `torch._check_tensor_all` asks. A check of sizes becomes an assumption."""
+        if not (value := self.value_of(condition)).from_data:
+            return self.run(torch.tensor, [all(flattened(size_elements(value, self.recording)))], {})
+        self.recording.caveats.append(self.recording.obstacle("checks a tensor's values, and the spec does not"))
+        return self.run(torch.tensor, [True], {})
+
+    def _as_size(self, argument: Any) -> Any:
+        """A tensor that is given where a number is expected."""
+        if isinstance(argument, torch.Tensor):
+            value = self.variable(argument).value
+            if not value.shape and not value.from_data and value.dtype in (torch.int64, torch.int32):
+                return self._item(argument)
+        return argument
 
     def _real(self, tensor: torch.Tensor, reason: str) -> torch.Tensor:
         value = self.value_of(tensor)

@@ -1,0 +1,77 @@
+"""Sizes that go through tensors stay free, and a backward that is only the derivative is no obstacle."""
+
+import pytest
+import torch
+from torch import nn
+
+import modelkiln
+from tests.capture.support import assert_same, captured
+
+INPUTS = {"x": {"shape": ["B", "H", "W"]}}
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def levels(x):
+    shapes = torch.as_tensor([x.shape[1:], [1, x.shape[2]]])
+    joined = torch.cat([x.flatten(1), x[:, 0]], 1)
+    torch._check_tensor_all((shapes[:, 0] * shapes[:, 1]).sum() == joined.shape[1])
+    starts = torch.cat([shapes.new_zeros((1,)), shapes.prod(1).cumsum(0)[:-1]])
+    parts = [joined[:, start : start + h * w].view(-1, h, w) for start, (h, w) in zip(starts, shapes, strict=True)]
+    return parts[0] * parts[1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        levels,
+        lambda x: x.reshape(-1, torch.tensor(x.shape[1:]).prod().item()),
+        lambda x: x[:, : int(torch.tensor(x.shape[1:]).min())],
+        lambda x: x.reshape(-1, *torch.tensor(x.shape[1:]).flip(0).tolist()),
+        lambda x: x + torch.arange(torch.tensor(x.shape[2])),
+    ],
+)
+def test_sizes_that_are_read_back_from_a_tensor_stay_free(function):
+    model = Calls(function)
+    assert_same(model, captured(model, INPUTS).text, {"x": torch.randn(1, 5, 3)}, {"x": torch.randn(3, 2, 7)})
+
+
+def test_a_check_of_sizes_in_a_tensor_is_a_constraint():
+    def checked(x):
+        torch._check_tensor_all(torch.tensor(x.shape[1:]) % 4 == 0)
+        return x + 1
+
+    assert captured(Calls(checked), INPUTS).spec.require == ("H % 4 == 0", "W % 4 == 0")
+
+
+def swish(change):
+    class Swish(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x.sigmoid()
+
+        @staticmethod
+        def backward(context, gradient):
+            (x,) = context.saved_tensors
+            return change(gradient * x.sigmoid() * (1 + x * (1 - x.sigmoid())))
+
+    return Calls(lambda x: Swish.apply(x))
+
+
+def test_a_backward_that_is_the_derivative_is_left_to_autograd():
+    model = swish(lambda gradient: gradient)
+    assert_same(model, captured(model, INPUTS).text, {"x": torch.randn(1, 5, 3)})
+
+
+@pytest.mark.parametrize("change", [torch.neg, lambda gradient: gradient.clamp(-100, 100)])
+def test_any_other_backward_is_refused(change):
+    with pytest.raises(modelkiln.CaptureError, match="has a backward of its own"):
+        modelkiln.capture(swish(change), INPUTS)
