@@ -33,7 +33,7 @@ def document(spec, name="model.yaml"):
 def read(spec, *, overrides=(), libraries=(), limits=None, registry=REGISTRY):
     """The ModelSpec, and the reader's diagnostics."""
     fields, files = Fields(limits or Limits()), [document(each, "library.yaml") for each in libraries]
-    outer = OuterReaders(partial(config_spec, registry.families), read_capture)
+    outer = OuterReaders(partial(config_spec, registry.families), partial(read_capture, registry=registry))
     return read_document(document(spec), files, fields, overrides, outer), fields.finish()
 
 

@@ -9,6 +9,8 @@ STRING = "\"[^\"]*\"|'[^']*'"
 NUMBER = r"(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?"
 NAME = r"(?:\w|[^\x00-\x7f\s])++"
 
+PLUGIN_LAYER = "NnModule@1"
+
 CAPTURE_KEY = "modelkiln_capture"
 CAPTURE_VERSION = 1
 CAPTURE_WAYS_OUT = (

@@ -4,6 +4,7 @@ import copy
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 import modelkiln
 from modelkiln_service.spec.model import ModelSpec
@@ -19,6 +20,32 @@ class Captured(NamedTuple):
     def types(self):
         """Of all its nodes but formulas."""
         return [node.type for block in (*self.spec.blocks, self.spec) for node in block.nodes if node.type]
+
+
+class Net(nn.Module):
+    """A module whose forward is `run(self, ...)`, and whose attributes are `parts`."""
+
+    def __init__(self, run, **parts):
+        super().__init__()
+        self.run = run
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x, y=None, z=None):
+        return self.run(self, *(each for each in (x, y, z) if each is not None))
+
+
+def round_trip(model, *shapes, sizes=({"B": 1, "T": 5}, {"B": 3, "T": 2}), **options):
+    """Captures a module of float inputs with these shapes, and compares it at other sizes."""
+    named = dict(zip("xyz", shapes or [["B", "T", 4]], strict=False))
+    result = captured(model, {name: {"shape": shape} for name, shape in named.items()}, **options)
+    generator = torch.Generator().manual_seed(0)
+    calls = (
+        {name: torch.randn([each.get(n, n) for n in shape], generator=generator) for name, shape in named.items()}
+        for each in sizes
+    )
+    assert_same(model, result.text, *calls, registry=options.get("registry", REGISTRY))
+    return result
 
 
 def captured(model, inputs, registry=REGISTRY, **options):
@@ -55,7 +82,8 @@ def _run(module, inputs, by_name):
     leaves = {name: each.clone().requires_grad_(each.is_floating_point()) for name, each in inputs.items()}
     given = {name: each.clone() for name, each in leaves.items()}
     torch.default_generator.manual_seed(0)
-    outputs = _tensors(module(**given) if by_name else module(*given.values()))
+    with torch.compiler.set_stance("force_eager"):
+        outputs = _tensors(module(**given) if by_name else module(*given.values()))
     sources = leaves | dict(module.state_dict(keep_vars=True))
     sources = {name: each for name, each in sources.items() if each.requires_grad}
     terms = [(each * torch.arange(each.numel()).cos().view(each.shape)).sum() for each in outputs if each.requires_grad]

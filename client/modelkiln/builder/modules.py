@@ -6,9 +6,18 @@ from collections.abc import Callable
 from typing import Any, ParamSpec
 
 from modelkiln.builder.layers import Layer
+from modelkiln.syntax import PLUGIN_LAYER
 from modelkiln.values import write_value
 
 Arguments = ParamSpec("Arguments")
+
+
+class ModuleLayer(Layer):
+    """What `nn_module` gives. A capture reads its params."""
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        super().__init__(PLUGIN_LAYER, **params)
+        self.params = params
 
 
 def nn_module(factory: Callable[Arguments, object], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Layer:
@@ -17,8 +26,7 @@ def nn_module(factory: Callable[Arguments, object], /, *args: Arguments.args, **
     for argument, value in [*enumerate(args, start=1), *kwargs.items()]:
         write_value(value, f"argument {argument} of {factory.__name__}", finite=True)
     _check_signature(factory, args, kwargs)
-    params: dict[str, Any] = {"factory": name, "args": args, "kwargs": kwargs}
-    return Layer("NnModule@1", **params)
+    return ModuleLayer({"factory": name, "args": args, "kwargs": kwargs})
 
 
 def _importable_name(factory: object) -> str:

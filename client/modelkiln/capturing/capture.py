@@ -13,6 +13,7 @@ from modelkiln.capturing.generated import settle_dropout
 from modelkiln.capturing.initialisers import built
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.optional_inputs import trace_with_optional_inputs
+from modelkiln.capturing.plugins import Plugins, Selection
 from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.steps import Obstacle
 from modelkiln.capturing.trace_writer import Data, TraceWriter, short_path, written_places
@@ -40,18 +41,23 @@ def capture(
     init: Callable[[nn.Module], object] | None = None,
     sizes: Mapping[str, int] | None = None,
     arguments: Mapping[str, Any] | None = None,
+    plugins: Selection = (),
 ) -> Capture:
     """Records a module, or the one that a function builds, as a spec. It allocates no weights, and changes none.
 
     `inputs` are as in a spec, by the names of forward's parameters: {"image": {"shape": ["B", 3, "H", "W"]}}. Without
     them, only the tensors and their initialisers are recorded. `arguments` are forward's other ones, which are fixed.
-    `init` gives the module its first weights. `sizes` are those to trace at, if the module runs at none that is guessed.
+    `init` gives the module its first weights. `sizes` are those to trace at, if it runs at none that is guessed.
+    `plugins` are the submodules to leave as they are, by class or by a pattern of paths. Unless a function builds the
+    module, map each to the `nn_module(...)` that builds it.
     """
-    start = built(model, init)
+    opaque = Plugins(plugins if inputs is not None else ())
+    with opaque.watching_constructors():
+        start = built(model, init)
     module = start.module
     tree = ModuleTree(module)
-    if inputs is None:
-        tree.follow_state_dict()
+    tree.follow_state_dict()
+    opaque.mark(tree)
     writer = TraceWriter(tree)
     trace: Data = {CAPTURE_KEY: CAPTURE_VERSION, "dtype": dtype_name(tree.dtype), "modules": writer.modules()}
     obstacles: list[Obstacle] = []
@@ -63,12 +69,15 @@ def capture(
         obstacles, is_whole = run.obstacles, run.error is None
         if is_whole and not run.call.returns:
             obstacles.append(Obstacle(run.call.place, "returns no tensor"))
+        if key := tree.unlike_its_state_dict():
+            obstacles.append(Obstacle(run.call.place, f"has a hook on its state dict that drops or computes {key}"))
         trace["inputs"] = {
             name: {"shape": each.shape, "dtype": dtype_name(each.dtype or tree.dtype), "optional": each.optional}
             for name, each in signature.inputs.items()
         }
-        trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in _distinct(run.caveats)]
         trace |= writer.forward(run.call) if is_whole else {}
+        noted = _distinct([*run.caveats, *writer.caveats])
+        trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in noted]
     trace["tensors"] = writer.tensors(lambda held, is_read: start.init_of(held, is_read or inputs is None))
     caveats = [[writer.place(place), message] for place, message in start.finish(weights_only=inputs is None)]
     trace["caveats"] = [*trace.get("caveats", ()), *caveats]

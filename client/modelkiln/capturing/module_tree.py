@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from modelkiln.capturing.torch_layers import NamedLayer, torch_layer
+from modelkiln.capturing.wrappers import adds_no_key
 from modelkiln.errors import InvalidRequestError
-from modelkiln.torch_compat import EXTRA_STATE
+from modelkiln.torch_compat import CHECKPOINTED_MODULE, EXTRA_STATE
 
 
 @dataclass(eq=False, slots=True)
@@ -29,15 +30,19 @@ class HeldTensor:
 
 class ModuleTree:
     def __init__(self, root: nn.Module) -> None:
+        while adds_no_key(root):
+            root = next(root.children())
         self.root = root
         self.paths: dict[nn.Module, list[str]] = {}
         self.tensors: dict[int, HeldTensor] = {}
         """By `id`."""
         if lazy := [name for name, each in (*root.named_parameters(), *root.named_buffers()) if is_lazy(each)]:
             raise InvalidRequestError(f"{lazy[0]} is in a lazy layer, and has no shape yet: call the module once first")
-        self.state_keys = list(root.state_dict(keep_vars=True))
-        saved = set(self.state_keys)
+        saved = set(root.state_dict(keep_vars=True))
         for path, module in root.named_modules(remove_duplicate=False):
+            if adds_no_key(module):
+                continue
+            path = ".".join(part for part in path.split(".") if part != CHECKPOINTED_MODULE)
             self.paths.setdefault(module, []).append(path)
             prefix = f"{path}." if path else ""
             kinds = {
@@ -79,6 +84,19 @@ class ModuleTree:
         self.tensors = {key: held for key, held in self.tensors.items() if held.keys}
         for held in self.tensors.values():
             held.is_in_parts = held.tensor.is_complex() and not held.persistent
+
+    def unlike_its_state_dict(self) -> str:
+        """After `follow_state_dict`: a key that a hook drops, or whose tensor it replaces, if there is one."""
+        own = set(map(id, (*self.root.parameters(), *self.root.buffers())))
+        unlike = (
+            held.keys[0]
+            for key, held in self.tensors.items()
+            if (key not in own if held.persistent else held.kind == "parameter")
+        )
+        return next(unlike, "")
+
+    def owner(self, key: str) -> nn.Module | None:
+        return next((module for module, paths in self.paths.items() if key.rpartition(".")[0] in paths), None)
 
     def held(self, tensor: torch.Tensor) -> HeldTensor:
         return self.tensors.setdefault(id(tensor), HeldTensor(tensor, "constant"))

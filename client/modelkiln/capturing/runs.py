@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -20,13 +21,16 @@ from modelkiln.capturing.decisions import Decision, Decisions, Site, Stopped
 from modelkiln.capturing.generated import helpers_as_formulas
 from modelkiln.capturing.module_state import restored
 from modelkiln.capturing.module_tree import ModuleTree
+from modelkiln.capturing.opaque import sample_result, unwirable_argument
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.shims import Shims
 from modelkiln.capturing.signature import Signature
+from modelkiln.capturing.state_changes import StateBefore, changes_in_place, definition_of
 from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped
 from modelkiln.capturing.tracer import Tracer
 from modelkiln.capturing.user_code import place_of, user_frame
-from modelkiln.torch_compat import exporting, has_hooks, plain_attention
+from modelkiln.capturing.wrappers import bypassed, innermost
+from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention
 
 _DEEPEST_RESULT = 6
 
@@ -62,8 +66,9 @@ def run_forward(tree: ModuleTree, signature: Signature, conditions: Conditions, 
     """It is run again as long as it brings in new shims, since those came too late for what called for them."""
     while True:
         known = len(shims.installed)
-        with restored(tree.root):
-            run = _Runner(tree, conditions, shims).run(signature)
+        runner = _Runner(tree, conditions, shims)
+        with restored(tree.root, runner.files_run):
+            run = runner.run(signature)
         if len(shims.installed) == known:
             return run
 
@@ -74,6 +79,7 @@ class _Runner:
         self.recording = Recording(tree.root, shims)
         self.tracer = Tracer(self.recording, self._twin)
         self.tracer.answers = conditions.answers
+        self._is_in_opaque = False
         self.recording.decisions = Decisions(conditions.forced, conditions.last)
 
     def run(self, signature: Signature) -> Run:
@@ -81,8 +87,8 @@ class _Runner:
         run = Run(call, self.recording.obstacles, self.tracer.branches, self.recording.decisions.made)
         run.caveats = self.recording.caveats
         root.train(self.conditions.training)
-        before = {module: (dict(vars(module)), _saved_tensors(module)) for module in self.tree.paths}
-        call.place = _definition(root)
+        before = StateBefore(self.tree)
+        call.place = definition_of(root)
         tensors = {
             name: self.tracer.new_input(each.shape_at(self.conditions.sizes), self._cast(each.dtype or self.tree.dtype))
             for name, each in signature.inputs.items()
@@ -92,6 +98,7 @@ class _Runner:
         self._watch_submodules()
         try:
             with (
+                bypassed(root),
                 exporting(),
                 plain_attention(),
                 helpers_as_formulas(self.tree.paths),
@@ -109,10 +116,12 @@ class _Runner:
             return run
         for name in (name for name, each in leaves.items() if name not in call.returns and each is not None):
             run.caveats.append(Obstacle(call.place, f"returns {name}, which is no tensor and is left out", root))
-        self._check_overwritten()
-        for module, (attributes, saved) in before.items():
-            self._check_state(module, attributes, saved, run)
+        run.obstacles += [*changes_in_place(self.tree, call, self.tracer.overwritten), *before.replaced_tensors()]
+        run.caveats += before.changed_numbers()
         return run
+
+    def files_run(self) -> set[str]:
+        return {step.place.file for step in all_steps(self.recording.root)}
 
     def _cast(self, dtype: torch.dtype) -> torch.dtype:
         return self.conditions.dtype if dtype == self.tree.dtype else dtype
@@ -131,13 +140,33 @@ class _Runner:
         """`restored` takes these hooks off again."""
         for module in self.tree.paths:
             if has_hooks(module, backward=True):
-                self.recording.obstacles.append(Obstacle(_definition(module), "has a backward hook", module))
+                self.recording.obstacles.append(Obstacle(definition_of(module), "has a backward hook", module))
             if module is not self.tree.root and not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
                 module.register_forward_hook(self._leave, always_call=True)
+                if module in self.tree.layers and self.tree.layers[module].is_opaque:
+                    vars(module)["forward"] = partial(self._run_opaque, module)
+
+    def _run_opaque(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_opaque:
+            return type(module).forward(module, *args, **kwargs)
+        with DisableTorchFunction(), patch.object(self, "_is_in_opaque", True):
+            if name := unwirable_argument(module, args, kwargs):
+                message = f"is a plugin, and is called with {name}, which is no tensor"
+                self.recording.obstacles.append(self.recording.obstacle(message))
+            result = sample_result(module, args, kwargs, lambda tensor: self.tracer.variable(tensor).fake)
+            given = [*self.recording.calls[-1].arguments.values(), *module.parameters()]
+            tensors = [each for _, each in named_leaves(result) if isinstance(each, torch.Tensor)]
+            step = self.tracer.record_opaque(
+                [each for each in given if isinstance(each, Value | torch.Tensor)], tensors
+            )
+        step.obstacle = self.recording.obstacle("cannot be a node of its own, since its tensors are read outside it")
+        return result
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = [*_positional_names(type(module)), *(f"x_{index}" for index in range(len(args)))]
+        if self._is_in_opaque:
+            return
+        names = [*_positional_names(type(innermost(module))), *(f"x_{index}" for index in range(len(args)))]
         given = dict(named_leaves({**dict(zip(names, args, strict=False)), **kwargs}))
         call = ModuleCall(module, place_of(user_frame()), follows_mode=module.training == self.conditions.training)
         call.arguments = {name: self.tracer.value_of(each) for name, each in given.items()}
@@ -145,6 +174,8 @@ class _Runner:
         self.recording.calls.append(call)
 
     def _leave(self, module: nn.Module, args: object, result: Any) -> None:
+        if self._is_in_opaque:
+            return
         self.recording.calls[-1].returns = self._values(dict(named_leaves(result)))
         self.recording.calls.pop()
 
@@ -154,6 +185,8 @@ class _Runner:
         apply = vars(torch.autograd.Function)["apply"].__func__
 
         def watched(function: type, *args: Any, **kwargs: Any) -> Any:
+            if self._is_in_opaque:
+                return apply(function, *args, **kwargs)
             if function is checkpoint.CheckpointFunction:
                 return args[0](*args[2:])
             obstacle = self.recording.obstacle(f"calls {function.__name__}, which has a backward of its own")
@@ -168,33 +201,6 @@ class _Runner:
 
         with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
             yield
-
-    def _check_overwritten(self) -> None:
-        """The one change to its own tensors that a formula can make is a batch norm's count of its batches."""
-        steps = list(all_steps(self.recording.root)) if self.tracer.overwritten else []
-        positions = {step: index for index, step in enumerate(steps)}
-        for held, step in self.tracer.overwritten:
-            following = (steps[index] for index in range(positions[step], len(steps)))
-            norm = next((each for each in following if each.name == "F.batch_norm"), None)
-            if norm and (step.name, step.args[1:], held.shape, held.dtype) == ("+", [1], (), torch.int64):
-                norm.kwargs["num_batches_tracked"] = held
-            else:
-                assert held.held is not None
-                key = next(iter(self.tree.held(held.held).keys), "a tensor that outlives the call")
-                self.recording.obstacles.append(Obstacle(step.place, f"changes {key} in place as it runs"))
-
-    def _check_state(self, module: nn.Module, attributes: dict[str, Any], saved: dict[str, int], run: Run) -> None:
-        prefix = self.tree.paths[module][0] and f"{self.tree.paths[module][0]}."
-        for name, identity in _saved_tensors(module).items():
-            if identity != saved.get(name) and prefix + name in self.tree.state_keys:
-                run.obstacles.append(Obstacle(_definition(module), f"replaces its {name} as it runs", module))
-        for name, value in attributes.items():
-            now = vars(module).get(name)
-            if type(value) in (int, float) and type(now) in (int, float) and now != value:
-                message = (
-                    f"changes its attribute {name} as it runs, and the spec does at every call what it did at this one"
-                )
-                run.caveats.append(Obstacle(_definition(module), message, module))
 
 
 def named_leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -217,17 +223,6 @@ def named_leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[
         yield from named_leaves(part, f"{name}_{key}" if name else str(key), depth + 1)
 
 
-def _saved_tensors(module: nn.Module) -> dict[str, int]:
-    return {
-        name: id(each) for name, each in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-    }
-
-
 def _positional_names(kind: type[nn.Module]) -> list[str]:
     code = getattr(inspect.unwrap(kind.forward), "__code__", None)
     return list(code.co_varnames[1 : code.co_argcount]) if code else []
-
-
-def _definition(module: nn.Module) -> Place:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return Place(code.co_filename, code.co_firstlineno) if code else Place()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from modelkiln.capturing.wrappers import innermost
 from modelkiln.errors import InvalidRequestError
 from modelkiln.requests import dtype_name, whole_number
 
@@ -40,7 +41,7 @@ class Signature:
     def of(cls, module: nn.Module, inputs: Mapping[str, Any], arguments: Mapping[str, Any]) -> Signature:
         if not isinstance(inputs, Mapping):
             raise InvalidRequestError('inputs are a mapping, as in a spec: {"x": {"shape": ["B", 8]}}')
-        parameters = inspect.signature(module.forward).parameters
+        parameters = inspect.signature(innermost(module).forward).parameters
         kinds = {each.kind for each in parameters.values()}
         named = [name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         positional = [name for name in named if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY]

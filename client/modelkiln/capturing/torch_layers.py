@@ -15,12 +15,12 @@ from torch.nn.utils import parametrize
 
 from modelkiln import torch_compat
 from modelkiln.loading.source import is_generated
+from modelkiln.syntax import PLUGIN_LAYER
 
 Params = dict[str, Any]
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MAY_BE_OVERRIDDEN = frozenset(["__init__", "__repr__", "extra_repr", "reset_parameters", "train"])
-_FOLLOW_THE_MODE = ("p", "dropout", "momentum", "lower")
 _OPTIONAL_TENSORS = ("weight", "pos_weight")
 _FOR_THE_FUSED_PATH = frozenset(["activation_relu_or_gelu", "enable_nested_tensor", "use_nested_tensor", "mask_check"])
 _LONGEST_ATTRIBUTE = 64
@@ -30,6 +30,11 @@ class NamedLayer(NamedTuple):
     name: str
     params: Params
     """Those that are no plain attributes of the module."""
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether what it runs depends on the data, so that only its results' types are recorded."""
+        return self.name in (PLUGIN_LAYER, "AdaptiveLogSoftmaxWithLoss")
 
 
 def torch_layer(module: nn.Module) -> NamedLayer | None:
@@ -46,7 +51,8 @@ def torch_layer(module: nn.Module) -> NamedLayer | None:
 
 
 def depends_on_mode(layer: nn.Module) -> bool:
-    return any(name in vars(layer) for name in _FOLLOW_THE_MODE)
+    has_statistics = getattr(layer, "running_mean", None) is not None
+    return has_statistics or isinstance(layer, nn.RReLU) or any(vars(layer).get(name) for name in ("p", "dropout"))
 
 
 def plain_attributes(module: nn.Module) -> Params:

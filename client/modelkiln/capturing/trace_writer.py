@@ -28,6 +28,7 @@ from modelkiln.capturing.steps import (
 )
 from modelkiln.capturing.torch_layers import depends_on_mode, plain_attributes
 from modelkiln.requests import dtype_name
+from modelkiln.syntax import PLUGIN_LAYER
 
 Data = dict[str, Any]
 
@@ -41,6 +42,7 @@ class TraceWriter:
         self.tree = tree
         self.places: dict[Place, int] = {}
         self.obstacles: list[Obstacle] = []
+        self.caveats: list[Obstacle] = []
         self._names: dict[Value, str] = {}
         self._tensors: dict[int, int] = {key: index for index, key in enumerate(tree.tensors)}
         self._modules = {module: index for index, module in enumerate(tree.paths)}
@@ -105,6 +107,9 @@ class TraceWriter:
                 written.append(self._call(step, is_in_layer))
             elif step in self._needed:
                 written.append(self.step(step, call, is_in_layer))
+            elif step.kwargs.get("num_batches_tracked") is not None:
+                message = "gives a result that no output needs, so the spec does not update its running statistics"
+                self.caveats.append(Obstacle(step.place, message, call.module))
         return written
 
     def _call(self, call: ModuleCall, is_in_layer: bool) -> Data:
@@ -116,9 +121,8 @@ class TraceWriter:
             "steps": self._steps(call, is_in_layer or is_layer),
             "returns": self._texts(call.returns, values_only=True),
         }
-        return written | (
-            {"fixed_mode": True} if is_layer and not call.follows_mode and depends_on_mode(call.module) else {}
-        )
+        has_modes = is_layer and (self.tree.layers[call.module].name == PLUGIN_LAYER or depends_on_mode(call.module))
+        return written | ({"fixed_mode": True} if has_modes and not call.follows_mode else {})
 
     def _texts(self, arguments: Data, *, values_only: bool) -> dict[str, str]:
         texts = {}

@@ -117,7 +117,7 @@ class Tracer(TorchFunctionMode):
 
     def run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
-        if name.startswith("torch._set_") or name.endswith("requires_grad="):
+        if name.startswith(("torch._set_", "profiler.")) or name.endswith("requires_grad="):
             return function(*args, **kwargs)
         if name in _RESHAPES_IN_PLACE:
             return self._reshape_in_place(function, args, kwargs)
@@ -150,6 +150,14 @@ class Tracer(TorchFunctionMode):
             return result
         return type(result)([made.get(id(each), each) for each in result]) if is_several else made[id(result)]
 
+    def record_opaque(self, operands: list[Any], results: list[torch.Tensor]) -> Step:
+        """A step whose results, which have been made elsewhere, may depend on all its operands in any way."""
+        step = self.recording.add("opaque", mapped(operands, self.value_of), like=results)
+        for tensor, value in zip(results, step.results, strict=True):
+            value.from_data = value.from_sizes = True
+            self._variables[id(tensor)] = tensor, Variable(self._fake_like(value), value)
+        return step
+
     def _run_formula(self, call: TorchCall, shaped: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         result, _ = self._on_fakes(shaped, list(args), kwargs)
         tensors = list(result) if isinstance(result, tuple) else [result]
@@ -180,6 +188,9 @@ class Tracer(TorchFunctionMode):
             return self._fakes.call(function, args, kwargs), ""
         except torch_compat.fake_tensor_failures():
             pass
+        except RuntimeError:
+            if name_of(function).startswith(_NAMESPACES):  # Otherwise it is a custom op with no rule for fake tensors.
+                raise
         result = function(*mapped(args, _stand_in), **mapped(kwargs, _stand_in))
         result = mapped(result, lambda each: self._fake_like(each) if isinstance(each, torch.Tensor) else each)
         name = name_of(function).rpartition(".")[2]

@@ -45,6 +45,12 @@ def capture(
     size: Annotated[
         list[str] | None, typer.Option("--size", metavar="NAME=N", help="The value to trace a symbol at: H=224.")
     ] = None,
+    plugins: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--plugin", metavar="PATTERN_OR_CLASS", help="Submodules to leave as plugins: 'layers.*.router', or Router."
+        ),
+    ] = None,
     no_compare: Annotated[bool, typer.Option("--no-compare", help="Do not compare the spec with the module.")] = False,
     outputs: Annotated[
         list[Path] | None,
@@ -63,7 +69,9 @@ def capture(
         if file:
             check_not_an_input(file, {each: "module" for each in files if each})
         source, initialise = objects[0], objects[1] if init else None
-        captured = _capture(kiln, module, source, types or None, init=initialise, sizes=sizes or None)
+        captured = _capture(
+            kiln, module, source, types or None, init=initialise, sizes=sizes or None, plugins=plugins or ()
+        )
         conversion = kiln.convert(captured, "yaml")
         print_diagnostics(conversion.warnings)
         if not no_compare:

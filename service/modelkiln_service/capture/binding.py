@@ -13,6 +13,7 @@ from modelkiln_service.formulas import UNDEFINED, Pieces, Variable, bind_formula
 from modelkiln_service.formulas.binding import Formula, bind_value
 from modelkiln_service.formulas.terms import type_of
 from modelkiln_service.limits import Limits
+from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import Constraints, DType, Symbolic, TensorType
 from modelkiln_service.shapes.checker import Checker
 
@@ -22,6 +23,7 @@ class Binder:
     constraints: Constraints
     dtype: DType
     limits: Limits
+    registry: Registry | None = None
     _known: dict[Hashable, Any] = field(default_factory=dict)
 
     def tensor(self, expr: ast.expr, operands: Mapping[str, Operand]) -> TensorType | Pieces | None:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from itertools import count
 
-from modelkiln.syntax import CAPTURE_WAYS_OUT
+from modelkiln.syntax import CAPTURE_WAYS_OUT, PLUGIN_LAYER
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.layer_calls import inner_steps
@@ -235,7 +235,7 @@ class Inference:
         caller.items.append(call)
         given = {name: self._find(text, caller) for name, text in record.arguments.items()}
         call.arguments = _by_operand(given)
-        is_layer = module.layer and not record.fixed_mode and call.path not in self.dissolved
+        is_layer = module.layer and call.path not in self.dissolved
         if not (is_layer and self._layer(record, call, given)):
             self._steps(record.steps, call)
         call.returns = _by_operand({name: self._values.get(text) for name, text in record.returns.items()})
@@ -253,13 +253,18 @@ class Inference:
         tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
         try:
             layer, inputs, outputs = layer_of(record, call, tensors, self.held, self.binder)
-        except Problem:
-            return False
-        results, types = list(record.returns.values()), list(outputs.values())
-        recorded = [
-            dict(zip(inner[name].results, inner[name].types, strict=False)).get(name, ("", [])) for name in results
-        ]
-        if not self._are_as_recorded(types, recorded):
+            results, types = list(record.returns.values()), list(outputs.values())
+            recorded = [
+                dict(zip(inner[name].results, inner[name].types, strict=False)).get(name, ("", [])) for name in results
+            ]
+            if not self._are_as_recorded(types, recorded):
+                raise Problem(Code.NOT_CAPTURABLE, f"gives {', '.join(map(str, types)):.200}, unlike the module")
+        except Problem as problem:
+            # Any other layer has its inner steps to fall back on.
+            if call.module.layer == PLUGIN_LAYER and inner and not _any_guessed(tensors.values()):
+                message = f"the plugin {call.path} ({call.module.kind}) {problem}"
+                error = Diagnostic.at(call.origin, problem.code, message, node=call.path, hint=problem.hint)
+                self.errors.setdefault((error.file, error.line, Code.NOT_CAPTURABLE), error)
             return False
         if layer.default_port not in outputs:  # A node's first result is its default one, even if nothing reads it.
             results, types, outputs = ["", *results], [types[0], *types], {layer.default_port: types[0], **outputs}

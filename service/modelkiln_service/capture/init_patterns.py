@@ -12,7 +12,7 @@ from modelkiln_service.capture.initialisers import as_mapping, initialiser, writ
 from modelkiln_service.capture.state import InitOf
 from modelkiln_service.capture.trace import TensorRecord, Trace
 from modelkiln_service.catalog.component import Component
-from modelkiln_service.catalog.initialisers import ZEROS, Initialiser, Normal, Uniform, Weight
+from modelkiln_service.catalog.initialisers import ZEROS, Constructed, Initialiser, Normal, Uniform, Weight
 from modelkiln_service.diagnostics import Origin
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.model import join
@@ -87,7 +87,7 @@ def _hoist(held: Sequence[_Held]) -> tuple[dict[str, Value], dict[str, Value]]:
     on_nodes: dict[str, Value] = {}
     groups: defaultdict[str, list[_Held]] = defaultdict(list)
     for each in map(_with_padding_reconciled, held):
-        if each.weight and each.weight.trainable:
+        if each.weight and each.weight.trainable and not isinstance(each.weight.initialiser, Constructed):
             groups[f"@{each.layer}.{each.weight.name}"].append(each)
         elif not (each.is_alias or _is_default(each)):
             on_nodes[each.key] = each.value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from modelkiln.syntax import PLUGIN_LAYER
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.layer_calls import (
@@ -44,6 +45,8 @@ def layer_of(
     record: CallRecord, call: Call, tensors: Mapping[str, Tensor], held: HeldTensors, binder: Binder
 ) -> tuple[Layer, dict[str, Tensor], dict[str, TensorType]]:
     """The layer, and its inputs and recorded results by port. Raises `Problem` if there is none."""
+    if call.module.layer == PLUGIN_LAYER:
+        return _plugin(record, call, tensors, held, binder)
     kind, own = LAYERS.get(call.module.layer or ""), held.under(call.path)
     if kind is None or not issubclass(kind, Builtin):
         raise unsuited("is in no catalog")
@@ -62,28 +65,57 @@ def layer_of(
     component, outputs = _inferred(kind.configure(params), inputs, ports, own, binder)
     first = next(iter(inputs.values())).type
     params = {name: value for name, value in params.items() if not _follows_from(name, value, first)}
-    return Layer(kind, component, _without_echoes(params, component), kind.output_ports[0]), inputs, outputs
+    return (
+        Layer(kind, component, _without_echoes(params, component), kind.output_ports[0]),
+        inputs,
+        _picked(outputs, ports),
+    )
+
+
+def _plugin(
+    record: CallRecord, call: Call, tensors: Mapping[str, Tensor], held: HeldTensors, binder: Binder
+) -> tuple[Layer, dict[str, Tensor], dict[str, TensorType]]:
+    """Its types come from a probe, as those of any plugin do."""
+    found = binder.registry and binder.registry.find(PLUGIN_LAYER)
+    if not found or not isinstance(kind := found.definition, type):
+        raise unsuited("needs a server")
+    check_self_contained(record, call.path, held)
+    params = {name: value for name in kind.param_names() if (value := call.module.attributes.get(name))}
+    component = kind.configure(params)
+    inputs = by_port(component.ports(), tensors)
+    component, outputs = _inferred(component, inputs, (), held.under(call.path), binder)
+    first = next(iter(outputs))
+    ports = [first if name in ("output", "output_0") and name not in outputs else name for name in record.returns]
+    return Layer(kind, component, params, first), inputs, _picked(outputs, ports)
 
 
 def _inferred(
     component: Component,
     inputs: Mapping[str, Tensor],
-    ports: Sequence[str],
+    wanted: Sequence[str],
     own: Mapping[str, TensorRecord],
     binder: Binder,
-) -> tuple[Component, dict[str, TensorType]]:
+) -> tuple[Component, Mapping[str, TensorType]]:
     types = {port: each.type for port, each in inputs.items()}
-    context = InferContext(binder.constraints, binder.dtype, types, {}, frozenset(ports))
+    context = InferContext(binder.constraints, binder.dtype, types, {}, frozenset(wanted))
     outputs = component.infer(context)
     component = component.model_copy(update=context.filled)
-    expected = {
-        each.name: (list(each.shape), each.dtype or binder.dtype, each.trainable) for each in component.weights()
+    ours = {
+        name: (list(each.shape), each.dtype or binder.dtype, each.trainable)
+        for each in component.weights()
+        for name in (each.name, *each.aliases)
+        if each.persistent
     }
-    if expected != {name: (each.shape, each.dtype, each.kind == "parameter") for name, each in own.items()}:
-        raise unsuited("holds other tensors than the layer")
-    if not outputs.keys() >= set(ports):
-        raise unsuited("gives other results than the layer")
-    return component, {port: outputs[port] for port in ports}
+    theirs = {name: (each.shape, each.dtype, each.kind == "parameter") for name, each in own.items()}
+    if unlike := [name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name)]:
+        raise unsuited(f"differs in its {unlike[0]:.80} from what these arguments build")
+    return component, outputs
+
+
+def _picked(outputs: Mapping[str, TensorType], ports: Sequence[str]) -> dict[str, TensorType]:
+    if not outputs.keys() >= set(ports) or len(set(ports)) < len(ports):
+        raise unsuited(f"gives other results than {', '.join(outputs):.80}")
+    return {port: outputs[port] for port in ports}
 
 
 def _without_echoes(params: dict[str, Any], component: Component) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from modelkiln_service.capture.trace import Trace, read_trace
 from modelkiln_service.capture.weights_only import weights_spec
 from modelkiln_service.capture.well_formed import check_well_formed
 from modelkiln_service.diagnostics import Code, DiagnosticError, Origin, Problem
+from modelkiln_service.registry import Registry
 from modelkiln_service.shapes import WEIGHT_DTYPES, Constraints, DType
 from modelkiln_service.spec.fields import Fields, Mapping
 from modelkiln_service.spec.model import Input, ModelSpec
@@ -28,7 +29,7 @@ from modelkiln_service.spec.model import Input, ModelSpec
 _MOST_PASSES = 12
 
 
-def captured_spec(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
+def captured_spec(data: Mapping, origin: Origin, fields: Fields, registry: Registry | None) -> ModelSpec:
     trace = read_trace(data, origin, fields)
     check_well_formed(trace, origin, fields)
     for place, message in trace.caveats:
@@ -45,7 +46,8 @@ def captured_spec(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
         dissolved: set[str] = set()
         unshared: set[str] = set()
         for _ in range(_MOST_PASSES):
-            if spec := _attempt(trace, held, dissolved, unshared, origin, fields):
+            binder = Binder(Constraints(), DType(trace.dtype), fields.limits, registry)
+            if spec := _attempt(trace, held, dissolved, unshared, binder, origin, fields):
                 return spec
         raise Problem(Code.LIMIT_EXCEEDED, f"has modules that reach into each other more than {_MOST_PASSES} deep")
     except Problem as problem:
@@ -53,9 +55,14 @@ def captured_spec(data: Mapping, origin: Origin, fields: Fields) -> ModelSpec:
 
 
 def _attempt(
-    trace: Trace, held: HeldTensors, dissolved: set[str], unshared: set[str], origin: Origin, fields: Fields
+    trace: Trace,
+    held: HeldTensors,
+    dissolved: set[str],
+    unshared: set[str],
+    binder: Binder,
+    origin: Origin,
+    fields: Fields,
 ) -> ModelSpec | None:
-    binder = Binder(Constraints(), DType(trace.dtype), fields.limits)
     inference = Inference(trace, held, dissolved, binder, origin)
     outputs, root = inference.run(), inference.root
     if _grew(dissolved, inference.opened):

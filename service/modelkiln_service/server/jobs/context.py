@@ -85,7 +85,8 @@ class JobContext:
         return analysed
 
     def _read(self, source: compiler_pb2.ModelSource) -> Reading:
-        limits, outer = self.settings.limits, OuterReaders(partial(config_spec, self.registry.families), read_capture)
+        limits, registry = self.settings.limits, self.registry
+        outer = OuterReaders(partial(config_spec, registry.families), partial(read_capture, registry=registry))
         is_shared = self._max_steps is not None and self.settings.network is not None
         if not is_shared or limits.max_spec_bytes <= _SMALL_SPEC_BYTES:
             return read_source(source, limits, self.registry.preset, outer)

@@ -1,0 +1,62 @@
+"""What a run did to the module's own state, which a spec would not do."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from modelkiln.capturing.module_tree import ModuleTree
+from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps
+from modelkiln.capturing.wrappers import innermost
+
+
+def changes_in_place(tree: ModuleTree, root: ModuleCall, overwritten: list[tuple[Value, Step]]) -> Iterator[Obstacle]:
+    """The one that a formula can make is a batch norm's count of its batches, which this adds to that step."""
+    steps = list(all_steps(root)) if overwritten else []
+    positions = {step: index for index, step in enumerate(steps)}
+    for held, step in overwritten:
+        following = (steps[index] for index in range(positions[step], len(steps)))
+        norm = next((each for each in following if each.name == "F.batch_norm"), None)
+        if norm and (step.name, step.args[1:], held.shape, held.dtype) == ("+", [1], (), torch.int64):
+            norm.kwargs["num_batches_tracked"] = held
+        else:
+            assert held.held is not None
+            key = next(iter(tree.held(held.held).keys), "a tensor that outlives the call")
+            yield Obstacle(step.place, f"changes {key} in place as it runs", tree.owner(key))
+
+
+class StateBefore:
+    """Each module's attributes and tensors, to compare with after the run."""
+
+    def __init__(self, tree: ModuleTree) -> None:
+        self._tree = tree
+        self._attributes = {module: dict(vars(module)) for module in tree.paths}
+        self._tensors = {module: _own_tensors(module) for module in tree.paths}
+
+    def replaced_tensors(self) -> Iterator[Obstacle]:
+        for module, before in self._tensors.items():
+            now = _own_tensors(module)
+            for name, tensor in before.items():
+                if now.get(name) is not tensor and self._tree.held(tensor).persistent:
+                    yield Obstacle(definition_of(module), f"replaces its {name} as it runs", module)
+
+    def changed_numbers(self) -> Iterator[Obstacle]:
+        for module, before in self._attributes.items():
+            for name, value in before.items():
+                now = vars(module).get(name)
+                if type(value) in (int, float) and type(now) in (int, float) and now != value:
+                    effect = "the spec does at every call what it did at this one"
+                    message = f"changes its attribute {name} as it runs, and {effect}"
+                    yield Obstacle(definition_of(module), message, module)
+
+
+def _own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)])
+
+
+def definition_of(module: nn.Module) -> Place:
+    code = getattr(inspect.unwrap(type(innermost(module)).forward), "__code__", None)
+    return Place(code.co_filename, code.co_firstlineno) if code else Place()
