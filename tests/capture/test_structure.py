@@ -195,6 +195,15 @@ def test_a_norm_that_no_output_needs_is_noted():
     assert any("module n.bn (BatchNorm1d) gives a result that no output needs" in each.message for each in notes)
 
 
+def test_state_that_is_kept_for_the_next_call_is_noted():
+    def run(self, x):
+        self.last = self.last + x.sum()
+        return x * self.last
+
+    _, notes = read(modelkiln.capture(Net(run, last=torch.zeros(())), INPUTS).content)
+    assert any("changes its attribute last as it runs" in each.message for each in notes)
+
+
 def test_a_state_dict_that_a_hook_computes_is_refused():
     model = block()
     model.register_state_dict_post_hook(lambda module, state, *_: state.update(gain=state["gain"] * 2))

@@ -26,7 +26,7 @@ from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.shims import Shims
 from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.state_changes import StateBefore, changes_in_place, definition_of
-from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped
+from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped, values_in
 from modelkiln.capturing.tracer import Tracer
 from modelkiln.capturing.user_code import place_of, user_frame
 from modelkiln.capturing.wrappers import bypassed, innermost
@@ -117,7 +117,7 @@ class _Runner:
         for name in (name for name, each in leaves.items() if name not in call.returns and each is not None):
             run.caveats.append(Obstacle(call.place, f"returns {name}, which is no tensor and is left out", root))
         run.obstacles += [*changes_in_place(self.tree, call, self.tracer.overwritten), *before.replaced_tensors()]
-        run.caveats += before.changed_numbers()
+        run.caveats += before.changed_attributes(self.tracer.is_carried)
         return run
 
     def files_run(self) -> set[str]:
@@ -155,11 +155,9 @@ class _Runner:
                 message = f"is a plugin, and is called with {name}, which is no tensor"
                 self.recording.obstacles.append(self.recording.obstacle(message))
             result = sample_result(module, args, kwargs, lambda tensor: self.tracer.variable(tensor).fake)
-            given = [*self.recording.calls[-1].arguments.values(), *module.parameters()]
+            given = [*values_in(self.recording.calls[-1].arguments), *module.parameters()]
             tensors = [each for _, each in named_leaves(result) if isinstance(each, torch.Tensor)]
-            step = self.tracer.record_opaque(
-                [each for each in given if isinstance(each, Value | torch.Tensor)], tensors
-            )
+            step = self.tracer.record_opaque(given, tensors)
         step.obstacle = self.recording.obstacle("cannot be a node of its own, since its tensors are read outside it")
         return result
 

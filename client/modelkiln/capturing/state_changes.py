@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -43,11 +43,14 @@ class StateBefore:
                 if now.get(name) is not tensor and self._tree.held(tensor).persistent:
                     yield Obstacle(definition_of(module), f"replaces its {name} as it runs", module)
 
-    def changed_numbers(self) -> Iterator[Obstacle]:
+    def changed_attributes(self, is_carried: Callable[[object, object], bool]) -> Iterator[Obstacle]:
+        """Counters, and tensors that `is_carried` says are state for the next call."""
         for module, before in self._attributes.items():
-            for name, value in before.items():
-                now = vars(module).get(name)
-                if type(value) in (int, float) and type(now) in (int, float) and now != value:
+            after = vars(module) | dict(module.named_buffers(recurse=False))
+            for name, value in (before | self._tensors[module]).items():
+                now = after.get(name)
+                is_counter = type(value) in (int, float) and type(now) in (int, float) and now != value
+                if is_counter or (now is not value and is_carried(value, now)):
                     effect = "the spec does at every call what it did at this one"
                     message = f"changes its attribute {name} as it runs, and {effect}"
                     yield Obstacle(definition_of(module), message, module)

@@ -150,6 +150,10 @@ class Tracer(TorchFunctionMode):
             return result
         return type(result)([made.get(id(each), each) for each in result]) if is_several else made[id(result)]
 
+    def is_carried(self, old: object, new: object) -> bool:
+        """Whether `old` is a tensor that this run read, and `new` one that it made from data."""
+        return id(old) in self._variables and id(new) in self._variables and self._variables[id(new)][1].value.from_data
+
     def record_opaque(self, operands: list[Any], results: list[torch.Tensor]) -> Step:
         """A step whose results, which have been made elsewhere, may depend on all its operands in any way."""
         step = self.recording.add("opaque", mapped(operands, self.value_of), like=results)

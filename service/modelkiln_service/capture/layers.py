@@ -65,11 +65,8 @@ def layer_of(
     component, outputs = _inferred(kind.configure(params), inputs, ports, own, binder)
     first = next(iter(inputs.values())).type
     params = {name: value for name, value in params.items() if not _follows_from(name, value, first)}
-    return (
-        Layer(kind, component, _without_echoes(params, component), kind.output_ports[0]),
-        inputs,
-        _picked(outputs, ports),
-    )
+    params |= {name: None for name in ("kdim", "vdim") if name in params and not getattr(component, name)}
+    return Layer(kind, component, params, kind.output_ports[0]), inputs, _picked(outputs, ports)
 
 
 def _plugin(
@@ -116,14 +113,6 @@ def _picked(outputs: Mapping[str, TensorType], ports: Sequence[str]) -> dict[str
     if not outputs.keys() >= set(ports) or len(set(ports)) < len(ports):
         raise unsuited(f"gives other results than {', '.join(outputs):.80}")
     return {port: outputs[port] for port in ports}
-
-
-def _without_echoes(params: dict[str, Any], component: Component) -> dict[str, Any]:
-    """Less those that only repeat another, as `kdim` does `embed_dim`."""
-    return {
-        name: None if name in ("kdim", "vdim") and not getattr(component, name) else each
-        for name, each in params.items()
-    }
 
 
 def _param(name: str, module: ModuleRecord, held: Mapping[str, TensorRecord]) -> Any:

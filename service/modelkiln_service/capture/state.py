@@ -53,7 +53,10 @@ class State:
     def tensor_node(self, record: TensorRecord, key: str, name: str) -> GraphNode:
         is_parameter = record.kind == "parameter"
         node = GraphNode("Parameter" if is_parameter else "Buffer", name, has_tensors=record.persistent)
-        params = {"shape": record.shape, "dtype": record.dtype if self.held.keeps_dtype(record) else None}
+        params: dict[str, Value] = {
+            "shape": record.shape,
+            "dtype": record.dtype if self.held.keeps_dtype(record) else None,
+        }
         params |= {"allow_empty": 0 in record.shape} if is_parameter else {"persistent": record.persistent}
         node.settings = {Setting("params", name): value for name, value in params.items()}
         defaults = {"dtype": None, "allow_empty": False, "persistent": True}
