@@ -33,6 +33,25 @@ TWICE = """
       - {id: second, attribute: _cells, type: Cell, repeat: 2}
       - {id: head, attribute: _head, type: Linear, params: {out_features: 4}, tie: {weight: second.1.fc.weight}}
 """
+VARIED = """
+    modelkiln: 1
+    inputs: {x: {shape: [B, 4]}}
+    blocks:
+      Inner:
+        params: {scale: 1}
+        inputs: {x: null, bias: {optional: true}}
+        nodes:
+          - {id: fc, type: Linear, params: {out_features: 4}}
+          - expr: "(fc if bias is None else fc + bias) * scale * (3 if size(x, 0) > 3 else 1)"
+      Outer:
+        params: {scale: 1}
+        inputs: {x: null, bias: {optional: true}}
+        nodes: [{id: layers, type: Inner, repeat: 2, inputs: [x, bias], params: {scale: $scale}}]
+    nodes:
+      - {id: stack, type: Outer}
+      - {id: again, attribute: stack, type: Outer, inputs: [stack, x], params: {scale: 2}}
+      - {id: other, type: Outer}
+"""
 
 
 def model_of(*nodes):
@@ -85,6 +104,12 @@ def test_nodes_with_one_attribute_call_one_module():
     assert module._head.weight is module._cells[1]._fc.weight
     assert module._cells[0]._fc.bias.tolist() == [1] * 4
     assert not module._gain.requires_grad
+
+
+def test_calls_of_one_block_may_compute_otherwise():
+    module = checked(VARIED)
+    a, b, c, d = (layer.fc for layer in [*module.stack.layers, *module.other.layers])
+    torch.testing.assert_close(module(X), d(c((b((a(b(a(X))) + X) * 2) + X) * 2)))
 
 
 def test_overrides_go_by_id_and_a_skipped_owner_leaves_the_module_to_the_next():
@@ -151,10 +176,11 @@ def test_a_format_refuses_the_names_that_it_cannot_have(format_name, tmp_path):
 @pytest.mark.integration
 @pytest.mark.parametrize("format_name", LOADERS)
 def test_every_format_keeps_the_names(format_name, tmp_path):
-    for spec in TWICE, named(SCRIPTABLE if format_name == "torchscript" else [*SCRIPTABLE, "save", "in_/code"]):
+    for spec in TWICE, VARIED, named(SCRIPTABLE if format_name == "torchscript" else [*SCRIPTABLE, "save", "in_/code"]):
         plan = planned(spec)
         loaded, module = LOADERS[format_name](build(plan, format_name, tmp_path).path), eager(plan, tmp_path)
         assert_agrees(loaded, module, [X])
+        assert_agrees(loaded, module, [X.repeat(2, 1)])
         assert format_name == "onnx" or loaded.state_dict().keys() == module.state_dict().keys()
 
 

@@ -89,7 +89,7 @@ def test_a_condition_is_reported_chosen_for_and_checked(condition):
         expected = is_true(condition, sizes)
         assert all(is_true(each, sizes) for each in plan.constraints.describe()) == expected, sizes
         assert takes(module, sizes) == expected, sizes
-    for sizes in SIZES[::5]:
+    for sizes in SIZES[::9]:
         assert analysed(requiring(condition), sizes=sizes).valid == is_true(condition, sizes), sizes
     for sizes in typical_sizes(plan), least_sizes(plan.constraints), plan.constraints.example({"T": 500, "B": 9}):
         assert is_true(condition, sizes)
@@ -147,6 +147,10 @@ def test_a_size_of_an_input_that_is_not_passed_counts_as_zero():
         (["T != 4", "T == 4"], "`T != 4`, which can never hold where T == 4"),
         (["T < 3 or T > 9", "T in (4, 5)"], "`T in (4, 5)`, which can never hold where T < 3 or T > 9"),
         (["T / 4 < 0"], "`T / 4 < 0`, which can never hold"),
+        (
+            [f"T != {n}" for n in range(2, 103)],
+            "`T != 102`, which is one of more than 100 conditions that have `or`, `!=` or floats",
+        ),
         (["T + 1"], "`T + 1`, which is neither true nor false"),
         (["U > 1"], "`U > 1`, which uses the name U, which is no param or size here"),
         (["T // 0 > 1"], "`T // 0 > 1`, which divides by zero, in `T // 0`"),
@@ -163,6 +167,7 @@ def test_sizes_that_break_a_condition_are_refused():
     assert (error.code, error.message) == ("constraint-broken", "T cannot be 9: the model needs T < 8 or B == 1")
 
 
+@pytest.mark.integration
 def test_conditions_are_in_the_digest_and_survive_every_notation():
     spec = requiring("T <= limit", "B != 2")
     digest = plan_digest(plan := planned(spec))

@@ -1,6 +1,7 @@
 """A TorchScript file that holds a plugin is right, or raises and was warned of, or is refused."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,10 +19,10 @@ def plan_of(tmp_path_factory):
     settings = RegistrySettings(tmp_path_factory.mktemp("registry"), (Path(__file__).parent / "library",))
     registry = Registry(settings, may_import=True)
 
-    def plan(name, *before):
+    def plan(name, *before, **more):
         node = {"id": "own", "type": "NnModule", "inputs": "x", "params": {"factory": f"untraceable:{name}"}}
         spec = {"modelkiln": 1, "inputs": {"x": {"shape": ["B", "T", 4]}}, "nodes": [*before, node]}
-        return planned(spec, registry=registry)
+        return planned(spec | more, registry=registry)
 
     return plan
 
@@ -120,3 +121,14 @@ def test_a_trace_stops_the_gradients_that_the_model_stops(tmp_path, plan_of):
     file, inputs = load_torchscript(build(plan_of("Stopping"), "torchscript", tmp_path).path), x(2, 3).requires_grad_()
     file(inputs).sum().backward()
     torch.testing.assert_close(inputs.grad, torch.nn.functional.softplus(inputs))
+
+
+@pytest.mark.integration
+def test_a_traced_file_checks_what_the_spec_requires(plan_of, tmp_path):
+    inputs = {"x": ["B", "T", 4], "past": {"shape": ["P"], "optional": True}}
+    plan = plan_of("Hooked", inputs=inputs, require=["T < 8 or B == 1", "P + T < 99.5"])
+    loaded = partial(load_torchscript(build(plan, "torchscript", tmp_path).path), past=torch.zeros(1))
+    for batch, length in (2, 7), (1, 9):
+        assert loaded(x(batch, length)).shape[:2] == (batch, length)
+    with pytest.raises(Exception, match="the model requires T < 8 or B == 1"):
+        loaded(x(2, 9))

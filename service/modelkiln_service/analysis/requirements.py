@@ -2,7 +2,7 @@
 
 import operator
 from bisect import bisect_left
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 
 from modelkiln_service.analysis.context import AlreadyReported, AnalysisContext, Requirement
@@ -14,10 +14,12 @@ from modelkiln_service.formulas.grammar import quote
 from modelkiln_service.formulas.requirements import read_condition
 from modelkiln_service.plan.model import Graph
 from modelkiln_service.shapes import Constraints
-from modelkiln_service.shapes.condition_solver import impose, search
+from modelkiln_service.shapes.condition_solver import can_hold, impose
 from modelkiln_service.shapes.conditions import Tree, parts_of, symbols_of
 from modelkiln_service.shapes.sizes import symbols_in
 from modelkiln_service.spec.model import Block
+
+_MOST_SEARCHED = 100
 
 
 def meet_requirements(context: AnalysisContext, block: Block, scope: Scope, path: str) -> list[Callable[[], None]]:
@@ -88,10 +90,20 @@ def settle_requirements(context: AnalysisContext, root: Graph) -> tuple[Tree, ..
             message = f"depends on {hidden[0]}, a size that only the data decides"
             _report(context, requirement, Problem(Code.INVALID_FORMULA, message))
     loose = [condition for condition, requirement in context.requirements.items() if not requirement.is_held]
-    if loose and search(constraints, loose, {}) is None:
-        count = bisect_left(range(len(loose)), True, key=lambda n: search(constraints, loose[: n + 1], {}) is None)
-        loose, culprit = loose[:count], loose[count]
-        constraints.conditions = tuple(loose)
+    if len(loose) > _MOST_SEARCHED:
+        message = f"is one of more than {_MOST_SEARCHED} conditions that have `or`, `!=` or floats"
+        _report(context, context.requirements[loose[_MOST_SEARCHED]], Problem(Code.LIMIT_EXCEEDED, message))
+    elif culprit := _first_impossible(constraints, loose):
         _report(context, context.requirements[culprit], _never_holds(constraints, culprit, {}))
-    constraints.conditions = tuple(loose)
     return tuple(context.requirements)
+
+
+def _first_impossible(constraints: Constraints, loose: Sequence[Tree]) -> Tree | None:
+    """The solver gets the conditions that it contradicts, or all of them if there is none."""
+    if alone := next((condition for condition in loose if not can_hold(constraints, condition)), None):
+        return alone
+    count = len(loose)
+    if count > 1 and not can_hold(constraints, *loose):
+        count = bisect_left(range(count - 1), True, key=lambda last: not can_hold(constraints, *loose[: last + 1]))
+    constraints.conditions = tuple(loose[:count])
+    return loose[count] if count < len(loose) else None

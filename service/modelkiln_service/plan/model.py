@@ -139,6 +139,8 @@ class Graph:
     ports: tuple[str, ...] = ()
     """The names of `outputs`, and of those that are left out of it because they are always None, in written order."""
     is_root: bool = False
+    method: str = "forward"
+    """Which method of its module runs it. Only the writer of source sets this, on its own copy."""
 
 
 Operation: TypeAlias = Layer | Expression | Repeat | Graph

@@ -67,7 +67,7 @@ def impose(solver: Solver, condition: Tree) -> bool | None:
 
 def search(solver: Solver, wanted: Sequence[Tree], near: Mapping[str, int]) -> dict[str, int] | None:
     """Values that meet the constraints and the conditions: if possible no smaller than `near`, or else than 2."""
-    names, wanted = symbols_of(*wanted), [part for each in wanted for part in parts_of(each, operator.and_)]
+    names = symbols_of(*wanted)
     for floors in ({name: near.get(name, 2) for name in names}, dict.fromkeys(names, 2), {}):
         part = solver.copy()
         for name, floor in floors.items():
@@ -77,20 +77,26 @@ def search(solver: Solver, wanted: Sequence[Tree], near: Mapping[str, int]) -> d
     return None
 
 
+def can_hold(solver: Solver, *wanted: Tree) -> bool:
+    """Whether `search` finds values, with less work."""
+    return _search(solver, wanted, {}) is not None
+
+
 def where_passed(condition: Tree, solver: Solver) -> Tree:
     """A size of an optional input that is not passed counts as 0. What cannot hold then is not asked then."""
     for name in filter(solver.optional.__contains__, symbols_of(condition)):
         bare, general = conditions.given(condition, {name: 0}), type(solver)()
         for other in symbols_of(bare):
             general.declare(other)
-        if bare is False or (isinstance(bare, Operation) and search(general, [bare], {}) is None):
+        if bare is False or (isinstance(bare, Operation) and not can_hold(general, bare)):
             condition = conditions.build(operator.or_, Operation(operator.eq, (name, 0)), condition)
     return condition
 
 
 def _search(solver: Solver, wanted: Sequence[Tree], near: Mapping[str, int]) -> dict[str, int] | None:
+    wanted = [part for each in wanted for part in parts_of(each, operator.and_)]
     levels: list[Iterator[tuple[Solver, Sequence[Tree]]]] = [iter([(solver, wanted)])]
-    for _ in range(_MOST_CASES + 2 * len(wanted)):
+    for _ in range(_MOST_CASES):
         while levels and (case := next(levels[-1], None)) is None:
             levels.pop()
         if not levels or case is None:

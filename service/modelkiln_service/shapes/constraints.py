@@ -125,7 +125,7 @@ class Constraints(SizeFacts):
 
     def is_satisfiable(self) -> bool:
         """Whether values are found that meet the `conditions`. The constraints alone always have some."""
-        return not self.conditions or condition_solver.search(self, self.conditions, {}) is not None
+        return not self.conditions or condition_solver.can_hold(self, *self.conditions)
 
     def example(self, near: Mapping[str, int] | None = None) -> dict[str, int]:
         """Values that meet every constraint and condition: if possible distinct, and no smaller than `near`, or 2."""

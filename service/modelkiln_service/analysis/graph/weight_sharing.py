@@ -183,10 +183,25 @@ class _SharingResolver:
             self._warn_of_init(step, owner, path, name, owner_path)
 
     def _is_one_module(self, step: Step, other: Step) -> bool:
-        """The copies of a repeat are compared one by one, since their inputs are no part of the list."""
-        if isinstance(step.operation, Repeat) and isinstance(other.operation, Repeat):
-            return list(map(self._signature, step.contents)) == list(map(self._signature, other.contents))
-        return self._signature(step) == self._signature(other)
+        """Uses of one block are, if they have the same modules. Each that needs other code gets a method."""
+        first, second = step.operation, other.operation
+        if isinstance(first, Repeat) and isinstance(second, Repeat):
+            return len(first.copies) == len(second.copies) and all(
+                map(self._is_one_module, first.copies, second.copies)
+            )
+        if self._signature(step) == self._signature(other):
+            return True
+        if not (isinstance(first, Graph) and isinstance(second, Graph) and first.name == second.name):
+            return False
+        ours, theirs = (
+            {each.attribute: each for each in graph.steps if self._is_module(each)} for graph in (first, second)
+        )
+        return ours.keys() == theirs.keys() and all(self._is_one_module(ours[name], theirs[name]) for name in ours)
+
+    def _is_module(self, step: Step) -> bool:
+        if isinstance(step.operation, Layer):
+            return bool(step.operation.component.constructor(self.context.dtype))
+        return isinstance(step.operation, Graph) or any(map(self._is_module, step.contents))
 
     def _report_mismatch(self, step: Step, key: str, path: str, sharing: str) -> None:
         message = f"{sharing}, and they differ in type or params"

@@ -20,7 +20,8 @@ _NUMBERS = (bool | torch.SymBool, int | torch.SymInt, float | torch.SymFloat)
 
 def keep_both_branches(source: ast.Module) -> ast.Module:
     """The source with a call of `select` for each conditional expression in a `forward` that compares numbers."""
-    for function in [node for node in ast.walk(source) if isinstance(node, ast.FunctionDef) and node.name == "forward"]:
+    functions = [node for node in ast.walk(source) if isinstance(node, ast.FunctionDef)]
+    for function in (each for each in functions if each.name.startswith("forward")):
         _Rewriter().visit(function)
     helpers = [ast.alias(name, _PREFIX + name) for name in ("select", "specialise")]
     source.body.append(ast.ImportFrom(__name__, helpers, 0))

@@ -56,7 +56,7 @@ DECOMPOSITIONS: Decompositions = {
     **POOLING_DECOMPOSITIONS,
     **PACKING_DECOMPOSITIONS,
     **RECURRENCES,
-    CHECK_SIZES: lambda *sizes: None,  # A trace would keep one side of an `or`. The file gets guards in its place.
+    CHECK_SIZES: lambda *inputs: None,  # A trace would keep one side of an `or`. The file gets guards in its place.
     F.max_pool1d: _max_pool1d,
     torch.linspace: _linspace,
     F.scaled_dot_product_attention: partial(with_any_scale, F.scaled_dot_product_attention),

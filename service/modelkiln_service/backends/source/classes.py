@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from modelkiln_service import code
 from modelkiln_service.backends.source.forward import write_forward
@@ -28,6 +29,7 @@ from modelkiln_service.backends.source.members import (
     write_initialisers,
     write_member,
 )
+from modelkiln_service.backends.source.methods import Methods
 from modelkiln_service.backends.source.names import Namer, member
 from modelkiln_service.backends.source.requirements import write_requirements
 from modelkiln_service.catalog.casting import cast
@@ -47,6 +49,7 @@ class _Draft:
     members: list[Member]
     initialisers: list[ast.stmt]
     forward: ast.FunctionDef
+    other_methods: Sequence[ast.FunctionDef] = ()
 
     @cached_property
     def code_and_numbers(self) -> tuple[str, list[float]]:
@@ -54,13 +57,17 @@ class _Draft:
 
     def structure(self) -> str:
         members = [(m.attribute, m.is_list, [(made.structure(), n) for made, n in m.runs]) for m in self.members]
-        return repr((self.graph.name, members, list(map(ast.dump, self.initialisers)), self.code_and_numbers[0]))
+        statements = list(map(ast.dump, [*self.initialisers, *self.other_methods]))
+        return repr((self.graph.name, members, statements, self.code_and_numbers[0]))
 
 
 def write_classes(plan: Plan) -> list[ast.ClassDef]:
     """The classes, each after those that it uses, and the model last."""
     writer = _ClassWriter(plan)
-    for level in _by_depth(plan.root):
+    levels = _by_depth(plan.root)
+    for graph in () if plan.weights_only else (plan.root, *chain.from_iterable(levels)):
+        writer.methods.forward(graph)
+    for level in levels:
         families: dict[str, list[_Draft]] = {}
         for draft in map(writer.draft, level):
             families.setdefault(draft.structure(), []).append(draft)
@@ -133,6 +140,7 @@ class _ClassWriter:
         self.namer = Namer([MODEL_CLASS, *(plugin.module.partition(".")[0] for plugin in plan.plugins)])
         self.constructions: dict[Operation | None, Construction | None] = {}
         self.classes: list[ast.ClassDef] = []
+        self.methods = Methods(self._write_forward)
 
     def _construct(self, operation: Operation | None) -> Construction | None:
         if isinstance(operation, Layer) and operation not in self.constructions:
@@ -148,10 +156,14 @@ class _ClassWriter:
         members = list(members_of(graph, self._construct))
         if self.plan.weights_only:
             return _Draft(graph, members, initialisers, _no_forward())
-        forward = write_forward(graph, self.plan.dtype, self._checks if graph is self.plan.root else None)
+        others = list(self.methods.others[graph].values())
+        return _Draft(graph, members, initialisers, self.methods.forward(graph), others)
+
+    def _write_forward(self, graph: Graph) -> ast.FunctionDef:
+        forward = write_forward(graph, self.plan.dtype, self._checks if graph.is_root else None)
         if graph.is_root:
             default_late_inputs(forward, graph.inputs)
-        return _Draft(graph, members, initialisers, forward)
+        return forward
 
     def write(self, name: str, family: Sequence[_Draft]) -> None:
         arguments = _Arguments([draft.graph for draft in family], self.namer)
@@ -185,6 +197,7 @@ class _ClassWriter:
         constructor.args.args += arguments.declarations()
         definition.name = code.identifier(name)
         definition.body = [constructor, forward] if len(constructor.body) > 1 else [forward]
+        definition.body += family[0].other_methods
         self.classes.append(definition)
         for index, draft in enumerate(family):
             constants = {argument: values[index] for argument, values in arguments.values.items()}

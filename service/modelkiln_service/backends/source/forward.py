@@ -74,12 +74,13 @@ def _call(step: Step, module: Expr, inputs: Mapping[str, Expr]) -> Expr:
         filled: Expr = code.fill(operation.formula.code, holes)
         return filled
     assert isinstance(operation, Graph)
+    module = module if operation.method == "forward" else code.attribute(module, operation.method)
     return code.call(
         module, [*(inputs[name] for name in operation.inputs), *map(code.name, holes_passed_to(operation))]
     )
 
 
-def _annotation(tensor: TensorType) -> Expr:
+def annotation(tensor: TensorType) -> Expr:
     return code.expr("Tensor | None" if tensor.optional else "Tensor")
 
 
@@ -124,9 +125,9 @@ class _ForwardWriter:
         assert isinstance(function, ast.FunctionDef)
         function.body = [*self.body, ast.Return(returned)]
         for name, tensor in self.graph.inputs.items():
-            function.args.args.append(ast.arg(self.arguments[name], _annotation(tensor)))
+            function.args.args.append(ast.arg(self.arguments[name], annotation(tensor)))
             function.args.defaults = [*function.args.defaults, code.literal(None)] if tensor.optional else []
-        outputs = tuple(map(_annotation, self.graph.outputs.values()))
+        outputs = tuple(map(annotation, self.graph.outputs.values()))
         function.returns = outputs[0] if len(outputs) == 1 else code.expr("tuple[outputs]", outputs=outputs)
         return function
 

@@ -1,4 +1,4 @@
-"""The generated code that checks `require`: one function of the inputs' sizes, which `forward` calls first."""
+"""The generated code that checks `require`: one function of the inputs, which `forward` calls first."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 from collections.abc import Mapping
 
 from modelkiln_service import code
+from modelkiln_service.backends.source.forward import annotation
 from modelkiln_service.backends.source.input_checks import raise_if
 from modelkiln_service.backends.source.names import Namer
 from modelkiln_service.code import Expr
@@ -20,17 +21,20 @@ CHECK_SIZES = "_check_sizes"
 def write_requirements(plan: Plan, arguments: Mapping[str, str]) -> list[ast.stmt]:
     if not plan.requirements:
         return []
-    namer = Namer()
+    namer = Namer(arguments.values())
     names = {name: code.name(namer.new(name, "size")) for name in symbols_of(*plan.requirements)}
     (function,) = code.statements("def check() -> None: pass")
     assert isinstance(function, ast.FunctionDef)
-    function.name, function.body = CHECK_SIZES, []
-    function.args.args = [ast.arg(name.id, code.name("int")) for name in names.values()]
+    function.name = CHECK_SIZES
+    function.body = [ast.Assign([names[name]], _measure(plan, name, arguments), lineno=0) for name in names]
+    read = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
+    inputs = {arguments[port]: tensor for port, tensor in plan.root.inputs.items() if arguments[port] in read}
+    function.args.args = [ast.arg(name, annotation(tensor)) for name, tensor in inputs.items()]
     for condition in plan.requirements:
         sizes = [part for name in symbols_of(condition) for part in (f", and {name} is ", names[name])]
         is_broken = code.expr("not holds", holds=written(where_passed(condition, plan.constraints), names.__getitem__))
         function.body.append(raise_if(is_broken, f"the model requires {condition}", *sizes))
-    return [ast.Expr(code.call(code.defined(function), [_measure(plan, name, arguments) for name in names]))]
+    return [ast.Expr(code.call(code.defined(function), list(map(code.name, inputs))))]
 
 
 def _measure(plan: Plan, name: str, arguments: Mapping[str, str]) -> Expr:

@@ -6,10 +6,13 @@ margin of each guard, and running it on the samples shows how far each can be re
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +21,7 @@ from modelkiln.torch_compat import trace as jit_trace
 from modelkiln_service.backends.failures import blame, root_cause
 from modelkiln_service.backends.job import BuildJob, Unsupported, optional_input_warnings
 from modelkiln_service.backends.module import instantiate, make_weights
+from modelkiln_service.backends.source.requirements import CHECK_SIZES
 from modelkiln_service.backends.torchscript.guards import GuardRecorder, TraceGuard
 from modelkiln_service.backends.torchscript.verifier import describe, tolerance
 from modelkiln_service.backends.verification.comparison import Comparison, references
@@ -90,13 +94,23 @@ def trace_warnings(
 def _record(model: nn.Module, example: Sample, recorder: GuardRecorder, plan: Plan, cause: Unsupported) -> Any:
     try:
         inputs = example.arguments()
-        with torch.enable_grad(), recorder:
+        with _with_scripted_checks(model), torch.enable_grad(), recorder:
             traced = jit_trace(model, inputs, check_trace=False)
         traced.save_to_buffer()
     except Exception as error:
         node = blame(error, model, plan) or cause.node
         raise Unsupported(f"can be neither scripted nor traced: {root_cause(error)}", node) from error
     return traced
+
+
+def _with_scripted_checks(model: nn.Module) -> AbstractContextManager[object]:
+    """A trace of the spec's `require` would keep one side of each `or`."""
+    names = model.forward.__globals__
+    if CHECK_SIZES not in names:
+        return nullcontext()
+    # The tracer records only calls that give a tensor.
+    source = inspect.getsource(names[CHECK_SIZES]).replace("-> None:", "-> Tensor:", 1) + "    return torch.zeros(0)"
+    return patch.dict(names, {CHECK_SIZES: getattr(torch.jit.CompilationUnit(source), CHECK_SIZES)})
 
 
 def _with_margins(recorder: GuardRecorder, _: nn.Module, __: object, results: Tensor | tuple[Tensor, ...]) -> object:
