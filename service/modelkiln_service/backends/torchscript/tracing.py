@@ -17,6 +17,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from modelkiln.loading.source import import_source
+from modelkiln.torch_compat import script
 from modelkiln.torch_compat import trace as jit_trace
 from modelkiln_service.backends.failures import blame, root_cause
 from modelkiln_service.backends.job import BuildJob, Unsupported, optional_input_warnings
@@ -109,8 +111,9 @@ def _with_scripted_checks(model: nn.Module) -> AbstractContextManager[object]:
     if CHECK_SIZES not in names:
         return nullcontext()
     # The tracer records only calls that give a tensor.
-    source = inspect.getsource(names[CHECK_SIZES]).replace("-> None:", "-> Tensor:", 1) + "    return torch.zeros(0)"
-    return patch.dict(names, {CHECK_SIZES: getattr(torch.jit.CompilationUnit(source), CHECK_SIZES)})
+    function = inspect.getsource(names[CHECK_SIZES]).replace("-> None:", "-> Tensor:", 1)
+    source = f"import torch\nfrom torch import Tensor\n{function}    return torch.zeros(0)\n"
+    return patch.dict(names, {CHECK_SIZES: script(getattr(import_source(source.encode()), CHECK_SIZES))})
 
 
 def _with_margins(recorder: GuardRecorder, _: nn.Module, __: object, results: Tensor | tuple[Tensor, ...]) -> object:
