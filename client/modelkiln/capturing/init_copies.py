@@ -65,9 +65,10 @@ def settled(root: nn.Module, tracer: InitTracer) -> nn.Module:
         return copy.deepcopy(root, {key: held.tensor for key, held in ModuleTree(root).tensors.items()} | replaced)
     for module in root.modules():
         # A recurrent layer lists its weights a second time.
-        holders: list[Any] = [each for each in vars(module).values() if isinstance(each, dict | list)]
-        for holder in [vars(module), *holders]:
-            for name, each in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        holders: list[Any] = [vars(module), *(each for each in vars(module).values() if isinstance(each, dict | list))]
+        for holder in holders:
+            entries: list[Any] = list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+            for name, each in entries:
                 if id(each) in replaced:
                     holder[name] = replaced[id(each)]
     return root

@@ -9,26 +9,12 @@ import ast
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from statistics import NormalDist
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
+from modelkiln_service.capture.named_distributions import Named, Orthogonal, Unset, affine, clamped, inverse_erf
 from modelkiln_service.capture.rewrites.tidying import literal_of
 from modelkiln_service.catalog.initialisers import Constant, Eye, Normal, TruncatedNormal, Uniform
 from modelkiln_service.shapes import TensorType
-
-
-@dataclass(frozen=True, slots=True)
-class Orthogonal:
-    gain: float
-
-
-@dataclass(frozen=True, slots=True)
-class Unset:
-    """Memory that was never written."""
-
-
-Named: TypeAlias = Constant | Uniform | Normal | TruncatedNormal | Eye | Orthogonal | Unset
 
 SOURCES: Mapping[str, type[Named]] = {
     "constant": Constant,
@@ -46,8 +32,6 @@ _LAYOUTS = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "
 _LAYOUTS |= {"view_as", "reshape_as", "movedim", "narrow", "select", "chunk", "split", "unbind", "flip"}
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 _MOST_BANDS = 8
-_NEGLIGIBLE_DEVIATIONS = 6
-"""Clamping a normal so far out changes one element in 500 million."""
 
 
 class Known(NamedTuple):
@@ -74,7 +58,7 @@ def source(expr: ast.expr) -> Named | None:
             numbers = list(map(_number, arguments))
             kind: Any = SOURCES[name]
             if None not in numbers and len(numbers) == len(kind.__slots__):
-                return _affine(kind(*numbers), 1, 0) or kind(*numbers)
+                return affine(kind(*numbers), 1, 0) or kind(*numbers)
     return None
 
 
@@ -150,11 +134,11 @@ class Distributions:
             return joined
         named = None
         if known and name == "erfinv" and isinstance(known.only, Uniform):
-            named = _inverse_erf(known.only)
+            named = inverse_erf(known.only)
         elif known and name in ("clamp", "clip") and isinstance(known.only, Normal | TruncatedNormal):
             given = dict(zip(("min", "max"), rest, strict=False)) | dict(keywords)
             low, high = (_number(given[end]) if end in given else None for end in ("min", "max"))
-            named = None if low is None or high is None else _clamped(known.only, low, high)
+            named = None if low is None or high is None else clamped(known.only, low, high)
         return known._replace(bands=((0, named),)) if known and named else None
 
     def _rearranged(self, operand: ast.expr) -> Known | None:
@@ -173,7 +157,7 @@ class Distributions:
             scale, shift = {"add": (1, by), "sub": (-1, by), "mul": (by, 0)}[name]
         else:
             return None
-        bands = [(start, named) for start, old in known.bands if (named := _affine(old, scale, shift))]
+        bands = [(start, named) for start, old in known.bands if (named := affine(old, scale, shift))]
         return known._replace(bands=tuple(bands)) if len(bands) == len(known.bands) else None
 
     def _assigned(self, base: ast.expr, index: ast.expr, value: ast.expr, result: TensorType) -> Known | None:
@@ -244,44 +228,3 @@ def _band(index: ast.expr, shape: Sequence[int]) -> tuple[int, range] | None:
         cuts += [(axis, band)] if len(band) < size else []
     cuts = cuts or [(0, range(size)) for size in shape[:1]]
     return cuts[0] if len(cuts) == 1 and cuts[0][1] and len(items) <= len(shape) else None
-
-
-def _affine(named: Named, scale: float, shift: float) -> Named | None:
-    match named:
-        case Constant(value):
-            return named if (scale, shift) == (1, 0) else Constant(value * scale + shift)
-        case Normal(mean, std) | TruncatedNormal(mean, std) if not std * scale:
-            return Constant(mean * scale + shift)
-        case Normal(mean, std):
-            return Normal(mean * scale + shift, std * abs(scale))
-        case Uniform(low, high):
-            low, high = sorted((low * scale + shift, high * scale + shift))
-            return Uniform(low, high) if low < high else Constant(low)
-        case TruncatedNormal(mean, std, low, high):
-            low, high = sorted((low * scale + shift, high * scale + shift))
-            return TruncatedNormal(mean * scale + shift, std * abs(scale), low, high)
-        case Orthogonal(gain) if not shift:
-            return Orthogonal(gain * abs(scale)) if gain * scale else Constant(0)
-    return None
-
-
-def _inverse_erf(uniform: Uniform) -> TruncatedNormal | None:
-    """A normal by its inverse CDF, as timm draws a truncated one."""
-    if not -1 <= uniform.low < uniform.high <= 1:
-        return None
-    normal = NormalDist(0, math.sqrt(0.5))
-    shares = ((end + 1) / 2 for end in (uniform.low, uniform.high))
-    low, high = (normal.inv_cdf(share) if 0 < share < 1 else math.copysign(math.inf, share - 0.5) for share in shares)
-    return TruncatedNormal(0, normal.stdev, low, high)
-
-
-def _clamped(named: Normal | TruncatedNormal, low: float, high: float) -> TruncatedNormal | None:
-    """A clamp is a truncation only if it moves next to nothing."""
-    own = (named.low, named.high) if isinstance(named, TruncatedNormal) else (-math.inf, math.inf)
-    ends = []
-    for sign, old, new in zip((-1, 1), own, (low, high), strict=True):
-        inside = sign * (old - new) / named.std
-        if inside > 1e-6 and sign * (new - named.mean) < _NEGLIGIBLE_DEVIATIONS * named.std:
-            return None
-        ends.append(new if inside > -1e-6 else old)
-    return TruncatedNormal(named.mean, named.std, *ends)

@@ -15,7 +15,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, Stri
 
 from modelkiln_service import code
 from modelkiln_service.analysis.resolve.init_formulas import InitScope
-from modelkiln_service.capture.distributions import Named, Unset, source
+from modelkiln_service.capture.distributions import source
+from modelkiln_service.capture.named_distributions import Named, Unset
 from modelkiln_service.capture.rewrites import spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step

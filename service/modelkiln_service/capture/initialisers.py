@@ -12,8 +12,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from modelkiln_service.analysis.resolve.initialisers import read_scheme
-from modelkiln_service.capture.distributions import Distributions, Known, Orthogonal, Unset
+from modelkiln_service.capture.distributions import Distributions, Known
 from modelkiln_service.capture.init_steps import Init, UnwritableStep, formula, parsed
+from modelkiln_service.capture.named_distributions import Orthogonal, Unset
 from modelkiln_service.catalog.initialisers import Constant, Eye, Normal, TruncatedNormal, Uniform
 from modelkiln_service.catalog.schemes import KINDS
 from modelkiln_service.diagnostics import Code, Origin, Problem
