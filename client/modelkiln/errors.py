@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from modelkiln.report_data import Diagnostic
-    from modelkiln.requests import Document
 
 
 class ModelkilnError(Exception):
@@ -29,8 +28,8 @@ class InvalidSpecError(ModelkilnError):
 class CaptureError(InvalidSpecError):
     """A module does things that no spec can say, and `diagnostics` gives the file and line of each."""
 
-    capture: Document | None = None
-    """As much as could be traced, in which a server can find the obstacles that only it knows."""
+    capture: Any = None
+    """The `Capture`, if all of forward could be traced, in which a server can find the obstacles that only it knows."""
 
 
 class BuildError(ModelkilnError):

@@ -1,6 +1,7 @@
 """Branches in a captured forward: on sizes, which become constraints unless one side serves, and on optional inputs."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -168,3 +169,10 @@ def test_an_optional_input_with_a_size_of_its_own_becomes_required():
     assert [each.message for each in report.warnings] == [
         "Cached has a size that only past gives, so the spec requires past"
     ]
+
+
+def test_a_draw_from_pythons_generator_is_reported_and_undone():
+    state = random.getstate()
+    _, report = compiled(Function(lambda x: x * random.random()), {"x": ["B", "T"]})
+    assert random.getstate() == state
+    assert ["Python's or NumPy's generator" in each.message for each in report.warnings] == [True]

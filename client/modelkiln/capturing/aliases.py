@@ -11,8 +11,28 @@ from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.steps import ASSIGN, GETITEM, Value
 
 _SAME_ELEMENTS = frozenset(
-    "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as contiguous detach to type_as float dropout "
-    "bfloat16 half double long int bool".split()
+    [
+        "view",
+        "reshape",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "view_as",
+        "reshape_as",
+        "contiguous",
+        "detach",
+        "to",
+        "type_as",
+        "float",
+        "dropout",
+        "bfloat16",
+        "half",
+        "double",
+        "long",
+        "int",
+        "bool",
+    ]
 )
 _OWN_INVERSES = frozenset(["transpose", "t", "T", "mT", "swapaxes"])
 

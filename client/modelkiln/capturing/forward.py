@@ -114,7 +114,7 @@ def _failed_check(run: Run) -> Place | None:
     last = (
         next((step for step in reversed(list(all_steps(run.call))) if step.name == "bool"), None) if run.error else None
     )
-    if not run.error or last is None or isinstance(run.error, RuntimeError) and not _is_raised_by_user(run.error):
+    if not run.error or last is None or (isinstance(run.error, RuntimeError) and not _is_raised_by_user(run.error)):
         return None
     raised = place_of_error(run.error)
     return last.place if raised.file == last.place.file and -3 <= raised.line - last.place.line <= 6 else None

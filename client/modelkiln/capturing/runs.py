@@ -19,6 +19,7 @@ from torch.utils import checkpoint
 from modelkiln.capturing.custom_backward import is_plain_derivative, plain_forward
 from modelkiln.capturing.decisions import Decision, Decisions, Site, Stopped
 from modelkiln.capturing.generated import helpers_as_formulas
+from modelkiln.capturing.host_random import watching_host_draws
 from modelkiln.capturing.module_state import restored
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.opaque import sample_result, unwirable_argument
@@ -101,6 +102,7 @@ class _Runner:
                 bypassed(root),
                 exporting(),
                 plain_attention(),
+                watching_host_draws() as has_drawn,
                 helpers_as_formulas(self.tree.paths),
                 self._watching_autograd(),
                 torch.enable_grad(),
@@ -109,6 +111,9 @@ class _Runner:
             ):
                 leaves = dict(named_leaves(root(*args, **kwargs)))
                 call.returns = self._values(leaves)
+                if has_drawn():
+                    message = "draws from Python's or NumPy's generator, and the spec always has what it drew this time"
+                    run.caveats.append(Obstacle(call.place, message, root))
         except Stopped:
             return run
         except Exception as error:
