@@ -72,6 +72,9 @@ def windows(x):
     return [
         F.fold(columns * 2, image.shape[-2:], 3, padding=1),
         F.instance_norm(x),
+        F.max_pool1d(x.mT, x.size(1)),
+        F.avg_pool2d(image, image.shape[2:]),
+        torch.broadcast_tensors(x[:, :1], x[0, :, :1])[0] * (x.argmax(-1, True) << 2),
         F.cross_entropy(x.flatten(0, 1), x.argmin(-1).flatten(), label_smoothing=0.1),
         torch.baddbmm(x.new_empty(1, 1, 1), x, x.mT, beta=0, alpha=0.5),
         *torch.tensor_split(x, [1, 5], dim=-1),

@@ -18,7 +18,7 @@ MORE = [
     *("avg_pool2d(x[:, None], 2)", "max_pool2d(x[:, None], 2)", "gather(x, 0, ones([1, 1, 1], dtype=int64))"),
 ]
 NEVER_EMPTY = {
-    *("reshape_as", "view_as", "meshgrid", "conv1d", "conv2d", "conv3d", "avg_pool2d", "max_pool2d"),
+    *("reshape_as", "view_as", "meshgrid", "conv1d", "conv2d", "conv3d"),
     *("pixel_shuffle", "pixel_unshuffle", "gather(x, 0, ones([1, 1, 1], dtype=int64))"),
     *(f"pad(x, [1, 1, 1, 1], '{mode}')" for mode in ("reflect", "replicate")),
     *families.gathered("NEVER_EMPTY"),

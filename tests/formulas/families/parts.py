@@ -59,6 +59,12 @@ TABLE = {
         "@f(x[None], [1, 1, 3], {step}, [0, 0, {small}])",
         "@f(x[None, None], {step}, ceil_mode={flag})",
     ],
+    "avg_pool1d max_pool1d": [
+        "@f(x, size(x, -1))",
+        "@f(x, size(x, -1), 1, {small})",
+        "@f(transpose(x, 1, -1), size(x, 1), stride=2)",
+    ],
+    "avg_pool2d max_pool2d": ["@f(x[:, None], size(x)[1:])", "@f(x[:, None], [size(x, 1), 1], [size(x, 1), 1])"],
     "im2col": ["@f(x[None], 3, padding={small})", "@f(x, [1, {stride}], {stride}, [0, {small}], {stride})"],
     "fold": [
         "@f(cat([x, x], 1), [1, size(x, -1) + 1], [1, 2])",

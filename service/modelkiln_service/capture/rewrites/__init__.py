@@ -56,8 +56,8 @@ def spellings(call: ast.Call, type_of: TypeOf) -> Iterator[ast.expr]:
     if any(isinstance(each, ast.Starred) for each in call.args) or not all(each.arg for each in call.keywords):
         return
     keywords = without_inert_keywords(call.keywords)
-    special = REWRITES.get(f"{namespace}.{name}")
-    for rewrite in special or REWRITES.get(name, ()):
+    special = REWRITES.get(f"{namespace}.{name}", [])
+    for rewrite in special or REWRITES.get(name, []):
         if formula := rewrite.apply(name, call.args, keywords, type_of):
             yield formula
     if name in SAME_NAMES and not special:

@@ -150,6 +150,7 @@ def _on_parts(step: ast.expr, type_of: TypeOf, complex_names: Set[str]) -> ast.e
         is_complex = tensor and isinstance(argument, ast.Name) and argument.id in complex_names
         return Complex(tensor.shape[:-1], tensor.dtype) if tensor and is_complex else tensor
 
+    keywords: list[ast.keyword]
     match step:
         case ast.Subscript(whole, index) if _is_complex(own_type(whole)):
             keys = index.elts if isinstance(index, ast.Tuple) else [index]

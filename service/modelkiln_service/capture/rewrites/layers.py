@@ -7,6 +7,7 @@ _BATCH_NORM = (
     "batch_norm(input, running_mean, running_var, weight, bias, training=training, momentum=momentum, eps=eps,"
     " num_batches_tracked=num_batches_tracked)"
 )
+_HUBER = "where(abs(input - target) < beta, square(input - target) / (2 * beta), abs(input - target) - beta / 2)"
 _NORMALIZE = "input, p=2.0, dim=1, eps=1e-12"
 _POOL = "input, kernel_size, stride=None, padding=0"
 _LEGACY = "size_average=None, reduce=None"
@@ -21,6 +22,19 @@ def _reduced(losses: str) -> Template:
 
 
 REWRITES = (
+    # torch takes three axes for a batch of sequences.
+    Rewrite(
+        "F.dropout2d",
+        "input, p=0.5, training=True",
+        "dropout1d(input, p, training=training)",
+        when=lambda a: a.input.rank == 3,
+    ),
+    Rewrite(
+        "F.smooth_l1_loss",
+        f"input, target, {_LEGACY}, reduction: ... = 'mean', beta=1.0",
+        _reduced(_HUBER),
+        when=lambda a: a.beta > 0,
+    ),
     Rewrite(
         _DROPOUTS, "input, p: ... = 0.5, training: ... = True", "input", when=lambda a: a.p == 0 or a.training is False
     ),

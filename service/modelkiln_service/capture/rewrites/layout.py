@@ -5,7 +5,7 @@ from itertools import pairwise
 from modelkiln_service.capture.rewrites.matching import Arguments, Rewrite
 from modelkiln_service.formulas.terms import MOST_AXES
 
-_MOST_SLICES = 64
+_MOST_PIECES = 64
 
 
 def _at(a: Arguments, key: str) -> str:
@@ -18,7 +18,7 @@ def _tensor_split(a: Arguments) -> str:
     if isinstance(cuts, list):
         bounds = [f"indices_or_sections[{n}]" for n in range(len(cuts))]
     else:
-        each, extra = divmod(int(a.input.shape[a.dim]), range(_MOST_SLICES + 1)[cuts])
+        each, extra = divmod(int(a.input.shape[a.dim]), range(_MOST_PIECES + 1)[cuts])
         bounds = [str(n * each + min(n, extra)) for n in range(1, cuts)]
     return f"[{', '.join(_at(a, f'{start}:{stop}') for start, stop in pairwise(['', *bounds, '']))}]"
 
@@ -54,6 +54,16 @@ def _broadcast_gather(a: Arguments) -> str:
     return f"gather({expanded('input', 'indices', 0)}, dim, {expanded('indices', 'input', 1)} % size(input, dim))"
 
 
+def _broadcast(a: Arguments) -> str:
+    sizes: dict[int, str] = {}
+    for n, each in enumerate(a.tensors):
+        for axis in range(-each.rank, 0):
+            if sizes.get(axis, "1") == "1":
+                sizes[axis] = "1" if each.shape[axis] == 1 else f"size(tensors[{n}], {axis})"
+    shape = ", ".join(sizes[axis] for axis in sorted(sizes))
+    return f"[{', '.join(f'expand(tensors[{n}], [{shape}])' for n in range(len(a.tensors)))}]"
+
+
 def _all_have_rank(a: Arguments, low: int, high: int = MOST_AXES) -> bool:
     return all(low <= each.rank <= high for each in a.tensors)
 
@@ -68,6 +78,7 @@ _SHAPES = (
     Rewrite("tile", "input, *, dims", "tile(input, dims)"),
     Rewrite("movedim", "input, source, destination", _moved),
     Rewrite("atleast_1d atleast_2d atleast_3d", "input", _at_least),
+    Rewrite("broadcast_tensors", "*tensors", _broadcast, when=lambda a: len(a.tensors) <= _MOST_PIECES),
     Rewrite("fliplr", "input", "flip(input, 1)"),
     Rewrite("flipud", "input", "flip(input, 0)"),
     Rewrite(

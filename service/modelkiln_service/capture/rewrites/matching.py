@@ -49,7 +49,8 @@ class Rewrite:
             if text and isinstance(text, str):
                 tree = ast.parse(text, mode="eval").body
                 if changed <= set(_names(tree)):
-                    return _filled(tree, arguments)
+                    formula: ast.expr = _filled(tree, arguments)
+                    return formula
         return None
 
 

@@ -41,6 +41,18 @@ _ARITHMETIC = (
     Rewrite("rsub", "input, other, *, alpha=1", "other - input", "other - input * alpha"),
     Rewrite("neg", "input", "-input"),
     Rewrite("bitwise_not", "input", "~input"),
+    Rewrite(
+        "lshift bitwise_left_shift",
+        "input, other",
+        "input * 2 ** other",
+        when=lambda a: a.other in range(8 * a.input.dtype.size_bytes - 1),
+    ),
+    Rewrite(
+        "rshift bitwise_right_shift",
+        "input, other",
+        "input // 2 ** other",
+        when=lambda a: a.other in range(8 * a.input.dtype.size_bytes - 1),
+    ),
     Rewrite("sgn", "input", "sign(input)"),
     Rewrite("deg2rad", "input", "input * (pi / 180)"),
     Rewrite("rad2deg", "input", "input * (180 / pi)"),

@@ -53,7 +53,7 @@ def tidied(call: ast.Call) -> ast.Call:
         by_position = []
 
     def says_nothing(name: str | None, value: ast.expr) -> bool:
-        defaults = [each[name].default for each in signatures if name in each]
+        defaults = [each[name].default for each in signatures if name and name in each]
         match name, value:
             case "training", ast.Name("training"):
                 return bool(defaults)

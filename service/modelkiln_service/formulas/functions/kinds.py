@@ -84,6 +84,7 @@ Length = Annotated[Size, ArgumentKind("an integer or a size", _is(int, Symbolic)
 Lengths = Annotated[
     list[Size], ArgumentKind("a short list of integers or sizes", _per_axis(int, Symbolic), _as_list, gathers=True)
 ]
+AxisLengths = Annotated[list[Size], ArgumentKind("a size or a short list of them", _per_axis(int, Symbolic), _as_list)]
 PooledSizes = Annotated[
     Size | list[Size | None],
     ArgumentKind(

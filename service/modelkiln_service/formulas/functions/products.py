@@ -79,7 +79,7 @@ def solve_triangular(
         checks.has_rank(side, "matrices", 2)
         checks.has_dtype(side, "matrices", DType.FLOAT32, DType.FLOAT64)
     checks.has_dtype(B, "both sides", input.dtype)
-    checks.same_size(call, *input.shape[-2:], "the sides of the triangle")
+    checks.same_size(call, input.shape[-2], input.shape[-1], "the sides of the triangle")
     checks.same_size(call, input.shape[-1], B.shape[-2 if left else -1], "the sizes of the triangle and of B")
     call.write("torch.linalg.solve_triangular(input, B, upper=upper, left=left, unitriangular=unitriangular)")
     return input.with_shape((*call.checker.broadcast(input.shape[:-2], B.shape[:-2]), *B.shape[-2:]))

@@ -5,6 +5,7 @@ from modelkiln_service.diagnostics import Code
 from modelkiln_service.formulas.functions import checks
 from modelkiln_service.formulas.functions.declaration import Api, CallSite, Family
 from modelkiln_service.formulas.functions.kinds import (
+    AxisLengths,
     Flag,
     Length,
     Lengths,
@@ -153,6 +154,32 @@ def max_pool(
     return pooling.max_pool(checks.ports(call, input), along, ceil_mode=ceil_mode)
 
 
+@FAMILY.declare(Api.FUNCTIONAL, *(f"{kind}_pool{axes}d" for kind in ("avg", "max") for axes in (1, 2, 3)))
+def global_pool(
+    call: CallSite, input: Tensor, kernel_size: AxisLengths, stride: AxisLengths | None = None
+) -> TensorType:
+    """A window whose size is not fixed, as in `max_pool1d(x, T)`. On each axis it takes all, or one element."""
+    axes = _axes(call)
+    checks.has_rank(input, "a batch of channels", axes + 2, axes + 2)
+    kernels, strides = (each * axes if len(each) == 1 else each for each in (kernel_size, stride or kernel_size))
+    if not len(kernels) == len(strides) == axes:
+        raise checks.invalid(f"wants one size or {axes} as kernel_size, and as stride")
+    sizes: list[Size | None] = []
+    for kernel, step, size in zip(kernels, strides, input.shape[2:], strict=True):
+        checks.at_least(call, step, 1, "the stride")
+        is_whole = call.constraints.simplify(kernel - size) == 0
+        if not is_whole and (kernel, step) != (1, 1):
+            hint = "a window must be fixed, or else take all of each axis that it pools"
+            raise checks.invalid(f"has a window of {kernel} in steps of {step}, on an axis of size {size}", hint)
+        sizes.append(1 if is_whole else None)
+    call.write("pool(input, sizes)", pool=_keeping_pool(f"adaptive_{call.name}"), sizes=[size or 0 for size in sizes])
+    return pooling.adaptive_max_pool(checks.ports(call, input), sizes)
+
+
+def _keeping_pool(name: str) -> code.Expr:
+    return code.helper(f"_{name}", _KEEPING_POOL.format(name=name))
+
+
 def _pooled_sizes(call: CallSite, given: PooledSizes) -> list[Size | None]:
     """One for each axis."""
     axes = _axes(call)
@@ -163,9 +190,8 @@ def _pooled_sizes(call: CallSite, given: PooledSizes) -> list[Size | None]:
     for size in sizes:
         checks.at_least(call, 1 if size is None else size, 1, "each size")
     if None in sizes:
-        pool = code.helper(f"_{call.name}", _KEEPING_POOL.format(name=call.name))
         written = [0 if size is None else code_of(size) for size in call.values["output_size"]]
-        call.write("pool(input, sizes)", pool=pool, sizes=written)
+        call.write("pool(input, sizes)", pool=_keeping_pool(call.name), sizes=written)
     return sizes
 
 
