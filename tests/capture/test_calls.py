@@ -72,6 +72,7 @@ def windows(x):
     return [
         F.fold(columns * 2, image.shape[-2:], 3, padding=1),
         F.instance_norm(x),
+        torch.arange(0.5, x.size(1), dtype=x.dtype),
         F.max_pool1d(x.mT, x.size(1)),
         F.avg_pool2d(image, image.shape[2:]),
         torch.broadcast_tensors(x[:, :1], x[0, :, :1])[0] * (x.argmax(-1, True) << 2),

@@ -147,6 +147,7 @@ _CALLS = """
     torch.scalar_tensor(2, dtype=float32)
     torch.full([2], detach(x[0, 0, 0]), dtype=float64)
     torch.arange(size(x, 0), -2, -1.0, dtype=int64)
+    torch.arange(-1.5, size(x, 1), 2, dtype=float32)
     torch.range(1, 7, 2, dtype=float32)
     torch.logspace(0, 2, 5, base=3, dtype=float32)
     Tensor.zero(x)

@@ -1,5 +1,7 @@
 """Rewrites of the calls that make a tensor, or that give one all new values in place."""
 
+import ast
+
 from modelkiln_service.capture.rewrites.matching import Arguments, Rewrite, is_tensor
 
 
@@ -12,7 +14,16 @@ def _whole_range(a: Arguments) -> str:
     return f"arange({', '.join(str(floats.get(name, name)) for name in bounds)}, dtype=dtype)"
 
 
+def _shifted_range(a: Arguments) -> str:
+    """Centres of cells, as in `arange(0.5, n)`: only a range of whole numbers may end at a size that is not fixed."""
+    if not (type(a.start) is float and isinstance(a.end, ast.expr) and type(a.step) is int and a.step > 0):
+        return ""
+    whole, fraction = divmod(a.start, 1)
+    return f"to(arange({int(whole)}, end, step, dtype=float64) + {fraction}, dtype)" if fraction else ""
+
+
 REWRITES = (
+    Rewrite("arange", "start, end, step=1, *, dtype", _shifted_range),
     Rewrite("arange", "start, end, step: ... = 1, *, dtype", _whole_range, when=lambda a: a.dtype.is_integer),
     Rewrite("new_zeros new_ones", "input, *size, dtype", lambda a: f"{a.name[4:]}(size, dtype=dtype)"),
     Rewrite("new_full", "input, size, fill_value, *, dtype", "full(size, fill_value, dtype=dtype)"),
