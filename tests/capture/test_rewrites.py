@@ -175,7 +175,7 @@ def test_no_call_raises_or_is_changed():
     names = [(name if "." in name else f"torch.{name}", rewrite) for name in REWRITES for rewrite in REWRITES[name]]
     for name, rewrite in names * 8:
         arguments = ["x", *dice.choices(values, k=3)] if dice.random() < 0.6 else dice.choices(values, k=3)
-        keywords = dice.sample(re.findall(r"(?:^|, )(\w+)", rewrite.signature) + ["*x", "z"], dice.choice([0, 0, 1, 2]))
+        keywords = dice.sample([*re.findall(r"(?:^|, )(\w+)", rewrite.signature), "*x", "z"], dice.choice([0, 0, 1, 2]))
         named = [f"*{each}" if "*" in each else f"{each}={dice.choice(values)}" for each in keywords]
         call = parsed(f"{name}({', '.join(arguments[: dice.randrange(5)] + named)})")
         before = ast.dump(call)
