@@ -31,6 +31,7 @@ from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, 
 from modelkiln.capturing.tracer import Tracer
 from modelkiln.capturing.user_code import place_of, user_frame
 from modelkiln.capturing.wrappers import bypassed, innermost
+from modelkiln.collector import collector_paused
 from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention
 
 _DEEPEST_RESULT = 6
@@ -68,7 +69,7 @@ def run_forward(tree: ModuleTree, signature: Signature, conditions: Conditions, 
     while True:
         known = len(shims.installed)
         runner = _Runner(tree, conditions, shims)
-        with restored(tree.root, runner.files_run):
+        with restored(tree.root, runner.files_run), collector_paused():
             run = runner.run(signature)
         if len(shims.installed) == known:
             return run
