@@ -11,6 +11,7 @@ import torch
 from modelkiln.capturing.steps import ASSUME, CHOICE, Choice, FollowsDtype, ModuleCall, Step, Value, all_steps, mapped
 
 _CASTS = ("Tensor.to", "Tensor.type_as")
+_WINDOW = 256
 _LIMITS = ("min", "max", "eps", "tiny")
 
 
@@ -167,12 +168,24 @@ def lined_up(first: ModuleCall, second: ModuleCall, *, on_any_line: bool = False
     if ours == theirs:
         yield from zip(first.steps, second.steps, strict=True)
         return
-    for verdict, start, stop, other_start, other_stop in SequenceMatcher(None, ours, theirs, False).get_opcodes():
+    for verdict, start, stop, other_start, other_stop in _differences(ours, theirs):
         left, right = first.steps[start:stop], second.steps[other_start:other_stop]
         if verdict == "equal" or (on_any_line and list(map(_outline, left)) == list(map(_outline, right))):
             yield from zip(left, right, strict=True)
         else:
             yield from [*((step, None) for step in left), *((None, step) for step in right)]
+
+
+def _differences(ours: list[Hashable], theirs: list[Hashable]) -> Iterator[tuple[str, int, int, int, int]]:
+    """difflib's opcodes, a window at a time, since its time is cubic in the length of a loop."""
+    at = other_at = 0
+    while at < len(ours) or other_at < len(theirs):
+        left, right = ours[at : at + _WINDOW], theirs[other_at : other_at + _WINDOW]
+        found = SequenceMatcher(None, left, right, False).get_opcodes()
+        if _WINDOW in (len(left), len(right)) and len(found) > 1 and found[-1][0] != "equal":
+            found.pop()  # The next window may have its counterparts.
+        yield from ((verdict, at + a, at + b, other_at + c, other_at + d) for verdict, a, b, c, d in found)
+        at, other_at = at + found[-1][2], other_at + found[-1][4]
 
 
 def are_equal(one: Any, other: Any) -> bool:

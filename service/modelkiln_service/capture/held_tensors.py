@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from modelkiln_service.capture.precision import read_in_float32
-from modelkiln_service.capture.program import Call, Tensor, ancestors, is_within, relative
+from modelkiln_service.capture.program import Call, Tensor, ancestors, relative
 from modelkiln_service.capture.trace import TensorRecord, Trace
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import DType, TensorType
@@ -24,6 +24,8 @@ class HeldTensors:
         for key, record in self.saved.items():
             for path in ancestors(key):
                 self._under[path][relative(key, path)] = record
+        self._first_keys: dict[str, dict[str, str]] = {}
+        """By a tensor's name, its first key within each module."""
         self._tensors: dict[tuple[str, str], Tensor] = {}
 
     def under(self, path: str) -> Mapping[str, TensorRecord]:
@@ -39,8 +41,9 @@ class HeldTensors:
         record = self._by_name.get(name)
         if record is None:
             return None
-        keys = (key for outer in call.stack() for key in record.keys if is_within(key, outer.path))
-        key = next(keys, "")
+        if name not in self._first_keys:
+            self._first_keys[name] = {path: key for key in reversed(record.keys) for path in ancestors(key)}
+        key = next(filter(None, (self._first_keys[name].get(outer.path) for outer in call.stack())), "")
         if (name, key) not in self._tensors:
             self._tensors[name, key] = Tensor(self.type_of(record, key), held=record, key=key)
         return self._tensors[name, key]

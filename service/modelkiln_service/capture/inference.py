@@ -6,16 +6,16 @@ Those rules say which of the traced numbers are fixed, and these are folded in.
 from __future__ import annotations
 
 import ast
-from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from itertools import count
 
 from modelkiln.syntax import CAPTURE_WAYS_OUT, PLUGIN_LAYER
 from modelkiln_service.capture.binding import Binder
+from modelkiln_service.capture.call_paths import CallPaths
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.layer_calls import inner_steps
 from modelkiln_service.capture.layers import layer_of
-from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, is_within, literal, renamed
+from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, literal, renamed
 from modelkiln_service.capture.requirements import Requirements
 from modelkiln_service.capture.rewrites import assumptions, spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
@@ -46,7 +46,7 @@ class Inference:
         self._inside: dict[str, str] = {}
         """The values within layers, each with its layer's path."""
         self._complex = ComplexValues({f"w{index}" for index, record in enumerate(trace.tensors) if record.complex})
-        self._calls: Counter[str] = Counter()
+        self._paths = CallPaths(trace.modules)
         self._order = count(1)
 
     def run(self) -> dict[str, Tensor]:
@@ -231,7 +231,7 @@ class Inference:
 
     def _call(self, record: CallRecord, caller: Call, origin: Origin) -> None:
         module = self.trace.modules[record.module]
-        call = Call(module, self._path(module.paths, caller), caller, next(self._order), origin)
+        call = Call(module, self._paths.next(record.module, caller), caller, next(self._order), origin)
         caller.items.append(call)
         given = {name: self._find(text, caller) for name, text in record.arguments.items()}
         call.arguments = _by_operand(given)
@@ -239,14 +239,6 @@ class Inference:
         if not (is_layer and self._layer(record, call, given)):
             self._steps(record.steps, call)
         call.returns = _by_operand({name: self._values.get(text) for name, text in record.returns.items()})
-
-    def _path(self, paths: list[str], caller: Call) -> str:
-        """Of a module that has several, one in the caller, and of those the one that was called least."""
-        if len(paths) > 1:
-            nearest = ([path for path in paths if is_within(path, outer.path)] for outer in caller.stack())
-            paths = [min(next(filter(None, nearest), paths), key=self._calls.__getitem__)]
-        self._calls[paths[0]] += 1
-        return paths[0]
 
     def _layer(self, record: CallRecord, call: Call, given: dict[str, Operand | float | None]) -> bool:
         inner = {name: step for step in inner_steps(record) for name in step.results}

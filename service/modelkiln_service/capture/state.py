@@ -26,13 +26,13 @@ class State:
         modules = {call.path: call.module for call in calls}
         self.shared: dict[str, str] = {}
         """For each path of a module that is shared, the first."""
-        for path, module in modules.items():
+        for module in {id(each): each for each in modules.values()}.values():
             is_whole = (
                 len(module.paths) > 1 and modules.keys() >= set(module.paths) and unshared.isdisjoint(module.paths)
             )
             if (
                 is_whole
-                and held.under(path)
+                and held.under(module.paths[0])
                 and not any(self.shared.keys() & set(ancestors(each)) for each in module.paths)
             ):
                 self.shared |= dict.fromkeys(module.paths, module.paths[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from modelkiln.syntax import STRING
@@ -30,6 +31,9 @@ class _Checker:
         self.trace, self.origin, self.fields = trace, origin, fields
         self.defined = {f"w{index}" for index in range(len(trace.tensors))}
         self.defined |= {f"t{index}" for index in range(len(trace.inputs or ()))}
+        self._most_tensors: list[int] = []
+        """By module, under any one of its paths."""
+        self._tensors_by_depth: Counter[int] = Counter()
 
     def fault(self, at: FieldPath, reason: str) -> DiagnosticError:
         return damaged(self.origin.at(*at), reason, self.fields)
@@ -56,6 +60,8 @@ class _Checker:
                 raise self.fault(("tensors", index, "keys"), "a tensor in the state dict needs a key")
             if self.trace.inputs is not None and (key := next(filter(paths.get, tensor.keys), None)):
                 raise self.fault(keys[key], f"{describe(key)} is also a module's path")
+        counts = Counter(path for key in keys for path in ancestors(key))
+        self._most_tensors = [max(counts[path] for path in module.paths) for module in self.trace.modules]
 
     def _distinct(self, table: str, field: str, rows: Sequence[Sequence[str]]) -> dict[str, FieldPath]:
         found: dict[str, FieldPath] = {}
@@ -82,12 +88,18 @@ class _Checker:
             self.check_index(step.place, "places", at)
             if isinstance(step, CallRecord):
                 self.check_index(step.module, "modules", at)
+                self._count_tensors(step, at)
                 self.check_reads(step.arguments.values(), (*at, "arguments"))
                 self.check_steps(step.steps, (*at, "steps"))
                 self.check_reads(step.returns.values(), (*at, "returns"))
             else:
                 self.check_reads([step.assume or step.expr], at)
                 self._check_results(step, at)
+
+    def _count_tensors(self, call: CallRecord, at: FieldPath) -> None:
+        """Each call of a module has a node for each of its tensors, even for those that it does not read."""
+        self._tensors_by_depth[len(at)] += self._most_tensors[call.module]
+        self.fields.check_node_count(self._tensors_by_depth[len(at)], self.origin.at(*at))
 
     def _check_results(self, step: StepRecord, at: FieldPath) -> None:
         expected = "t" * len(step.types) + "n" * (step.value is not None)
