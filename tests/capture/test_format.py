@@ -91,6 +91,23 @@ def test_keys_that_torch_allows_and_a_spec_does_not_are_refused(key, what):
     assert (found.code, found.message) == ("not-capturable", f"the capture has {what}, which no spec can have")
 
 
+def test_a_layers_weight_may_be_an_output():
+    module = built(decoder("outputs", "last", value="w1"))
+    assert torch.equal(module(torch.tensor([[1]]))["last"], module.state_dict()["layers.0.qk.weight"])
+
+
+def test_a_size_that_is_recorded_as_infinite_is_refused():
+    trace = decoder("steps", 1, "value", value=float("inf"))
+    trace["steps"][3]["expr"] = "unknown(n3)"
+    assert "n3" in refusal(trace).message
+
+
+def test_unread_tensors_count_at_each_call_of_their_module():
+    trace = decoder("tensors", 1, "keys", value=[f"layers.0.w{index}" for index in range(30)])
+    trace["steps"] += [{"module": 3, "place": 0}] * 30
+    assert "max_nodes allows 200" in refusal(trace, max_nodes=200).message
+
+
 def test_a_later_version_is_refused_as_such():
     found = refusal(decoder("modelkiln_capture", value=2))
     assert found.message == "the capture is in version 2 of its format, and this server reads 1"

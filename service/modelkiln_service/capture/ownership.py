@@ -5,10 +5,10 @@ Any other is *dissolved*: its steps become its caller's, and its tensors become 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 from modelkiln_service.capture.held_tensors import HeldTensors
-from modelkiln_service.capture.program import Call, Operation, Tensor, ancestors, is_within
+from modelkiln_service.capture.program import Call, Operand, Operation, Tensor, ancestors, is_within
 
 _ONLY_LISTS = ("Sequential", "ParametrizationList")
 
@@ -40,10 +40,10 @@ def _is_only_a_list(call: Call) -> bool:
     )
 
 
-def misplaced(root: Call, held: HeldTensors) -> set[str]:
+def misplaced(root: Call, held: HeldTensors, outputs: Iterable[Tensor]) -> set[str]:
     """The paths that must be dissolved next."""
     nodes = {call.path for call in root.calls()}
-    found: set[str] = set()
+    found = {path for key in _saved_keys(outputs) for path in ancestors(key) if path and path in nodes}
     for call in root.calls():
         around = {outer.path for outer in call.stack()}
         for key in _keys_used(call, held):
@@ -61,8 +61,8 @@ def _keys_used(call: Call, held: HeldTensors) -> Iterator[str]:
         if isinstance(item, Call):
             yield from [item.path] if held.under(item.path) else []
         else:
-            yield from (
-                each.key
-                for each in item.operands.values()
-                if isinstance(each, Tensor) and each.held and each.held.persistent
-            )
+            yield from _saved_keys(item.operands.values())
+
+
+def _saved_keys(operands: Iterable[Operand]) -> Iterator[str]:
+    return (each.key for each in operands if isinstance(each, Tensor) and each.held and each.held.persistent)

@@ -78,7 +78,7 @@ def _attempt(
     use_causal_flags(root)
     may_not_run = mark_absences(root, optional) - {""}
     dissolve(root, dissolved)
-    while _grew(dissolved, found := misplaced(root, held) | may_not_run):
+    while _grew(dissolved, found := misplaced(root, held, outputs.values()) | may_not_run):
         if any(call.layer and call.path in found for call in root.calls()):
             return None
         dissolve(root, found)
