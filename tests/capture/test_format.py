@@ -93,13 +93,14 @@ def test_keys_that_torch_allows_and_a_spec_does_not_are_refused(key, what):
 
 def test_a_layers_weight_may_be_an_output():
     module = built(decoder("outputs", "last", value="w1"))
-    assert torch.equal(module(torch.tensor([[1]]))["last"], module.state_dict()["layers.0.qk.weight"])
+    assert torch.equal(module(torch.tensor([[1]]))[1], module.state_dict()["layers.0.qk.weight"])
 
 
 def test_a_size_that_is_recorded_as_infinite_is_refused():
     trace = decoder("steps", 1, "value", value=float("inf"))
     trace["steps"][3]["expr"] = "unknown(n3)"
-    assert "n3" in refusal(trace).message
+    with pytest.raises(DiagnosticError, match="Decoder has the size T, which is recorded as inf"):
+        analysed(trace)
 
 
 def test_unread_tensors_count_at_each_call_of_their_module():

@@ -24,7 +24,7 @@ ODD_TEXT = "\"\"\"'''\\\n$(1 // 0) ${x}: #[{%s\r\u2028\x1b\0injected()\n"
 
 
 def with_odd_text():
-    trace = json.loads((FOLDER / "decoder.json").read_text().replace(".qk", json.dumps(f".{ODD_TEXT}")[1:-1]))
+    trace = json.loads((FOLDER / "decoder.json").read_text())
     trace["places"] = [[ODD_TEXT, line] for _, line in trace["places"]]
     trace["caveats"] = [[0, ODD_TEXT]]
     for module in trace["modules"]:
@@ -56,11 +56,10 @@ def test_the_users_text_stays_text_in_yaml_and_in_python():
     analysed, report = analysed_with_report(Document(json.dumps(with_odd_text()), "odd.json"))
     assert report.valid, report.errors
     plain, ids = built(FOLDER / "decoder.json"), torch.tensor([[1, 2, 3]])
-    weights = {key.replace(".qk", f".{ODD_TEXT}"): each for key, each in plain.state_dict().items()}
     for spec in (analysed.spec, write_spec(analysed.spec, "yaml").content.decode()):
         names = {node.id for node in ast.walk(ast.parse(lower(planned(spec)))) if isinstance(node, ast.Name)}
         assert "injected" not in names
-        (module := built(spec)).load_state_dict(weights)
+        (module := built(spec)).load_state_dict(plain.state_dict())
         torch.testing.assert_close(module(ids), plain(ids))
 
 

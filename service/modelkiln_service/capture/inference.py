@@ -6,6 +6,7 @@ Those rules say which of the traced numbers are fixed, and these are folded in.
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterable, Sequence, Set
 from itertools import count
 
@@ -144,6 +145,8 @@ class Inference:
         except Problem:
             result = None
         result = self.binder.constraints.simplify(result) if isinstance(result, Symbolic) else result
+        if isinstance(result, Symbolic) and not math.isfinite(traced):
+            raise Problem(Code.NOT_CAPTURABLE, f"has the size {result}, which is recorded as {traced}")
         if (
             isinstance(result, Symbolic | NumberKind)
             and max(weight, sum(1 for _ in ast.walk(expr)) // 4) <= _MOST_OPERATIONS_IN_A_NUMBER
