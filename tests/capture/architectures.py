@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
@@ -22,7 +23,7 @@ _NEEDS_INPUT = re.compile(r"NoneType|`None`|not-None|missing \d required|specify
 
 @dataclass
 class Architecture:
-    model: torch.nn.Module
+    model: nn.Module
     inputs: dict
     """As in a spec. A size is a symbol only if the model runs at several values of it."""
     sizes: dict
@@ -93,13 +94,29 @@ def from_timm(name):
     timm, failures = _import_timm(), []
     for options in ({"img_size": 64}, {}):
         try:
-            model = _allocated(lambda: timm.create_model(name, num_classes=10, **options))  # noqa: B023
+            model = _allocated(lambda: timm.create_model(name, num_classes=10, **options), 2 * MAX_PARAMETERS)  # noqa: B023
             channels, side, _ = model.pretrained_cfg["input_size"]
             image = next(iter(inspect.signature(model.forward).parameters))
-            return _with_inputs(model, [{image: [2, channels, each, each]} for each in (64, 96, 128, side)])
+            candidates = [{image: [2, channels, each, each]} for each in (64, 96, 128, side)]
+            shallow = _shallower(_copied(model))
+            return _with_inputs(shallow if _first_to_run(shallow, candidates)[0] else model, candidates)
         except Exception as error:
             failures.append(first_line(error))
     raise NotShrunk("; ".join(failures))
+
+
+def _shallower(model):
+    """Drops each block of a sequence that follows two of its own form."""
+    for sequence in [each for each in model.modules() if type(each) in (nn.Sequential, nn.ModuleList)]:
+        forms = [(type(block), [each.shape for each in block.parameters()]) for block in sequence]
+        for at in reversed(range(2, len(forms))):
+            if forms[at][1] and forms[at] == forms[at - 1] == forms[at - 2]:
+                del sequence[at]
+    return model
+
+
+def _copied(model):
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
 
 
 def _import_timm():
@@ -117,12 +134,12 @@ def first_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _allocated(build):
+def _allocated(build, most=MAX_PARAMETERS):
     count = 0
     # A few constructors read their tensors' values.
     with suppress(NotImplementedError), torch.device("meta"):
         count = sum(each.numel() for each in build().parameters())
-    if count > MAX_PARAMETERS:
+    if count > most:
         raise MemoryError(f"{count:,} parameters")
     torch.manual_seed(0)
     return build().eval()
@@ -156,7 +173,7 @@ def _failure(model, shapes, dtype=torch.float32):
     }
     try:
         with torch.no_grad():
-            copy.deepcopy(model, {id(each): each for each in model.parameters()})(**inputs)  # A call may change it.
+            _copied(model)(**inputs)  # A call may change it.
     except Exception as error:
         return error
     return None

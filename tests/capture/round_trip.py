@@ -35,6 +35,7 @@ def round_trip(architecture):
     analysed, report = analysed_with_report(captured)
     if not report.valid:
         return RoundTrip("refused by the server", list(map(str, report.errors)))
+    pins = [str(each) for each in report.warnings if " == " in each.message]
     text = write_spec(analysed.spec, "yaml").content.decode()
     analysed, report = analysed_with_report(Document(text, "captured.yaml"))
     if not report.valid:
@@ -43,7 +44,7 @@ def round_trip(architecture):
     details = {
         "different": found.differences,
         "not compared": [note for note in found.notes if not found.sizes or "NaN" in note],
-        "pinned": list(_pinned(architecture, report)),
+        "pinned": (refused := list(_pinned(architecture, report))) and [*pins, *refused],
     }
     outcome = next((name for name, each in details.items() if each), CAPTURED)
     return RoundTrip(outcome, details.get(outcome, []), text, report.constraints, found.notes)

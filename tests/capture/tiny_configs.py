@@ -59,6 +59,8 @@ _LACKING = {
 # What the rules get wrong.
 _CORRECTIONS = {
     "cvt": {"depth": [1, 2, 3]},
+    "bamba": {"attn_layer_indices": [1]},
+    "blt": {"use_cache": False},
     "codegen": {"rotary_dim": 8},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},

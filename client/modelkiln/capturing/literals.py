@@ -24,7 +24,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def patterned(tensor: torch.Tensor) -> Data | None:
-    """For a constant, a count along one axis, or a triangular mask. The result broadcasts to the tensor."""
+    """For a constant, a count along one axis, or a triangular or banded mask. The result broadcasts to the tensor."""
     core, dtype = tensor.detach(), dtype_name(tensor.dtype)
     for axis in range(core.dim()) if core.numel() else ():
         first = core.narrow(axis, 0, 1)
@@ -38,7 +38,7 @@ def patterned(tensor: torch.Tensor) -> Data | None:
         steps = [(f"torch.arange({start}, {start + count}, dtype={dtype})", dtype, [count])]
         steps += [(f"torch.reshape(t0, {list(core.shape)})", dtype, core.shape)] if core.shape[-1] == 1 else []
     elif core.dim() > 1 and count == core.shape[-1] * core.shape[-2]:
-        steps = _triangle(core.reshape(core.shape[-2:]), dtype)
+        steps = _triangle(matrix := core.reshape(core.shape[-2:]), dtype) or _band(matrix, dtype)
     written = [
         {"expr": text, "results": [f"t{at}"], "types": [[kind, list(shape)]]}
         for at, (text, kind, shape) in enumerate(steps)
@@ -68,6 +68,16 @@ def _count_start(row: torch.Tensor) -> int | None:
         return None
     counted = torch.arange(int(start), int(start) + len(row), device=row.device)
     return int(start) if torch.equal(counted.double(), row.double()) else None
+
+
+def _band(matrix: torch.Tensor, dtype: str) -> list[_Step]:
+    """One value around the main diagonal and zeros elsewhere, as in a sliding window's mask."""
+    value = matrix[0, 0]
+    below, above = (int((edge == value).sum()) - 1 for edge in (matrix[:, 0], matrix[0]))
+    if not all(torch.equal(part, value.expand_as(part).tril(above).triu(-below)) for part in (matrix[:2], matrix)):
+        return []
+    texts = f"init.constant({numbers(value)[0]})", f"torch.tril(t0, {above})", f"torch.triu(t1, {-below})"
+    return [(text, dtype, matrix.shape) for text in texts]
 
 
 def _triangle(matrix: torch.Tensor, dtype: str) -> list[_Step]:

@@ -46,7 +46,7 @@ def captured_spec(data: Mapping, origin: Origin, fields: Fields, registry: Regis
         dissolved: set[str] = set()
         unshared: set[str] = set()
         for _ in range(_MOST_PASSES):
-            binder = Binder(Constraints(), DType(trace.dtype), fields.limits, registry)
+            binder = Binder(Constraints(trace.sizes), DType(trace.dtype), fields.limits, registry)
             if spec := _attempt(trace, held, dissolved, unshared, binder, origin, fields):
                 return spec
         raise Problem(Code.LIMIT_EXCEEDED, f"has modules that reach into each other more than {_MOST_PASSES} deep")

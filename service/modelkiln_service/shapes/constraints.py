@@ -36,8 +36,10 @@ class Constraints(SizeFacts):
     Once the budget is spent, one that would take more work to decide changes nothing either, and gives True.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, likely: Mapping[str, int] | None = None) -> None:
+        """`likely` are values to try before any search, such as those at which a model is known to run."""
         super().__init__()
+        self._likely = likely or {}
         self.budget = SearchBudget()
         self._ranks: dict[str, int] = {}
         """Each symbol's place in `domains`."""
@@ -153,7 +155,7 @@ class Constraints(SizeFacts):
 
     def copy(self) -> Constraints:
         """It draws on the same budget."""
-        twin = Constraints()
+        twin = Constraints(self._likely)
         twin.domains, twin._ranks, twin._witness = dict(self.domains), dict(self._ranks), dict(self._witness)
         twin.optional, twin.budget, twin.conditions = self.optional, self.budget, self.conditions
         twin._definitions.fill_from(self._definitions)
@@ -209,6 +211,8 @@ class Constraints(SizeFacts):
 
     def _repairs(self, unmet: list[Relation], free: set[str]) -> Iterator[dict[str, int] | None]:
         """Ever wider searches: for the symbols that need a new value, for all that are joined to them, and for all."""
+        if self._likely and self._is_solution(self._likely):
+            yield {name: self._likely[name] for name in self._relations.symbols}
         if not unmet and all(self._witness[n] < self.domains[n].low and self._relations.let_rise(n) for n in free):
             yield {name: self.domains[name].low for name in free}
         if all(not free.isdisjoint(relation.size.symbols) for relation in unmet):
@@ -221,6 +225,10 @@ class Constraints(SizeFacts):
         yield self._solve(names, relations)
         if not self.budget.is_enforced and (everything := list(self._relations)) != list(relations):
             yield self._solve(self._relations.symbols, everything)
+
+    def _is_solution(self, values: Mapping[str, int]) -> bool:
+        is_within = all(name in values and values[name] in self.domains[name] for name in self._relations.symbols)
+        return is_within and all(relation.holds_at(values) for relation in self._relations)
 
     def _solve(
         self, names: Collection[str], relations: Collection[Relation], floors: Mapping[str, int] | None = None
