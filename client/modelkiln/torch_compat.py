@@ -106,11 +106,11 @@ def jit_script_exported() -> Iterator[None]:
 
 
 @contextmanager
-def exporting() -> Iterator[None]:
+def exporting(is_announced: bool = True) -> Iterator[None]:
     """Makes `torch.compiler.is_exporting()` true, under which libraries skip their shortcuts that depend on data."""
     from unittest.mock import patch
 
-    flags = patch.multiple("torch.compiler", _is_compiling_flag=True, _is_exporting_flag=True)
+    flags = patch.multiple("torch.compiler", _is_compiling_flag=is_announced, _is_exporting_flag=is_announced)
     # A fake tensor logs a traceback for each error that it raises.
     with _PATCH_LOCK, flags, patch("torch._subclasses.fake_tensor.log.disabled", True):
         yield

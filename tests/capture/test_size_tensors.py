@@ -75,3 +75,21 @@ def test_a_backward_that_is_the_derivative_is_left_to_autograd():
 def test_any_other_backward_is_refused(change):
     with pytest.raises(modelkiln.CaptureError, match="has a backward of its own"):
         modelkiln.capture(swish(change), INPUTS)
+
+
+def test_an_assertion_on_a_number_from_data_is_a_check():
+    def checked(x):
+        assert x.abs().max().item() < 1e6
+        return x + 1
+
+    assert_same(Calls(checked), captured(Calls(checked), INPUTS).text, {"x": torch.randn(1, 5, 3)})
+
+
+def test_a_module_whose_path_for_export_is_broken_is_traced_on_its_ordinary_one():
+    model = Calls(lambda x: x * (None if torch.compiler.is_compiling() else 2))
+    assert_same(model, captured(model, INPUTS).text, {"x": torch.randn(1, 5, 3)})
+
+
+def test_a_remainder_that_is_not_zero_is_one_short_condition():
+    model = Calls(lambda x: x + 1 if x.shape[1] % 512 > 0 else x)
+    assert captured(model, INPUTS).spec.require == ("1 <= H % 512 <= 511",)

@@ -65,7 +65,10 @@ def _first_run(
             if not run.error or _failed_check(run):
                 return conditions, run
             sizes = _repaired(run, signature, sizes, given)
-    return max(tried, key=lambda pair: sum(1 for _ in all_steps(pair[1].call)))
+    conditions, run = max(tried, key=lambda pair: sum(1 for _ in all_steps(pair[1].call)))
+    # A module's path for export may be broken, or need an input that its ordinary path makes for itself.
+    ordinary = run_at(eager := replace(conditions, as_export=False))
+    return (conditions, run) if ordinary.error and not _failed_check(ordinary) else (eager, ordinary)
 
 
 def _image_side(tree: ModuleTree) -> int | None:

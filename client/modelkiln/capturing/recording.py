@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,10 @@ class Recording:
         """Those that are running, the innermost last."""
         self.obstacles: list[Obstacle] = []
         self.caveats: list[Obstacle] = []
+        self.answers: Mapping[Place, bool] = {}
+        """What a condition on data is taken to be, by its place. The default is false."""
+        self.branches: dict[Place, Step] = {}
+        """The conditions on data that were met."""
         self.decisions = Decisions()
         self._shims = shims
         self._step_count = 0
@@ -80,6 +84,8 @@ class Recording:
 
     def decide(self, left: Any, sign: str, right: Any, holds: bool) -> bool:
         """The outcome of a comparison, which is then assumed."""
+        if on_data := [each for each in map(_value_of, (left, right)) if isinstance(each, Value) and each.from_data]:
+            return self.branch(on_data[0])
         frame = calling_frame()
         site = frame.f_code, frame.f_lasti
         outcome = self.decisions.forced.get(site, holds)
@@ -90,6 +96,13 @@ class Recording:
         if site == self.decisions.last:
             raise Stopped
         return outcome
+
+    def branch(self, condition: Value) -> bool:
+        """What a condition on data is taken to be."""
+        step = self.add("bool", [condition])
+        step.obstacle = self.obstacle("decides by a tensor's values what to run")
+        self.branches.setdefault(step.place, step)
+        return self.answers.get(step.place, False)
 
     def computed(self, value: Value) -> torch.Tensor:
         """The real tensor of a value that does not depend on data. The sizes that went into it are pinned."""

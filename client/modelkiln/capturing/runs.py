@@ -45,11 +45,12 @@ class Conditions:
     dtype: torch.dtype
     training: bool = True
     answers: Mapping[Place, bool] = field(default_factory=dict)
-    """See `Tracer.answers`."""
+    """See `Recording.answers`."""
     forced: Mapping[Site, bool] = field(default_factory=dict)
     """How these comparisons of sizes come out, whatever the sizes."""
     last: Site | None = None
     """A comparison to stop at."""
+    as_export: bool = True
 
 
 @dataclass(slots=True)
@@ -80,13 +81,13 @@ class _Runner:
         self.tree, self.conditions = tree, conditions
         self.recording = Recording(tree.root, shims)
         self.tracer = Tracer(self.recording, self._twin)
-        self.tracer.answers = conditions.answers
+        self.recording.answers = conditions.answers
         self._is_in_opaque = False
         self.recording.decisions = Decisions(conditions.forced, conditions.last)
 
     def run(self, signature: Signature) -> Run:
         root, call = self.tree.root, self.recording.root
-        run = Run(call, self.recording.obstacles, self.tracer.branches, self.recording.decisions.made)
+        run = Run(call, self.recording.obstacles, self.recording.branches, self.recording.decisions.made)
         run.caveats = self.recording.caveats
         root.train(self.conditions.training)
         before = StateBefore(self.tree)
@@ -101,7 +102,7 @@ class _Runner:
         try:
             with (
                 bypassed(root),
-                exporting(),
+                exporting(self.conditions.as_export),
                 plain_attention(),
                 watching_host_draws() as has_drawn,
                 helpers_as_formulas(self.tree.paths),

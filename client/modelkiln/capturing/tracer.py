@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.size_tensors import flattened, size_elements
-from modelkiln.capturing.steps import ASSIGN, Place, Step, Value, mapped
+from modelkiln.capturing.steps import ASSIGN, Step, Value, mapped
 
 _NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
 _RESHAPES_IN_PLACE = frozenset(
@@ -41,10 +41,6 @@ class Tracer(TorchFunctionMode):
     def __init__(self, recording: Recording, twin_of: Callable[[torch.Tensor], Value]) -> None:
         self.recording = recording
         self._fakes = Fakes()
-        self.answers: Mapping[Place, bool] = {}
-        """What a condition on data is taken to be, by its place. The default is false."""
-        self.branches: dict[Place, Step] = {}
-        """The conditions on data that were met."""
         self.overwritten: list[tuple[Value, Step]] = []
         """The tensors from outside that were changed in place, each with the step that did it."""
         self._twin_of = twin_of
@@ -280,10 +276,7 @@ class Tracer(TorchFunctionMode):
             return bool(self._item(tensor))
         if (certain := _certain_draw(value)) is not None:
             return certain
-        step = self.recording.add("bool", [value])
-        step.obstacle = self.recording.obstacle("decides by a tensor's values what to run")
-        self.branches.setdefault(step.place, step)
-        return self.answers.get(step.place, False)
+        return self.recording.branch(value)
 
     def _item(self, tensor: torch.Tensor) -> Any:
         value = self.value_of(tensor)

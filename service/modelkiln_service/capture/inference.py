@@ -48,6 +48,8 @@ class Inference:
         """The values within layers, each with its layer's path."""
         self._complex = ComplexValues({f"w{index}" for index, record in enumerate(trace.tensors) if record.complex})
         self._paths = CallPaths(trace.modules)
+        self._fixed: set[Number] = set()
+        """Numbers that are pinned, though the constraints cannot fold them."""
         self._order = count(1)
 
     def run(self) -> dict[str, Tensor]:
@@ -116,6 +118,8 @@ class Inference:
 
         def fold(name: str) -> ast.expr | None:
             match value := self._find(name, call):
+                case Number() if value in self._fixed:
+                    return literal(value.traced)
                 case int() | float():
                     return literal(value)
                 case Number(size=None):
@@ -134,6 +138,8 @@ class Inference:
     def _number(
         self, expr: ast.expr, operands: dict[str, Operand], traced: float, call: Call, origin: Origin
     ) -> Operand | float:
+        if isinstance(expr, ast.BinOp) and isinstance(expr.op, ast.FloorDiv | ast.Mod):
+            expr = ast.BinOp(expr.left, expr.op, self._divisor(expr.right, operands, origin))
         same = operands.get(unchanged_operand(expr))
         if isinstance(same, Number) and type(same.traced) is type(traced):
             return same
@@ -164,6 +170,18 @@ class Inference:
             for operand in operands.values():
                 self.requirements.pin(operand, origin)
         return traced
+
+    def _divisor(self, expr: ast.expr, operands: dict[str, Operand], origin: Origin) -> ast.expr:
+        """One that is the least of several sizes, as a window that shrinks to fit, is pinned: no solver follows it."""
+        match operands.get(getattr(expr, "id", "")):
+            case Number(ast.Call(ast.Name("min")), sizes) as number if number.size and len(sizes) > 1:
+                for each in sizes.values():
+                    if isinstance(each, Number) and each.size:
+                        self.requirements.compare(each.size, ">=", int(number.traced), origin)
+                self.requirements.pin(number, origin)
+                self._fixed.add(number)
+                return literal(number.traced)
+        return expr
 
     def _operation(
         self, step: StepRecord, expr: ast.expr, operands: dict[str, Operand], call: Call, origin: Origin

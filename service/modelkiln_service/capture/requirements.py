@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping
+from itertools import groupby
 
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.program import Number, Operand, renamed
@@ -91,7 +92,12 @@ class Requirements:
 
 def _without_tuples(condition: str) -> str:
     size, _, members = condition.partition(" in ")
-    return " or ".join(f"{size} == {member}" for member in ast.literal_eval(members)) if members else condition
+    if not members:
+        return condition
+    runs = [
+        [each for _, each in run] for _, run in groupby(enumerate(ast.literal_eval(members)), lambda it: it[1] - it[0])
+    ]
+    return " or ".join(f"{run[0]} <= {size} <= {run[-1]}" if run[1:] else f"{size} == {run[0]}" for run in runs)
 
 
 def _in_symbols(expr: ast.expr, operands: Mapping[str, Operand]) -> ast.expr:

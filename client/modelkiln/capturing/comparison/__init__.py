@@ -104,6 +104,8 @@ class _Pair:
     def __init__(self, original: nn.Module, compiled: nn.Module, report: ReportData, found: Comparison) -> None:
         self._report, self._found = report, found
         self._weights = examples.perturbed_weights(original)
+        self._in_other_mode: set[str] = set()
+        """The outputs that the original returns only in the mode that is not being compared."""
         self._original = partial(_attempt, original, _call_original)
         self._compiled = partial(_attempt, compiled, self._call_compiled)
 
@@ -118,11 +120,14 @@ class _Pair:
             return
         self._found.sizes.append(sizes)
         training = replace(trial, training=True)
-        for mode, each, result in (("eval", trial, ours), ("train", training, self._original(training))):
+        results = ours, self._original(training)
+        returned = {name for each in results if isinstance(each, Run) for name in each.outputs}
+        for mode, each, result in zip(("eval", "train"), (trial, training), results, strict=True):
             where = f"in {mode} mode at {at_sizes(sizes)}"
             if isinstance(result, Exception):
                 self._found.notes.append(f"not compared {where}, where the original fails: {_summary(result)}")
             else:
+                self._in_other_mode = returned - result.outputs.keys()
                 self._found.differences += [f"{where}: {text}" for text in self._differences(each, result)]
 
     def _first_run(self, sizes: Mapping[str, int]) -> tuple[Trial, Run | Exception]:
@@ -177,7 +182,8 @@ class _Pair:
     def _call_compiled(self, module: nn.Module, inputs: Tensors) -> Tensors:
         result = module(*inputs.values())
         names = [each.name for each in self._report.outputs]
-        return dict(zip(names, result if len(names) > 1 else [result], strict=True))
+        outputs = zip(names, result if len(names) > 1 else [result], strict=True)
+        return {name: each for name, each in outputs if name not in self._in_other_mode}
 
 
 def _call_original(module: nn.Module, inputs: Tensors) -> Tensors:

@@ -74,8 +74,8 @@ def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 def _gradients(outputs: Tensors, sources: Tensors) -> Tensors:
     """Of a random projection of the outputs. Their plain sum would be constant after a norm or a softmax."""
     terms = [
-        (each * torch.randn(each.shape, generator=torch.Generator().manual_seed(at)).to(each.dtype)).real.sum()
-        for at, each in enumerate(outputs.values())
+        (each * torch.randn(each.shape, generator=_generator(name)).to(each.dtype)).real.sum()
+        for name, each in outputs.items()
         if each.requires_grad
     ]
     found: Sequence[Tensor | None] = [None] * len(sources)
@@ -88,6 +88,10 @@ def _gradients(outputs: Tensors, sources: Tensors) -> Tensors:
     return {
         key: torch.zeros(()).to(each).expand_as(each) if new is None else new.to_dense() for (key, each), new in pairs
     }
+
+
+def _generator(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
 
 class _AlignedDraws(TorchDispatchMode):
