@@ -109,6 +109,10 @@ def test_unread_tensors_count_at_each_call_of_their_module():
     assert "max_nodes allows 200" in refusal(trace, max_nodes=200).message
 
 
+def test_a_trace_with_sorted_keys_is_refused_since_its_inputs_may_have_changed_places():
+    assert refusal(json.dumps(decoder(), sort_keys=True)).message.endswith("the keys have lost their order")
+
+
 def test_a_later_version_is_refused_as_such():
     found = refusal(decoder("modelkiln_capture", value=2))
     assert found.message == "the capture is in version 2 of its format, and this server reads 1"

@@ -104,6 +104,9 @@ def read_trace(data: Mapping, origin: Origin, fields: Fields) -> Trace:
             f"the capture is in version {describe(version)} of its format, and this server reads {CAPTURE_VERSION}"
         )
         raise fields.fatal(origin.at(CAPTURE_KEY), Code.UNKNOWN_VERSION, message)
+    if next(iter(data)) != CAPTURE_KEY:
+        # Only their order says which input is t0, or which of a layer's results is which.
+        raise damaged(origin.at(CAPTURE_KEY), "it is not the first key, so the keys have lost their order", fields)
     count = 0
     for steps, depth in _step_lists(data):
         count += len(steps)
