@@ -63,7 +63,11 @@ def assert_same(model, text, *calls, dtype="float32", tolerance=1e-4, registry=R
     for inputs in calls:
         for training in (True, False):
             torch.testing.assert_close(
-                _run(compiled.train(training), {name: inputs[name] for name in plan.inputs}, by_name=False),
+                _run(
+                    compiled.train(training),
+                    {name: inputs[name] for name in plan.inputs if name in inputs},
+                    by_name=False,
+                ),
                 _run(original.train(training), inputs, by_name=len(inputs) > 1),
                 rtol=tolerance,
                 atol=tolerance,

@@ -7,6 +7,7 @@ from itertools import islice
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -171,6 +172,19 @@ def test_a_layer_may_be_the_root(build):
     model = build()
     name = "src" if isinstance(model, nn.TransformerEncoderLayer) else "x"
     assert_same(model, captured(model, {name: {"shape": ["B", "T", 4]}}).text, {name: torch.randn(1, 3, 4)})
+
+
+FUNCTIONS = {
+    "HuberLoss": lambda x, y: F.huber_loss(x, y, delta=0.3),
+    "KLDivLoss": lambda x, y: F.kl_div(x, y, reduction="batchmean", log_target=True),
+    "BCELoss": lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), reduction="none"),
+    "MaxUnpool1d": lambda x, y: F.max_unpool1d(*F.max_pool1d(x + y, 2, return_indices=True), 2),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_with_no_formula_is_the_layer_that_calls_it(name):
+    round_trip(Net(lambda self, x, y: FUNCTIONS[name](x, y)), ["B", "T", 4], ["B", "T", 4])
 
 
 def squashed(x):

@@ -8,7 +8,18 @@ from typing import Any
 
 import torch
 
-from modelkiln.capturing.steps import ASSUME, CHOICE, Choice, FollowsDtype, ModuleCall, Step, Value, all_steps, mapped
+from modelkiln.capturing.steps import (
+    ASSUME,
+    CHOICE,
+    GETITEM,
+    Choice,
+    FollowsDtype,
+    ModuleCall,
+    Step,
+    Value,
+    all_steps,
+    mapped,
+)
 
 _CASTS = ("Tensor.to", "Tensor.type_as")
 _WINDOW = 256
@@ -214,5 +225,8 @@ def _key(step: Step | ModuleCall) -> Hashable:
         return step.module, step.place
     # An assumption's sign is no argument to choose between.
     detail = step.args[1] if step.name == ASSUME else len(step.args)
+    if step.name == GETITEM:  # Nor is a slice against a tensor.
+        parts = step.args[1] if isinstance(step.args[1], tuple) else step.args[1:]
+        detail = tuple("tensor" if getattr(each, "dtype", None) else type(each) is slice for each in parts)
     options = frozenset(step.kwargs.keys() - {"num_batches_tracked"})
     return step.name, step.place, detail, options, tuple((value.dtype is None, value.shape) for value in step.results)

@@ -13,6 +13,7 @@ from itertools import count
 from modelkiln.syntax import CAPTURE_WAYS_OUT, PLUGIN_LAYER
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.call_paths import CallPaths
+from modelkiln_service.capture.functional_layers import functional_layer
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.layer_calls import inner_steps
 from modelkiln_service.capture.layers import layer_of
@@ -22,7 +23,7 @@ from modelkiln_service.capture.rewrites import assumptions, spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
 from modelkiln_service.capture.tidying import tidied, unchanged_operand
-from modelkiln_service.capture.trace import CallRecord, StepRecord, Trace
+from modelkiln_service.capture.trace import CallRecord, ModuleRecord, StepRecord, Trace
 from modelkiln_service.diagnostics import Code, Diagnostic, Origin, Problem
 from modelkiln_service.formulas import Pieces
 from modelkiln_service.formulas.terms import Number as NumberKind
@@ -226,7 +227,23 @@ class Inference:
             self._add(operation, step.results, types, step.variable, _any_guessed(operands.values()))
             return
         assert first_problem
-        raise first_problem
+        try:
+            self._functional_layer(step, expr, operands, call, origin)
+        except Problem:
+            raise first_problem from None
+
+    def _functional_layer(
+        self, step: StepRecord, expr: ast.expr, operands: dict[str, Operand], caller: Call, origin: Origin
+    ) -> None:
+        layer, inputs, outputs = functional_layer(expr, operands, self.binder)
+        name, types = layer.kind.type_name(), list(outputs.values())
+        path = f"{caller.path}..{name.lower()}"  # No module's path has an empty part.
+        if path in self.dissolved or not self._are_as_recorded(types, step.types):
+            raise Problem(Code.NOT_CAPTURABLE, "is not that layer")
+        call = Call(ModuleRecord(paths=[path], kind=name, layer=name), path, caller, next(self._order), origin)
+        caller.items.append(call)
+        operation = Operation(layer, dict(inputs), call, next(self._order), origin, ports=tuple(outputs))
+        self._add(operation, step.results, types, step.variable, _any_guessed(inputs.values()))
 
     def _add(
         self, operation: Operation, names: Iterable[str], types: list[TensorType], variable: str, is_guessed: bool

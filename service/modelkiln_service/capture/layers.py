@@ -62,7 +62,7 @@ def layer_of(
     if params.get("is_causal") and (params.get("add_bias_kv") or params.get("add_zero_attn")):
         raise unsuited("hides its extra keys")
     ports = result_ports(kind.output_ports, record.returns)
-    component, outputs = _inferred(kind.configure(params), inputs, ports, own, binder)
+    component, outputs = inferred(kind.configure(params), inputs, ports, own, binder)
     first = next(iter(inputs.values())).type
     params = {name: value for name, value in params.items() if not _follows_from(name, value, first)}
     params |= {name: None for name in ("kdim", "vdim") if name in params and not getattr(component, name)}
@@ -80,19 +80,20 @@ def _plugin(
     params = {name: value for name in kind.param_names() if (value := call.module.attributes.get(name))}
     component = kind.configure(params)
     inputs = by_port(component.ports(), tensors)
-    component, outputs = _inferred(component, inputs, (), held.under(call.path), binder)
+    component, outputs = inferred(component, inputs, (), held.under(call.path), binder)
     first = next(iter(outputs))
     ports = [first if name in ("output", "output_0") and name not in outputs else name for name in record.returns]
     return Layer(kind, component, params, first), inputs, _picked(outputs, ports)
 
 
-def _inferred(
+def inferred(
     component: Component,
     inputs: Mapping[str, Tensor],
     wanted: Sequence[str],
     own: Mapping[str, TensorRecord],
     binder: Binder,
 ) -> tuple[Component, Mapping[str, TensorType]]:
+    """It with the params that follow from its inputs, and its results. `own` is the state dict that it must have."""
     types = {port: each.type for port, each in inputs.items()}
     context = InferContext(binder.constraints, binder.dtype, types, {}, frozenset(wanted))
     outputs = component.infer(context)
