@@ -57,9 +57,10 @@ def capture(
     module = start.module
     tree = ModuleTree(module)
     tree.follow_state_dict()
+    tree.find_layers()
     opaque.mark(tree)
     writer = TraceWriter(tree)
-    trace: Data = {CAPTURE_KEY: CAPTURE_VERSION, "dtype": dtype_name(tree.dtype), "modules": writer.modules()}
+    trace: Data = {CAPTURE_KEY: CAPTURE_VERSION, "dtype": dtype_name(tree.dtype)}
     obstacles: list[Obstacle] = []
     is_whole = True
     if inputs is not None:
@@ -78,6 +79,7 @@ def capture(
         trace |= writer.forward(run.call) if is_whole else {}
         noted = _distinct([*run.caveats, *writer.caveats])
         trace["caveats"] = [[writer.place(each.place), _message(each, tree)] for each in noted]
+    trace["modules"] = writer.modules()
     trace["tensors"] = writer.tensors(lambda held, is_read: start.init_of(held, is_read or inputs is None))
     caveats = [[writer.place(place), message] for place, message in start.finish(weights_only=inputs is None)]
     trace["caveats"] = [*trace.get("caveats", ()), *caveats]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import nn
@@ -36,6 +35,8 @@ class ModuleTree:
         self.paths: dict[nn.Module, list[str]] = {}
         self.tensors: dict[int, HeldTensor] = {}
         """By `id`."""
+        self.layers: dict[nn.Module, NamedLayer] = {}
+        """The modules that the server may have a layer for."""
         if lazy := [name for name, each in (*root.named_parameters(), *root.named_buffers()) if is_lazy(each)]:
             raise InvalidRequestError(f"{lazy[0]} is in a lazy layer, and has no shape yet: call the module once first")
         saved = set(root.state_dict(keep_vars=True))
@@ -60,10 +61,8 @@ class ModuleTree:
         self.dtype = max(counts, key=counts.__getitem__) if any(counts.values()) else torch.float32
         """That of most of its weights."""
 
-    @cached_property
-    def layers(self) -> dict[nn.Module, NamedLayer]:
-        """Read it before a run, whose hooks would make each look changed."""
-        return {module: layer for module in self.paths if (layer := torch_layer(module))}
+    def find_layers(self) -> None:
+        self.layers = {module: layer for module in self.paths if (layer := torch_layer(module))}
 
     def _add(self, tensor: torch.Tensor, kind: str, key: str, is_saved: bool) -> None:
         """A tensor that is saved has only the keys that it is saved under, and any other has one."""

@@ -83,6 +83,7 @@ class _Runner:
         self.tracer = Tracer(self.recording, self._twin)
         self.recording.answers = conditions.answers
         self._is_in_opaque = False
+        self._before = StateBefore(tree)
         self.recording.decisions = Decisions(conditions.forced, conditions.last)
 
     def run(self, signature: Signature) -> Run:
@@ -90,7 +91,6 @@ class _Runner:
         run = Run(call, self.recording.obstacles, self.recording.branches, self.recording.decisions.made)
         run.caveats = self.recording.caveats
         root.train(self.conditions.training)
-        before = StateBefore(self.tree)
         call.place = definition_of(root)
         tensors = {
             name: self.tracer.new_input(each.shape_at(self.conditions.sizes), self._cast(each.dtype or self.tree.dtype))
@@ -123,8 +123,8 @@ class _Runner:
             return run
         for name in (name for name, each in leaves.items() if name not in call.returns and each is not None):
             run.caveats.append(Obstacle(call.place, f"returns {name}, which is no tensor and is left out", root))
-        run.obstacles += [*changes_in_place(self.tree, call, self.tracer.overwritten), *before.replaced_tensors()]
-        run.caveats += before.changed_attributes(self.tracer.is_carried)
+        run.obstacles += [*changes_in_place(self.tree, call, self.tracer.overwritten), *self._before.replaced_tensors()]
+        run.caveats += self._before.changed_attributes(self.tracer.is_carried)
         return run
 
     def files_run(self) -> set[str]:
@@ -148,7 +148,10 @@ class _Runner:
         for module in self.tree.paths:
             if has_hooks(module, backward=True):
                 self.recording.obstacles.append(Obstacle(definition_of(module), "has a backward hook", module))
-            if module is not self.tree.root and not isinstance(module, torch.jit.ScriptModule):
+            if isinstance(module, torch.jit.ScriptModule):
+                message = "is TorchScript, whose steps cannot be seen: capture it before it is scripted"
+                self.recording.obstacles.append(Obstacle(definition_of(self.tree.root), message, module))
+            elif module is not self.tree.root:
                 module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
                 module.register_forward_hook(self._leave, always_call=True)
                 if module in self.tree.layers and self.tree.layers[module].is_opaque:
@@ -171,6 +174,8 @@ class _Runner:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_in_opaque:
             return
+        if module in self.tree.layers and self._before.is_reconfigured(module):
+            del self.tree.layers[module]  # Its params are not those that this call has.
         names = [*_positional_names(type(innermost(module))), *(f"x_{index}" for index in range(len(args)))]
         given = dict(named_leaves({**dict(zip(names, args, strict=False)), **kwargs}))
         call = ModuleCall(module, place_of(user_frame()), follows_mode=module.training == self.conditions.training)

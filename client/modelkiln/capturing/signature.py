@@ -15,7 +15,16 @@ from modelkiln.errors import InvalidRequestError
 from modelkiln.requests import dtype_name, whole_number
 
 # For an axis of an image, and for any other but the first. Each further symbol of a kind is a step larger.
-_GUESSES = [((64, 32), (12, 4)), ((224, 32), (64, 16)), ((64, 0), (16, 0)), ((224, 0), (128, 0)), ((256, 0), (512, 0)), ((32, 0), (4, 0)), ((384, 0), (2, 0)), ((65, 32), (15, 2))]  # fmt: skip
+_GUESSES = [
+    ((64, 32), (12, 4)),
+    ((224, 32), (64, 16)),
+    ((64, 0), (16, 0)),
+    ((224, 0), (128, 0)),
+    ((256, 0), (512, 0)),
+    ((32, 0), (4, 0)),
+    ((384, 0), (2, 0)),
+    ((65, 32), (15, 2)),
+]
 _BATCH = 2
 
 

@@ -36,6 +36,14 @@ class StateBefore:
         self._attributes = {module: dict(vars(module)) for module in tree.paths}
         self._tensors = {module: _own_tensors(module) for module in tree.paths}
 
+    def is_reconfigured(self, module: nn.Module) -> bool:
+        now = vars(module)
+        return any(
+            now.get(name) is not value
+            for name, value in self._attributes[module].items()
+            if name != "training" and not name.startswith("_")
+        )
+
     def replaced_tensors(self) -> Iterator[Obstacle]:
         for module, before in self._tensors.items():
             now = _own_tensors(module)
