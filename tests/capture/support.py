@@ -61,13 +61,10 @@ def assert_same(model, text, *calls, dtype="float32", tolerance=1e-4, registry=R
     assert _described(compiled) == _described(original)
     compiled.load_state_dict(original.state_dict())
     for inputs in calls:
+        given = {name: inputs[name] for name in plan.inputs if name in inputs}
         for training in (True, False):
             torch.testing.assert_close(
-                _run(
-                    compiled.train(training),
-                    {name: inputs[name] for name in plan.inputs if name in inputs},
-                    by_name=False,
-                ),
+                _run(compiled.train(training), given, by_name=False),
                 _run(original.train(training), inputs, by_name=len(inputs) > 1),
                 rtol=tolerance,
                 atol=tolerance,

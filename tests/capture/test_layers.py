@@ -73,7 +73,7 @@ def with_plain_bias(layer):
 
 
 def hooked(layer):
-    layer.register_forward_hook(lambda module, inputs, output: output * 2)
+    layer.register_forward_hook(lambda module, inputs, output: output[0] * 2)
     return layer
 
 
@@ -113,6 +113,19 @@ def slopes(x):
     return torch.arange(x.size(1)).float().expand(x.size(1), -1)
 
 
+def stack_of_one_layer():
+    stack = nn.TransformerEncoder(encoder_layer(), 2)
+    stack.layers[1] = stack.layers[0]
+    return stack
+
+
+def along_two_axes(self, x):
+    self.layer.dim = 1
+    first = self.layer(x)
+    self.layer.dim = 2
+    return first + self.layer(x)
+
+
 # What builds the layer, how it is called, and whether the catalog's stands for it.
 USES = {
     "attention": (attention, attend(), True),
@@ -123,7 +136,7 @@ USES = {
     "a hint that torch ignores": (attention, attend(attn_mask=slopes, is_causal=True), True),
     "padded causal attention": (attention, attend(attn_mask=causal, key_padding_mask=padding, is_causal=True), True),
     "attention with another value": (attention, lambda self, x: self.layer(x, x, x * 2), True),
-    "attention with a hook": (lambda: hooked_first(attention()), attend(attn_mask=causal), False),
+    "attention with a hook": (lambda: hooked(attention()), attend(attn_mask=causal), False),
     "a stack with a mask": (
         lambda: nn.TransformerEncoder(encoder_layer(), 2),
         lambda self, x: self.layer(x, causal(x), padding(x)),
@@ -135,6 +148,18 @@ USES = {
     "an LSTM's last cell": (lambda: nn.LSTM(4, 4), lambda self, x: self.layer(x[0])[1][1], True),
     "an LSTM run twice": (lambda: nn.LSTM(4, 4), lambda self, x: self.layer(x, self.layer(x)[1]), True),
     "a pool's indices alone": (lambda: nn.MaxPool1d(2, return_indices=True), lambda self, x: self.layer(x)[1], True),
+    "an output_size": (
+        lambda: nn.ConvTranspose1d(4, 4, 3, 2, 1),
+        lambda self, x: self.layer(x.mT[..., ::2], output_size=x.mT.size()),
+        True,
+    ),
+    "a stack whose layers are one": (stack_of_one_layer, alone, False),
+    "a param that changes as it runs": (lambda: nn.Softmax(2), along_two_axes, False),
+    "weights that are swapped for a call": (
+        lambda: nn.Linear(4, 3),
+        lambda self, x: torch.func.functional_call(self.layer, {"bias": self.layer.bias * 2}, x),
+        False,
+    ),
     "weight norm": (lambda: parametrizations.weight_norm(nn.Linear(4, 3), dim=None), alone, True),
     "weight norm by a hook": (lambda: old_weight_norm(nn.Linear(4, 3)), alone, False),
     "weight norm of a bias": (lambda: parametrizations.weight_norm(nn.Linear(4, 3), "bias"), alone, False),
@@ -143,11 +168,6 @@ USES = {
     "a bias that is in no state dict": (lambda: with_plain_bias(nn.Linear(4, 3)), alone, False),
     "a hook": (lambda: hooked(nn.Linear(4, 3)), alone, False),
 }
-
-
-def hooked_first(layer):
-    layer.register_forward_hook(lambda module, inputs, output: (output[0] * 2, output[1]))
-    return layer
 
 
 @pytest.mark.parametrize("use", USES)

@@ -36,15 +36,12 @@ def functional_layer(
     kind = LAYERS[name]
     # As in torch, its tensors come first, and then its params in their order.
     names = [*(port.name for port in kind.input_ports if not port.optional), *kind.model_fields]
-    given = dict(zip(names, arguments, strict=False)) | {each.arg or "": each.value for each in keywords}
-    if kind.is_random and "pool" not in function and ast.unparse(given.pop("training", call)) != "training":
+    given = dict(zip(names, map(ast.unparse, arguments), strict=False))
+    given |= {each.arg or "": ast.unparse(each.value) for each in keywords}
+    if kind.is_random and "pool" not in function and given.pop("training", "") != "training":
         raise unsuited("does not follow train() and eval()")
-    tensors = {
-        name: each for name, node in given.items() if isinstance(each := operands.get(ast.unparse(node)), Tensor)
-    }
-    values = {
-        name: plain_value(ast.unparse(node), binder.limits) for name, node in given.items() if name not in tensors
-    }
+    tensors = {name: each for name, text in given.items() if isinstance(each := operands.get(text), Tensor)}
+    values = {name: plain_value(text, binder.limits) for name, text in given.items() if name not in tensors}
     params: dict[str, Any] = {name: each for name, each in values.items() if each is not None}
     if written != function:
         params["return_indices"] = True

@@ -282,7 +282,7 @@ class Inference:
         inner = {name: step for step in inner_steps(record) for name in step.results}
         tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
         try:
-            layer, inputs, outputs = layer_of(record, call, tensors, self.held, self.binder)
+            layer, inputs, outputs = layer_of(record, call, given, self.held, self.binder)
             results, types = list(record.returns.values()), list(outputs.values())
             recorded = [
                 dict(zip(inner[name].results, inner[name].types, strict=False)).get(name, ("", [])) for name in results

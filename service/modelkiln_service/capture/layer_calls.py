@@ -6,13 +6,16 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.held_tensors import HeldTensors
-from modelkiln_service.capture.program import Tensor
+from modelkiln_service.capture.program import Number, Operand, Tensor
+from modelkiln_service.capture.step_text import plain_value
 from modelkiln_service.capture.trace import CallRecord, StepRecord
 from modelkiln_service.catalog.attention_rule import AttentionUse
 from modelkiln_service.catalog.builtin import Builtin
 from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem
+from modelkiln_service.shapes import Size, Symbolic
 
 _VALUE_NAME = re.compile(r"\b[twn]\d+\b")
 _PORTS = {"hx_0": "h_0", "hx_1": "c_0", "x": "input", "log_input": "input", "input_": "input", "target_": "target"}
@@ -60,6 +63,24 @@ def by_port(ports: Sequence[Port], tensors: Mapping[str, Tensor]) -> dict[str, T
     if any(found[port.name].type.optional for port in ports if not port.optional):
         raise unsuited("is called with a tensor that may be None")
     return {port.name: found[port.name] for port in ports if port.name in found}
+
+
+def output_size(
+    texts: dict[str, str], given: Mapping[str, Operand | float | None], axes: int, binder: Binder
+) -> tuple[list[Size], Tensor | None]:
+    """Takes `output_size=x.size()` out of the arguments. Gives its spatial sizes, and the tensor that has them."""
+    simplify = binder.constraints.simplify
+    names = [name for name in texts if re.fullmatch(r"output_size_\d+", name)]
+    values = [plain_value(texts[name], binder.limits) if given[name] is None else given[name] for name in names]
+    sizes: list[Any] = [each.size if isinstance(each, Number) else each for each in values[-axes:]]
+    if not all(isinstance(each, int | Symbolic) for each in sizes):
+        raise unsuited("is called with an output_size that is no list of sizes")
+    for name in names:
+        del texts[name]
+    sizes = list(map(simplify, sizes))
+    read = (each for value in values if isinstance(value, Number) for each in value.operands.values())
+    shapes = {each: list(map(simplify, each.type.shape[-axes:])) for each in read if isinstance(each, Tensor)}
+    return sizes, next((each for each, shape in shapes.items() if shape == sizes), None)
 
 
 def result_ports(ports: Sequence[str], results: Iterable[str]) -> list[str]:

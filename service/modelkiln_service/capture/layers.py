@@ -13,10 +13,11 @@ from modelkiln_service.capture.layer_calls import (
     call_params,
     check_self_contained,
     flags_of,
+    output_size,
     result_ports,
     unsuited,
 )
-from modelkiln_service.capture.program import Call, Layer, Tensor
+from modelkiln_service.capture.program import Call, Layer, Operand, Tensor
 from modelkiln_service.capture.step_text import plain_value
 from modelkiln_service.capture.trace import CallRecord, ModuleRecord, TensorRecord
 from modelkiln_service.catalog import LAYERS
@@ -42,9 +43,10 @@ _ATTRIBUTES = {"p": "norm"}
 
 
 def layer_of(
-    record: CallRecord, call: Call, tensors: Mapping[str, Tensor], held: HeldTensors, binder: Binder
+    record: CallRecord, call: Call, given: Mapping[str, Operand | float | None], held: HeldTensors, binder: Binder
 ) -> tuple[Layer, dict[str, Tensor], dict[str, TensorType]]:
     """The layer, and its inputs and recorded results by port. Raises `Problem` if there is none."""
+    tensors = {name: each for name, each in given.items() if isinstance(each, Tensor)}
     if call.module.layer == PLUGIN_LAYER:
         return _plugin(record, call, tensors, held, binder)
     kind, own = LAYERS.get(call.module.layer or ""), held.under(call.path)
@@ -56,13 +58,17 @@ def layer_of(
         raise unsuited("has weight norm")
     skipped = {"inplace", *flags_of(kind), *(_UNSAID - said)}
     params = {name: _param(name, call.module, own) for name in kind.model_fields if name not in skipped}
-    options = {name: plain_value(text, binder.limits) for name, text in record.arguments.items() if name not in tensors}
-    inputs = by_port(kind.input_ports, tensors)
+    texts = {name: text for name, text in record.arguments.items() if name not in tensors}
+    sizes, lender = output_size(texts, given, kind.axes, binder)
+    options = {name: plain_value(text, binder.limits) for name, text in texts.items()}
+    inputs = by_port(kind.input_ports, tensors | ({"output_size": lender} if lender else {}))
     params |= call_params(kind, options, inputs)
     if params.get("is_causal") and (params.get("add_bias_kv") or params.get("add_zero_attn")):
         raise unsuited("hides its extra keys")
     ports = result_ports(kind.output_ports, record.returns)
     component, outputs = inferred(kind.configure(params), inputs, ports, own, binder)
+    if sizes and list(map(binder.constraints.simplify, outputs[kind.output_ports[0]].shape[-kind.axes :])) != sizes:
+        raise unsuited("is called with an output_size that no tensor has")
     first = next(iter(inputs.values())).type
     params = {name: value for name, value in params.items() if not _follows_from(name, value, first)}
     params |= {name: None for name in ("kdim", "vdim") if name in params and not getattr(component, name)}
@@ -107,6 +113,8 @@ def inferred(
     theirs = {name: (each.shape, each.dtype, each.kind == "parameter") for name, each in own.items()}
     if unlike := [name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name)]:
         raise unsuited(f"differs in its {unlike[0]:.80} from what these arguments build")
+    if len(set(map(id, own.values()))) != sum(each.persistent for each in component.weights()):
+        raise unsuited("has other ties than these arguments give")
     return component, outputs
 
 
