@@ -11,6 +11,7 @@ from modelkiln_service.capture.optional_inputs import with_run_time_tests
 from modelkiln_service.capture.program import Operand, Tensor
 from modelkiln_service.formulas import UNDEFINED, Pieces, Variable, bind_formula, parse_formula
 from modelkiln_service.formulas.binding import Formula, bind_value
+from modelkiln_service.formulas.scope import FlatScope
 from modelkiln_service.formulas.terms import type_of
 from modelkiln_service.limits import Limits
 from modelkiln_service.registry import Registry
@@ -45,9 +46,7 @@ class Binder:
 
 
 @dataclass(slots=True)
-class _Operands:
-    """A `FormulaScope`."""
-
+class _Operands(FlatScope):
     operands: Mapping[str, Operand]
 
     def memo_key(self, node: Any, seen: dict[str, int]) -> Hashable:
@@ -66,18 +65,6 @@ class _Operands:
         if isinstance(operand, Tensor):
             return Variable(name, operand.type)
         return Variable(name, operand.size) if operand and operand.size else UNDEFINED
-
-    def copies(self, name: str, port: str | None = None) -> None:
-        return None
-
-    def pieces(self, name: str) -> Iterable[str]:
-        return ()
-
-    def siblings(self, name: str) -> str:
-        return ""
-
-    def anchor(self) -> None:
-        return None
 
     def carrier(self, size: Symbolic) -> Variable:
         return Variable(str(size), TensorType((size,), DType.BOOL))

@@ -1,6 +1,6 @@
 """Decides which module calls can be nodes, given that a node's tensors are read only within it, and keep their keys.
 
-Any other is *dissolved*: its steps become its caller's, and its tensors become nodes there, with ids such as `a/weight`.
+Any other is *dissolved*: its steps become its caller's, and its tensors become nodes there, such as `a/weight`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ _ONLY_LISTS = ("Sequential", "ParametrizationList")
 
 
 def dissolve(root: Call, paths: Set[str]) -> None:
-    """Moves the items of the calls with these paths into their callers. A Sequential goes too, so that it can repeat."""
+    """Moves the items of the calls at these paths into their callers. A Sequential goes too, so that it can repeat."""
     for call in reversed(list(root.calls())):
         items: list[Operation | Call] = []
         for item in call.items:

@@ -38,3 +38,19 @@ class FormulaScope(Protocol):
 
     def names(self) -> Iterable[str]:
         """What to suggest for a name that is not known."""
+
+
+class FlatScope:
+    """The base of a `FormulaScope` that has no graph, and so no repeats, ports or device."""
+
+    def copies(self, name: str, port: str | None = None) -> None:
+        return None
+
+    def pieces(self, name: str) -> Iterable[str]:
+        return ()
+
+    def siblings(self, name: str) -> str:
+        return ""
+
+    def anchor(self) -> None:
+        return None

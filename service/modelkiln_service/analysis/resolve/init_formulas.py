@@ -13,6 +13,7 @@ from modelkiln_service.code import Expr
 from modelkiln_service.diagnostics import Code, Problem, suggest
 from modelkiln_service.formulas import UNDEFINED, Formula, Variable, bind_formula, parse_formula
 from modelkiln_service.formulas.names import BUILT_IN_NAMES
+from modelkiln_service.formulas.scope import FlatScope
 from modelkiln_service.formulas.terms import DEVICE, MODEL_DTYPE, describe
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.effects import may_draw
@@ -67,7 +68,7 @@ def bind_init_formula(
 
 
 @dataclass
-class InitScope:
+class InitScope(FlatScope):
     """A `FormulaScope` whose only tensors are those of `let`."""
 
     find: Callable[[str], object]
@@ -81,18 +82,6 @@ class InitScope:
             message = f"uses {join(name, port or '')}, and an init has only {known}"
             raise Problem(Code.UNKNOWN_NAME, message, suggest(name, self.names()))
         return value
-
-    def copies(self, name: str, port: str | None = None) -> None:
-        return None
-
-    def pieces(self, name: str) -> Iterable[str]:
-        return ()
-
-    def siblings(self, name: str) -> str:
-        return ""
-
-    def anchor(self) -> None:
-        return None
 
     def carrier(self, size: Symbolic) -> None:
         return None
