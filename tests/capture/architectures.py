@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from tests.capture.tiny_configs import LEVELS, tiny_config, usable_config
 
 MAX_PARAMETERS = 60_000_000
+LONG = 300
 TRANSFORMERS = sorted(MODEL_MAPPING_NAMES)
 
 _PIXELS = ("pixel_values", "pixel_values_videos")
@@ -30,6 +31,8 @@ class Architecture:
     """Values of the symbols at which it runs."""
     runs_at: list
     """Other such values."""
+    runs_long: bool = False
+    """Whether it runs on a sequence of `LONG` tokens."""
 
 
 class LeftOut(Exception):
@@ -223,4 +226,5 @@ def _with_symbols(model, shapes):
                 changes += runs
     dtype = "int64" if first.endswith("_ids") else "float32"
     inputs = {name: {"shape": shape, "dtype": dtype} for name, shape in named.items()}
-    return Architecture(model, inputs, sizes, [sizes | change for change in changes])
+    runs_long = "T" in sizes and _failure(model, put(put(shapes, axes["B"], 1), axes["T"], LONG)) is None
+    return Architecture(model, inputs, sizes, [sizes | change for change in changes], runs_long)

@@ -25,6 +25,7 @@ class RoundTrip:
     text: str = ""
     constraints: list = field(default_factory=list)
     notes: list = field(default_factory=list)
+    sizes: list = field(default_factory=list)
 
 
 def round_trip(architecture):
@@ -47,7 +48,7 @@ def round_trip(architecture):
         "pinned": (refused := list(_pinned(architecture, report))) and [*pins, *refused],
     }
     outcome = next((name for name, each in details.items() if each), CAPTURED)
-    return RoundTrip(outcome, details.get(outcome, []), text, report.constraints, found.notes)
+    return RoundTrip(outcome, details.get(outcome, []), text, report.constraints, found.notes, found.sizes)
 
 
 def analysed_with_report(document):

@@ -91,12 +91,18 @@ class _Comparison:
             or (value.from_data and value in self.same and value not in self.real)
         )
 
+    def is_pending(self, value: Value) -> bool:
+        """It raises at the first step that may not be tried, so that a long chain of them is not walked each time."""
+        if self.is_given(value) or value in self.real:
+            return False
+        assert value.step
+        if not value.step.function or (value.from_data and value.step.name.rpartition(".")[2] not in _MAY_DIFFER):
+            raise _DifferentError
+        return True
+
     def computed(self, value: Value) -> torch.Tensor:
-        pending = [] if self.is_given(value) or value in self.real else [value]
-        for step in steps_behind(pending, lambda operand: not self.is_given(operand) and operand not in self.real):
-            is_allowed = step.name.rpartition(".")[2] in _MAY_DIFFER or not any(each.from_data for each in step.results)
-            if not is_allowed or not step.function:
-                raise _DifferentError
+        for step in steps_behind([value] if self.is_pending(value) else [], self.is_pending):
+            assert step.function
             args, kwargs = mapped(step.args, self.operand), mapped(step.kwargs, self.operand)
             torch.default_generator.manual_seed(0)
             result = step.function(*args, **kwargs)
