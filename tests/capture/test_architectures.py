@@ -5,8 +5,8 @@ import pytest
 from tests.capture.architectures import from_transformers
 from tests.capture.round_trip import CAPTURED, round_trip
 
-TEXT = """albert bart bloom codegen ctrl deberta-v2 deepseek_v2 distilbert doge esm falcon fnet gpt_neo gptj lfm2
-    llama4_text longt5 minimax modernbert mpnet mpt nystromformer opt pegasus_x roformer t5 tapas xglm xlm xlnet"""
+TEXT = """albert bart bloom codegen ctrl deberta-v2 deepseek_v2 electra doge esm falcon fnet gpt_neo gptj lfm2
+    llama4_text longt5 minimax mbart mpnet mpt nystromformer opt pegasus_x roformer umt5 tapas xglm xlm xlnet"""
 VISION = """beit convnextv2 dinov2_with_registers dpt focalnet glpn hiera mobilenet_v2 poolformer pvt_v2
     sam_vision_model swiftformer videomae vit_mae vitdet yolos"""
 
