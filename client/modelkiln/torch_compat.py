@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -64,6 +64,7 @@ PLACES = {
     "WeightNorm": "torch.nn.utils.parametrizations:_WeightNorm",
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
+    "compiling_state": "torch._export.utils:_compiling_state_context",
     "cpu_flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu",
     "disable_current_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "detect_is_causal_mask": "torch.nn.modules.transformer:_detect_is_causal_mask",
@@ -110,7 +111,7 @@ def exporting(is_announced: bool = True) -> Iterator[None]:
     """Makes `torch.compiler.is_exporting()` true, under which libraries skip their shortcuts that depend on data."""
     from unittest.mock import patch
 
-    flags = patch.multiple("torch.compiler", _is_compiling_flag=is_announced, _is_exporting_flag=is_announced)
+    flags = resolve_name(PLACES["compiling_state"])() if is_announced else nullcontext()
     # A fake tensor logs a traceback for each error that it raises.
     with _PATCH_LOCK, flags, patch("torch._subclasses.fake_tensor.log.disabled", True):
         yield
@@ -136,6 +137,13 @@ def fake_tensor_failures() -> tuple[type[Exception], ...]:
     """What an op raises if fake tensors cannot tell its result."""
     names = ("DataDependentOutputException", "DynamicOutputShapeException", "UnsupportedOperatorException")
     return tuple(resolve_name(PLACES[name]) for name in names)
+
+
+def is_in_autograd_function() -> bool:
+    """Its forward runs with forward-mode gradients off too, which `no_grad` leaves on."""
+    import torch
+
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def has_hooks(module: Module, *, backward: bool = False) -> bool:

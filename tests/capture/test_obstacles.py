@@ -9,6 +9,7 @@ from torch import nn
 
 import modelkiln
 from modelkiln_service.diagnostics import DiagnosticError
+from tests.capture.support import Net
 from tests.support import read
 
 pytestmark = pytest.mark.integration
@@ -22,11 +23,14 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x.clone()
+        return x.clone()  # once bound: runs an autograd Function
 
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+REVERSE = Reversal.apply
 
 
 class Awkward(nn.Module):
@@ -67,3 +71,10 @@ def test_each_obstacle_is_reported_at_its_line():
         read(raised.value.capture.content)
     errors = [each for each in refused.value.diagnostics if each.is_error]
     assert_reported(errors[-1:], marked("on the server"))
+
+
+def test_a_function_whose_apply_was_bound_beforehand_is_found_too():
+    with pytest.raises(modelkiln.CaptureError) as raised:
+        modelkiln.capture(Net(lambda self, x: REVERSE(x) + x), {"x": {"shape": ["B", 4]}})
+    ((line, message),) = marked("once bound").items()
+    assert [(each.line, message in each.message) for each in raised.value.diagnostics] == [(line, True)]

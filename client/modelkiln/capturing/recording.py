@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from modelkiln import torch_compat
 from modelkiln.capturing.decisions import Decision, Decisions, Stopped
 from modelkiln.capturing.numbers import TracedFloat, TracedInt, TracedNumber
 from modelkiln.capturing.shims import Shims
@@ -36,6 +37,8 @@ class Recording:
         self.decisions = Decisions()
         self._shims = shims
         self._step_count = 0
+        self.is_in_known_function = False
+        """Whether an autograd Function is running that has been dealt with where it was called."""
 
     def obstacle(self, message: str) -> Obstacle:
         return Obstacle(place_of(user_frame()), message, self.calls[-1].module)
@@ -65,6 +68,10 @@ class Recording:
         from_data = bool(_RANDOM.fullmatch(name)) or any(value.from_data for value in read)
         from_sizes = any(value.from_sizes for value in operands)
         has_gradient = name != "Tensor.detach" and any(value.differentiable for value in read)
+        if has_gradient and not self.is_in_known_function and torch_compat.is_in_autograd_function():
+            # Its `apply` was bound before the trace began, as in `swish = Swish.apply`, so its call went unseen.
+            if any(value.differentiable and not value.under_no_grad for value in read):
+                step.obstacle = self.obstacle("runs an autograd Function, which has a backward of its own")
         for each in like:
             differentiable = has_gradient and each.dtype is not None and each.dtype.is_floating_point
             value = Value(step, each.dtype, tuple(each.shape), 0, None, from_data, from_sizes, differentiable)

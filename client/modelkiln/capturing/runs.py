@@ -192,7 +192,11 @@ class _Runner:
     @contextmanager
     def _watching_autograd(self) -> Iterator[None]:
         """Checkpointing changes no result, so it is skipped. A backward that is not the derivative cannot be said."""
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        unwatched = vars(torch.autograd.Function)["apply"]
+
+        def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+            with patch.object(self.recording, "is_in_known_function", True):
+                return unwatched.__get__(None, function)(*args, **kwargs)
 
         def watched(function: type, *args: Any, **kwargs: Any) -> Any:
             if self._is_in_opaque:
