@@ -120,6 +120,7 @@ class _Search:
         """Each general run and its special one, in both modes.
 
         A branch that only the special side comes to must be harmless on both its sides, each at some of these sizes.
+        So must one that it comes to more often, as where two shapes are compared size by size.
         """
         for training in (False, True):
             is_covered: dict[Site, bool] = {}
@@ -128,12 +129,13 @@ class _Search:
                 ours, theirs = self.run(replace(general, training=training)), self.run(special)
                 if not _pass(test, ours, theirs):
                     return False
-                for site in [
-                    site for site in theirs.decisions if site not in ours.decisions and not is_covered.get(site)
-                ]:
-                    flipped = self.run(self.forcing(special, site, not theirs.decisions[site][0].holds))
-                    is_known = flipped.decisions.keys() <= ours.decisions.keys() | theirs.decisions.keys()
-                    is_covered[site] = is_known and _pass(test, ours, flipped)
+                known = ours.decisions.keys() | theirs.decisions.keys()
+                for site, made in theirs.decisions.items():
+                    if len(made) > len(ours.decisions.get(site, [])) and not is_covered.get(site):
+                        sides = (self.run(self.forcing(special, site, outcome)) for outcome in (False, True))
+                        is_covered[site] = all(
+                            side.decisions.keys() <= known and _pass(test, ours, side) for side in sides
+                        )
             if not all(is_covered.values()):
                 return False
         return True

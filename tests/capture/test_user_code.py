@@ -1,0 +1,45 @@
+"""Ways of writing a forward that a trace could miss. Each is captured rightly, warned of or refused."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import modelkiln
+from tests.capture.support import Net, captured, round_trip
+from tests.support import read
+
+pytestmark = pytest.mark.integration
+
+INPUTS = {"x": {"shape": ["B", "T", 4]}}
+
+
+def net(run, **parts):
+    return Net(run, linear=nn.Linear(4, 4), **parts)
+
+
+def caveats(model):
+    _, diagnostics = read(modelkiln.capture(lambda: model, INPUTS).content)
+    return " ".join(each.message for each in diagnostics)
+
+
+def assert_refused(model, message):
+    with pytest.raises(modelkiln.CaptureError, match=message):
+        modelkiln.capture(model, INPUTS)
+
+
+@pytest.mark.parametrize(
+    "is_special",
+    [lambda x: x.shape[:2] == (1, 5), lambda x: all(a == b for a, b in zip(x.shape, (1, 5, 4), strict=True))],
+)
+def test_sizes_that_one_instruction_compares_in_turn_stay_a_constraint(is_special):
+    assert captured(net(lambda _, x: x * 2 if is_special(x) else x * 3), INPUTS).spec.require
+
+
+def resized(_, x):
+    small = F.interpolate(F.avg_pool1d(x.mT, 2), scale_factor=2.0)
+    return x.mT + (small if small.shape == x.mT.shape else F.interpolate(small, x.shape[1]))
+
+
+def test_a_resize_for_unlike_shapes_needs_no_constraint():
+    round_trip(net(resized))
