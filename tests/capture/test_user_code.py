@@ -43,3 +43,13 @@ def resized(_, x):
 
 def test_a_resize_for_unlike_shapes_needs_no_constraint():
     round_trip(net(resized))
+
+
+def binarised(self, x):
+    y = self.linear(x)
+    y.data = y.data.sign()
+    return y
+
+
+def test_a_gradient_that_goes_past_new_data_is_refused():
+    assert_refused(net(binarised), r"sets a tensor's \.data")

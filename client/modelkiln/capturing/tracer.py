@@ -234,8 +234,12 @@ class Tracer(TorchFunctionMode):
 
     def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         variable = self.variable(tensor)
+        has_gradient = variable not in self._outside and self.value_of(tensor).differentiable
         detached = self.variable(self.run(torch.Tensor.detach, [data], {}))
         self._variables[id(tensor)] = tensor, detached
+        if has_gradient and detached.value.step:
+            message = "sets a tensor's .data, which its gradient skips: write x + (new - x).detach()"
+            detached.value.step.obstacle = self.recording.obstacle(message)
         if variable in self._outside and detached.value.step:
             self.overwritten.append((self._outside[variable], detached.value.step))
 
