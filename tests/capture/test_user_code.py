@@ -53,3 +53,33 @@ def binarised(self, x):
 
 def test_a_gradient_that_goes_past_new_data_is_refused():
     assert_refused(net(binarised), r"sets a tensor's \.data")
+
+
+def view_read_under_no_grad(self, x):
+    y = self.linear(x)
+    first = y[..., 0]
+    y += 1
+    with torch.no_grad():
+        scale = first.max()
+    return first * scale
+
+
+def view_made_under_no_grad(self, x):
+    with torch.no_grad():
+        target = self.linear(x)
+        first, second = target[..., :1], target[..., 1:2]
+        target *= 2
+    second += 1
+    return x * first + x * target
+
+
+def given_back_under_no_grad(self, x):
+    y = self.linear(x)
+    with torch.no_grad():
+        same, copied = y.contiguous(), y.mT.contiguous()
+    return same * copied.mT
+
+
+@pytest.mark.parametrize("run", [view_read_under_no_grad, view_made_under_no_grad, given_back_under_no_grad])
+def test_gradients_stop_where_torch_stops_them(run):
+    round_trip(net(run), sizes=[{"B": 3, "T": 2}])

@@ -56,12 +56,18 @@ class Variable:
 
 
 def read(variable: Variable, recording: Recording) -> Value:
-    """Its current value. A view whose memory has changed is taken again."""
+    """Its current value. A view whose memory has changed is taken again.
+
+    A result from under no_grad is detached where it is first read outside.
+    """
     if variable.version != variable.memory.version and variable.base and variable.view and variable.view.step:
         step = variable.view.step
         args = [read(variable.base, recording), *step.args[1:]]
         again = recording.add(step.name, args, step.kwargs, step.results, step.function)
         variable.value, variable.version = again.results[step.results.index(variable.view)], variable.memory.version
+        variable.value.under_no_grad = variable.view.under_no_grad or args[0].under_no_grad
+    if (value := variable.value).under_no_grad and torch.is_grad_enabled():
+        variable.value = recording.add("Tensor.detach", [value], like=[value], function=torch.Tensor.detach).results[0]
     return variable.value
 
 

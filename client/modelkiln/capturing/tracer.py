@@ -81,17 +81,12 @@ class Tracer(TorchFunctionMode):
         return fake
 
     def value_of(self, argument: Any) -> Any:
-        """What a step holds for an argument. A result from under no_grad is detached where it is first used outside."""
+        """What a step holds for an argument."""
         if isinstance(argument, TracedNumber):
             return argument.value
         if not isinstance(argument, torch.Tensor):
             return argument
-        variable = self.variable(argument)
-        value = read(variable, self.recording)
-        if value.under_no_grad and torch.is_grad_enabled():
-            step = self.recording.add("Tensor.detach", [value], like=[value], function=torch.Tensor.detach)
-            value = variable.value = step.results[0]
-        return value
+        return read(self.variable(argument), self.recording)
 
     def variable(self, tensor: torch.Tensor) -> Variable:
         if id(tensor) not in self._variables:
@@ -200,6 +195,8 @@ class Tracer(TorchFunctionMode):
     def _adopt(self, tensor: torch.Tensor, value: Value, call: TorchCall) -> torch.Tensor:
         """Makes a result a variable of its own, even where torch gave back its argument."""
         if id(tensor) in self._variables or any(tensor is self._fake_of(each) for each in call.args):
+            if call.args and tensor is self._fake_of(call.args[0]):  # It keeps its gradient, even under no_grad.
+                value.under_no_grad &= self.variable(call.args[0]).value.under_no_grad
             tensor = self._fakes.alias(tensor)
         variable = Variable(tensor, value)
         first = self._fake_of(call.args[0]) if call.args else None
