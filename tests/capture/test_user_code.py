@@ -83,3 +83,14 @@ def given_back_under_no_grad(self, x):
 @pytest.mark.parametrize("run", [view_read_under_no_grad, view_made_under_no_grad, given_back_under_no_grad])
 def test_gradients_stop_where_torch_stops_them(run):
     round_trip(net(run), sizes=[{"B": 3, "T": 2}])
+
+
+@pytest.mark.parametrize(
+    "freeze", [lambda weight: weight.requires_grad_(False), lambda weight: setattr(weight, "requires_grad", False)]
+)
+def test_freezing_in_forward_is_refused_and_leaves_the_module_as_it_was(freeze):
+    model = net(lambda self, x: (freeze(self.linear.weight), self.linear(x))[1])
+    assert_refused(model, "freezes or unfreezes a parameter")
+    assert model.linear.weight.requires_grad
+    freeze(model.linear.weight)
+    round_trip(model)

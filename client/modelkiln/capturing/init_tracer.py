@@ -85,6 +85,7 @@ class InitTracer(Tracer):
         self.literals: dict[Step, torch.Tensor] = {}
         self._by_memory: dict[object, torch.Tensor] = {}
         self._handlers |= {"Tensor.is_meta": self._is_meta, "Tensor.requires_grad_": torch.Tensor.requires_grad_}
+        self._handlers["Tensor.requires_grad="] = torch.Tensor.requires_grad_
         self._handlers |= dict.fromkeys(("Tensor.set_", "torch.set_"), self._set)
 
     @contextmanager

@@ -53,6 +53,7 @@ class Tracer(TorchFunctionMode):
             "Tensor.__len__": self._len,
             "Tensor.stride": self._stride,
             "Tensor.requires_grad": self._requires_grad,
+            **dict.fromkeys(("Tensor.requires_grad_", "Tensor.requires_grad="), self._set_requires_grad),
             "Tensor.data": lambda tensor: self.run(torch.Tensor.detach, [tensor], {}),
             "Tensor.data=": self._set_data,
             "Tensor.__setitem__": self._setitem,
@@ -108,7 +109,7 @@ class Tracer(TorchFunctionMode):
 
     def run(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
-        if name.startswith(("torch._set_", "profiler.")) or name.endswith("requires_grad="):
+        if name.startswith(("torch._set_", "profiler.")):
             return function(*args, **kwargs)
         if name in _RESHAPES_IN_PLACE:
             return self._reshape_in_place(function, args, kwargs)
@@ -120,8 +121,6 @@ class Tracer(TorchFunctionMode):
         result, obstacle = self._on_fakes(function, args, kwargs)
         is_several = isinstance(result, list | tuple)
         tensors = [each for each in (result if is_several else [result]) if isinstance(each, torch.Tensor)]
-        if name == "Tensor.requires_grad_":
-            return args[0]
         if not tensors and not obstacle and name.startswith(_NAMESPACES):
             return result
         call = spelled(function, args, kwargs, result)
@@ -267,6 +266,12 @@ class Tracer(TorchFunctionMode):
     def _requires_grad(self, tensor: torch.Tensor) -> bool:
         value = self.variable(tensor).value
         return tensor.requires_grad or (value.held is None and value.differentiable and not value.under_no_grad)
+
+    def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+        is_weight = isinstance(tensor, torch.nn.Parameter) and self.variable(tensor) in self._outside
+        if is_weight and requires_grad != tensor.requires_grad:
+            self.recording.obstacles.append(self.recording.obstacle("freezes or unfreezes a parameter as it runs"))
+        return tensor
 
     def _register_hook(self, tensor: torch.Tensor, hook: object) -> None:
         self.recording.obstacles.append(self.recording.obstacle("registers a hook on a gradient"))
