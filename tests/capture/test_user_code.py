@@ -1,5 +1,7 @@
 """Ways of writing a forward that a trace could miss. Each is captured rightly, warned of or refused."""
 
+from collections import deque
+
 import pytest
 import torch
 from torch import nn
@@ -94,3 +96,38 @@ def test_freezing_in_forward_is_refused_and_leaves_the_module_as_it_was(freeze):
     assert model.linear.weight.requires_grad
     freeze(model.linear.weight)
     round_trip(model)
+
+
+def streaming(self, x):
+    self.state = x if self.state is None else torch.cat([self.state, x], 1)
+    return self.state.mean(1)
+
+
+def queued(self, x):
+    self.state.append(x.detach().mean())
+    return x - sum(self.state)
+
+
+def decaying(self, x):
+    self.state = self.state * 0.9
+    return x * self.state
+
+
+@pytest.mark.parametrize(
+    ("run", "first"), [(streaming, None), (queued, []), (queued, deque(maxlen=3)), (decaying, torch.ones(4))]
+)
+def test_state_for_the_next_call_is_warned_of(run, first):
+    model = net(run, state=first)
+    assert "changes its attribute state" in caveats(model)
+    assert model.state is first
+    assert run is not queued or not first
+
+
+def inspected(self, x):
+    self.state = self.linear(x)
+    self.table = torch.arange(4) * self.linear.bias if self.table is None else self.table
+    return self.state * self.table
+
+
+def test_a_cache_or_a_tensor_that_is_only_kept_is_not_state():
+    assert "changes its attribute" not in caveats(net(inspected, state=None, table=None))

@@ -1,6 +1,7 @@
 """Keeps a trace from leaving marks on the user's module: its attributes, its mode, and its code's caches."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from functools import lru_cache
@@ -19,7 +20,7 @@ def restored(root: nn.Module, files_run: Callable[[], Set[str]] = frozenset) -> 
     `files_run` is asked at the end for other files whose caches may have been filled.
     """
     attributes = [vars(module) for module in root.modules()]
-    held = [each for names in attributes for each in names.values() if isinstance(each, dict | list | set)]
+    held = [each for names in attributes for each in names.values() if isinstance(each, dict | list | set | deque)]
     saved: list[tuple[Any, Any]] = [
         (each, dict(each) if isinstance(each, dict) else list(each)) for each in [*attributes, *held]
     ]
@@ -30,7 +31,7 @@ def restored(root: nn.Module, files_run: Callable[[], Set[str]] = frozenset) -> 
         for container, contents in saved:
             if not _is_unchanged(container, contents):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
+                (container.extend if isinstance(container, list | deque) else container.update)(contents)
         files = files_run()
         loaded = (each for each in list(sys.modules.values()) if type(each) is ModuleType) if files else ()
         for cache in {*caches, *_caches_in(each for each in loaded if vars(each).get("__file__") in files)}:

@@ -40,6 +40,11 @@ class Recording:
         self.is_in_known_function = False
         """Whether an autograd Function is running that has been dealt with where it was called."""
 
+    def start_again(self) -> None:
+        """What is recorded from now on is kept apart from all before it."""
+        self.calls = [ModuleCall(self.root.module, Place())]
+        self.obstacles, self.caveats, self.branches, self.decisions = [], [], {}, Decisions()
+
     def obstacle(self, message: str) -> Obstacle:
         return Obstacle(place_of(user_frame()), message, self.calls[-1].module)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -92,25 +92,12 @@ class _Runner:
         run.caveats = self.recording.caveats
         root.train(self.conditions.training)
         call.place = definition_of(root)
-        tensors = {
-            name: self.tracer.new_input(each.shape_at(self.conditions.sizes), self._cast(each.dtype or self.tree.dtype))
-            for name, each in signature.inputs.items()
-        }
+        tensors = self._new_inputs(signature)
         call.arguments = mapped(tensors, self.tracer.value_of)
         args, kwargs = signature.bound(tensors)
         self._watch_submodules()
         try:
-            with (
-                bypassed(root),
-                exporting(self.conditions.as_export),
-                plain_attention(),
-                watching_host_draws() as has_drawn,
-                helpers_as_formulas(self.tree.paths),
-                self._watching_autograd(),
-                torch.enable_grad(),
-                warnings.catch_warnings(action="ignore"),
-                self.tracer,
-            ):
+            with self._tracing() as has_drawn:
                 leaves = dict(named_leaves(root(*args, **kwargs)))
                 call.returns = self._values(leaves)
                 if has_drawn():
@@ -124,8 +111,40 @@ class _Runner:
         for name in (name for name, each in leaves.items() if name not in call.returns and each is not None):
             run.caveats.append(Obstacle(call.place, f"returns {name}, which is no tensor and is left out", root))
         run.obstacles += [*changes_in_place(self.tree, call, self.tracer.overwritten), *self._before.replaced_tensors()]
-        run.caveats += self._before.changed_attributes(self.tracer.is_carried)
+        run.caveats += self._before.advanced_counters()
+        if not self.conditions.forced and (kept := self._before.kept_values(self.tracer.carried)):
+            run.caveats += [kept[value] for value in self._read_by_next_call(signature) if value in kept]
         return run
+
+    def _new_inputs(self, signature: Signature) -> dict[str, torch.Tensor]:
+        return {
+            name: self.tracer.new_input(each.shape_at(self.conditions.sizes), self._cast(each.dtype or self.tree.dtype))
+            for name, each in signature.inputs.items()
+        }
+
+    @contextmanager
+    def _tracing(self) -> Iterator[Callable[[], bool]]:
+        with (
+            bypassed(self.tree.root),
+            exporting(self.conditions.as_export),
+            plain_attention(),
+            watching_host_draws() as has_drawn,
+            helpers_as_formulas(self.tree.paths),
+            self._watching_autograd(),
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+            self.tracer,
+        ):
+            yield has_drawn
+
+    def _read_by_next_call(self, signature: Signature) -> list[Value]:
+        """Tells state from a tensor that is only kept to be looked at. That call is no part of the run."""
+        self.recording.start_again()
+        args, kwargs = signature.bound(self._new_inputs(signature))
+        with suppress(Exception, Stopped), self._tracing():
+            self.recording.calls[0].returns = self._values(dict(named_leaves(self.tree.root(*args, **kwargs))))
+        call = self.recording.calls[0]
+        return [*values_in(call.returns), *(value for step in all_steps(call) for value in step.operands())]
 
     def files_run(self) -> set[str]:
         return {step.place.file for step in all_steps(self.recording.root)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,6 +12,8 @@ from torch import nn
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps
 from modelkiln.capturing.wrappers import innermost
+
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 def changes_in_place(tree: ModuleTree, root: ModuleCall, overwritten: list[tuple[Value, Step]]) -> Iterator[Obstacle]:
@@ -51,17 +54,40 @@ class StateBefore:
                 if now.get(name) is not tensor and self._tree.held(tensor).persistent:
                     yield Obstacle(definition_of(module), f"replaces its {name} as it runs", module)
 
-    def changed_attributes(self, is_carried: Callable[[object, object], bool]) -> Iterator[Obstacle]:
-        """Counters, and tensors that `is_carried` says are state for the next call."""
-        for module, before in self._attributes.items():
-            after = vars(module) | dict(module.named_buffers(recurse=False))
-            for name, value in (before | self._tensors[module]).items():
-                now = after.get(name)
-                is_counter = type(value) in (int, float) and type(now) in (int, float) and now != value
-                if is_counter or (now is not value and is_carried(value, now)):
-                    effect = "the spec does at every call what it did at this one"
-                    message = f"changes its attribute {name} as it runs, and {effect}"
-                    yield Obstacle(definition_of(module), message, module)
+    def advanced_counters(self) -> Iterator[Obstacle]:
+        for module, name, old, new in self._changes():
+            if type(old) in (int, float) and type(new) in (int, float) and new != old:
+                yield _changed(module, name)
+
+    def kept_values(self, carried: Callable[[object, object], Value | None]) -> dict[Value, Obstacle]:
+        """Those that the next call could read, each with what to say if it does."""
+        return {
+            value: _changed(module, name)
+            for module, name, old, new in self._changes()
+            for part in _parts(new)
+            if (value := carried(old, part))
+        }
+
+    def _changes(self) -> Iterator[tuple[nn.Module, str, object, object]]:
+        """Attributes that are new or replaced, and those that may have changed in place."""
+        for module, attributes in self._attributes.items():
+            before = attributes | self._tensors[module]
+            for name, new in (vars(module) | dict(module.named_buffers(recurse=False))).items():
+                if name not in _TORCHS_OWN and (new is not before.get(name) or isinstance(new, list | deque | dict)):
+                    yield module, name, before.get(name), new
+
+
+def _parts(attribute: object, depth: int = 3) -> Iterator[object]:
+    if not isinstance(attribute, list | tuple | deque | dict):
+        yield attribute
+    elif depth:
+        for part in attribute.values() if isinstance(attribute, dict) else attribute:
+            yield from _parts(part, depth - 1)
+
+
+def _changed(module: nn.Module, name: str) -> Obstacle:
+    message = f"changes its attribute {name} as it runs, and the spec does at every call what it did at this one"
+    return Obstacle(definition_of(module), message, module)
 
 
 def _own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -18,7 +18,7 @@ from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.size_tensors import flattened, size_elements
-from modelkiln.capturing.steps import ASSIGN, Step, Value, mapped
+from modelkiln.capturing.steps import ASSIGN, Step, Value, mapped, steps_behind
 
 _NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
 _RESHAPES_IN_PLACE = frozenset(
@@ -140,9 +140,13 @@ class Tracer(TorchFunctionMode):
             return result
         return type(result)([made.get(id(each), each) for each in result]) if is_several else made[id(result)]
 
-    def is_carried(self, old: object, new: object) -> bool:
-        """Whether `old` is a tensor that this run read, and `new` one that it made from data."""
-        return id(old) in self._variables and id(new) in self._variables and self._variables[id(new)][1].value.from_data
+    def carried(self, old: object, new: object) -> Value | None:
+        """The value of `new`, if it is a tensor that this run made from an input, a draw or the `old` one."""
+        if id(new) not in self._variables or (value := self._variables[id(new)][1].value).held is not None:
+            return None
+        sources = [each.held for step in steps_behind([value]) for each in step.operands() if not each.step]
+        is_cache = not value.from_data or (sources and all(each is not None for each in sources))
+        return value if not is_cache or (old is not None and any(each is old for each in sources)) else None
 
     def record_opaque(self, operands: list[Any], results: list[torch.Tensor]) -> Step:
         """A step whose results, which have been made elsewhere, may depend on all its operands in any way."""
