@@ -71,7 +71,7 @@ class TracedNumber:
         return np.array(self.pinned(), dtype)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return self.recorder.decide(self, "!=", 0, self.value.number != 0)
 
     def __pos__(self) -> TracedNumber:
         return self
@@ -146,9 +146,9 @@ for _name, _function in _FUNCTIONS.items():
     setattr(TracedNumber, f"__{_name}__", _unary(*_function))
 
 
-class TracedInt(TracedNumber, torch.SymInt):  # type: ignore[misc]
+class TracedInt(TracedNumber, torch.SymInt):
     pass
 
 
-class TracedFloat(TracedNumber, torch.SymFloat):  # type: ignore[misc]
+class TracedFloat(TracedNumber, torch.SymFloat):
     pass

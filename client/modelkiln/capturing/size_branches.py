@@ -1,7 +1,7 @@
 """Finds the branches on a size that need no constraint, since one side serves for both.
 
-`if pad > 0: x = F.pad(x, ...)` is one: its general side changes nothing where `pad` is 0. The trace then always takes that
-side. Any other branch stays an assumption.
+`if pad > 0: x = F.pad(x, ...)` is one: its general side changes nothing where `pad` is 0. The trace then always
+takes that side. Any other branch stays an assumption.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The trace in memory: values in single-assignment form, the steps that make them, and the module calls around those."""
+"""The trace in memory: single-assignment values, the steps that make them, and the module calls around those."""
 
 from __future__ import annotations
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from modelkiln.syntax import DEFAULT_INPUT
 from modelkiln_service.capture.graph import SYMBOL_MARK, Graph, GraphNode, Ref, Setting
 from modelkiln_service.capture.grouping import Group, Groups
 from modelkiln_service.capture.naming import Names, is_plain
+from modelkiln_service.capture.params import BlockParams, escaped
 from modelkiln_service.capture.program import literal, renamed
 from modelkiln_service.catalog import LAYERS
 from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS
 from modelkiln_service.plan.attribute_names import renamed_attributes
-from modelkiln_service.spec.model import Block, Input, Node, Output, Param, Value, Wire
+from modelkiln_service.spec.model import Block, Input, Node, Output, Value, Wire
 
 _HOLDERS = ("Parameter", "Buffer")
 
@@ -27,12 +28,11 @@ class Interface:
     name: str
     inputs: list[str]
     outputs: list[str]
-    arguments: dict[Graph, dict[str, Value]] = field(default_factory=dict)
-    """The params that make it each graph of its group."""
+    arguments: dict[Graph, dict[str, Value]]
 
 
 def write_blocks(root: Graph, groups: Groups, symbols: Iterable[str] = ()) -> Block:
-    """The root's block, which defines all the others. Its inputs and outputs keep their names, and have no contracts."""
+    """The root's block, which defines all the others. Its inputs and outputs keep their names."""
     names = Names(LAYERS)
     interfaces: dict[Group, Interface] = {}
     blocks = []
@@ -70,7 +70,8 @@ class _BlockWriter:
             )
         self.heads = {copy: (node, index) for node in self.graph.nodes for index, copy in enumerate(node.copies)}
         outputs, carried = Names(inputs), group.carried or {}
-        self.interface = Interface(name, inputs, [], {graph: {} for graph in group.graphs})
+        self.params = BlockParams(group.graphs, self.names)
+        self.interface = Interface(name, inputs, [], self.params.arguments)
         for port, (output, ref) in enumerate(self.graph.outputs):
             output = self.ids[ref.node] if ref.node in self.ids and _is_numbered(output) and not is_root else output
             self.interface.outputs.append(
@@ -78,8 +79,6 @@ class _BlockWriter:
             )
         self.is_root = is_root
         self.local_names: dict[str, str] = {}
-        self.params: dict[str, Param] = {}
-        """By their values in all the graphs, so that settings which always agree have one."""
 
     def _keyed_ids(self) -> dict[GraphNode, str]:
         """Those that can be their modules' own paths."""
@@ -110,7 +109,7 @@ class _BlockWriter:
         for symbol, (index, axis, rank) in graph.symbols.items():
             shapes.setdefault(index, ["_"] * rank)[axis] = symbol
         inputs = [
-            Input(name=name, shape=shapes.get(index), optional=index in graph.optional)
+            Input(name=name, shape=tuple(shapes[index]) if index in shapes else None, optional=index in graph.optional)
             for index, name in enumerate(interface.inputs)
         ]
         outputs = [
@@ -120,7 +119,7 @@ class _BlockWriter:
         is_default = len(outputs) == 1 and outputs[0].value == previous == nodes[-1].id if nodes else False
         return Block(
             name=interface.name,
-            params=tuple(self.params.values()),
+            params=tuple(self.params.declared.values()),
             inputs=() if interface.inputs == [DEFAULT_INPUT] and not shapes and not graph.optional else tuple(inputs),
             nodes=tuple(nodes),
             outputs=() if is_default and (not self.is_root or interface.outputs == ["output"]) else tuple(outputs),
@@ -137,15 +136,15 @@ class _BlockWriter:
         for setting in settings[0][0]:
             rows = [[each[setting] for each in row] for row in settings]
             if not (setting in node.defaults and all(value == node.defaults[setting] for row in rows for value in row)):
-                sections[setting.section][setting.name] = self._value(rows, _suggestion(setting, name))
+                sections[setting.section][setting.name] = self.params.value(rows, _suggestion(setting, name))
         written = Node(
             name,
             params=sections["params"],
             init=sections["init"] or None,
             share=sections["share"].get(""),
             trainable=sections["trainable"].get(""),
-            tie={path: _escaped(target) for path, target in node.tie.items()} or None,
-            repeat=self._value([[len(each.copies)] for each in alike], "depth") if node.copies else None,
+            tie={path: escaped(target) for path, target in node.tie.items()} or None,
+            repeat=self.params.value([[len(each.copies)] for each in alike], "depth") if node.copies else None,
             chain=node.is_chained,
             origin=node.origin,
         )
@@ -197,35 +196,6 @@ class _BlockWriter:
         has_default = ref.port == 0 and not (isinstance(node.operation, ast.expr) and ports)
         return name if has_default else f"{name}.{ports[ref.port]}"
 
-    def _value(self, rows: list[list[Value]], suggestion: str) -> Value:
-        """What stands for a setting that has these values: a row for each graph, with one for each copy of the node."""
-        is_indexed = any(repr(value) != repr(row[0]) for row in rows for value in row)
-        column = rows if is_indexed else [row[0] for row in rows]
-        is_fixed = all(repr(value) == repr(column[0]) for value in column)
-        if is_fixed and not is_indexed:
-            return _escaped(column[0])
-        if is_fixed and (progression := _progression(rows[0])):
-            return progression
-        if (key := repr(column)) not in self.params:
-            name = self.names.new(self._attribute_with(column) or suggestion, "value")
-            is_optional = any(value is None for value in column)
-            self.params[key] = (
-                Param(name=name, default=_escaped(column[0]))
-                if is_fixed
-                else Param(name=name, type=_type_of(column), optional=is_optional)
-            )
-            for graph, value in zip(self.group.graphs, [] if is_fixed else column, strict=False):
-                self.interface.arguments[graph][name] = value
-        return f"$({self.params[key].name}[index])" if is_indexed else f"${self.params[key].name}"
-
-    def _attribute_with(self, column: list[Value]) -> str:
-        names = (
-            name
-            for name in self.graph.attributes
-            if repr([graph.attributes.get(name) for graph in self.group.graphs]) == repr(column)
-        )
-        return next(names, "")
-
 
 def _suggestion(setting: Setting, node_id: str) -> str:
     if setting.section == "params":
@@ -247,26 +217,3 @@ def _fallback_id(node: GraphNode) -> str:
         case ast.expr():
             return "value"
     return "layer"
-
-
-def _progression(values: list[Value]) -> str:
-    """`$(2 * index + 1)`, if that is what the copies have."""
-    if len(values) < 3 or any(type(value) is not int for value in values):
-        return ""
-    start, step = values[0], values[1] - values[0]
-    if any(value != start + step * index for index, value in enumerate(values)):
-        return ""
-    return f"$({'' if step == 1 else f'{step} * '}index{f' + {start}' if start else ''})"
-
-
-def _type_of(values: list[Value]) -> Any:
-    kinds = {type(value).__name__ for value in values if value is not None}
-    return kinds.pop() if len(kinds) == 1 else "any"
-
-
-def _escaped(value: Value) -> Value:
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    return f"${value}" if isinstance(value, str) and value.startswith("$") else value

@@ -1,7 +1,8 @@
-"""Closure conversion: finds the operations that the outputs need, and each call's inputs and outputs among their values.
+"""Closure conversion: the operations that the outputs need, and each call's inputs and outputs among their values.
 
-So it does not matter how the user's code passed a value on: as an argument, in a cache, or through an attribute. A block
-takes only tensors, so a size from outside it is read from an input that has it, or from a small tensor made to carry it.
+So it does not matter how the user's code passed a value on: as an argument, in a cache, or through an attribute.
+A block takes only tensors, so a size from outside it is read from an input that has it, or from a small tensor that is
+made to carry it.
 """
 
 from __future__ import annotations
@@ -107,7 +108,7 @@ class Closures:
 
         def spelled(number: Operand | None) -> ast.expr | None:
             if not isinstance(number, Number):
-                return number and named(number)
+                return named(number) if number else None
             assert number.size
             size = self._constraints.simplify(number.size)
             if isinstance(size, int):

@@ -79,7 +79,7 @@ class GraphMaker:
 
     def _formula(self, formula: Formula) -> tuple[GraphNode, list[Tensor], list[Tensor]]:
         read: dict[Tensor, int] = {}
-        settings = {}
+        settings: dict[Setting, float] = {}
 
         def numbered(node: ast.expr) -> ast.expr | None:
             match node:

@@ -6,6 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from modelkiln_service.capture.graph import Graph, GraphNode, Ref
 from modelkiln_service.capture.program import ancestors
@@ -110,7 +111,7 @@ class Groups:
         ):
             return False
         fed = {ref.port: index for index, ref in enumerate(copies[1].inputs) if ref.node is first}
-        for before, node in zip(copies, copies[1:], strict=False):
+        for before, node in pairwise(copies):
             expected = dict(enumerate(first.inputs)) | {index: Ref(before, port) for port, index in fed.items()}
             if node.inputs != list(expected.values()):
                 return False

@@ -1,4 +1,4 @@
-"""Optional inputs. A trace has the steps of the runs with and without one, and chooses with `a if t1 is not None else b`.
+"""Optional inputs. A trace has the steps with and without one, and chooses by `a if t1 is not None else b`.
 
 What is computed from an input that is absent is then None, so each formula tests the operands that may be.
 """
@@ -19,7 +19,7 @@ def tested_name(test: ast.expr) -> str:
 
 
 def with_run_time_tests(expr: ast.expr) -> ast.expr:
-    """For typing, where every tensor is there: a test of one stands for any condition that is known only at run time."""
+    """For typing, where every tensor is there: a test of one is like any condition known only at run time."""
     result: ast.expr = rewritten(expr, lambda node: ast.Name("training") if tested_name(node) else None)
     return result
 

@@ -1,4 +1,4 @@
-"""Finds the buffers that a module reads only in float32, such as rotary frequencies, which half precision would spoil."""
+"""The buffers that a module reads only in float32, such as rotary frequencies, which half precision would spoil."""
 
 from __future__ import annotations
 
