@@ -229,6 +229,14 @@ class Tracer(TorchFunctionMode):
         return tensor
 
     def _setitem(self, tensor: torch.Tensor, index: Any, value: Any) -> None:
+        match self.value_of(value):
+            case Value(
+                step=Step(name="Tensor.squeeze" | "torch.squeeze", args=[Value() as whole], kwargs=options), shape=[_]
+            ) if not options and (base := self.variable(value).base) and read(base, self.recording) is whole:
+                # It would lose its one axis too at a size of 1, which broadcasting makes up for.
+                value = self.run(
+                    torch.squeeze, [base.fake, tuple(at for at, size in enumerate(whole.shape) if size == 1)], {}
+                )
         call = TorchCall(ASSIGN, [tensor, mapped(index, self._as_size), value], {}, assigned)
         self._overwrite(tensor, self._record(call, [self.variable(tensor).fake]))
 
