@@ -1,5 +1,7 @@
 """Sizes that go through tensors stay free, and a backward that is only the derivative is no obstacle."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -28,6 +30,12 @@ def levels(x):
     return parts[0] * parts[1]
 
 
+def first_column(x):
+    y = x.clone()
+    y[:, 0, 0] = x.mean((1, 2), keepdim=True).squeeze()
+    return y
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -35,6 +43,11 @@ def levels(x):
         lambda x: x.reshape(-1, torch.tensor(x.shape[1:]).prod().item()),
         lambda x: x[:, : int(torch.tensor(x.shape[1:]).min())],
         lambda x: x.reshape(-1, *torch.tensor(x.shape[1:]).flip(0).tolist()),
+        lambda x: x[:, : torch.div(x.shape[1], 2, rounding_mode="trunc") + 1],
+        lambda x: x[:, : math.ceil((x.shape[1] - 1) / 2 + 1)],
+        lambda x: x[..., None].expand(-1, -1, -1, 3).cumsum(-1)[..., torch.arange(3) != 1],
+        lambda x: x[..., None] * (torch.arange(3) != 1).nonzero()[:, 0],
+        first_column,
         lambda x: x + torch.arange(torch.tensor(x.shape[2])),
     ],
 )

@@ -178,7 +178,7 @@ class InitTracer(Tracer):
         return super()._record(call, results)
 
     def _source(self, name: str, given: Any, like: torch.Tensor) -> Step:
-        numbers = [self._item(each) if isinstance(each, torch.Tensor) else each for each in given]
+        numbers = [self._python.item(each) if isinstance(each, torch.Tensor) else each for each in given]
         shape, dtype = tuple(like.shape), like.dtype
         functions = {
             CONSTANT: lambda value: torch.full(shape, value, dtype=dtype, device="cpu"),

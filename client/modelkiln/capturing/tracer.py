@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,20 +15,14 @@ from modelkiln.capturing.calls import TorchCall, is_composite, name_of, spelled
 from modelkiln.capturing.fakes import Fakes
 from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
+from modelkiln.capturing.python_values import PythonValues, stand_in
 from modelkiln.capturing.recording import Recording
-from modelkiln.capturing.size_tensors import flattened, size_elements
 from modelkiln.capturing.steps import ASSIGN, Step, Value, mapped, steps_behind
 
 _NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
 _RESHAPES_IN_PLACE = frozenset(
     ["Tensor.unsqueeze_", "Tensor.squeeze_", "Tensor.transpose_", "Tensor.t_", "Tensor.detach_"]
 )
-_FACTORY = re.compile(r"torch\.(zeros|ones|empty|full|arange|linspace|eye|rand|randn)")
-_TAKES_SIZES = re.compile(
-    rf"{_FACTORY.pattern}|\w+\.(view|reshape|expand|repeat|split|narrow|unflatten|roll|topk|pad|interpolate|new_.*)"
-    r"|Tensor\.__getitem__"
-)
-_MOST_REAL_ELEMENTS = 1 << 26
 
 
 class Tracer(TorchFunctionMode):
@@ -46,6 +39,7 @@ class Tracer(TorchFunctionMode):
         self._twin_of = twin_of
         self._variables: dict[int, tuple[torch.Tensor, Variable]] = {}
         self._outside: dict[Variable, Value] = {}
+        self._python = PythonValues(recording, self.value_of)
         self._handlers: dict[str, Callable[..., Any]] = {
             "Tensor.shape": self._shape,
             "Tensor.size": self._shape,
@@ -57,16 +51,8 @@ class Tracer(TorchFunctionMode):
             "Tensor.data": lambda tensor: self.run(torch.Tensor.detach, [tensor], {}),
             "Tensor.data=": self._set_data,
             "Tensor.__setitem__": self._setitem,
-            **dict.fromkeys(("Tensor.__bool__", "Tensor.is_nonzero"), self._bool),
-            "Tensor.item": self._item,
-            "Tensor.__int__": lambda tensor: int(self._item(tensor)),
-            "Tensor.__index__": lambda tensor: int(self._item(tensor)),
-            "Tensor.__float__": lambda tensor: float(self._item(tensor)),
-            "Tensor.tolist": self._tolist,
-            "Tensor._is_all_true": self._check,
-            "Tensor.numpy": lambda tensor, **_: self._real(tensor, "computes with NumPy").numpy(),
-            "Tensor.__array__": lambda tensor, **_: self._real(tensor, "computes with NumPy").numpy(),
-            "Tensor.data_ptr": lambda tensor: self._real(tensor, "passes a tensor to its own kernel").data_ptr(),
+            **self._python.handlers,
+            "Tensor._is_all_true": lambda tensor: self.run(torch.tensor, [self._python.checked(tensor)], {}),
             "Tensor.__deepcopy__": lambda tensor, memo: self._deepcopy(tensor),
             "Tensor.__format__": lambda tensor, *_: "tensor(...)",
             "Tensor.register_hook": self._register_hook,
@@ -115,9 +101,7 @@ class Tracer(TorchFunctionMode):
             return self._reshape_in_place(function, args, kwargs)
         if name in ("torch.cat", "torch.concat") and args:
             args = [[each for each in args[0] if not self._is_placeholder(each)] or args[0], *args[1:]]
-        if _TAKES_SIZES.fullmatch(name):
-            first = int(not _FACTORY.fullmatch(name))
-            args, kwargs = [*args[:first], *mapped(args[first:], self._as_size)], mapped(kwargs, self._as_size)
+        function, args, kwargs = self._python.with_known_values(function, args, kwargs)
         result, obstacle = self._on_fakes(function, args, kwargs)
         is_several = isinstance(result, list | tuple)
         tensors = [each for each in (result if is_several else [result]) if isinstance(each, torch.Tensor)]
@@ -189,7 +173,7 @@ class Tracer(TorchFunctionMode):
         except RuntimeError:
             if name_of(function).startswith(_NAMESPACES):  # Otherwise it is a custom op with no rule for fake tensors.
                 raise
-        result = function(*mapped(args, _stand_in), **mapped(kwargs, _stand_in))
+        result = function(*mapped(args, stand_in), **mapped(kwargs, stand_in))
         result = mapped(result, lambda each: self._fake_like(each) if isinstance(each, torch.Tensor) else each)
         name = name_of(function).rpartition(".")[2]
         what = "indexes by a mask or a tensor's value" if name == "__getitem__" else f"calls {name}"
@@ -229,16 +213,17 @@ class Tracer(TorchFunctionMode):
         return tensor
 
     def _setitem(self, tensor: torch.Tensor, index: Any, value: Any) -> None:
-        match self.value_of(value):
-            case Value(
-                step=Step(name="Tensor.squeeze" | "torch.squeeze", args=[Value() as whole], kwargs=options), shape=[_]
-            ) if not options and (base := self.variable(value).base) and read(base, self.recording) is whole:
-                # It would lose its one axis too at a size of 1, which broadcasting makes up for.
-                value = self.run(
-                    torch.squeeze, [base.fake, tuple(at for at, size in enumerate(whole.shape) if size == 1)], {}
-                )
-        call = TorchCall(ASSIGN, [tensor, mapped(index, self._as_size), value], {}, assigned)
+        call = TorchCall(ASSIGN, [tensor, mapped(index, self._python.as_size), self._row(value)], {}, assigned)
         self._overwrite(tensor, self._record(call, [self.variable(tensor).fake]))
+
+    def _row(self, source: Any) -> Any:
+        """What is assigned. A `squeeze()` would drop its one axis too at a size of 1, which broadcasting undoes."""
+        match self.value_of(source):
+            case Value(Step("Tensor.squeeze" | "torch.squeeze", [Value() as whole], options), shape=[_]) if not options:
+                if (base := self.variable(source).base) and read(base, self.recording) is whole:
+                    ones = tuple(axis for axis, size in enumerate(whole.shape) if size == 1)
+                    return self.run(torch.squeeze, [base.fake, ones], {})
+        return source
 
     def _set_data(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         variable = self.variable(tensor)
@@ -288,52 +273,6 @@ class Tracer(TorchFunctionMode):
     def _register_hook(self, tensor: torch.Tensor, hook: object) -> None:
         self.recording.obstacles.append(self.recording.obstacle("registers a hook on a gradient"))
 
-    def _bool(self, tensor: torch.Tensor) -> bool:
-        value = self.value_of(tensor)
-        if not value.from_data:
-            return bool(self._item(tensor))
-        if (certain := _certain_draw(value)) is not None:
-            return certain
-        return self.recording.branch(value)
-
-    def _item(self, tensor: torch.Tensor) -> Any:
-        value = self.value_of(tensor)
-        if not value.from_data:
-            (number,) = flattened(size_elements(value, self.recording))
-            return number
-        number = self.recording.number("item", [value], 1.0 if value.dtype.is_floating_point else 1)
-        assert number.value.step
-        number.value.step.obstacle = self.recording.obstacle("takes a Python number from a tensor's values")
-        return number
-
-    def _tolist(self, tensor: torch.Tensor) -> Any:
-        if not (value := self.value_of(tensor)).from_data:
-            return size_elements(value, self.recording)
-        return self._real(tensor, "reads a tensor's values as a list").tolist()
-
-    def _check(self, condition: torch.Tensor) -> Any:
-        """What `torch._check_tensor_all` asks. A check of sizes becomes an assumption."""
-        if not (value := self.value_of(condition)).from_data:
-            return self.run(torch.tensor, [all(flattened(size_elements(value, self.recording)))], {})
-        self.recording.caveats.append(self.recording.obstacle("checks a tensor's values, and the spec does not"))
-        return self.run(torch.tensor, [True], {})
-
-    def _as_size(self, argument: Any) -> Any:
-        """A tensor that is given where a number is expected."""
-        if isinstance(argument, torch.Tensor):
-            value = self.variable(argument).value
-            if not value.shape and not value.from_data and value.dtype in (torch.int64, torch.int32):
-                return self._item(argument)
-        return argument
-
-    def _real(self, tensor: torch.Tensor, reason: str) -> torch.Tensor:
-        value = self.value_of(tensor)
-        if not value.from_data:
-            return self.recording.computed(value).detach()
-        self.recording.obstacles.append(self.recording.obstacle(reason))
-        stand_in: torch.Tensor = _stand_in(self.variable(tensor).fake)
-        return stand_in
-
     def _is_placeholder(self, tensor: torch.Tensor) -> bool:
         """`torch.tensor([])`, which `cat` skips whatever the other shapes are. An empty cache starts as one."""
         value = self.variable(tensor).value
@@ -345,20 +284,3 @@ class Tracer(TorchFunctionMode):
     def _fake_like(self, other: Value | torch.Tensor) -> torch.Tensor:
         with torch_compat.DisableTorchFunction():
             return self._fakes.empty(tuple(other.shape), other.dtype)
-
-
-def _stand_in(argument: Any) -> Any:
-    """Real ones for a fake tensor, so that a run can go on past an obstacle and find the next."""
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    if argument.numel() > _MOST_REAL_ELEMENTS:
-        raise RuntimeError("the rest of the module cannot be traced")
-    return torch.ones(argument.shape, dtype=argument.dtype, device="cpu")
-
-
-def _certain_draw(value: Value) -> bool | None:
-    """`torch.rand([]) < 0.0`, as LayerDrop has it when it is off."""
-    match value.step:
-        case Step(name="<" | ">=" as sign, args=[Value(step=Step(name="torch.rand")), int() | float() as bound]):
-            return (sign == "<") == (bound >= 1) if not 0 < bound < 1 else None
-    return None

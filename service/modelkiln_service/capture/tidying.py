@@ -34,6 +34,15 @@ def tidied(expr: ast.expr) -> ast.expr:
                 return ast.Subscript(whole, ast.Constant(Ellipsis))  # `x[:]` would list the copies of a repeat.
             case ast.Slice(ast.Constant(0), upper, step):
                 return ast.Slice(None, upper and tidied(upper), step)
+            case ast.Call(
+                ast.Name("ceil" | "floor") as function,
+                [
+                    ast.BinOp(
+                        ast.BinOp(_, ast.Div()) as quotient, ast.Add() | ast.Sub() as op, ast.Constant(int()) as whole
+                    )
+                ],
+            ):
+                return ast.BinOp(ast.Call(function, [tidied(quotient)], []), op, whole)  # Only so is it a size.
             case ast.BinOp(left, ast.Add() | ast.Sub() | ast.FloorDiv() | ast.Mod() as op, right):
                 match left := tidied(left), (right := tidied(right)):
                     case ast.Constant(int(one)), ast.Constant(int(other)) if other:
