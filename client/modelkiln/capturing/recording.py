@@ -73,10 +73,10 @@ class Recording:
         from_data = bool(_RANDOM.fullmatch(name)) or any(value.from_data for value in read)
         from_sizes = any(value.from_sizes for value in operands)
         has_gradient = name != "Tensor.detach" and any(value.differentiable for value in read)
-        if has_gradient and not self.is_in_known_function and torch_compat.is_in_autograd_function():
-            # Its `apply` was bound before the trace began, as in `swish = Swish.apply`, so its call went unseen.
-            if any(value.differentiable and not value.under_no_grad for value in read):
-                step.obstacle = self.obstacle("runs an autograd Function, which has a backward of its own")
+        # An `apply` that was bound before the trace began, as in `swish = Swish.apply`, is called unseen.
+        is_unseen = has_gradient and not self.is_in_known_function and torch_compat.is_in_autograd_function()
+        if is_unseen and any(value.differentiable and not value.under_no_grad for value in read):
+            step.obstacle = self.obstacle("runs an autograd Function, which has a backward of its own")
         for each in like:
             differentiable = has_gradient and each.dtype is not None and each.dtype.is_floating_point
             value = Value(step, each.dtype, tuple(each.shape), 0, None, from_data, from_sizes, differentiable)
