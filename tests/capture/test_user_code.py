@@ -131,3 +131,16 @@ def inspected(self, x):
 
 def test_a_cache_or_a_tensor_that_is_only_kept_is_not_state():
     assert "changes its attribute" not in caveats(net(inspected, state=None, table=None))
+
+
+@pytest.mark.parametrize(
+    ("run", "differs"),
+    [
+        (lambda _, x: x if x.dtype == torch.float32 else x.clamp(-100, 100), True),
+        (lambda _, x: x + (1e-5 if x.dtype == torch.float32 else 1e-3), True),
+        (lambda _, x: x + torch.finfo(x.dtype).eps, False),
+        (lambda _, x: x.exp() if x.dtype == torch.float32 else x.float().exp().to(x.dtype), False),
+    ],
+)
+def test_a_branch_on_the_dtype_is_warned_of(run, differs):
+    assert ("computes otherwise in bfloat16" in caveats(net(run))) == differs

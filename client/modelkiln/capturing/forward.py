@@ -17,6 +17,7 @@ from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.size_branches import generalised
 from modelkiln.capturing.steps import ASSUME, Obstacle, Place, Value, all_steps
 from modelkiln.capturing.user_code import is_users
+from modelkiln.requests import dtype_name
 
 _MOST_REPAIRS = 4
 _MOST_CHECKS = 16
@@ -41,8 +42,11 @@ def trace_forward(tree: ModuleTree, signature: Signature, given: Mapping[str, in
         if training.error:
             return _failed(training, conditions), conditions.sizes
         other_dtype = torch.bfloat16 if tree.dtype == torch.float32 else torch.float32
-        if not (other := run_at(replace(conditions, dtype=other_dtype))).error:
-            merge_dtypes(training.call, other.call, tree.dtype, other_dtype)
+        other = run_at(replace(conditions, dtype=other_dtype))
+        if not other.error and (place := merge_dtypes(training.call, other.call, tree.dtype, other_dtype)):
+            theirs, ours = dtype_name(other_dtype), dtype_name(tree.dtype)
+            message = f"computes otherwise in {theirs}, and the spec does in every dtype what it does in {ours}"
+            training.caveats.append(Obstacle(place, message))
     if only := training.call.returns.keys() ^ evaluation.call.returns.keys():
         message = f"returns {', '.join(sorted(only))} in one mode only, and the spec returns all its outputs in both"
         training.caveats.append(Obstacle(training.call.place, message))

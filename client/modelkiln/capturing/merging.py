@@ -15,6 +15,7 @@ from modelkiln.capturing.steps import (
     Choice,
     FollowsDtype,
     ModuleCall,
+    Place,
     Step,
     Value,
     all_steps,
@@ -22,6 +23,7 @@ from modelkiln.capturing.steps import (
 )
 
 _CASTS = ("Tensor.to", "Tensor.type_as")
+_KEEP_VALUES = (*_CASTS, "Tensor.float", "Tensor.contiguous", "Tensor.detach")
 _WINDOW = 256
 _LIMITS = ("min", "max", "eps", "tiny")
 
@@ -104,10 +106,16 @@ class _Dtypes(_Merger):
         self.dtypes = ours, theirs
         self.casts: dict[Value, Value] = {}
         """The result of each cast that was taken from the second run, and what it is a cast of."""
+        self.unlike: list[Place] = []
+        """Where the runs differ in a way that the first cannot be made to follow."""
+        self.place = first.place
 
     def merge(self, first: ModuleCall, second: ModuleCall) -> None:
         pairs, first.steps = list(lined_up(first, second, on_any_line=True)), []
         for one, other in pairs:
+            self.place = (one or other).place
+            if not (one and other) and not _changes_no_value(one or other):
+                self.unlike.append(self.place)
             if isinstance(one, ModuleCall) and other:
                 one.arguments = self.merged(one.arguments, other.arguments)
                 self.merge(one, other)
@@ -145,7 +153,13 @@ class _Dtypes(_Merger):
         for limit in _LIMITS if type(one) is float else ():
             if [one, other] == [getattr(torch.finfo(dtype), limit) for dtype in self.dtypes]:
                 return FollowsDtype(f"finfo_{limit}(model_dtype)", one)
+        if isinstance(one, int | float):
+            self.unlike.append(self.place)
         return one
+
+
+def _changes_no_value(step: Step | ModuleCall) -> bool:
+    return isinstance(step, Step) and (step.name in _KEEP_VALUES or not any(value.dtype for value in step.results))
 
 
 def merge_modes(training: ModuleCall, evaluation: ModuleCall) -> None:
@@ -165,9 +179,14 @@ def can_merge(one: ModuleCall, other: ModuleCall) -> bool:
     return updates[0] == updates[1] and outputs[0] == outputs[1]
 
 
-def merge_dtypes(own: ModuleCall, other: ModuleCall, own_dtype: torch.dtype, other_dtype: torch.dtype) -> None:
-    """Marks the arguments that follow the model's dtype: `x.to(w.dtype)` does, and `x.to(torch.float32)` does not."""
-    _Dtypes(own, other, own_dtype, other_dtype).merge(own, other)
+def merge_dtypes(own: ModuleCall, other: ModuleCall, own_dtype: torch.dtype, other_dtype: torch.dtype) -> Place | None:
+    """Marks the arguments that follow the model's dtype: `x.to(w.dtype)` does, and `x.to(torch.float32)` does not.
+
+    Returns the first place at which the other dtype has other steps or numbers, if there is one.
+    """
+    merger = _Dtypes(own, other, own_dtype, other_dtype)
+    merger.merge(own, other)
+    return next(iter(merger.unlike), None)
 
 
 def lined_up(first: ModuleCall, second: ModuleCall, *, on_any_line: bool = False) -> Iterator[tuple[Any, Any]]:
