@@ -144,3 +144,25 @@ def test_a_cache_or_a_tensor_that_is_only_kept_is_not_state():
 )
 def test_a_branch_on_the_dtype_is_warned_of(run, differs):
     assert ("computes otherwise in bfloat16" in caveats(net(run))) == differs
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda _, x: x * x.nbytes,
+        lambda _, x: x + x.new(x.size(0), 1, 4).fill_(2) + x.new(x.shape).zero_() + x.new([1, 2, 3, 4]),
+    ],
+)
+def test_other_ways_to_a_size_keep_it_free(run):
+    round_trip(net(run))
+
+
+def test_a_comparison_of_sizes_by_torch_is_a_constraint():
+    assert captured(net(lambda _, x: x * 2 if x.is_same_size(x[:, :20]) else x * 3), INPUTS).spec.require
+
+
+@pytest.mark.parametrize(
+    "run", [lambda _, x: torch.FloatTensor(x.size(0), 1, 4).zero_() + x, lambda _, x: x * torch.Tensor([x.size(1)])]
+)
+def test_an_old_constructor_is_refused_with_the_way_out(run):
+    assert_refused(net(run), "use torch.empty or torch.tensor")

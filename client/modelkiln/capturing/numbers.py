@@ -95,6 +95,8 @@ class TracedNumber:
 
     def __getattr__(self, name: str) -> Any:
         """The methods of a plain number, such as `bit_length`."""
+        if name == "node":  # Only the constructors that no mode sees ask for it.
+            raise AttributeError("torch.Tensor(...) and its like cannot take a size: use torch.empty or torch.tensor")
         if name.startswith("_") or not hasattr(int, name):
             raise AttributeError(name)
         return getattr(self.pinned(), name)

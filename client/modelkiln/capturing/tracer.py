@@ -44,6 +44,9 @@ class Tracer(TorchFunctionMode):
             "Tensor.shape": self._shape,
             "Tensor.size": self._shape,
             **dict.fromkeys(("Tensor.numel", "Tensor.nelement", "torch.numel"), self._numel),
+            "Tensor.nbytes": lambda tensor: self._numel(tensor) * self.variable(tensor).fake.element_size(),
+            **dict.fromkeys(("Tensor.is_same_size", "torch.is_same_size"), self._is_same_size),
+            "Tensor.new": self._new,
             "Tensor.__len__": self._len,
             "Tensor.stride": self._stride,
             "Tensor.requires_grad": self._requires_grad,
@@ -249,6 +252,16 @@ class Tracer(TorchFunctionMode):
 
     def _numel(self, tensor: torch.Tensor) -> Any:
         return math.prod(self._shape(tensor))
+
+    def _is_same_size(self, tensor: torch.Tensor, other: torch.Tensor) -> bool:
+        return bool(self._shape(tensor) == self._shape(other))
+
+    def _new(self, tensor: torch.Tensor, *args: Any, **_: Any) -> Any:
+        """It takes sizes, or else data."""
+        if len(args) == 1 and not isinstance(args[0], int | torch.Size):
+            return self.run(torch.Tensor.new_tensor, [tensor, *args], {})
+        shape = args[0] if args and isinstance(args[0], torch.Size) else args or [0]
+        return self.run(torch.Tensor.new_empty, [tensor, list(shape)], {})
 
     def _len(self, tensor: torch.Tensor) -> int:
         length = len(self.variable(tensor).fake)
