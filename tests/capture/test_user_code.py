@@ -166,3 +166,13 @@ def test_a_comparison_of_sizes_by_torch_is_a_constraint():
 )
 def test_an_old_constructor_is_refused_with_the_way_out(run):
     assert_refused(net(run), "use torch.empty or torch.tensor")
+
+
+def renormalised(self, x):
+    before = self.norm.running_mean * 2
+    return self.norm(x.mT).mT + before
+
+
+def test_statistics_that_are_read_before_their_update_are_refused():
+    assert_refused(net(renormalised, norm=nn.BatchNorm1d(4)), "reads norm.running_mean before a batch norm updates it")
+    round_trip(net(lambda self, x: self.norm(x.mT).mT + self.norm.running_mean * 2, norm=nn.BatchNorm1d(4)))

@@ -26,7 +26,7 @@ from modelkiln.capturing.opaque import sample_result, unwirable_argument
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.shims import Shims
 from modelkiln.capturing.signature import Signature
-from modelkiln.capturing.state_changes import StateBefore, changes_in_place, definition_of
+from modelkiln.capturing.state_changes import StateBefore, changes_in_place, definition_of, statistics_read_early
 from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped, values_in
 from modelkiln.capturing.tracer import Tracer
 from modelkiln.capturing.user_code import place_of, user_frame
@@ -111,6 +111,7 @@ class _Runner:
         for name in (name for name, each in leaves.items() if name not in call.returns and each is not None):
             run.caveats.append(Obstacle(call.place, f"returns {name}, which is no tensor and is left out", root))
         run.obstacles += [*changes_in_place(self.tree, call, self.tracer.overwritten), *self._before.replaced_tensors()]
+        run.obstacles += statistics_read_early(self.tree, call)
         run.caveats += self._before.advanced_counters()
         if not self.conditions.forced and (kept := self._before.kept_values(self.tracer.carried)):
             run.caveats += [kept[value] for value in self._read_by_next_call(signature) if value in kept]

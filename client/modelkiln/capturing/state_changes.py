@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from modelkiln.capturing.module_tree import ModuleTree
-from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps
+from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, values_in
 from modelkiln.capturing.wrappers import innermost
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
@@ -29,6 +29,20 @@ def changes_in_place(tree: ModuleTree, root: ModuleCall, overwritten: list[tuple
             assert held.held is not None
             key = next(iter(tree.held(held.held).keys), "a tensor that outlives the call")
             yield Obstacle(step.place, f"changes {key} in place as it runs", tree.owner(key))
+
+
+def statistics_read_early(tree: ModuleTree, root: ModuleCall) -> Iterator[Obstacle]:
+    """A formula may be worked out later than its line was, and would then see a batch norm's new statistics."""
+    readers: dict[int, Step] = {}
+    for step in all_steps(root):
+        held = [id(value.held) for value in step.operands() if value.held is not None]
+        if step.name != "F.batch_norm":
+            readers |= dict.fromkeys(held if step.name != "Tensor.type_as" else (), step)
+        elif step.kwargs.get("training"):
+            for value in values_in(step.args[1:3]):
+                if value.held is not None and (reader := readers.get(id(value.held))):
+                    key = next(iter(tree.held(value.held).keys), "a tensor")
+                    yield Obstacle(reader.place, f"reads {key} before a batch norm updates it", tree.owner(key))
 
 
 class StateBefore:
