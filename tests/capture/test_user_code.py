@@ -176,3 +176,16 @@ def renormalised(self, x):
 def test_statistics_that_are_read_before_their_update_are_refused():
     assert_refused(net(renormalised, norm=nn.BatchNorm1d(4)), "reads norm.running_mean before a batch norm updates it")
     round_trip(net(lambda self, x: self.norm(x.mT).mT + self.norm.running_mean * 2, norm=nn.BatchNorm1d(4)))
+
+
+def changed_through_views(self, x):
+    y = self.linear(x)
+    y[..., :2] *= 2
+    y[..., [0, 3]] += 1
+    y.permute(2, 0, -2)[1] = 5
+    torch.permute(y, (1, 2, 0))[:, 2:].neg_()
+    return y
+
+
+def test_changes_through_a_slice_or_a_permutation():
+    assert round_trip(net(changed_through_views)).text.count("assign(") == 4

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from modelkiln.capturing.merging import are_equal
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.steps import ASSIGN, GETITEM, Value
 
@@ -85,6 +86,14 @@ def write(variable: Variable, value: Value, recording: Recording) -> Variable:
     return chain[-1]
 
 
+def is_part(variable: Variable, base: Variable, index: Any) -> bool:
+    """Whether it is the view `base[index]`, with the same gradient."""
+    view = variable.view
+    if variable.base is not base or not view or not view.step or view.under_no_grad:
+        return False
+    return view.step.name == GETITEM and are_equal(index, view.step.args[1])
+
+
 def assigned(tensor: torch.Tensor, index: Any, value: Any) -> torch.Tensor:
     changed = tensor.clone()
     changed[index] = value
@@ -98,6 +107,11 @@ def _written_back(base: Value, view: Value, value: Value, recording: Recording) 
         return recording.add(ASSIGN, [base, index, value], like=[base], function=assigned).results[0]
     if name in _OWN_INVERSES:
         return recording.add(step.name, [value, *step.args[1:]], step.kwargs, [base], step.function).results[0]
+    if name == "permute":
+        given = [*step.args[1:], *step.kwargs.values()]
+        axes = given[0] if isinstance(given[0], list | tuple) else given
+        back = sorted(range(len(axes)), key=lambda axis: axes[axis] % len(axes))
+        return recording.add("Tensor.permute", [value, back], like=[base], function=torch.Tensor.permute).results[0]
     is_undone = name in _SAME_ELEMENTS and base.differentiable == view.differentiable
     if is_undone and base.shape == view.shape and name not in ("view", "reshape"):
         return value

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from modelkiln import torch_compat
-from modelkiln.capturing.aliases import Variable, assigned, read, write
+from modelkiln.capturing.aliases import Variable, assigned, is_part, read, write
 from modelkiln.capturing.calls import TorchCall, is_composite, name_of, spelled
 from modelkiln.capturing.fakes import Fakes
 from modelkiln.capturing.generated import FormulaFunction
@@ -216,6 +216,10 @@ class Tracer(TorchFunctionMode):
         return tensor
 
     def _setitem(self, tensor: torch.Tensor, index: Any, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and is_part(
+            self.variable(value), self.variable(tensor), mapped(index, self.value_of)
+        ):
+            return  # As `x[i] += y` ends, when the sum is there already.
         call = TorchCall(ASSIGN, [tensor, mapped(index, self._python.as_size), self._row(value)], {}, assigned)
         self._overwrite(tensor, self._record(call, [self.variable(tensor).fake]))
 
