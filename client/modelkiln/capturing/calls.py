@@ -1,4 +1,4 @@
-"""One spelling for a torch call: its name, whether it is an operator or works in place, and the arguments that matter."""
+"""One spelling for a torch call: its name, whether it is an operator or in place, and the arguments that matter."""
 
 import inspect
 import operator
@@ -104,6 +104,10 @@ def spelled(function: Any, args: list[Any], kwargs: dict[str, Any], result: Any)
     kwargs = {key: value for key, value in kwargs.items() if key not in _WITHOUT_EFFECT}
     if bare == "getitem":
         return TorchCall(GETITEM, args, {}, operator.getitem)
+    if bare == "index" and len(args) == 2:
+        return TorchCall(
+            GETITEM, [args[0], tuple(slice(None) if at is None else at for at in args[1])], {}, operator.getitem
+        )
     if not kwargs and (found := (OPERATORS if len(args) == 2 else _UNARY if len(args) == 1 else {}).get(bare)):
         return TorchCall(found[0], args, {}, found[1], target)
     if f"{namespace}.{bare}" in _MOVES and isinstance(args[0], torch.Tensor):

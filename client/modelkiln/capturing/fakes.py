@@ -82,7 +82,7 @@ def _is_ordinary(tensor: Any) -> bool:
     return is_dense and tensor.constant is None and not tensor.requires_grad and not tensor.dtype.is_complex
 
 
-def _described(argument: Any, tensors: list[torch.Tensor]) -> Hashable:
+def _described(argument: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
     """It adds the tensors that it meets to `tensors`."""
     if type(argument) in _PLAIN:
         return type(argument), argument

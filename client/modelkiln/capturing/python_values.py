@@ -99,6 +99,10 @@ class PythonValues:
             return bool(self.item(tensor))
         if (certain := _certain_draw(value)) is not None:
             return certain
+        if (usual := _where_finite(value)) is not None:
+            message = "looks for infinities or NaN in its activations, and the spec does what it does if there are none"
+            self.recording.caveats.append(self.recording.obstacle(message))
+            return usual
         return self.recording.branch(value)
 
     def _tolist(self, tensor: torch.Tensor) -> Any:
@@ -125,6 +129,19 @@ def stand_in(argument: Any) -> Any:
     if argument.numel() > _MOST_REAL_ELEMENTS:
         raise RuntimeError("the rest of the module cannot be traced")
     return torch.ones(argument.shape, dtype=argument.dtype, device="cpu")
+
+
+def _where_finite(value: Value) -> bool | None:
+    """A guard against overflow, such as `isinf(x).any()`, as it is if nothing overflows."""
+    name, args = (value.step.name.rpartition(".")[2], value.step.args) if value.step else ("", [])
+    if name in ("isinf", "isnan", "isfinite") and args:
+        return name == "isfinite" if args[0].differentiable else None
+    if name not in ("any", "all", "~", "logical_not", "|", "&") or not all(isinstance(each, Value) for each in args):
+        return None
+    found = set(map(_where_finite, args))
+    if len(found) != 1 or None in found:
+        return None
+    return found.pop() != (name in ("~", "logical_not"))
 
 
 def _certain_draw(value: Value) -> bool | None:

@@ -30,6 +30,7 @@ from modelkiln.capturing.state_changes import StateBefore, changes_in_place, def
 from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, mapped, values_in
 from modelkiln.capturing.tracer import Tracer
 from modelkiln.capturing.user_code import place_of, user_frame
+from modelkiln.capturing.vectorising import broadcasting_vmap
 from modelkiln.capturing.wrappers import bypassed, innermost
 from modelkiln.collector import collector_paused
 from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention
@@ -129,6 +130,7 @@ class _Runner:
             bypassed(self.tree.root),
             exporting(self.conditions.as_export),
             plain_attention(),
+            broadcasting_vmap(self.recording, self.tracer.value_of),
             watching_host_draws() as has_drawn,
             helpers_as_formulas(self.tree.paths),
             self._watching_autograd(),

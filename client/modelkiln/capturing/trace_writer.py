@@ -141,7 +141,9 @@ class TraceWriter:
             text = self._expression(step)
         except UnwritableError as error:
             text = ""
-            step.obstacle = step.obstacle or Obstacle(step.place, f"gives {step.name} {error}", call and call.module)
+            step.obstacle = step.obstacle or Obstacle(
+                step.place, f"gives {step.name} {error}", call.module if call else None
+            )
         if step.obstacle:
             # Within one of torch's layers it is none if the server has that layer.
             self.obstacles += [] if is_in_layer else [step.obstacle]
@@ -168,7 +170,8 @@ class TraceWriter:
         arguments = list(map(self.text, step.args))
         if not step.name[0].isalpha():
             return f" {step.name} ".join(arguments) if len(arguments) > 1 else step.name + arguments[0]
-        return f"{step.name}({', '.join([*arguments, *(f'{name}={self.text(each)}' for name, each in step.kwargs.items())])})"
+        arguments += [f"{name}={self.text(each)}" for name, each in step.kwargs.items()]
+        return f"{step.name}({', '.join(arguments)})"
 
     def text(self, argument: Any) -> str:
         match argument:

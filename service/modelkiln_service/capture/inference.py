@@ -67,8 +67,8 @@ class Inference:
             if text in self._complex.names:
                 message = f"gives a complex tensor as its output {name}"
                 raise Problem(Code.NOT_CAPTURABLE, message, hint="return torch.view_as_real of it")
-            if isinstance(tensor := self._find(text, self.root), Tensor):
-                outputs[name] = tensor
+            if isinstance(output := self._find(text, self.root), Tensor):
+                outputs[name] = output
             else:
                 raise Problem(Code.INVALID_VALUE, f"gives {text:.80} as its output {name}, which is no tensor")
         return outputs
@@ -93,7 +93,7 @@ class Inference:
             except Problem as problem:
                 if not (problem.code in _SHAPE_CODES and _any_guessed(operands.values())):
                     self._report(problem, call, origin)
-                guesses = [
+                guesses: list[Operand | float] = [
                     Tensor(TensorType(tuple(shape), _dtype(dtype)), is_guessed=True) for dtype, shape in step.types
                 ]
                 self._values.update(zip(step.results, guesses or [step.value or 0], strict=False))

@@ -1,4 +1,4 @@
-"""Sizes that go through tensors stay free, and a backward that is only the derivative is no obstacle."""
+"""Idioms that a trace sees through: sizes kept in tensors, checks of data, vmap, and a backward of its own."""
 
 import math
 
@@ -106,3 +106,28 @@ def test_a_module_whose_path_for_export_is_broken_is_traced_on_its_ordinary_one(
 def test_a_remainder_that_is_not_zero_is_one_short_condition():
     model = Calls(lambda x: x + 1 if x.shape[1] % 512 > 0 else x)
     assert captured(model, INPUTS).spec.require == ("1 <= H % 512 <= 511",)
+
+
+def test_vmap_of_a_function_of_indices_is_broadcast():
+    def windowed(x):
+        def element(batch, row, column):
+            return (row - column).abs().lt(2) | (batch == 1)
+
+        for dims in ((None, None, 0), (None, 0, None), (0, None, None)):
+            element = torch.vmap(element, in_dims=dims)
+        return x * element(*map(torch.arange, x.shape))
+
+    model = Calls(windowed)
+    assert_same(model, captured(model, INPUTS).text, {"x": torch.randn(1, 5, 3)}, {"x": torch.randn(3, 2, 7)})
+
+
+@pytest.mark.parametrize("function", [torch.sum, lambda each: each * torch.ones(2)])
+def test_any_other_vmap_is_refused(function):
+    with pytest.raises(modelkiln.CaptureError, match="uses vmap on a function that is not of scalars"):
+        modelkiln.capture(Calls(lambda x: torch.vmap(function)(x[:, 0, 0])), INPUTS)
+
+
+def test_a_guard_against_overflow_is_left_out_with_a_warning():
+    model = Calls(lambda x: x + 1 if torch.isfinite(x).all() and not x.isnan().any() else x.nan_to_num())
+    assert "looks for infinities or NaN" in modelkiln.capture(model, INPUTS).content
+    assert_same(model, captured(model, INPUTS).text, {"x": torch.randn(1, 5, 3)})
