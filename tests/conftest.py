@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
 
 
 def pytest_configure():
+    gc.set_threshold(50_000, 10, 10)  # As in a server. With torch imported, collections took a sixth of the time.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Before any test imports ONNX Runtime, which would call its makers.
     # A suite that is started in the background ignores Ctrl-C, and so would every process that its tests interrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -21,6 +23,10 @@ def pytest_collection_modifyitems(config, items):
         if (marked := [item for item in items if item.get_closest_marker(marker)]) and not is_available():
             config.hook.pytest_deselected(items=marked)
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def has_cuda():
