@@ -1,6 +1,7 @@
 """Ways of writing a forward that a trace could miss. Each is captured rightly, warned of or refused."""
 
 from collections import deque
+from functools import partial
 
 import pytest
 import torch
@@ -189,3 +190,9 @@ def changed_through_views(self, x):
 
 def test_changes_through_a_slice_or_a_permutation():
     assert round_trip(net(changed_through_views)).text.count("assign(") == 4
+
+
+def test_a_layer_whose_forward_is_replaced_by_a_partial_is_not_the_catalogs():
+    model = net(lambda self, x: self.linear(x))
+    model.linear.forward = partial(lambda layer, x: 2 * F.linear(x, layer.weight, layer.bias), model.linear)
+    round_trip(model)

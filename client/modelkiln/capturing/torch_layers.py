@@ -80,7 +80,7 @@ def _torch_class(module: nn.Module) -> type[nn.Module] | None:
         name
         for owner in owners
         for name, each in vars(owner).items()
-        if isinstance(each, property) or (inspect.isroutine(each) and hasattr(kind, name))
+        if isinstance(each, property) or (callable(each) and inspect.isroutine(getattr(kind, name, None)))
     }
     return kind if kind is not nn.Module and changed <= _MAY_BE_OVERRIDDEN else None
 
