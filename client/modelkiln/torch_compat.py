@@ -148,7 +148,8 @@ def is_in_autograd_function() -> bool:
 
 def has_hooks(module: Module, *, backward: bool = False) -> bool:
     if backward:
-        return bool(module._backward_hooks or module._backward_pre_hooks)
+        on_weights = (each._backward_hooks for each in module.parameters(recurse=False))
+        return bool(module._backward_hooks or module._backward_pre_hooks or any(on_weights))
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 

@@ -196,3 +196,9 @@ def test_a_layer_whose_forward_is_replaced_by_a_partial_is_not_the_catalogs():
     model = net(lambda self, x: self.linear(x))
     model.linear.forward = partial(lambda layer, x: 2 * F.linear(x, layer.weight, layer.bias), model.linear)
     round_trip(model)
+
+
+def test_a_hook_on_a_weights_gradient_is_refused():
+    model = net(lambda self, x: self.linear(x))
+    model.linear.weight.register_hook(torch.tril)
+    assert_refused(model, "has a backward hook")
