@@ -202,3 +202,9 @@ def test_a_hook_on_a_weights_gradient_is_refused():
     model = net(lambda self, x: self.linear(x))
     model.linear.weight.register_hook(torch.tril)
     assert_refused(model, "has a backward hook")
+
+
+def test_results_whose_names_would_be_one_are_all_kept():
+    found = captured(net(lambda _, x: {"loss": {"aux": x + 1}, "loss_aux": x + 2}), INPUTS)
+    assert "outputs: {loss_aux:" in found.text
+    assert "loss_aux_2:" in found.text

@@ -239,8 +239,17 @@ class _Runner:
             yield
 
 
-def named_leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def named_leaves(result: Any) -> Iterator[tuple[str, Any]]:
     """What mappings, dataclasses, tuples and lists hold, each by the names and positions that lead to it."""
+    taken: set[str] = set()
+    for name, leaf in _leaves(result):
+        while name in taken:
+            name += "_2"
+        taken.add(name)
+        yield name, leaf
+
+
+def _leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     parts: Any
     if isinstance(result, Mapping):
         parts = result.items()
@@ -256,7 +265,7 @@ def named_leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[
         yield name or "output", result
         return
     for key, part in parts:
-        yield from named_leaves(part, f"{name}_{key}" if name else str(key), depth + 1)
+        yield from _leaves(part, f"{name}_{key}" if name else str(key), depth + 1)
 
 
 def _positional_names(kind: type[nn.Module]) -> list[str]:
