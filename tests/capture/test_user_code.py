@@ -208,3 +208,14 @@ def test_results_whose_names_would_be_one_are_all_kept():
     found = captured(net(lambda _, x: {"loss": {"aux": x + 1}, "loss_aux": x + 2}), INPUTS)
     assert "outputs: {loss_aux:" in found.text
     assert "loss_aux_2:" in found.text
+
+
+def forgiving(_, x):
+    try:
+        return x.view(len(x), -1, 20).sum(-1)
+    except RuntimeError:
+        return x.sum(-1)
+
+
+def test_an_error_that_forward_catches_ties_the_sizes():
+    assert "ties the spec to T == 12" in caveats(net(forgiving))

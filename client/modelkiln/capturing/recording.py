@@ -12,7 +12,7 @@ from modelkiln import torch_compat
 from modelkiln.capturing.decisions import Decision, Decisions, Stopped
 from modelkiln.capturing.numbers import TracedFloat, TracedInt, TracedNumber
 from modelkiln.capturing.shims import Shims
-from modelkiln.capturing.steps import ASSUME, ModuleCall, Obstacle, Place, Step, Value, mapped, steps_behind
+from modelkiln.capturing.steps import ASSUME, ModuleCall, Obstacle, Place, Step, Value, mapped, steps_behind, values_in
 from modelkiln.capturing.user_code import assigned_variable, calling_frame, is_users, place_of, user_frame
 from modelkiln.errors import InvalidRequestError
 
@@ -140,6 +140,13 @@ class Recording:
 
     def size(self, value: Value, axis: int) -> Any:
         return self.number("size", [value, axis], value.shape[axis]) if value.from_sizes else value.shape[axis]
+
+    def pin(self, arguments: Any) -> None:
+        for value in values_in(arguments):
+            if value.dtype is None:
+                self.assume(value, "==", value.number)
+            else:
+                self.pin_shape(value)
 
     def pin_shape(self, value: Value) -> None:
         for axis, size in enumerate(value.shape if value.from_sizes else ()):

@@ -105,7 +105,12 @@ class Tracer(TorchFunctionMode):
         if name in ("torch.cat", "torch.concat") and args:
             args = [[each for each in args[0] if not self._is_placeholder(each)] or args[0], *args[1:]]
         function, args, kwargs = self._python.with_known_values(function, args, kwargs)
-        result, obstacle = self._on_fakes(function, args, kwargs)
+        try:
+            result, obstacle = self._on_fakes(function, args, kwargs)
+        except (RuntimeError, IndexError):
+            # The user's code may catch it and go another way, which holds only for these sizes.
+            self.recording.pin(mapped([args, kwargs], self.value_of))
+            raise
         is_several = isinstance(result, list | tuple)
         tensors = [each for each in (result if is_several else [result]) if isinstance(each, torch.Tensor)]
         if not tensors and not obstacle and name.startswith(_NAMESPACES):
