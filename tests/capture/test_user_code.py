@@ -127,11 +127,12 @@ def test_state_for_the_next_call_is_warned_of(run, first):
 def inspected(self, x):
     self.state = self.linear(x)
     self.table = torch.arange(4) * self.linear.bias if self.table is None else self.table
-    return self.state * self.table
+    self.scale = self.scale.to(x.device, x.dtype)
+    return self.state * self.table * self.scale
 
 
 def test_a_cache_or_a_tensor_that_is_only_kept_is_not_state():
-    assert "changes its attribute" not in caveats(net(inspected, state=None, table=None))
+    assert "changes its attribute" not in caveats(net(inspected, state=None, table=None, scale=torch.ones(4)))
 
 
 @pytest.mark.parametrize(

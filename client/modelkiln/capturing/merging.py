@@ -12,6 +12,7 @@ from modelkiln.capturing.steps import (
     ASSUME,
     CHOICE,
     GETITEM,
+    KEEP_VALUES,
     Choice,
     FollowsDtype,
     ModuleCall,
@@ -23,7 +24,6 @@ from modelkiln.capturing.steps import (
 )
 
 _CASTS = ("Tensor.to", "Tensor.type_as")
-_KEEP_VALUES = (*_CASTS, "Tensor.float", "Tensor.contiguous", "Tensor.detach")
 _WINDOW = 256
 _LIMITS = ("min", "max", "eps", "tiny")
 
@@ -159,7 +159,7 @@ class _Dtypes(_Merger):
 
 
 def _changes_no_value(step: Step | ModuleCall) -> bool:
-    return isinstance(step, Step) and (step.name in _KEEP_VALUES or not any(value.dtype for value in step.results))
+    return isinstance(step, Step) and (step.name in KEEP_VALUES or not any(value.dtype for value in step.results))
 
 
 def merge_modes(training: ModuleCall, evaluation: ModuleCall) -> None:

@@ -12,6 +12,7 @@ ASSUME = "assume"
 CHOICE = "choice"
 GETITEM = "getitem"
 ASSIGN = "assign"
+KEEP_VALUES = ("Tensor.to", "Tensor.type_as", "Tensor.float", "Tensor.contiguous", "Tensor.detach")
 
 
 class Place(NamedTuple):

@@ -17,7 +17,7 @@ from modelkiln.capturing.generated import FormulaFunction
 from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.python_values import PythonValues, stand_in
 from modelkiln.capturing.recording import Recording
-from modelkiln.capturing.steps import ASSIGN, Step, Value, mapped, steps_behind
+from modelkiln.capturing.steps import ASSIGN, KEEP_VALUES, Step, Value, mapped, steps_behind
 
 _NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
 _RESHAPES_IN_PLACE = frozenset(
@@ -136,9 +136,13 @@ class Tracer(TorchFunctionMode):
         """The value of `new`, if it is a tensor that this run made from an input, a draw or the `old` one."""
         if id(new) not in self._variables or (value := self._variables[id(new)][1].value).held is not None:
             return None
-        sources = [each.held for step in steps_behind([value]) for each in step.operands() if not each.step]
+        steps = steps_behind([value])
+        sources = [each.held for step in steps for each in step.operands() if not each.step]
         is_cache = not value.from_data or (sources and all(each is not None for each in sources))
-        return value if not is_cache or (old is not None and any(each is old for each in sources)) else None
+        is_changed = any(step.name not in KEEP_VALUES for step in steps)
+        return (
+            value if not is_cache or (is_changed and old is not None and any(each is old for each in sources)) else None
+        )
 
     def record_opaque(self, operands: list[Any], results: list[torch.Tensor]) -> Step:
         """A step whose results, which have been made elsewhere, may depend on all its operands in any way."""
