@@ -220,3 +220,17 @@ def forgiving(_, x):
 
 def test_an_error_that_forward_catches_ties_the_sizes():
     assert "ties the spec to T == 12" in caveats(net(forgiving))
+
+
+class ByType(nn.Module):
+    def forward(self, x):
+        return x if type(x) is not torch.Tensor else x[:, : int(x.shape[1] / 2) + 1] * scale_of(x)
+
+
+def scale_of(x):
+    return 2 if type(x.shape[1]) is int and type(x.dim()) is int else 1
+
+
+def test_type_gives_what_it_gives_in_a_real_run():
+    round_trip(ByType())
+    assert "type" not in globals()

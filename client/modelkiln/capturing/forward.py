@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -28,6 +29,11 @@ Runner = Callable[[Conditions], Run]
 def trace_forward(tree: ModuleTree, signature: Signature, given: Mapping[str, int]) -> tuple[Run, Mapping[str, int]]:
     """The merged run, and its sizes. If forward raises, that is the run's last obstacle."""
     with Shims() as shims:
+        for forward in (
+            inspect.unwrap(module.forward) for module in tree.paths if not isinstance(module, torch.jit.ScriptModule)
+        ):
+            if hasattr(forward, "__globals__") and not forward.__module__.startswith("torch."):
+                shims.install_type(forward.__code__, forward.__globals__)
         run_at = partial(run_forward, tree, signature, shims=shims)
         conditions, evaluation = _first_run(run_at, signature, given, tree)
         conditions, evaluation = _without_checks(run_at, conditions, evaluation)

@@ -61,6 +61,7 @@ class Recording:
         if self._step_count > MAX_STEPS:
             raise InvalidRequestError(f"the module makes more than {MAX_STEPS:,} calls of torch, which is the limit")
         frame = user_frame()
+        self._shims.install_type(frame.f_code, frame.f_globals)
         step = Step(name, list(args), kwargs or {}, place_of(frame), [], function, assigned_variable(frame))
         operands = list(step.operands())
         read = (
@@ -91,7 +92,8 @@ class Recording:
         return (TracedFloat if isinstance(result, float) else TracedInt)(self, value)
 
     def assume(self, left: Any, comparison: str, right: Any, builtin: str = "") -> Step:
-        self._shims.install(user_frame(), builtin)
+        frame = user_frame()
+        self._shims.install(frame.f_code, frame.f_globals, builtin)
         return self.add(ASSUME, [_value_of(left), comparison, _value_of(right)])
 
     def decide(self, left: Any, sign: str, right: Any, holds: bool) -> bool:
