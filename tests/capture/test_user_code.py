@@ -234,3 +234,20 @@ def scale_of(x):
 def test_type_gives_what_it_gives_in_a_real_run():
     round_trip(ByType())
     assert "type" not in globals()
+
+
+class Merging(nn.Linear):
+    is_merged = False
+
+    def train(self, mode=True):
+        if mode == self.is_merged:
+            self.weight.data += -1 if mode else 1
+            self.is_merged = not mode
+        return super().train(mode)
+
+
+def test_an_eval_that_changes_weights_is_refused_and_changes_none():
+    model = nn.Sequential(Merging(4, 4))
+    before = model[0].weight.detach().clone()
+    assert_refused(model, r"changes 0\.weight in place")
+    assert torch.equal(model[0].weight, before)

@@ -91,7 +91,6 @@ class _Runner:
         root, call = self.tree.root, self.recording.root
         run = Run(call, self.recording.obstacles, self.recording.branches, self.recording.decisions.made)
         run.caveats = self.recording.caveats
-        root.train(self.conditions.training)
         call.place = definition_of(root)
         tensors = self._new_inputs(signature)
         call.arguments = mapped(tensors, self.tracer.value_of)
@@ -99,6 +98,7 @@ class _Runner:
         self._watch_submodules()
         try:
             with self._tracing() as has_drawn:
+                root.train(self.conditions.training)  # It may change weights, as where eval() merges an adapter.
                 leaves = dict(named_leaves(root(*args, **kwargs)))
                 call.returns = self._values(leaves)
                 if has_drawn():
