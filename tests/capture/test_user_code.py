@@ -2,6 +2,7 @@
 
 from collections import deque
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -251,3 +252,26 @@ def test_an_eval_that_changes_weights_is_refused_and_changes_none():
     before = model[0].weight.detach().clone()
     assert_refused(model, r"changes 0\.weight in place")
     assert torch.equal(model[0].weight, before)
+
+
+TABLES = {}
+
+
+class Caching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.helper = SimpleNamespace(table=None)
+
+    def forward(self, x):
+        if x.device not in TABLES:
+            TABLES[x.device] = torch.arange(4.0)
+        if self.helper.table is None:
+            self.helper.table = torch.arange(4.0).cos()
+        return x * TABLES[x.device] + self.helper.table
+
+
+def test_a_cache_outside_the_module_is_left_with_no_fake_tensor():
+    model = Caching()
+    modelkiln.capture(model, INPUTS)
+    assert (TABLES, model.helper.table) == ({}, None)
+    round_trip(model)

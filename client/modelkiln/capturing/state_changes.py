@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
+from modelkiln.capturing.module_state import parts_of
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.steps import ModuleCall, Obstacle, Place, Step, Value, all_steps, values_in
 from modelkiln.capturing.wrappers import innermost
@@ -78,7 +79,7 @@ class StateBefore:
         return {
             value: _changed(module, name)
             for module, name, old, new in self._changes()
-            for part in _parts(new)
+            for part in parts_of(new)
             if (value := carried(old, part))
         }
 
@@ -89,14 +90,6 @@ class StateBefore:
             for name, new in (vars(module) | dict(module.named_buffers(recurse=False))).items():
                 if name not in _TORCHS_OWN and (new is not before.get(name) or isinstance(new, list | deque | dict)):
                     yield module, name, before.get(name), new
-
-
-def _parts(attribute: object, depth: int = 3) -> Iterator[object]:
-    if not isinstance(attribute, list | tuple | deque | dict):
-        yield attribute
-    elif depth:
-        for part in attribute.values() if isinstance(attribute, dict) else attribute:
-            yield from _parts(part, depth - 1)
 
 
 def _changed(module: nn.Module, name: str) -> Obstacle:
