@@ -293,7 +293,9 @@ class Tracer(TorchFunctionMode):
     def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
         is_weight = isinstance(tensor, torch.nn.Parameter) and self.variable(tensor) in self._outside
         if is_weight and requires_grad != tensor.requires_grad:
-            self.recording.obstacles.append(self.recording.obstacle("freezes or unfreezes a parameter as it runs"))
+            self.recording.obstacles.append(
+                self.recording.obstacle("freezes or unfreezes a parameter as it runs: do so as it is built")
+            )
         return tensor
 
     def _register_hook(self, tensor: torch.Tensor, hook: object) -> None:
