@@ -200,10 +200,16 @@ def test_a_layer_whose_forward_is_replaced_by_a_partial_is_not_the_catalogs():
     round_trip(model)
 
 
-def test_a_hook_on_a_weights_gradient_is_refused():
+def hooked():
     model = net(lambda self, x: self.linear(x))
     model.linear.weight.register_hook(torch.tril)
-    assert_refused(model, "has a backward hook")
+    return model
+
+
+def test_a_hook_on_a_weights_gradient_is_refused_unless_only_weights_are_captured():
+    assert_refused(hooked(), "has a backward hook")
+    assert_refused(hooked, "registers a hook")
+    assert "linear.weight" in modelkiln.capture(hooked).content
 
 
 def test_results_whose_names_would_be_one_are_all_kept():

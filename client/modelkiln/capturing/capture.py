@@ -68,6 +68,7 @@ def capture(
         run, trace["sizes"], signature = trace_with_optional_inputs(tree, signature, sizes or {})
         settle_dropout(run.call)
         obstacles, is_whole = run.obstacles, run.error is None
+        obstacles += [each._replace(module=None) for each in start.tracer.gradient_hooks] if start.tracer else []
         if is_whole and not run.call.returns:
             obstacles.append(Obstacle(run.call.place, "returns no tensor"))
         if key := tree.unlike_its_state_dict():

@@ -22,7 +22,7 @@ from modelkiln.capturing.calls import TorchCall
 from modelkiln.capturing.literals import is_readable
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.shims import Shims
-from modelkiln.capturing.steps import Step, Value, mapped, values_in
+from modelkiln.capturing.steps import Obstacle, Step, Value, mapped, values_in
 from modelkiln.capturing.tracer import Tracer
 
 EMPTY, CONSTANT, LITERAL = "init.empty", "init.constant", "literal"
@@ -85,6 +85,8 @@ class InitTracer(Tracer):
         self.literals: dict[Step, torch.Tensor] = {}
         self._by_memory: dict[object, torch.Tensor] = {}
         self._handlers |= {"Tensor.is_meta": self._is_meta, "Tensor.requires_grad_": torch.Tensor.requires_grad_}
+        self.gradient_hooks: list[Obstacle] = []
+        """They change no first value, so they are obstacles only to capturing forward."""
         self._handlers["Tensor.requires_grad="] = torch.Tensor.requires_grad_
         self._handlers |= dict.fromkeys(("Tensor.set_", "torch.set_"), self._set)
 
@@ -116,6 +118,9 @@ class InitTracer(Tracer):
 
     def stand_for(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         self._variables[id(tensor)] = tensor, self.variable(other)
+
+    def _register_hook(self, tensor: torch.Tensor, hook: object) -> None:
+        self.gradient_hooks.append(self.recording.obstacle("registers a hook on a gradient"))
 
     def _on_fakes(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, str]:
         """Where fake tensors cannot tell a shape, real ones can, unless it is left to chance."""
