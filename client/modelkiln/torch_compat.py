@@ -80,6 +80,7 @@ PLACES = {
     "script": "torch.jit._script:script",
     "symbolic_shapes_config": "torch.fx.experimental._config:",
     "trace": "torch.jit._trace:trace",
+    "validate_sample": "torch.distributions.distribution:Distribution._validate_sample",
 }
 
 # The attributes under which torch.compile's and activation checkpointing's wrappers keep their module.
@@ -144,6 +145,15 @@ def is_in_autograd_function() -> bool:
     import torch
 
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@contextmanager
+def unchecked_samples() -> Iterator[None]:
+    """Keeps a distribution from checking a sample, for which it compares each size with 1."""
+    from unittest.mock import patch
+
+    with _PATCH_LOCK, patch(PLACES["validate_sample"].replace(":", "."), lambda distribution, value: None):
+        yield
 
 
 def has_hooks(module: Module, *, backward: bool = False) -> bool:

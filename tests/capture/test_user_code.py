@@ -281,3 +281,7 @@ def test_a_cache_outside_the_module_is_left_with_no_fake_tensor():
     modelkiln.capture(model, INPUTS)
     assert (TABLES, model.helper.table) == ({}, None)
     round_trip(model)
+
+
+def test_a_log_probability_runs_at_batch_1():
+    round_trip(net(lambda self, x: torch.distributions.Normal(self.linear(x), x.exp()).log_prob(x)))

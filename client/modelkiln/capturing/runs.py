@@ -33,7 +33,7 @@ from modelkiln.capturing.user_code import place_of, user_frame
 from modelkiln.capturing.vectorising import broadcasting_vmap
 from modelkiln.capturing.wrappers import bypassed, innermost
 from modelkiln.collector import collector_paused
-from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention
+from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention, unchecked_samples
 
 _DEEPEST_RESULT = 6
 
@@ -130,6 +130,7 @@ class _Runner:
             bypassed(self.tree.root),
             exporting(self.conditions.as_export),
             plain_attention(),
+            unchecked_samples(),
             broadcasting_vmap(self.recording, self.tracer.value_of),
             watching_host_draws() as has_drawn,
             helpers_as_formulas(self.tree.paths),
