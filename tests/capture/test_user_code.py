@@ -285,3 +285,10 @@ def test_a_cache_outside_the_module_is_left_with_no_fake_tensor():
 
 def test_a_log_probability_runs_at_batch_1():
     round_trip(net(lambda self, x: torch.distributions.Normal(self.linear(x), x.exp()).log_prob(x)))
+
+
+def test_a_seed_in_forward_is_warned_of_and_not_set():
+    state = torch.get_rng_state()
+    model = Net(lambda _, x: (torch.manual_seed(3), x + torch.randn(4))[1])
+    assert "seeds torch's generator" in caveats(model)
+    assert torch.equal(torch.get_rng_state(), state)

@@ -131,6 +131,7 @@ class _Runner:
             exporting(self.conditions.as_export),
             plain_attention(),
             unchecked_samples(),
+            patch.object(torch, "manual_seed", self._seed),
             broadcasting_vmap(self.recording, self.tracer.value_of),
             watching_host_draws() as has_drawn,
             helpers_as_formulas(self.tree.paths),
@@ -140,6 +141,10 @@ class _Runner:
             self.tracer,
         ):
             yield has_drawn
+
+    def _seed(self, seed: int) -> torch.Generator:
+        self.recording.caveats.append(self.recording.obstacle("seeds torch's generator, and the spec does not"))
+        return torch.default_generator
 
     def _read_by_next_call(self, signature: Signature) -> list[Value]:
         """Tells state from a tensor that is only kept to be looked at. That call is no part of the run."""
