@@ -48,6 +48,7 @@ def first_column(x):
         lambda x: x[..., None].expand(-1, -1, -1, 3).cumsum(-1)[..., torch.arange(3) != 1],
         lambda x: x[..., None] * (torch.arange(3) != 1).nonzero()[:, 0],
         first_column,
+        lambda x: torch.cat([x, x[..., :0].reshape(x.shape[0], x.shape[1], 0)], -1),
         lambda x: x + torch.arange(torch.tensor(x.shape[2])),
     ],
 )

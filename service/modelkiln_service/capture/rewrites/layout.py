@@ -74,6 +74,9 @@ _SHAPES = (
     ),
     Rewrite("mT mH adjoint", "input", "transpose(input, -2, -1)"),
     Rewrite("ravel", "input", "flatten(input)"),
+    Rewrite(
+        "view reshape", "input, *size", "type_as(zeros(size), input)", when=lambda a: 0 in a.size and -1 not in a.size
+    ),
     Rewrite("view", "input, *, size", "view(input, size)"),
     Rewrite("tile", "input, *, dims", "tile(input, dims)"),
     Rewrite("movedim", "input, source, destination", _moved),
