@@ -292,3 +292,15 @@ def test_a_seed_in_forward_is_warned_of_and_not_set():
     model = Net(lambda _, x: (torch.manual_seed(3), x + torch.randn(4))[1])
     assert "seeds torch's generator" in caveats(model)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda _, x: x[:, x.shape[1] - 8 :] * 2 if x.shape[1] > 8 else x * 2,
+        lambda _, x: x.roll(4, 1) * 2 if x.shape[1] > 4 else x * 2,
+        lambda _, x: x.roll(7, 1) * 2 if x.shape[1] >= 8 else x * 2,
+    ],
+)
+def test_a_side_that_is_harmless_only_at_the_edge_and_at_1_keeps_its_constraint(run):
+    assert captured(net(run), INPUTS).spec.require

@@ -35,10 +35,10 @@ class Decision(NamedTuple):
         return self.sign == "==" if is_odd else self.sign in ("!=", ">", ">=")
 
     @property
-    def is_at_edge(self) -> bool:
-        """For the special outcome: whether no size has it that is nearer to the general one."""
+    def depth(self) -> float:
+        """For the special outcome: how far it is from the last size that has it, which is the edge."""
         left, right = self.numbers
-        return self.sign in ("==", "!=") or left == right - (self.sign in ("<", ">="))
+        return 0 if self.sign in ("==", "!=") else right - (self.sign in ("<", ">=")) - left
 
 
 class Stopped(BaseException):

@@ -143,17 +143,22 @@ class _Search:
     def special_sizes(self, site: Site, decisions: list[Decision]) -> list[Sizes]:
         """Some at which the module runs, and takes the special side. For an inequality, its edge must be among them."""
         special = [each for each in decisions if each.holds != each.general]
-        found, has_edge = [self.conditions.sizes] if special else [], any(each.is_at_edge for each in special)
+        found = [self.conditions.sizes] if special else []
+        # A wrong side often changes nothing at the edge or at 1, so the size next to the edge is tried too.
+        lacking = {0} if decisions[0].sign in ("==", "!=") else {0, 1}
+        lacking -= {each.depth for each in special}
         for sizes in {tuple(each.items()): each for each in self.candidates(decisions[0])}.values():
-            if has_edge and len(found) >= _MOST_TRIALS:
+            if not lacking and len(found) >= _MOST_TRIALS:
                 break
             natural = replace(self.conditions, sizes=sizes)
             met = sizes != self.conditions.sizes and self._run_at(replace(natural, last=site)).decisions.get(site)
-            is_wanted = met and met[0].holds != met[0].general and (len(found) < _MOST_TRIALS or met[0].is_at_edge)
+            is_wanted = (
+                met and met[0].holds != met[0].general and (len(found) < _MOST_TRIALS or met[0].depth in lacking)
+            )
             if met and is_wanted and not self.run(natural).error:
                 found.append(sizes)
-                has_edge |= met[0].is_at_edge
-        return found if has_edge else []
+                lacking.discard(met[0].depth)
+        return [] if 0 in lacking else found
 
     def candidates(self, decision: Decision) -> Iterator[Sizes]:
         sizes = self.conditions.sizes
@@ -163,7 +168,7 @@ class _Search:
         if size and wanted:
             side = math.prod(sizes[name] for name in names) * wanted / size
             yield {**sizes, **dict.fromkeys(names, max(round(side ** (1 / max(len(names), 1))), 1))}
-            for edge in (wanted, wanted - 1):
+            for edge in (wanted, wanted - 1, wanted - 2):
                 yield from ({**sizes, name: max(round(sizes[name] * edge / size), 1)} for name in sizes)
         yield {**sizes, **dict.fromkeys(names, max(sizes.values()))}
         moduli = (step.args[1] for step in _number_steps(decision) if step.name in ("%", "//"))
