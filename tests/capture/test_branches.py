@@ -56,6 +56,13 @@ def both_single(x):
     return x * 2 if one_row and one_column else x + 1
 
 
+def cropped_twice(x):
+    for bound, kept in ((13, 40), (30, 15)):
+        if x.shape[1] > bound:
+            x = x[:, :kept]
+    return x * 2
+
+
 def looped(x):
     return sum(x[:, index] * index for index in range(x.shape[1]))
 
@@ -77,6 +84,7 @@ BRANCHES = {
     "differs at one length": (lambda x: -x if x.shape[1] == 7 else x * 3, "T != 7"),
     "differs at odd lengths": (lambda x: x.flip(1) if x.shape[1] % 2 else x * 3, "T % 2 == 0"),
     "differs when wider than high": (lambda x: x * 3 if x.shape[1] > x.shape[0] else -x, "T > B"),
+    "has another bound in each pass of a loop": (cropped_twice, "T <= 13"),
     "loops over a size": (looped, "T == 12"),
 }
 

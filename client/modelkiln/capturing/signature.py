@@ -50,6 +50,8 @@ class Signature:
     def of(cls, module: nn.Module, inputs: Mapping[str, Any], arguments: Mapping[str, Any]) -> Signature:
         if not isinstance(inputs, Mapping):
             raise InvalidRequestError('inputs are a mapping, as in a spec: {"x": {"shape": ["B", 8]}}')
+        if not isinstance(arguments, Mapping):
+            raise InvalidRequestError('arguments are a mapping, by name: {"use_cache": False}')
         parameters = inspect.signature(innermost(module).forward).parameters
         kinds = {each.kind for each in parameters.values()}
         named = [name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

@@ -102,6 +102,8 @@ class _Search:
             self._without_effect.append(site)
         elif isinstance(first.right, Value) and first.sign not in ("==", "!="):
             return
+        elif len({each.right for each in decisions if not isinstance(each.right, Value)}) > 1:
+            return  # The trials would come to the edge of only one of these bounds.
         else:
             trials = self.special_sizes(site, decisions)
             natural = [replace(self.conditions, sizes=sizes) for sizes in trials]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from modelkiln.cli.convert import notation_of
 from modelkiln.cli.options import ServerOptions, only_one, parse_sizes
 from modelkiln.cli.output import print_diagnostics, print_line, write
 from modelkiln.cli.user_objects import import_object, split_reference, user_errors
@@ -57,7 +58,7 @@ def capture(
         typer.Option("--output", "-o", metavar="FILE", parser=user_path, help="Standard output by default."),
     ] = None,
 ) -> None:
-    """Write a torch module as a spec, in YAML."""
+    """Write a torch module as a spec."""
     output = only_one("--output", outputs, "capture once for each file")
     file = None if str(output) == "-" else output
     init = only_one("--init", inits, "name a function that calls both")
@@ -72,7 +73,7 @@ def capture(
         captured = _capture(
             kiln, module, source, types or None, init=initialise, sizes=sizes or None, plugins=plugins or ()
         )
-        conversion = kiln.convert(captured, "yaml")
+        conversion = kiln.convert(captured, notation_of(file))
         print_diagnostics(conversion.warnings)
         if not no_compare:
             with user_errors(f"cannot build {module}"):

@@ -36,7 +36,7 @@ def convert(
         source.check_output(file, spec)
     try:
         with server.connect() as kiln:
-            notation = to or _notation_of(output)
+            notation = to or notation_of(output)
             conversion = kiln.convert(read_spec(spec), notation, expanded=expanded, **source.arguments())
     except ModelkilnError as error:
         raise folder_error(spec, error.diagnostics) or error from None
@@ -48,7 +48,7 @@ def convert(
         write(content)
 
 
-def _notation_of(output: Path | None) -> Notation:
+def notation_of(output: Path | None) -> Notation:
     name = output.name.lower() if output else ""
     if name.endswith((".mlnode.json", ".mlnode")):
         return Notation.MLNODE
