@@ -21,6 +21,7 @@ class Gated(nn.Module):
     def __init__(self, branch=F.gelu):
         super().__init__()
         self.embed, self.fc, self.branch = nn.Embedding(5, 4), nn.Linear(4, 4), branch
+        nn.init.normal_(self.embed.weight, generator=torch.Generator().manual_seed(0))
         nn.init.zeros_(self.fc.weight)
         nn.init.zeros_(self.fc.bias)
 
@@ -73,7 +74,7 @@ def test_rounding_is_no_difference(dtype):
     [
         (F.gelu, "gelu(fc, approximate='tanh')", "in eval mode at B=1, T=6: output output differs in"),
         (lambda x: x.detach(), "fc", "in eval mode at B=1, T=6: the gradient of embed.weight differs in"),
-        (lambda x: x.sqrt(), "sqrt(abs(fc))", "in eval mode at B=1, T=6: output output differs in"),
+        (lambda x: x * torch.nan, "fc", "in eval mode at B=1, T=6: output output differs in"),
         (lambda x: x.abs().sqrt(), "sqrt(fc)", "in eval mode at B=1, T=6: output output differs in"),
         (lambda x: x / len(x), "fc", "in eval mode at B=3, T=13: output output differs in"),
         (nn.Dropout(0.1), "fc", "in train mode at B=1, T=6: output output differs in"),
@@ -89,7 +90,7 @@ def test_a_wrong_spec_is_found(branch, expr, first):
 def test_dropout_is_compared_despite_a_draw_that_is_never_used(rate):
     class Branch(nn.Dropout):
         def forward(self, x):
-            torch.rand([])
+            torch.rand([]), F.dropout(x, 0.5, self.training)
             return super().forward(x)
 
     drop = {"id": "drop", "type": "Dropout", "params": {"p": rate}}

@@ -156,8 +156,12 @@ class _Pair:
                 self._found.notes.append(f"output {name} is NaN in the original, which could hide a difference")
         if not ours.gradients:
             self._found.notes.append("gradients were not compared, since the original gives none")
-        if found := list(differences.unlike_values(ours, theirs, _TOLERANCE)):
-            found = self._beyond_rounding(trial, found)
+        found = list(differences.unlike_values(ours, theirs, _TOLERANCE))
+        # A draw that no output needs is not in the spec, and puts the later ones of its size out of step.
+        is_out_of_step = found and trial.counts_draws and ours.draws != theirs.draws
+        if is_out_of_step and isinstance(again := self._original(uncounted := replace(trial, counts_draws=False)), Run):
+            return self._differences(uncounted, again)
+        found = found and self._beyond_rounding(trial, found)
         # Draws of one size by other operators do not line up. A draw that is missing, or of another size, is a fault.
         unpaired = [{count for _, count in each} for each in (theirs.draws - ours.draws, ours.draws - theirs.draws)]
         if found and unpaired[0] and unpaired[0] <= unpaired[1]:

@@ -28,6 +28,8 @@ class Trial:
     training: bool
     dtype: torch.dtype | None = None
     """What the module and its inputs are cast to, if anything."""
+    counts_draws: bool = True
+    """If not, all draws of one operator and size are the same."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def run(module: nn.Module, forward: Forward, trial: Trial) -> Run:
     sources = {f"input {name}": each.requires_grad_() for name, each in inputs.items() if each.is_floating_point()}
     sources |= {key: each for key, each in module.named_parameters(remove_duplicate=False) if each.requires_grad}
     with torch.enable_grad():
-        with _AlignedDraws() as aligned:
+        with _AlignedDraws(trial.counts_draws) as aligned:
             outputs = forward(module, {name: each.clone() for name, each in inputs.items()})
         gradients = _gradients(outputs, sources)
     state = module.state_dict()
@@ -100,8 +102,9 @@ class _AlignedDraws(TorchDispatchMode):
     Two modules then get the same masks, even if one also makes draws that it never uses.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, counts: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._counts = counts
         self.draws: Draws = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,7 +118,7 @@ class _AlignedDraws(TorchDispatchMode):
         )
         key = name.removesuffix("_").removesuffix("_like"), torch.Size(shape).numel()
         self.draws[key] += 1
-        torch.default_generator.manual_seed(zlib.crc32(repr((key, self.draws[key])).encode()))
+        torch.default_generator.manual_seed(zlib.crc32(repr((key, self.draws[key] * self._counts)).encode()))
         if name.endswith("_"):  # Elements are drawn in the order of memory, and the two modules' strides may differ.
             return args[0].copy_(func(args[0].contiguous(), *args[1:], **kwargs))
         return func(*args, **kwargs)
