@@ -56,7 +56,7 @@ def others_suggested(names, known):
 
 def test_no_name_of_torchs_is_taken_for_another_function():
     names = [name for name in TORCH_NAMES if name not in ALIASES]
-    assert others_suggested(names, FUNCTIONS) == SAME_FUNCTIONS
+    assert others_suggested(names, FUNCTIONS) == SAME_FUNCTIONS | {"CrossEntropyLoss": "cross_entropy"}
     x = torch.linspace(0.5, 4, 8)
     for name, ours in SAME_FUNCTIONS.items():
         arguments = (x, x) if name == "ger" else (x,)

@@ -96,6 +96,7 @@ _CALLS = """
     Tensor.mT(x)
     torch.ravel(x)
     Tensor.view(x, size=[-1, 2])
+    Tensor.reshape(x[:, :0], 3, 0, 2)
     torch.tile(x, dims=[2, 1])
     torch.movedim(x, [0, -1], [1, 0])
     torch.atleast_2d(x[0, 0])

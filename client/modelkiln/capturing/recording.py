@@ -19,7 +19,10 @@ from modelkiln.errors import InvalidRequestError
 MAX_STEPS = 1_000_000
 
 _OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
-_RANDOM = re.compile(r".*\.(rand.*|.*dropout.*|normal|uniform|bernoulli|multinomial|poisson|exponential|cauchy|geometric|gumbel_softmax|.*_normal|.*_uniform|orthogonal|empty.*|new_empty)")  # fmt: skip
+_RANDOM = re.compile(
+    r".*\.(rand.*|.*dropout.*|.*normal|.*uniform|bernoulli|multinomial|poisson|exponential|cauchy|geometric"
+    r"|gumbel_softmax|orthogonal|empty.*|new_empty)"
+)
 _READS_NO_ELEMENTS = re.compile(r"size|Tensor\.new_.*|torch\..*_like")
 
 
