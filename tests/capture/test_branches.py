@@ -184,3 +184,8 @@ def test_a_draw_from_pythons_generator_is_reported_and_undone():
     _, report = compiled(Function(lambda x: x * random.random()), {"x": ["B", "T"]})
     assert random.getstate() == state
     assert ["Python's or NumPy's generator" in each.message for each in report.warnings] == [True]
+
+
+def test_a_path_for_export_that_computes_otherwise_is_not_taken():
+    module, _ = compiled(Function(lambda x: x.tril() if torch.compiler.is_exporting() else x * 2), {"x": ["B", "T"]})
+    assert torch.equal(module(torch.ones(3, 4)), torch.full((3, 4), 2.0))

@@ -10,12 +10,13 @@ from functools import partial
 
 import torch
 
+from modelkiln.capturing.equivalence import agree
 from modelkiln.capturing.merging import merge_dtypes, merge_modes
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.runs import Conditions, Run, run_forward
 from modelkiln.capturing.shims import Shims
 from modelkiln.capturing.signature import Signature
-from modelkiln.capturing.size_branches import generalised
+from modelkiln.capturing.size_branches import generalised, pins
 from modelkiln.capturing.steps import ASSUME, Obstacle, Place, Value, all_steps
 from modelkiln.capturing.user_code import is_users
 from modelkiln.requests import dtype_name
@@ -39,6 +40,7 @@ def trace_forward(tree: ModuleTree, signature: Signature, given: Mapping[str, in
         conditions, evaluation = _without_checks(run_at, conditions, evaluation)
         if evaluation.error:
             return _failed(evaluation, conditions), conditions.sizes
+        conditions, evaluation = _true_to_eager(run_at, conditions, evaluation)
         in_training = replace(conditions, training=True)
         conditions, training = _without_checks(run_at, in_training, run_at(in_training))
         if not training.error and not training.obstacles and not evaluation.obstacles:
@@ -79,6 +81,20 @@ def _first_run(
     # A module's path for export may be broken, or need an input that its ordinary path makes for itself.
     ordinary = run_at(eager := replace(conditions, as_export=False))
     return (conditions, run) if ordinary.error and not _failed_check(ordinary) else (eager, ordinary)
+
+
+def _true_to_eager(run_at: Runner, conditions: Conditions, run: Run) -> tuple[Conditions, Run]:
+    """A module's path for export may compute something else than its ordinary one, which is then the one to trace."""
+    if not conditions.as_export:
+        return conditions, run
+    ordinary = run_at(eager := replace(conditions, as_export=False))
+    is_traceable = not (ordinary.error or ordinary.obstacles or ordinary.branches.keys() - run.branches.keys())
+    if not is_traceable or agree(run.call, ordinary.call):
+        return conditions, run
+    if pins(ordinary) <= pins(run) and not any(step.obstacle for step in all_steps(ordinary.call)):
+        return _without_checks(run_at, eager, ordinary)
+    run.caveats.append(Obstacle(run.call.place, "runs other code when it is exported, and the spec follows that"))
+    return conditions, run
 
 
 def _image_side(tree: ModuleTree) -> int | None:

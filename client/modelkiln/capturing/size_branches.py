@@ -201,10 +201,11 @@ def _pass(test: Test, general: Run, special: Run) -> bool:
     """The special side may assume nothing more, since that would go unrecorded."""
     is_clean = not any(run.error or run.obstacles for run in (general, special))
     is_clean &= general.branches.keys() == special.branches.keys()
-    return is_clean and _pins(special) <= _pins(general) and test(general.call, special.call)
+    return is_clean and pins(special) <= pins(general) and test(general.call, special.call)
 
 
-def _pins(run: Run) -> set[Place]:
+def pins(run: Run) -> set[Place]:
+    """Where it takes a size as a plain number."""
     decided = {each.assumption for made in run.decisions.values() for each in made}
     return {
         step.place
