@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +19,7 @@ from modelkiln.capturing.custom_backward import is_plain_derivative, plain_forwa
 from modelkiln.capturing.decisions import Decision, Decisions, Site, Stopped
 from modelkiln.capturing.generated import helpers_as_formulas
 from modelkiln.capturing.host_random import watching_host_draws
+from modelkiln.capturing.leaves import named_leaves
 from modelkiln.capturing.module_state import restored
 from modelkiln.capturing.module_tree import ModuleTree
 from modelkiln.capturing.opaque import sample_result, unwirable_argument
@@ -34,8 +34,6 @@ from modelkiln.capturing.vectorising import broadcasting_vmap
 from modelkiln.capturing.wrappers import bypassed, innermost
 from modelkiln.collector import collector_paused
 from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention, unchecked_samples
-
-_DEEPEST_RESULT = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,35 +241,6 @@ class _Runner:
 
         with patch.object(torch.autograd.Function, "apply", classmethod(watched)):
             yield
-
-
-def named_leaves(result: Any) -> Iterator[tuple[str, Any]]:
-    """What mappings, dataclasses, tuples and lists hold, each by the names and positions that lead to it."""
-    taken: set[str] = set()
-    for name, leaf in _leaves(result):
-        while name in taken:
-            name += "_2"
-        taken.add(name)
-        yield name, leaf
-
-
-def _leaves(result: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    parts: Any
-    if isinstance(result, Mapping):
-        parts = result.items()
-    elif dataclasses.is_dataclass(result) and not isinstance(result, type):
-        parts = [(each.name, getattr(result, each.name)) for each in dataclasses.fields(result)]
-    elif isinstance(result, tuple) and hasattr(result, "_fields"):
-        parts = zip(result._fields, result, strict=True)
-    elif isinstance(result, list | tuple):
-        parts, name = enumerate(result), name or "output"
-    else:
-        parts = None
-    if parts is None or depth > _DEEPEST_RESULT:
-        yield name or "output", result
-        return
-    for key, part in parts:
-        yield from _leaves(part, f"{name}_{key}" if name else str(key), depth + 1)
 
 
 def _positional_names(kind: type[nn.Module]) -> list[str]:

@@ -1,13 +1,10 @@
-"""Types a trace, step by step, with the language's own shape rules, and checks each type against the recorded one.
-
-Those rules say which of the traced numbers are fixed, and these are folded in.
-"""
+"""Types a trace, step by step, with the language's shape rules, and checks each type against the recorded one."""
 
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Iterable, Sequence, Set
+from functools import partial
 from itertools import count
 
 from modelkiln.syntax import CAPTURE_WAYS_OUT, PLUGIN_LAYER
@@ -17,20 +14,19 @@ from modelkiln_service.capture.functional_layers import functional_layer
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.layer_calls import inner_steps
 from modelkiln_service.capture.layers import layer_of
-from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, literal, renamed
+from modelkiln_service.capture.numbers import Numbers
+from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor
 from modelkiln_service.capture.requirements import Requirements
 from modelkiln_service.capture.rewrites import assumptions, spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
-from modelkiln_service.capture.tidying import tidied, unchanged_operand
+from modelkiln_service.capture.tidying import unchanged_operand
 from modelkiln_service.capture.trace import CallRecord, ModuleRecord, StepRecord, Trace
 from modelkiln_service.diagnostics import Code, Diagnostic, Origin, Problem
 from modelkiln_service.formulas import Pieces
-from modelkiln_service.formulas.terms import Number as NumberKind
 from modelkiln_service.shapes import DType, Symbolic, TensorType, evaluate
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 
-_MOST_OPERATIONS_IN_A_NUMBER = 200
 _SHAPE_CODES = (Code.SHAPE_MISMATCH, Code.DTYPE_MISMATCH, Code.INVALID_PARAM)
 
 
@@ -49,9 +45,8 @@ class Inference:
         """The values within layers, each with its layer's path."""
         self._complex = ComplexValues({f"w{index}" for index, record in enumerate(trace.tensors) if record.complex})
         self._paths = CallPaths(trace.modules)
-        self._fixed: set[Number] = set()
-        """Numbers that are pinned, though the constraints cannot fold them."""
         self._order = count(1)
+        self._numbers = Numbers(self.requirements, self._order)
 
     def run(self) -> dict[str, Tensor]:
         """The model's outputs."""
@@ -83,11 +78,13 @@ class Inference:
             try:
                 if step.obstacle:
                     raise Problem(Code.NOT_CAPTURABLE, step.obstacle)
-                expr = self._folded(parse_step(step.assume or step.expr, self.binder.limits), call, operands)
+                expr = self._numbers.folded(
+                    parse_step(step.assume or step.expr, self.binder.limits), partial(self._find, call=call), operands
+                )
                 if step.assume:
                     self.requirements.assume(expr, operands, origin)
                 elif step.value is not None and len(step.results) == 1:
-                    self._values[step.results[0]] = self._number(expr, operands, step.value, call, origin)
+                    self._values[step.results[0]] = self._numbers.evaluated(expr, operands, step.value, call, origin)
                 else:
                     self._operation(step, expr, operands, call, origin)
             except Problem as problem:
@@ -113,76 +110,6 @@ class Inference:
             self.opened.add(self._inside[name])
             return Tensor(TensorType((), DType.BOOL), is_guessed=True)
         return self._values[name] if name in self._values else self.held.read(name, call)
-
-    def _folded(self, expr: ast.expr, call: Call, operands: dict[str, Operand]) -> ast.expr:
-        """With the fixed numbers as literals, and those that are no sizes spelled out. It fills `operands`."""
-
-        def fold(name: str) -> ast.expr | None:
-            match value := self._find(name, call):
-                case Number() if value in self._fixed:
-                    return literal(value.traced)
-                case int() | float():
-                    return literal(value)
-                case Number(size=None):
-                    operands.update(value.operands)
-                    return value.expr
-                case Number(size=Symbolic() as size) if isinstance(
-                    fixed := self.binder.constraints.simplify(size), int
-                ):
-                    return literal(fixed)
-                case Number() | Tensor():
-                    operands[name] = value
-            return None
-
-        return tidied(renamed(expr, fold))
-
-    def _number(
-        self, expr: ast.expr, operands: dict[str, Operand], traced: float, call: Call, origin: Origin
-    ) -> Operand | float:
-        if isinstance(expr, ast.BinOp) and isinstance(expr.op, ast.FloorDiv | ast.Mod):
-            expr = ast.BinOp(expr.left, expr.op, self._divisor(expr.right, operands, origin))
-        same = operands.get(unchanged_operand(expr))
-        if isinstance(same, Number) and type(same.traced) is type(traced):
-            return same
-        weight = 1 + sum(
-            each.weight for node in ast.walk(expr) if isinstance(each := operands.get(getattr(node, "id", "")), Number)
-        )
-        try:
-            result = self.binder.number(expr, operands)
-        except Problem:
-            result = None
-        result = self.binder.constraints.simplify(result) if isinstance(result, Symbolic) else result
-        if isinstance(result, Symbolic) and not math.isfinite(traced):
-            raise Problem(Code.NOT_CAPTURABLE, f"has the size {result}, which is recorded as {traced}")
-        if (
-            isinstance(result, Symbolic | NumberKind)
-            and max(weight, sum(1 for _ in ast.walk(expr)) // 4) <= _MOST_OPERATIONS_IN_A_NUMBER
-        ):
-            return Number(
-                expr,
-                operands,
-                result if isinstance(result, Symbolic) else None,
-                traced,
-                call,
-                next(self._order),
-                weight,
-            )
-        if not isinstance(result, int | float):
-            for operand in operands.values():
-                self.requirements.pin(operand, origin)
-        return traced
-
-    def _divisor(self, expr: ast.expr, operands: dict[str, Operand], origin: Origin) -> ast.expr:
-        """One that is the least of several sizes, as a window that shrinks to fit, is pinned: no solver follows it."""
-        match operands.get(getattr(expr, "id", "")):
-            case Number(ast.Call(ast.Name("min")), sizes) as number if number.size and len(sizes) > 1:
-                for each in sizes.values():
-                    if isinstance(each, Number) and each.size:
-                        self.requirements.compare(each.size, ">=", int(number.traced), origin)
-                self.requirements.pin(number, origin)
-                self._fixed.add(number)
-                return literal(number.traced)
-        return expr
 
     def _operation(
         self, step: StepRecord, expr: ast.expr, operands: dict[str, Operand], call: Call, origin: Origin

@@ -13,7 +13,7 @@ from modelkiln import resources
 from modelkiln.capturing.comparison import differences, examples
 from modelkiln.capturing.comparison.runs import Forward, Run, Tensors, Trial, copied, run
 from modelkiln.capturing.comparison.sizes import Sizes, evaluate, other_sizes
-from modelkiln.capturing.runs import named_leaves
+from modelkiln.capturing.leaves import named_leaves
 from modelkiln.capturing.signature import Signature
 from modelkiln.report_data import ReportData, TensorInfo
 from modelkiln.text import format_bytes
