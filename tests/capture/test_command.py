@@ -28,7 +28,7 @@ class Net(nn.Module):
 
 class TwoFaced(nn.Linear):
     def forward(self, x):
-        return super().forward(x) * (1 if torch.compiler.is_exporting() else 2)
+        return super().forward(x) * (1 if "Fake" in x.__class__.__name__ else 2)
 
 class Stuck(nn.Module):
     def forward(self, x):

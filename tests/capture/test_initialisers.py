@@ -193,7 +193,7 @@ class Scaled(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(*(nn.Linear(4 if n == 0 else 80, 80) for n in range(3)))
         self.gain = nn.Parameter(torch.full((80,), 1e-5))
-        self.register_buffer("ramp", torch.linspace(1, 2, 80) ** 2, persistent=False)
+        self.register_buffer("ramp", (1 + torch.arange(80) / 79) ** 2, persistent=False)
         self.mask = torch.ones(80, 80).tril(-1)
 
     def forward(self, x):

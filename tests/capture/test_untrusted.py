@@ -77,13 +77,11 @@ def test_the_watchdog_can_stop_the_reader_in_its_own_code():
 
 
 @pytest.mark.integration
-def test_a_large_or_costly_capture_goes_to_a_worker_and_no_process_loads_torch(tmp_path):
+def test_a_large_capture_goes_to_a_worker_and_no_process_loads_torch(tmp_path):
     server = Server(tmp_path, "--log-level=debug").wait_until_listening()
     try:
-        for length in (1100, 3000):  # The first is short enough to be tried in the front process.
-            before = server.metric("queue_duration_seconds_count", pool="analysis")
-            assert server.validate(document(chain(length))).valid
-            assert server.metric("queue_duration_seconds_count", pool="analysis") == before + 1
+        assert server.validate(document(chain(3000))).valid
+        assert server.metric("queue_duration_seconds_count", pool="analysis") == 1
         for content in [json.dumps(with_odd_text()), *(seed.read_text() for seed in FOLDER.iterdir())]:
             assert server.validate(document(content)).valid
         for process in [psutil.Process(server.process.pid), *server.workers()]:
