@@ -110,11 +110,17 @@ def jit_script_exported() -> Iterator[None]:
 @contextmanager
 def exporting(is_announced: bool = True) -> Iterator[None]:
     """Makes `torch.compiler.is_exporting()` true, under which libraries skip their shortcuts that depend on data."""
+    with _PATCH_LOCK, resolve_name(PLACES["compiling_state"])() if is_announced else nullcontext():
+        yield
+
+
+@contextmanager
+def plain_fake_tensors() -> Iterator[None]:
+    """Keeps them from logging a traceback for each error, and from hiding `tolist` from a torch function mode."""
     from unittest.mock import patch
 
-    flags = resolve_name(PLACES["compiling_state"])() if is_announced else nullcontext()
-    # A fake tensor logs a traceback for each error that it raises.
-    with _PATCH_LOCK, flags, patch("torch._subclasses.fake_tensor.log.disabled", True):
+    tolist = patch.object(resolve_name(PLACES["FakeTensor"]), "tolist", resolve_name("torch:Tensor.tolist"))
+    with _PATCH_LOCK, tolist, patch("torch._subclasses.fake_tensor.log.disabled", True):
         yield
 
 

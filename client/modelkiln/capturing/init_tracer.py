@@ -94,7 +94,7 @@ class InitTracer(Tracer):
     def tracing(self) -> Iterator[None]:
         legacy = _LegacyConstructors()  # type: ignore[no-untyped-call]
         # `Module.to` swaps a fake parameter for its cast, behind the back of any mode.
-        with patch.object(torch.utils, "swap_tensors", self._swap), legacy, self:
+        with patch.object(torch.utils, "swap_tensors", self._swap), torch_compat.plain_fake_tensors(), legacy, self:
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -33,7 +33,14 @@ from modelkiln.capturing.user_code import place_of, user_frame
 from modelkiln.capturing.vectorising import broadcasting_vmap
 from modelkiln.capturing.wrappers import bypassed, innermost
 from modelkiln.collector import collector_paused
-from modelkiln.torch_compat import DisableTorchFunction, exporting, has_hooks, plain_attention, unchecked_samples
+from modelkiln.torch_compat import (
+    DisableTorchFunction,
+    exporting,
+    has_hooks,
+    plain_attention,
+    plain_fake_tensors,
+    unchecked_samples,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +135,7 @@ class _Runner:
             bypassed(self.tree.root),
             exporting(self.conditions.as_export),
             plain_attention(),
+            plain_fake_tensors(),
             unchecked_samples(),
             patch.object(torch, "manual_seed", self._seed),
             broadcasting_vmap(self.recording, self.tracer.value_of),
