@@ -29,6 +29,10 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or extension modules report leaks at exit.
+
+
 def has_cuda():
     import torch
 
