@@ -1,5 +1,7 @@
 """`attribute`, judged by torch modules that have those names and call one layer twice."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -124,7 +126,8 @@ def test_a_renamed_id_gives_way_to_an_attribute():
 
 
 def test_every_name_that_a_module_has_is_refused():
-    names = set(dir(nn.Module())) - {"smart_apply"}  # transformers adds that to the class.
+    source = inspect.getsource(nn.Module)  # Libraries add names of their own to the class.
+    names = [name for name in dir(nn.Module()) if name in source or name in dir(object)]
     assert [name for name in names if not attribute_fault(name)] == []
 
 

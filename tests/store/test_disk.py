@@ -103,7 +103,8 @@ def test_eviction_takes_the_least_recently_used_but_none_that_another_server_rea
             os.utime(reading.path.with_name(digest.removeprefix("sha256:")), (second, second))
         disk.make_room()
         assert [disk.touch_blob(digest) for digest in digests] == [True, False, True, True]
-    stored = [path for path in tmp_path.rglob("*") if path.is_file()]
+    folders = [each for each in tmp_path.glob("*/*") if each.name != "staging"]  # That is emptied in the background.
+    stored = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
     assert (disk.statistics.used_bytes, disk.statistics.evictions) == (sum(p.stat().st_size for p in stored), 1)
 
 
