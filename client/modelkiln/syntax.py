@@ -13,6 +13,8 @@ PLUGIN_LAYER = "NnModule@1"
 
 CAPTURE_KEY = "modelkiln_capture"
 CAPTURE_VERSION = 1
+MAX_INIT_STEPS = 10_000
+INIT_WAYS_OUT = "give it another initialiser with init=, or pass the built module and compile with a checkpoint"
 CAPTURE_WAYS_OUT = (
     "leave this submodule as a plugin (plugins=, --plugin), or capture the weights only, by giving no inputs"
 )

@@ -106,7 +106,7 @@ class _Comparison:
             args, kwargs = mapped(step.args, self.operand), mapped(step.kwargs, self.operand)
             torch.default_generator.manual_seed(0)
             result = step.function(*args, **kwargs)
-            self.real.update(zip(step.results, [result] if isinstance(result, torch.Tensor) else result, strict=True))
+            self.real.update(step.paired(result))
         tensor: torch.Tensor = self.operand(value)
         return tensor
 

@@ -163,12 +163,16 @@ def place_of_error(error: Exception) -> Place:
     return places[-1] if places else Place()
 
 
+def summary_of_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+
+
 def _failed(run: Run, conditions: Conditions) -> Run:
     assert run.error
     run.obstacles += [step.obstacle for step in all_steps(run.call) if step.obstacle and step.name != "bool"]
     if not run.obstacles:  # Otherwise it may have raised only because a value was guessed.
         sizes = ", ".join(f"{name}={size}" for name, size in conditions.sizes.items())
         mode = " in training" if conditions.training else ""
-        reason = f"{type(run.error).__name__}: {' '.join(str(run.error).split()):.300}"
+        reason = summary_of_error(run.error)
         run.obstacles.append(Obstacle(place_of_error(run.error), f"raises{mode}{sizes and f' at {sizes}'}: {reason}"))
     return run

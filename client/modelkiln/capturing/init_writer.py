@@ -15,8 +15,8 @@ from modelkiln.capturing.literals import Data
 from modelkiln.capturing.module_tree import HeldTensor, ModuleTree
 from modelkiln.capturing.steps import ASSIGN, Step, Value, steps_behind, values_in
 from modelkiln.capturing.trace_writer import TraceWriter, short_path
+from modelkiln.syntax import MAX_INIT_STEPS
 
-MAX_INIT_STEPS = 10_000
 MOST_SAVED_VALUES = 4096
 """A persistent buffer with more is taken for trained state."""
 _STATISTICS = ("running_mean", "running_var")

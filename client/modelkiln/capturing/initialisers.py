@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from modelkiln.capturing import literals
-from modelkiln.capturing.forward import place_of_error
+from modelkiln.capturing.forward import place_of_error, summary_of_error
 from modelkiln.capturing.init_copies import blank_copy, settled, traceable
 from modelkiln.capturing.init_tracer import InitTracer
 from modelkiln.capturing.init_writer import (
@@ -32,11 +32,11 @@ from modelkiln.capturing.user_code import place_of, user_frame
 from modelkiln.errors import CaptureError, InvalidRequestError
 from modelkiln.report_data import Diagnostic
 from modelkiln.requests import dtype_name
+from modelkiln.syntax import INIT_WAYS_OUT
 from modelkiln.weights.elements import STORAGE
 
 _PASS_A_BUILDER = "pass a function that builds the module, or init="
 _SET_IN_TORCH = "set them with torch in init=; a checkpoint that has only such tensors replaces them, with partial=True"
-_ANOTHER_INIT = "give it another initialiser with init=, or pass the built module and compile with a checkpoint"
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class Built:
             if is_needed or held.persistent:
                 self._unknown[held.persistent, str(error)].append(key)
         except UnsayableError as error:
-            self._refuse(error.args[0].place, f"the initialiser of {key} {error.args[0].message}", _ANOTHER_INIT)
+            self._refuse(error.args[0].place, f"the initialiser of {key} {error.args[0].message}", INIT_WAYS_OUT)
         return None
 
     def finish(self, *, weights_only: bool) -> list[tuple[Place, str]]:
@@ -139,7 +139,7 @@ def built(source: nn.Module | Callable[[], nn.Module], init: Callable[[nn.Module
     result = Built(traceable(module, source, tracer) if isinstance(source, nn.Module) else module, tracer)
     decisions = (step.obstacle for step in all_steps(tracer.recording.root) if step.name in ("bool", "item"))
     for each in (*tracer.recording.obstacles, *filter(None, decisions)):
-        result._refuse(each.place, f"the code that initialises the module {each.message}", _ANOTHER_INIT)
+        result._refuse(each.place, f"the code that initialises the module {each.message}", INIT_WAYS_OUT)
     return result
 
 
@@ -149,7 +149,7 @@ def _is_untouched(held: HeldTensor, tracer: InitTracer) -> bool:
 
 def _failure(error: Exception) -> CaptureError:
     file, line = place_of_error(error)
-    message = f"building it on fake tensors raises {type(error).__name__}: {' '.join(str(error).split()):.300}"
+    message = f"building it on fake tensors raises {summary_of_error(error)}"
     hint = "if it runs on real ones, pass the built module, and compile with a checkpoint"
     diagnostic = Diagnostic("error", "not-capturable", message, "", short_path(file), line, hint=hint)
     return CaptureError("the module cannot be captured", [diagnostic])

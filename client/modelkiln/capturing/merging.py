@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from difflib import SequenceMatcher
 from typing import Any
@@ -28,7 +29,7 @@ _WINDOW = 256
 _LIMITS = ("min", "max", "eps", "tiny")
 
 
-class _Merger:
+class _Merger(ABC):
     def __init__(self, first: ModuleCall, second: ModuleCall) -> None:
         self.same: dict[Value, Value] = {value: first.arguments[name] for name, value in second.arguments.items()}
         """For a value of the second run, the first run's."""
@@ -47,8 +48,9 @@ class _Merger:
         other = mapped(other, self.ours)
         return one if are_equal(one, other) else self.differing(one, other)
 
+    @abstractmethod
     def differing(self, one: Any, other: Any) -> Any:
-        raise NotImplementedError
+        """What stands for an argument on which the runs differ."""
 
 
 class _Alternatives(_Merger):

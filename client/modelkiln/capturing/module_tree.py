@@ -73,7 +73,7 @@ class ModuleTree:
             (held.keys if is_saved else held.other_keys).append(key)
 
     def follow_state_dict(self) -> None:
-        """For weights only. Saved tensors get the state dict's keys, which a hook may change, and others all theirs."""
+        """Saved tensors get the state dict's keys, which a hook may change, and others all theirs."""
         for held in self.tensors.values():
             held.keys, held.persistent = [] if held.persistent else [*held.keys, *held.other_keys], False
         for key, tensor in self.root.state_dict(keep_vars=True).items():

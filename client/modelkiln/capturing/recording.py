@@ -139,7 +139,7 @@ class Recording:
         for step in steps_behind([value], lambda operand: operand.dtype is not None and not operand.from_data):
             assert step.function
             result = step.function(*mapped(step.args, real), **mapped(step.kwargs, real))
-            known.update(zip(step.results, [result] if isinstance(result, torch.Tensor) else result, strict=True))
+            known.update(step.paired(result))
         tensor: torch.Tensor = real(value)
         return tensor
 

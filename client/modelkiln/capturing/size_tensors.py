@@ -69,7 +69,7 @@ class _Reader:
         for value in step.results:
             _check_small(value)
         result = self._result(step, step.name.rpartition(".")[2])
-        self.positions.update(zip(step.results, [result] if isinstance(result, torch.Tensor) else result, strict=True))
+        self.positions.update(step.paired(result))
 
     def _result(self, step: Step, name: str) -> Any:
         assert step.function

@@ -67,6 +67,10 @@ class Step:
     def operands(self) -> Iterator[Value]:
         return values_in([self.args, self.kwargs])
 
+    def paired(self, result: Any) -> Iterator[tuple[Value, Any]]:
+        """Each of its results with its part of what `function` returned."""
+        return zip(self.results, [result] if isinstance(result, torch.Tensor) else result, strict=True)
+
 
 @dataclass(eq=False, slots=True)
 class ModuleCall:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 
-from modelkiln_service.capture.program import Call, Operand, Operation, Tensor
+from modelkiln_service.capture.program import Call, Operand, Operation, Tensor, names_in
 
 _ATTENTION = "scaled_dot_product_attention"
 _MASK_POSITION = 3
@@ -25,7 +25,7 @@ def use_causal_flags(root: Call) -> None:
                 if length and all(isinstance(each, Tensor) and each.type.shape[-2] == length for each in tensors):
                     flag = ast.keyword("is_causal", ast.Constant(True))
                     operation.expr = ast.Call(function, args[:_MASK_POSITION], [flag, *keywords])
-                    read = {node.id for node in ast.walk(operation.expr) if isinstance(node, ast.Name)}
+                    read = set(names_in(operation.expr))
                     operation.operands = {name: each for name, each in operation.operands.items() if name in read}
 
 

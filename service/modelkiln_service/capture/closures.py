@@ -12,7 +12,17 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from modelkiln_service.capture.program import Call, Layer, Number, Operand, Operation, Tensor, ancestors, renamed
+from modelkiln_service.capture.program import (
+    Call,
+    Layer,
+    Number,
+    Operand,
+    Operation,
+    Tensor,
+    ancestors,
+    literal,
+    renamed,
+)
 from modelkiln_service.capture.tidying import tidied
 from modelkiln_service.shapes import Constraints, DType, Symbolic, TensorType, symbol
 
@@ -112,7 +122,7 @@ class Closures:
             assert number.size
             size = self._constraints.simplify(number.size)
             if isinstance(size, int):
-                return ast.parse(repr(size), mode="eval").body
+                return literal(size)
             if found := self._axis(size, self._inputs(call)):
                 name = str(found[0].type.shape[found[1]])
                 if not name.isidentifier() or found[0].type.shape[found[1]] != symbol(name):

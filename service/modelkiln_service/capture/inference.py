@@ -15,7 +15,7 @@ from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.layer_calls import inner_steps
 from modelkiln_service.capture.layers import layer_of
 from modelkiln_service.capture.numbers import Numbers
-from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor
+from modelkiln_service.capture.program import Call, Number, Operand, Operation, Tensor, names_in
 from modelkiln_service.capture.requirements import Requirements
 from modelkiln_service.capture.rewrites import assumptions, spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
@@ -142,7 +142,7 @@ class Inference:
             except Problem as problem:
                 first_problem = first_problem or problem
                 continue
-            used = {node.id for node in ast.walk(candidate) if isinstance(node, ast.Name)}
+            used = set(names_in(candidate))
             operation = Operation(
                 candidate,
                 {name: each for name, each in operands.items() if name in used},

@@ -13,10 +13,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt
 
+from modelkiln.syntax import MAX_INIT_STEPS
 from modelkiln_service import code
 from modelkiln_service.analysis.resolve.init_formulas import InitScope
 from modelkiln_service.capture.distributions import source
 from modelkiln_service.capture.named_distributions import Named, Unset
+from modelkiln_service.capture.program import names_in
 from modelkiln_service.capture.rewrites import spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
@@ -29,7 +31,6 @@ from modelkiln_service.shapes import Constraints, DType, TensorType
 from modelkiln_service.shapes.checker import Checker
 from modelkiln_service.spec.model import Value
 
-MAX_INIT_STEPS = 10_000
 _LONGEST_INLINED = 160
 
 _Name = Annotated[str, Field(pattern=r"^t[0-9]{1,9}$")]
@@ -94,12 +95,12 @@ def formula(
     spelled = {name: writer.spelled(step, at) for step in steps for at, name in enumerate(step.results)}
     uses = Counter([value])
     for name in reversed(spelled):
-        uses.update(_names(spelled[name]) if uses[name] else ())
+        uses.update(names_in(spelled[name]) if uses[name] else ())
     inlined: dict[str, ast.expr] = {}
     named: dict[str, Value] = {}
     for name in filter(uses.__getitem__, spelled):
         expr = inlined[name] = code.fill(
-            spelled[name], {each: inlined[each] for each in _names(spelled[name]) if each in inlined}
+            spelled[name], {each: inlined[each] for each in names_in(spelled[name]) if each in inlined}
         )
         text = ast.unparse(expr)
         if name != value and not isinstance(expr, ast.Name) and (uses[name] > 1 or len(text) > _LONGEST_INLINED):
@@ -108,10 +109,6 @@ def formula(
     if len(named) > limits.max_nesting:
         raise UnwritableStep(steps[-1], f"needs more than {limits.max_nesting} named steps (max_nesting)")
     return {"name": "formula", **({"let": named} if named else {}), "expr": ast.unparse(inlined[value])}
-
-
-def _names(expr: ast.expr) -> Iterator[str]:
-    return (node.id for node in ast.walk(expr) if isinstance(node, ast.Name))
 
 
 class _FormulaWriter:
@@ -154,7 +151,7 @@ class _FormulaWriter:
     def _without_default_dtype(self, expr: ast.expr, result: TensorType) -> ast.expr:
         if isinstance(expr, ast.Call) and result.dtype in (self.working, DType.INT64):
             bare = ast.Call(expr.func, expr.args, [each for each in expr.keywords if each.arg != "dtype"])
-            is_factory = self.types.keys().isdisjoint(_names(expr))
+            is_factory = self.types.keys().isdisjoint(names_in(expr))
             return (
                 bare if is_factory and getattr(self._type(ast.unparse(bare)), "dtype", None) is result.dtype else expr
             )

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from modelkiln.syntax import INIT_WAYS_OUT
 from modelkiln_service.analysis.resolve.initialisers import read_scheme
 from modelkiln_service.capture.distributions import Distributions, Known
 from modelkiln_service.capture.init_steps import Init, UnwritableStep, formula, parsed
@@ -35,7 +36,6 @@ _DIGITS = 12
 _FAR_DEVIATIONS = 40
 _LARGEST = 1e38
 _VALUES_PER_STEP = 150
-_WAY_OUT = "give it another initialiser with init=, or pass the built module and compile with a checkpoint"
 
 
 def initialiser(init: Value, tensor: TensorType, key: str, origin: Origin, fields: Fields) -> Value:
@@ -52,7 +52,7 @@ def initialiser(init: Value, tensor: TensorType, key: str, origin: Origin, field
     except UnwritableStep as error:
         if fields.is_first("init", error.place):
             place = at_line(*error.place) if error.place[0] else origin
-            fields.add(place, Code.NOT_CAPTURABLE, f"the initialiser of {key} {error.reason}", hint=_WAY_OUT)
+            fields.add(place, Code.NOT_CAPTURABLE, f"the initialiser of {key} {error.reason}", hint=INIT_WAYS_OUT)
     return None
 
 

@@ -31,7 +31,7 @@ class Formula:
 def inlined(call: Call, read_elsewhere: Iterable[Tensor]) -> Iterator[Formula | Call]:
     """The call's items, less the operations that are now within the one formula that reads them."""
     uses = Counter(read_elsewhere)
-    uses.update(list(uses))
+    uses.update(list(uses))  # Twice, so that what is read elsewhere is never inlined.
     for item in call.items:
         if isinstance(item, Operation):
             uses.update(tensor for _, tensor in _reads(item))

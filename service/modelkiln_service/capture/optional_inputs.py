@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Mapping
 
-from modelkiln_service.capture.program import Call, Layer, Operand, Operation, Tensor, rewritten
+from modelkiln_service.capture.program import Call, Layer, Operand, Operation, Tensor, names_in, rewritten
 
 
 def tested_name(test: ast.expr) -> str:
@@ -50,7 +50,8 @@ def guarded(expr: ast.expr, operands: Mapping[str, Tensor], result: Tensor) -> a
     def guard(node: ast.expr) -> ast.expr | None:
         if not isinstance(node, ast.IfExp) or not (tested := operands.get(tested_name(node.test))):
             return None
-        names = [name for name in _names(node.body) if name in operands and tested in operands[name].needs]
+        read = dict.fromkeys(names_in(node.body))
+        names = [name for name in read if name in operands and tested in operands[name].needs]
         return ast.IfExp(
             _all_present(names) if names else node.test, rewritten(node.body, guard), rewritten(node.orelse, guard)
         )
@@ -58,7 +59,8 @@ def guarded(expr: ast.expr, operands: Mapping[str, Tensor], result: Tensor) -> a
     if not any(tensor.needs for tensor in operands.values()):
         return expr
     expr = rewritten(expr, guard)
-    names = [name for name in _names(expr) if name in operands and frozenset() < operands[name].needs <= result.needs]
+    read = dict.fromkeys(names_in(expr))
+    names = [name for name in read if name in operands and frozenset() < operands[name].needs <= result.needs]
     return ast.IfExp(_all_present(names), expr, ast.Constant(None)) if names else expr
 
 
@@ -72,10 +74,6 @@ def _needs(node: ast.AST, operands: Mapping[str, Operand]) -> frozenset[Tensor]:
 
 def _needs_of(operands: Iterable[Operand | None]) -> frozenset[Tensor]:
     return frozenset().union(*(each.needs for each in operands if isinstance(each, Tensor)))
-
-
-def _names(expr: ast.expr) -> list[str]:
-    return list(dict.fromkeys(node.id for node in ast.walk(expr) if isinstance(node, ast.Name)))
 
 
 def _all_present(names: list[str]) -> ast.expr:

@@ -154,6 +154,11 @@ def renamed(node: ast.expr, change: Callable[[str], ast.expr | None]) -> ast.exp
     return result
 
 
+def names_in(node: ast.expr) -> Iterator[str]:
+    """Every name in a tree, those of functions too, as often as it stands there."""
+    return (part.id for part in ast.walk(node) if isinstance(part, ast.Name))
+
+
 def literal(number: float) -> ast.expr:
     """As a formula spells it, where `inf` is a name and a sign is an operator."""
     return ast.parse(repr(number), mode="eval").body

@@ -32,8 +32,9 @@ BLOCK_KEYS: tuple[str, ...] = (
     "blocks",
     "nodes",
     "outputs",
+    "init",
+    "trainable",
 )
-BLOCK_KEYS += ("init", "trainable")
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
 MODEL_KEYS = (*LIBRARY_KEYS, "weights_only", "libraries", "overrides", "key_rules", "huggingface_config")
 NODE_KEYS = tuple(key for key in Node._fields if key != "origin")
