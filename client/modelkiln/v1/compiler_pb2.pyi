@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import modelkiln.v1.estimate_pb2
 import modelkiln.v1.manifest_pb2
 import modelkiln.v1.report_pb2
 import modelkiln.v1.spec_pb2
@@ -172,6 +173,138 @@ class ValidateResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["report", b"report"]) -> None: ...
 
 global___ValidateResponse = ValidateResponse
+
+@typing.final
+class EstimateRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SizesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class MeshEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
+    OPTIMIZER_FIELD_NUMBER: builtins.int
+    RECOMPUTE_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    MIXED_PRECISION_FIELD_NUMBER: builtins.int
+    LOSS_FIELD_NUMBER: builtins.int
+    OPTIONAL_INPUTS_FIELD_NUMBER: builtins.int
+    MICROBATCHES_FIELD_NUMBER: builtins.int
+    INCLUDE_NODES_FIELD_NUMBER: builtins.int
+    dtype: builtins.str
+    """As in CompileRequest."""
+    optimizer: builtins.str
+    """"adamw" (the default), "adam", "sgd", "sgd_momentum", "rmsprop", "adagrad", "adafactor", "adamw_foreach",
+    "adamw_fused" or "none".
+    """
+    memory_bytes: builtins.int
+    """What one rank has. With it, the estimate says whether the model fits, and the largest batch that does."""
+    mixed_precision: builtins.str
+    """"bfloat16" or "float16": the dtype to compute in, while weights, gradients and the optimiser's state keep `dtype`.
+    It is FSDP2's `param_dtype` if "dp" is above 1, and otherwise autocast.
+    """
+    loss: builtins.str
+    """"none" (the default) gives each output a gradient, and counts no loss.
+    "cross_entropy" counts that loss over the last axis of the first output, in float32.
+    """
+    microbatches: builtins.int
+    """How many microbatches a step accumulates gradients over. Zero means one for each pipeline stage."""
+    include_nodes: builtins.bool
+    """Whether to fill Report.nodes, and to list every node in MemoryEstimate.blocks."""
+    @property
+    def source(self) -> global___ModelSource: ...
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """A value for each symbol of the inputs. The batch is that of one rank, and in a pipeline that of one microbatch."""
+
+    @property
+    def mesh(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The number of ranks along each of "dp" (FSDP2's shards), "tp" (tensor parallelism) and "pp" (pipeline stages).
+        One that is left out is 1.
+        """
+
+    @property
+    def recompute(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns of the nodes that run under activation checkpointing, such as "model.layers.*" or "@Attention"."""
+
+    @property
+    def optional_inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The optional inputs that are given. The others are None."""
+
+    def __init__(
+        self,
+        *,
+        source: global___ModelSource | None = ...,
+        sizes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        dtype: builtins.str = ...,
+        mesh: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        optimizer: builtins.str = ...,
+        recompute: collections.abc.Iterable[builtins.str] | None = ...,
+        memory_bytes: builtins.int = ...,
+        mixed_precision: builtins.str = ...,
+        loss: builtins.str = ...,
+        optional_inputs: collections.abc.Iterable[builtins.str] | None = ...,
+        microbatches: builtins.int = ...,
+        include_nodes: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "include_nodes", b"include_nodes", "loss", b"loss", "memory_bytes", b"memory_bytes", "mesh", b"mesh", "microbatches", b"microbatches", "mixed_precision", b"mixed_precision", "optimizer", b"optimizer", "optional_inputs", b"optional_inputs", "recompute", b"recompute", "sizes", b"sizes", "source", b"source"]) -> None: ...
+
+global___EstimateRequest = EstimateRequest
+
+@typing.final
+class EstimateResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: builtins.int
+    ESTIMATE_FIELD_NUMBER: builtins.int
+    @property
+    def report(self) -> modelkiln.v1.report_pb2.Report: ...
+    @property
+    def estimate(self) -> modelkiln.v1.estimate_pb2.MemoryEstimate:
+        """Unset unless the report is valid."""
+
+    def __init__(
+        self,
+        *,
+        report: modelkiln.v1.report_pb2.Report | None = ...,
+        estimate: modelkiln.v1.estimate_pb2.MemoryEstimate | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["estimate", b"estimate", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["estimate", b"estimate", "report", b"report"]) -> None: ...
+
+global___EstimateResponse = EstimateResponse
 
 @typing.final
 class CompileRequest(google.protobuf.message.Message):

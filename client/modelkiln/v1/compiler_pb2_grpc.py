@@ -73,6 +73,11 @@ class ModelCompilerStub(object):
                 request_serializer=modelkiln_dot_v1_dot_compiler__pb2.ValidateRequest.SerializeToString,
                 response_deserializer=modelkiln_dot_v1_dot_compiler__pb2.ValidateResponse.FromString,
                 _registered_method=True)
+        self.Estimate = channel.unary_unary(
+                '/modelkiln.v1.ModelCompiler/Estimate',
+                request_serializer=modelkiln_dot_v1_dot_compiler__pb2.EstimateRequest.SerializeToString,
+                response_deserializer=modelkiln_dot_v1_dot_compiler__pb2.EstimateResponse.FromString,
+                _registered_method=True)
         self.Compile = channel.unary_stream(
                 '/modelkiln.v1.ModelCompiler/Compile',
                 request_serializer=modelkiln_dot_v1_dot_compiler__pb2.CompileRequest.SerializeToString,
@@ -154,6 +159,14 @@ class ModelCompilerServicer(object):
 
     def Validate(self, request, context):
         """Checks a model, and reports every mistake in it. An invalid spec is an OK reply.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Estimate(self, request, context):
+        """Tells how much memory one rank needs. An invalid spec, or one that does not split as asked, is an OK reply with a
+        report and no estimate. No weights are made. Servers older than this call give UNIMPLEMENTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -251,6 +264,11 @@ def add_ModelCompilerServicer_to_server(servicer, server):
                     servicer.Validate,
                     request_deserializer=modelkiln_dot_v1_dot_compiler__pb2.ValidateRequest.FromString,
                     response_serializer=modelkiln_dot_v1_dot_compiler__pb2.ValidateResponse.SerializeToString,
+            ),
+            'Estimate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Estimate,
+                    request_deserializer=modelkiln_dot_v1_dot_compiler__pb2.EstimateRequest.FromString,
+                    response_serializer=modelkiln_dot_v1_dot_compiler__pb2.EstimateResponse.SerializeToString,
             ),
             'Compile': grpc.unary_stream_rpc_method_handler(
                     servicer.Compile,
@@ -354,6 +372,33 @@ class ModelCompiler(object):
             '/modelkiln.v1.ModelCompiler/Validate',
             modelkiln_dot_v1_dot_compiler__pb2.ValidateRequest.SerializeToString,
             modelkiln_dot_v1_dot_compiler__pb2.ValidateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Estimate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/modelkiln.v1.ModelCompiler/Estimate',
+            modelkiln_dot_v1_dot_compiler__pb2.EstimateRequest.SerializeToString,
+            modelkiln_dot_v1_dot_compiler__pb2.EstimateResponse.FromString,
             options,
             channel_credentials,
             insecure,

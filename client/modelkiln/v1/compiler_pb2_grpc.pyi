@@ -56,6 +56,14 @@ class ModelCompilerStub:
     ]
     """Checks a model, and reports every mistake in it. An invalid spec is an OK reply."""
 
+    Estimate: grpc.UnaryUnaryMultiCallable[
+        modelkiln.v1.compiler_pb2.EstimateRequest,
+        modelkiln.v1.compiler_pb2.EstimateResponse,
+    ]
+    """Tells how much memory one rank needs. An invalid spec, or one that does not split as asked, is an OK reply with a
+    report and no estimate. No weights are made. Servers older than this call give UNIMPLEMENTED.
+    """
+
     Compile: grpc.UnaryStreamMultiCallable[
         modelkiln.v1.compiler_pb2.CompileRequest,
         modelkiln.v1.compiler_pb2.CompileResponse,
@@ -173,6 +181,14 @@ class ModelCompilerAsyncStub:
         modelkiln.v1.compiler_pb2.ValidateResponse,
     ]
     """Checks a model, and reports every mistake in it. An invalid spec is an OK reply."""
+
+    Estimate: grpc.aio.UnaryUnaryMultiCallable[
+        modelkiln.v1.compiler_pb2.EstimateRequest,
+        modelkiln.v1.compiler_pb2.EstimateResponse,
+    ]
+    """Tells how much memory one rank needs. An invalid spec, or one that does not split as asked, is an OK reply with a
+    report and no estimate. No weights are made. Servers older than this call give UNIMPLEMENTED.
+    """
 
     Compile: grpc.aio.UnaryStreamMultiCallable[
         modelkiln.v1.compiler_pb2.CompileRequest,
@@ -293,6 +309,16 @@ class ModelCompilerServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[modelkiln.v1.compiler_pb2.ValidateResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.ValidateResponse]]:
         """Checks a model, and reports every mistake in it. An invalid spec is an OK reply."""
+
+    @abc.abstractmethod
+    def Estimate(
+        self,
+        request: modelkiln.v1.compiler_pb2.EstimateRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[modelkiln.v1.compiler_pb2.EstimateResponse, collections.abc.Awaitable[modelkiln.v1.compiler_pb2.EstimateResponse]]:
+        """Tells how much memory one rank needs. An invalid spec, or one that does not split as asked, is an OK reply with a
+        report and no estimate. No weights are made. Servers older than this call give UNIMPLEMENTED.
+        """
 
     @abc.abstractmethod
     def Compile(
