@@ -15,6 +15,7 @@ import typer
 
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import CONFIG_NAME, check_not_an_input, file_errors
+from modelkiln.mesh import read_mesh
 from modelkiln.private_server import PrivateOptions, choose_server
 from modelkiln.settings import Settings, user_path
 
@@ -34,6 +35,10 @@ DtypeOption = Annotated[Dtype | None, typer.Option(help="Of the weights; float32
 SizeOption = Annotated[
     list[str] | None,
     typer.Option("--size", metavar="NAME=N", help="Give a symbol a value, and check the constraints: B=8."),
+]
+MeshOption = Annotated[
+    list[str] | None,
+    typer.Option("--mesh", metavar="AXIS=N", help="Ranks of FSDP2, tensor and pipeline parallelism: dp=8,tp=2,pp=2."),
 ]
 
 
@@ -161,6 +166,13 @@ def parse_sizes(texts: Iterable[str] | None) -> dict[str, int]:
         if not (size.strip().isdecimal() and len(size) < 19):
             raise typer.BadParameter(f"{name} must be a whole number, not {size!r}", param_hint="--size")
     return {name: int(size) for name, size in pairs.items()}
+
+
+def parse_mesh(texts: Iterable[str] | None) -> dict[str, int]:
+    try:
+        return read_mesh(",".join(texts) if texts else None)
+    except InvalidRequestError as error:
+        raise typer.BadParameter(error.message, param_hint="--mesh") from None
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
