@@ -68,14 +68,16 @@ blocks:
       - {id: q_a_layernorm, type: RMSNorm, params: &eps {eps: 1e-6}, when: $low_rank}
       - {id: q_b_proj, type: Linear, params: *queries, when: $low_rank}
       - id: query
-        expr: split(transpose(unflatten(q_b_proj, -1, [num_attention_heads, -1]), 1, 2), [qk_nope_head_dim, qk_rope_head_dim], -1)
+        expr: split(transpose(unflatten(q_b_proj, -1, [-1, qk_head_dim]), 1, 2), [qk_nope_head_dim, qk_rope_head_dim], -1)
         outputs: [plain, rotary]
       - {id: kv_a_proj_with_mqa, type: Linear, inputs: x, params: {out_features: $(kv_lora_rank + qk_rope_head_dim), bias: $attention_bias}}
       - {id: compressed, expr: "split(kv_a_proj_with_mqa, [kv_lora_rank, qk_rope_head_dim], -1)", outputs: [latent, rotary]}
       - {id: kv_a_layernorm, type: RMSNorm, inputs: compressed.latent, params: *eps}
       - {id: kv_b_proj, type: Linear, params: {out_features: $(num_attention_heads * (qk_nope_head_dim + v_head_dim)), bias: false}}
       - id: kv
-        expr: split(transpose(unflatten(kv_b_proj, -1, [num_attention_heads, -1]), 1, 2), [qk_nope_head_dim, v_head_dim], -1)
+        expr: >-
+          split(transpose(unflatten(kv_b_proj, -1, [-1, qk_nope_head_dim + v_head_dim]), 1, 2),
+          [qk_nope_head_dim, v_head_dim], -1)
         outputs: [plain, value]
       - {id: q, expr: "cat([query.plain, rope(query.rotary, cos, sin, rope_interleave)], -1)"}
       - {id: k, expr: "cat([kv.plain, expand_as(rope(compressed.rotary[:, None], cos, sin, rope_interleave), query.rotary)], -1)"}

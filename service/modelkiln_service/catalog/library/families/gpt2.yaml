@@ -48,7 +48,7 @@ blocks:
     inputs: &layer_inputs {x: {}, mask: {optional: true}, documents: {optional: true}}
     nodes:
       - {id: c_attn, type: Conv1D, params: {out_features: $(3 * n_embd)}}
-      - {id: qkv, expr: "chunk(transpose(unflatten(c_attn, -1, [3 * n_head, -1]), 1, 2), 3, 1)"}
+      - {id: qkv, expr: "chunk(transpose(unflatten(c_attn, -1, [-1, n_embd // n_head]), 1, 2), 3, 1)"}
       - {id: attend, type: Attend, inputs: [qkv.0, qkv.1, qkv.2, mask, documents], params: {dropout_p: $attn_pdrop, scale: $scale}}
       - &c_proj {id: c_proj, type: Conv1D, params: {out_features: $n_embd, std: $residual_std}}
       - {id: resid_dropout, type: Dropout, params: {p: $resid_pdrop}}

@@ -44,7 +44,7 @@ blocks:
       - {id: q_proj, type: Linear, inputs: x, params: {out_features: $(2 * num_attention_heads * head_dim), bias: $attention_bias}}
       - {id: k_proj, type: Linear, inputs: x, params: &kv {out_features: $(num_key_value_heads * head_dim), bias: $attention_bias}}
       - {id: v_proj, type: Linear, inputs: x, params: *kv}
-      - {id: halves, expr: "chunk(unflatten(q_proj, -1, [num_attention_heads, -1]), 2, -1)", outputs: [query, gate]}
+      - {id: halves, expr: "chunk(unflatten(q_proj, -1, [-1, 2 * head_dim]), 2, -1)", outputs: [query, gate]}
       - {id: q_norm, type: RMSNorm, inputs: halves.query, params: &eps {eps: $rms_norm_eps}}
       - expr: unflatten(k_proj, -1, [-1, head_dim])
       - {id: k_norm, type: RMSNorm, params: *eps}
