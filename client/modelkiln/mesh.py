@@ -6,7 +6,7 @@ from modelkiln.errors import InvalidRequestError
 
 Mesh = Mapping[str, int] | str
 
-_AXES = ("dp", "tp", "pp")
+AXES = ("dp", "tp", "pp")
 _MAX_RANKS = 2**32 - 1
 
 
@@ -22,8 +22,8 @@ def read_mesh(mesh: Mesh | None) -> dict[str, int]:
 
 
 def _axis(name: str, ranks: str) -> tuple[str, int]:
-    if name not in _AXES:
-        raise InvalidRequestError(f"a mesh has the axes {', '.join(_AXES)}, as in dp=8,tp=2, and no {name!r:.80}")
+    if name not in AXES:
+        raise InvalidRequestError(f"a mesh has the axes {', '.join(AXES)}, as in dp=8,tp=2, and no {name!r:.80}")
     if not (ranks.isdecimal() and len(ranks) < 19 and 1 <= int(ranks) <= _MAX_RANKS):
         raise InvalidRequestError(f"the mesh's {name} must be a number of ranks, 1 or more, not {ranks!r:.80}")
     return name, int(ranks)

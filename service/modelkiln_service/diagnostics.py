@@ -68,6 +68,10 @@ class Code(StrEnum):
     INVALID_TRAINABLE = "invalid-trainable", "A `trainable` is not true or false, or names no parameter."
     UNMATCHED_OVERRIDE = "unmatched-override", "An override matches no param or node."
     CONSTRAINT_BROKEN = "constraint-broken", "The sizes given do not meet the model's constraints."
+    # Tensor parallelism
+    INVALID_PLAN = "invalid-plan", "A `tensor_parallel` is missing, names nothing, or has a style that does not fit."
+    WRONG_ON_SHARD = "wrong-on-shard", "A node would give a wrong value or gradient under the tensor-parallel plan."
+    INDIVISIBLE = "indivisible", "The tensor-parallel degree does not divide a count of heads, experts or features."
     # Plugins
     FACTORY_NOT_ALLOWED = (
         "factory-not-allowed",

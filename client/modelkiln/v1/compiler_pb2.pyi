@@ -130,10 +130,27 @@ class ValidateRequest(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class MeshEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SOURCE_FIELD_NUMBER: builtins.int
     SIZES_FIELD_NUMBER: builtins.int
     INCLUDE_NODES_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
     include_nodes: builtins.bool
     """Whether to fill Report.nodes."""
     dtype: builtins.str
@@ -144,6 +161,10 @@ class ValidateRequest(google.protobuf.message.Message):
     def sizes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Values for the model's symbols. They are checked against its constraints, and sizes are then given as integers."""
 
+    @property
+    def mesh(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """As in EstimateRequest. With "tp" above 1, the report has an error unless the model splits among so many ranks."""
+
     def __init__(
         self,
         *,
@@ -151,9 +172,10 @@ class ValidateRequest(google.protobuf.message.Message):
         sizes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         include_nodes: builtins.bool = ...,
         dtype: builtins.str = ...,
+        mesh: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "include_nodes", b"include_nodes", "sizes", b"sizes", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "include_nodes", b"include_nodes", "mesh", b"mesh", "sizes", b"sizes", "source", b"source"]) -> None: ...
 
 global___ValidateRequest = ValidateRequest
 
@@ -161,16 +183,38 @@ global___ValidateRequest = ValidateRequest
 class ValidateResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class MeshEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     REPORT_FIELD_NUMBER: builtins.int
+    MESH_FIELD_NUMBER: builtins.int
     @property
     def report(self) -> modelkiln.v1.report_pb2.Report: ...
+    @property
+    def mesh(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The request's mesh. A server from before that field skips it and leaves this empty: then nothing was checked."""
+
     def __init__(
         self,
         *,
         report: modelkiln.v1.report_pb2.Report | None = ...,
+        mesh: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["report", b"report"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mesh", b"mesh", "report", b"report"]) -> None: ...
 
 global___ValidateResponse = ValidateResponse
 

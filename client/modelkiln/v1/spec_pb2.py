@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17modelkiln/v1/spec.proto\x12\x0cmodelkiln.v1\"\xd3\x01\n\tModelSpec\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\"\n\x05model\x18\x02 \x01(\x0b\x32\x13.modelkiln.v1.Block\x12&\n\tlibraries\x18\x03 \x03(\x0b\x32\x13.modelkiln.v1.Block\x12+\n\toverrides\x18\x04 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12&\n\tkey_rules\x18\x05 \x03(\x0b\x32\x13.modelkiln.v1.Value\x12\x14\n\x0cweights_only\x18\x06 \x01(\x08\"\xf6\x02\n\x05\x42lock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06params\x18\x02 \x03(\x0b\x32\x13.modelkiln.v1.Param\x12#\n\x06inputs\x18\x03 \x03(\x0b\x32\x13.modelkiln.v1.Input\x12!\n\x05nodes\x18\x04 \x03(\x0b\x32\x12.modelkiln.v1.Node\x12%\n\x07outputs\x18\x05 \x03(\x0b\x32\x14.modelkiln.v1.Output\x12#\n\x06\x62locks\x18\x06 \x03(\x0b\x32\x13.modelkiln.v1.Block\x12\x0c\n\x04role\x18\x07 \x01(\t\x12&\n\x04init\x18\x08 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12\x0b\n\x03\x64oc\x18\t \x01(\t\x12*\n\x08metadata\x18\n \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12&\n\ttrainable\x18\x0b \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x0f\n\x07require\x18\x0c \x03(\t\"v\n\x05Param\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12$\n\x07\x64\x65\x66\x61ult\x18\x03 \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x10\n\x08optional\x18\x05 \x01(\x08\x12\x0b\n\x03\x64oc\x18\x06 \x01(\t\"Q\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x08\x63ontract\x18\x02 \x01(\x0b\x32\x16.modelkiln.v1.Contract\x12\x10\n\x08optional\x18\x03 \x01(\x08\"O\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12(\n\x08\x63ontract\x18\x03 \x01(\x0b\x32\x16.modelkiln.v1.Contract\"=\n\x08\x43ontract\x12\"\n\x05shape\x18\x01 \x01(\x0b\x32\x13.modelkiln.v1.Shape\x12\r\n\x05\x64type\x18\x02 \x01(\t\"9\n\x05Shape\x12\x1f\n\x04\x64ims\x18\x01 \x03(\x0b\x32\x11.modelkiln.v1.Dim\x12\x0f\n\x07\x66ormula\x18\x02 \x01(\t\"-\n\x03\x44im\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xd1\x03\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\t\x12,\n\tcomponent\x18\x02 \x01(\x0b\x32\x17.modelkiln.v1.ComponentH\x00\x12\x0e\n\x04\x65xpr\x18\x03 \x01(\tH\x00\x12\"\n\x06inputs\x18\x04 \x03(\x0b\x32\x12.modelkiln.v1.Wire\x12\x0f\n\x07outputs\x18\x05 \x03(\t\x12#\n\x06repeat\x18\x06 \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x12\n\x05\x63hain\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12!\n\x04when\x18\x08 \x01(\x0b\x32\x13.modelkiln.v1.Value\x12&\n\x06\x65xpect\x18\t \x01(\x0b\x32\x16.modelkiln.v1.Contract\x12\r\n\x05share\x18\n \x01(\t\x12\x1f\n\x04ties\x18\x0b \x03(\x0b\x32\x11.modelkiln.v1.Tie\x12&\n\x04init\x18\x0c \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12\x0b\n\x03\x64oc\x18\r \x01(\t\x12\x0f\n\x07unwired\x18\x0e \x01(\x08\x12&\n\ttrainable\x18\x0f \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x11\n\tattribute\x18\x10 \x01(\tB\x0b\n\toperationB\x08\n\x06_chain\"C\n\tComponent\x12\x0c\n\x04type\x18\x01 \x01(\t\x12(\n\x06params\x18\x02 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\"!\n\x04Wire\x12\x0c\n\x04port\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\"(\n\x03Tie\x12\x11\n\tparameter\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\"\xc5\x01\n\x05Value\x12\x14\n\nbool_value\x18\x01 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x02 \x01(\x03H\x00\x12\x15\n\x0b\x66loat_value\x18\x03 \x01(\x01H\x00\x12\x16\n\x0cstring_value\x18\x04 \x01(\tH\x00\x12-\n\nlist_value\x18\x05 \x01(\x0b\x32\x17.modelkiln.v1.ValueListH\x00\x12+\n\tmap_value\x18\x06 \x01(\x0b\x32\x16.modelkiln.v1.ValueMapH\x00\x42\x06\n\x04kind\"/\n\tValueList\x12\"\n\x05items\x18\x01 \x03(\x0b\x32\x13.modelkiln.v1.Value\"5\n\x08ValueMap\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\">\n\nNamedValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.modelkiln.v1.ValueB\x1aZ\x18modelkiln/v1;modelkilnv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17modelkiln/v1/spec.proto\x12\x0cmodelkiln.v1\"\xd3\x01\n\tModelSpec\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\"\n\x05model\x18\x02 \x01(\x0b\x32\x13.modelkiln.v1.Block\x12&\n\tlibraries\x18\x03 \x03(\x0b\x32\x13.modelkiln.v1.Block\x12+\n\toverrides\x18\x04 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12&\n\tkey_rules\x18\x05 \x03(\x0b\x32\x13.modelkiln.v1.Value\x12\x14\n\x0cweights_only\x18\x06 \x01(\x08\"\xa4\x03\n\x05\x42lock\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x06params\x18\x02 \x03(\x0b\x32\x13.modelkiln.v1.Param\x12#\n\x06inputs\x18\x03 \x03(\x0b\x32\x13.modelkiln.v1.Input\x12!\n\x05nodes\x18\x04 \x03(\x0b\x32\x12.modelkiln.v1.Node\x12%\n\x07outputs\x18\x05 \x03(\x0b\x32\x14.modelkiln.v1.Output\x12#\n\x06\x62locks\x18\x06 \x03(\x0b\x32\x13.modelkiln.v1.Block\x12\x0c\n\x04role\x18\x07 \x01(\t\x12&\n\x04init\x18\x08 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12\x0b\n\x03\x64oc\x18\t \x01(\t\x12*\n\x08metadata\x18\n \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12&\n\ttrainable\x18\x0b \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x0f\n\x07require\x18\x0c \x03(\t\x12,\n\x0ftensor_parallel\x18\r \x01(\x0b\x32\x13.modelkiln.v1.Value\"v\n\x05Param\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12$\n\x07\x64\x65\x66\x61ult\x18\x03 \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x0c\n\x04role\x18\x04 \x01(\t\x12\x10\n\x08optional\x18\x05 \x01(\x08\x12\x0b\n\x03\x64oc\x18\x06 \x01(\t\"Q\n\x05Input\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x08\x63ontract\x18\x02 \x01(\x0b\x32\x16.modelkiln.v1.Contract\x12\x10\n\x08optional\x18\x03 \x01(\x08\"O\n\x06Output\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12(\n\x08\x63ontract\x18\x03 \x01(\x0b\x32\x16.modelkiln.v1.Contract\"=\n\x08\x43ontract\x12\"\n\x05shape\x18\x01 \x01(\x0b\x32\x13.modelkiln.v1.Shape\x12\r\n\x05\x64type\x18\x02 \x01(\t\"9\n\x05Shape\x12\x1f\n\x04\x64ims\x18\x01 \x03(\x0b\x32\x11.modelkiln.v1.Dim\x12\x0f\n\x07\x66ormula\x18\x02 \x01(\t\"-\n\x03\x44im\x12\x0e\n\x04size\x18\x01 \x01(\x03H\x00\x12\x0e\n\x04name\x18\x02 \x01(\tH\x00\x42\x06\n\x04kind\"\xd1\x03\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\t\x12,\n\tcomponent\x18\x02 \x01(\x0b\x32\x17.modelkiln.v1.ComponentH\x00\x12\x0e\n\x04\x65xpr\x18\x03 \x01(\tH\x00\x12\"\n\x06inputs\x18\x04 \x03(\x0b\x32\x12.modelkiln.v1.Wire\x12\x0f\n\x07outputs\x18\x05 \x03(\t\x12#\n\x06repeat\x18\x06 \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x12\n\x05\x63hain\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12!\n\x04when\x18\x08 \x01(\x0b\x32\x13.modelkiln.v1.Value\x12&\n\x06\x65xpect\x18\t \x01(\x0b\x32\x16.modelkiln.v1.Contract\x12\r\n\x05share\x18\n \x01(\t\x12\x1f\n\x04ties\x18\x0b \x03(\x0b\x32\x11.modelkiln.v1.Tie\x12&\n\x04init\x18\x0c \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\x12\x0b\n\x03\x64oc\x18\r \x01(\t\x12\x0f\n\x07unwired\x18\x0e \x01(\x08\x12&\n\ttrainable\x18\x0f \x01(\x0b\x32\x13.modelkiln.v1.Value\x12\x11\n\tattribute\x18\x10 \x01(\tB\x0b\n\toperationB\x08\n\x06_chain\"C\n\tComponent\x12\x0c\n\x04type\x18\x01 \x01(\t\x12(\n\x06params\x18\x02 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\"!\n\x04Wire\x12\x0c\n\x04port\x18\x01 \x01(\t\x12\x0b\n\x03ref\x18\x02 \x01(\t\"(\n\x03Tie\x12\x11\n\tparameter\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\"\xc5\x01\n\x05Value\x12\x14\n\nbool_value\x18\x01 \x01(\x08H\x00\x12\x13\n\tint_value\x18\x02 \x01(\x03H\x00\x12\x15\n\x0b\x66loat_value\x18\x03 \x01(\x01H\x00\x12\x16\n\x0cstring_value\x18\x04 \x01(\tH\x00\x12-\n\nlist_value\x18\x05 \x01(\x0b\x32\x17.modelkiln.v1.ValueListH\x00\x12+\n\tmap_value\x18\x06 \x01(\x0b\x32\x16.modelkiln.v1.ValueMapH\x00\x42\x06\n\x04kind\"/\n\tValueList\x12\"\n\x05items\x18\x01 \x03(\x0b\x32\x13.modelkiln.v1.Value\"5\n\x08ValueMap\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.modelkiln.v1.NamedValue\">\n\nNamedValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.modelkiln.v1.ValueB\x1aZ\x18modelkiln/v1;modelkilnv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,33 +25,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELSPEC']._serialized_start=42
   _globals['_MODELSPEC']._serialized_end=253
   _globals['_BLOCK']._serialized_start=256
-  _globals['_BLOCK']._serialized_end=630
-  _globals['_PARAM']._serialized_start=632
-  _globals['_PARAM']._serialized_end=750
-  _globals['_INPUT']._serialized_start=752
-  _globals['_INPUT']._serialized_end=833
-  _globals['_OUTPUT']._serialized_start=835
-  _globals['_OUTPUT']._serialized_end=914
-  _globals['_CONTRACT']._serialized_start=916
-  _globals['_CONTRACT']._serialized_end=977
-  _globals['_SHAPE']._serialized_start=979
-  _globals['_SHAPE']._serialized_end=1036
-  _globals['_DIM']._serialized_start=1038
-  _globals['_DIM']._serialized_end=1083
-  _globals['_NODE']._serialized_start=1086
-  _globals['_NODE']._serialized_end=1551
-  _globals['_COMPONENT']._serialized_start=1553
-  _globals['_COMPONENT']._serialized_end=1620
-  _globals['_WIRE']._serialized_start=1622
-  _globals['_WIRE']._serialized_end=1655
-  _globals['_TIE']._serialized_start=1657
-  _globals['_TIE']._serialized_end=1697
-  _globals['_VALUE']._serialized_start=1700
-  _globals['_VALUE']._serialized_end=1897
-  _globals['_VALUELIST']._serialized_start=1899
-  _globals['_VALUELIST']._serialized_end=1946
-  _globals['_VALUEMAP']._serialized_start=1948
-  _globals['_VALUEMAP']._serialized_end=2001
-  _globals['_NAMEDVALUE']._serialized_start=2003
-  _globals['_NAMEDVALUE']._serialized_end=2065
+  _globals['_BLOCK']._serialized_end=676
+  _globals['_PARAM']._serialized_start=678
+  _globals['_PARAM']._serialized_end=796
+  _globals['_INPUT']._serialized_start=798
+  _globals['_INPUT']._serialized_end=879
+  _globals['_OUTPUT']._serialized_start=881
+  _globals['_OUTPUT']._serialized_end=960
+  _globals['_CONTRACT']._serialized_start=962
+  _globals['_CONTRACT']._serialized_end=1023
+  _globals['_SHAPE']._serialized_start=1025
+  _globals['_SHAPE']._serialized_end=1082
+  _globals['_DIM']._serialized_start=1084
+  _globals['_DIM']._serialized_end=1129
+  _globals['_NODE']._serialized_start=1132
+  _globals['_NODE']._serialized_end=1597
+  _globals['_COMPONENT']._serialized_start=1599
+  _globals['_COMPONENT']._serialized_end=1666
+  _globals['_WIRE']._serialized_start=1668
+  _globals['_WIRE']._serialized_end=1701
+  _globals['_TIE']._serialized_start=1703
+  _globals['_TIE']._serialized_end=1743
+  _globals['_VALUE']._serialized_start=1746
+  _globals['_VALUE']._serialized_end=1943
+  _globals['_VALUELIST']._serialized_start=1945
+  _globals['_VALUELIST']._serialized_end=1992
+  _globals['_VALUEMAP']._serialized_start=1994
+  _globals['_VALUEMAP']._serialized_end=2047
+  _globals['_NAMEDVALUE']._serialized_start=2049
+  _globals['_NAMEDVALUE']._serialized_end=2111
 # @@protoc_insertion_point(module_scope)

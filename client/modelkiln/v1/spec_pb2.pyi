@@ -34,7 +34,7 @@ class ModelSpec(google.protobuf.message.Message):
     version: builtins.int
     """The version of the spec language: 1. Zero is read as 1. So is 2: send that with a spec that sets `trainable`,
     `key_rules`, `require` or `attribute`, so that a server from before those fields refuses the spec, and does not
-    skip them. Any other version is refused.
+    skip them. So is 3, for a spec that sets `tensor_parallel`. Any other version is refused.
     """
     weights_only: builtins.bool
     """The model only holds tensors. Neither it nor its blocks have inputs, outputs or formulas, no node is wired, and
@@ -89,6 +89,7 @@ class Block(google.protobuf.message.Message):
     METADATA_FIELD_NUMBER: builtins.int
     TRAINABLE_FIELD_NUMBER: builtins.int
     REQUIRE_FIELD_NUMBER: builtins.int
+    TENSOR_PARALLEL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The type name by which nodes use this block. A model's own name is for people, and is no part of the cache key."""
     role: builtins.str
@@ -136,6 +137,13 @@ class Block(google.protobuf.message.Message):
         constraints, and the generated code checks them on every call. One that can never hold is an error.
         """
 
+    @property
+    def tensor_parallel(self) -> global___Value:
+        """How the block splits under tensor parallelism: a map from paths or patterns to styles, or a "$" value of one. A
+        style is "columns", "gathered_columns", "rows", "gathered", "experts", "split" or "whole", or a map of "style" and
+        its "parts" or "axis". The outermost block's entry wins, and within one map the last. A null style is "whole".
+        """
+
     def __init__(
         self,
         *,
@@ -151,9 +159,10 @@ class Block(google.protobuf.message.Message):
         metadata: collections.abc.Iterable[global___NamedValue] | None = ...,
         trainable: global___Value | None = ...,
         require: collections.abc.Iterable[builtins.str] | None = ...,
+        tensor_parallel: global___Value | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["trainable", b"trainable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "doc", b"doc", "init", b"init", "inputs", b"inputs", "metadata", b"metadata", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "params", b"params", "require", b"require", "role", b"role", "trainable", b"trainable"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["tensor_parallel", b"tensor_parallel", "trainable", b"trainable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "doc", b"doc", "init", b"init", "inputs", b"inputs", "metadata", b"metadata", "name", b"name", "nodes", b"nodes", "outputs", b"outputs", "params", b"params", "require", b"require", "role", b"role", "tensor_parallel", b"tensor_parallel", "trainable", b"trainable"]) -> None: ...
 
 global___Block = Block
 

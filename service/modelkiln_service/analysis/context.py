@@ -129,6 +129,7 @@ class AnalysisContext:
     """By the `id` of a block, the names that it uses as conditions."""
     requirements: dict[Tree, Requirement] = field(default_factory=dict)
     """The conditions of every `require`, over the model's symbols."""
+    has_tensor_parallel: bool = False
     _seen: set[Hashable] = field(default_factory=set)
     _may_cut_short: bool = True
     """Whether an error here shows that the spec is invalid."""

@@ -22,6 +22,7 @@ from modelkiln_service.analysis.resolve.contracts import inputs_of
 from modelkiln_service.analysis.resolve.definitions import Namespace
 from modelkiln_service.analysis.resolve.params import bind_params, params_key, size_dependent
 from modelkiln_service.analysis.resolve.path_rules import PathRules
+from modelkiln_service.analysis.resolve.plan_entries import read_entries
 from modelkiln_service.analysis.resolve.scope import FAILED, Scope
 from modelkiln_service.analysis.resolve.weight_settings import with_settings
 from modelkiln_service.catalog import LAYERS
@@ -90,7 +91,7 @@ class BlockAnalyser:
         path: str,
         overrides: Sequence[PathRule] = (),
     ) -> Graph:
-        """`overrides` are those of the model's own `init` and `trainable`."""
+        """`overrides` are those of the model's own `init`, `trainable` and `tensor_parallel`."""
         context, block = self.context, namespace.block
         context.spend(block.origin, path, len(block.nodes))
         wiring = self.wirings.get(namespace) or wire(context, namespace, path)
@@ -138,6 +139,7 @@ class BlockAnalyser:
         for meet in late_requirements:
             meet()
         _warn_of_hidden_params(context, block, scope, path)
+        entries = read_entries(context, block, overrides, scope)
         declared: list[Input | Output] = [*block.inputs, *block.outputs]
         return Graph(
             name=block.name,
@@ -150,6 +152,9 @@ class BlockAnalyser:
             contracts={each.name: each for each in declared if describe_contract(each)},
             failed=failed,
             ports=tuple(results),
+            tensor_parallel=entries,
+            skipped=frozenset(values.keys() - own.keys() - {step.id for step in steps} if entries else ()),
+            from_registry=namespace.from_registry,
         )
 
     def _blame_params(

@@ -31,12 +31,16 @@ from modelkiln_service.shapes.sizes import symbols_in
 from modelkiln_service.spec.key_rules import KeyRule, read_resolved_rules
 from modelkiln_service.spec.model import ModelSpec, WrittenRule
 
+_MODEL_SETTINGS = ("init", "trainable", "tensor_parallel")
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
     dtype: DType = DType.FLOAT32
     sizes: Mapping[str, int] = field(default_factory=dict)
     check_inputs: bool = False
+    tensor_parallel: int = 1
+    """The degree. Above 1, the model must have a plan that is right on shards, and whose counts it divides."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +111,7 @@ def analyse(
         huggingface_config=spec.huggingface_config,
         edits=_edits(context, spec),
         weights_only=spec.weights_only,
+        has_tensor_parallel=context.has_tensor_parallel,
     )
     if not root.failed and not any(diagnostic.is_error for diagnostic in context.diagnostics):
         if sizes.definitions:
@@ -152,19 +157,19 @@ def _resolved_rules(context: AnalysisContext, spec: ModelSpec, scope: Scope) -> 
 
 
 def _edits(context: AnalysisContext, spec: ModelSpec) -> tuple[str, ...]:
-    """First values and frozen parameters are no part of a config."""
-    harmless = {"init", "trainable", *(rule.key for rule in context.weight_overrides if rule.target != "tie")}
+    """First values, frozen parameters and plans are no part of a config."""
+    harmless = {*_MODEL_SETTINGS, *(rule.key for rule in context.weight_overrides if rule.target != "tie")}
     return tuple(override.key for override in spec.overrides if override.key not in harmless)
 
 
 def _path_overrides(context: AnalysisContext, spec: ModelSpec) -> tuple[PathRules, list[PathRule]]:
-    """Those for nodes, and those that set the model's own `init` or `trainable`."""
+    """Those for nodes, and those that set the model's own `init`, `trainable` or `tensor_parallel`."""
     names = dict.fromkeys(param.name for param in spec.params)
     rules = []
     for override in spec.overrides:
         if override.key in names:
             continue
-        if "." in override.key or override.key in ("init", "trainable"):
+        if "." in override.key or override.key in _MODEL_SETTINGS:
             rules.append(PathRule("override", override.key, override.origin, override.value, repr(override.value)))
         else:
             hint = suggest(override.key, names) if context.can_search(len(names)) else ""

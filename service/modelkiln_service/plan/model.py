@@ -18,6 +18,7 @@ from modelkiln_service.catalog.component import Component, Plugin
 from modelkiln_service.catalog.initialisers import Computed, Constructed, Weight
 from modelkiln_service.catalog.schemes import Scheme
 from modelkiln_service.formulas import Formula
+from modelkiln_service.plan.tensor_parallel import Entry
 from modelkiln_service.shapes import Constraints, DType, TensorType, format_shape
 from modelkiln_service.shapes.conditions import Tree
 from modelkiln_service.shapes.costs import Cost, add_up, rewrite
@@ -141,6 +142,10 @@ class Graph:
     is_root: bool = False
     method: str = "forward"
     """Which method of its module runs it. Only the writer of source sets this, on its own copy."""
+    tensor_parallel: tuple[Entry, ...] = ()
+    skipped: frozenset[str] = frozenset()
+    """If it has such entries, the ids of the nodes that have no step."""
+    from_registry: bool = False
 
 
 Operation: TypeAlias = Layer | Expression | Repeat | Graph
@@ -229,6 +234,8 @@ class Plan:
     """By path, the keys of the layers that an earlier node with the same `attribute` owns."""
     weights_only: bool = False
     """Whether it has no forward. Then no graph or step has inputs or outputs."""
+    has_tensor_parallel: bool = False
+    """Whether any of its graphs has a `tensor_parallel`."""
 
     @property
     def macs(self) -> Cost:

@@ -105,6 +105,8 @@ class Block(SpecPart):
     role: str | None = None
     init: dict[str, Value] | None = None
     trainable: Value = None
+    tensor_parallel: Value = None
+    """A mapping from paths and patterns to styles, or a `$` value."""
     doc: str = ""
     metadata: dict[str, Value] = Field(default_factory=dict)
 

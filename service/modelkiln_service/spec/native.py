@@ -34,6 +34,7 @@ BLOCK_KEYS: tuple[str, ...] = (
     "outputs",
     "init",
     "trainable",
+    "tensor_parallel",
 )
 LIBRARY_KEYS = ("modelkiln", *BLOCK_KEYS)
 MODEL_KEYS = (*LIBRARY_KEYS, "weights_only", "libraries", "overrides", "key_rules", "huggingface_config")
@@ -139,6 +140,7 @@ def _block_fields(data: Mapping, origin: Origin, fields: Fields, depth: int) -> 
         "role": fields.name(data, "role", origin),
         "init": fields.values(data, "init", origin) or None,
         "trainable": fields.value(data.get("trainable"), origin.at("trainable")),
+        "tensor_parallel": fields.value(data.get("tensor_parallel"), origin.at("tensor_parallel")),
         "params": tuple(read_param(*entry, fields) for entry in fields.entries(data, "params", origin)),
         "inputs": tuple(read_input(*entry, fields) for entry in inputs),
         "require": read_conditions(data, origin, fields),

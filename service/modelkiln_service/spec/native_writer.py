@@ -43,6 +43,7 @@ def write_block(block: Block) -> Mapping:
             for item in block.outputs
         },
         init=block.init,
+        tensor_parallel=block.tensor_parallel,
     ) | _trainable(block)
 
 

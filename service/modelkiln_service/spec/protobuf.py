@@ -30,8 +30,8 @@ from modelkiln_service.spec.native import check_operation, param_type, read_cond
 from modelkiln_service.spec.reading import OuterReaders, read_document, with_libraries, with_overrides
 
 _REQUEST = Origin(Source())
-_VERSION_WITH_NEWER_FIELDS = 2
-"""The same language. A server that lacks a field such as `trainable` would skip it, and refuses this version."""
+_VERSIONS_WITH_NEWER_FIELDS = (2, 3)
+"""The same language. A server that lacks a field such as `trainable` would skip it, and refuses these versions."""
 
 
 @collector_paused()
@@ -91,7 +91,7 @@ def _override(message: compiler_pb2.Override, origin: Origin, fields: Fields) ->
 
 
 def _model(message: spec_pb2.ModelSpec, origin: Origin, fields: Fields) -> ModelSpec:
-    if message.version not in (0, SPEC_VERSION, _VERSION_WITH_NEWER_FIELDS):
+    if message.version not in (0, SPEC_VERSION, *_VERSIONS_WITH_NEWER_FIELDS):
         text = f"the spec is in version {message.version} of the spec language, and this server reads {SPEC_VERSION}"
         raise fields.fatal(origin.at("version"), Code.UNKNOWN_VERSION, text)
     fields.check_size(message.ByteSize(), origin, "the spec has {size} bytes, and max_spec_bytes allows {allowed}")
@@ -131,6 +131,7 @@ def _block_fields(message: spec_pb2.Block, origin: Origin, fields: Fields, depth
         "role": _name(message, "role", origin, fields),
         "init": _values(message.init, origin.at("init"), fields) or None,
         "trainable": _value(message.trainable, origin.at("trainable"), fields),
+        "tensor_parallel": _value(message.tensor_parallel, origin.at("tensor_parallel"), fields),
         "params": tuple(_param(*named, fields) for named in _named(message.params, origin.at("params"), fields)),
         "inputs": tuple(
             Input(name=item.name, optional=item.optional, **_contract_fields(item.contract, place, fields))

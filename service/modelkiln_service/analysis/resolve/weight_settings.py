@@ -23,9 +23,9 @@ def with_settings(
     """The rules that reach the owner, followed by its own. Those that are wrong are reported, and left out."""
     if not (owner.init or overrides) and owner.trainable is None:
         return path_rules
-    for setting in _settings(context, owner, "init", overrides):
+    for setting in settings_of(context, owner, "init", overrides):
         path_rules += start(context, _init_rules(context, *setting, scope))
-    for setting in _settings(context, owner, "trainable", overrides):
+    for setting in settings_of(context, owner, "trainable", overrides):
         rules = list(_trainable_rules(context, *setting, scope))
         if any(not rule.key for rule in rules):
             if isinstance(owner, Node):
@@ -50,7 +50,9 @@ def overridden_tie(context: AnalysisContext, node: Node, overrides: Sequence[Pat
     return {name: target for name, target in tie.items() if target is not None} or None
 
 
-def _settings(context: AnalysisContext, owner: Node | Block, key: str, overrides: Sequence[PathRule]) -> list[_Setting]:
+def settings_of(
+    context: AnalysisContext, owner: Node | Block, key: str, overrides: Sequence[PathRule]
+) -> list[_Setting]:
     """The owner's, and then the overrides'. An override that is null removes those before it."""
     written = getattr(owner, key)
     settings: list[_Setting] = [] if written is None else [(written, owner.origin.at(key), None)]

@@ -6,10 +6,13 @@ A query maps a request's bytes to its reply's and keeps no state, so it can run 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 
 from grpc import StatusCode
 
+from modelkiln import mesh as meshes
 from modelkiln.collector import collector_paused
+from modelkiln.errors import InvalidRequestError
 from modelkiln.syntax import ALL_COPIES
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
@@ -27,12 +30,22 @@ def read_dtype(name: str) -> DType:
     return DType(one_of("dtype", name or DType.FLOAT32, WEIGHT_DTYPES))
 
 
+def read_mesh(mesh: Mapping[str, int]) -> dict[str, int]:
+    """The number of ranks along each axis. One that is left out is 1."""
+    try:
+        return dict.fromkeys(meshes.AXES, 1) | meshes.read_mesh(dict(sorted(mesh.items())))
+    except InvalidRequestError as error:
+        raise StatusError(StatusCode.INVALID_ARGUMENT, str(error)) from None
+
+
 @collector_paused()
 def validate(data: bytes, context: JobContext) -> bytes:
     request = pb.ValidateRequest.FromString(data)
-    options = Options(dtype=read_dtype(request.dtype), sizes=dict(sorted(request.sizes.items())))
+    sizes, degree = dict(sorted(request.sizes.items())), read_mesh(request.mesh)["tp"]
+    options = Options(dtype=read_dtype(request.dtype), sizes=sizes, tensor_parallel=degree)
     analysed = context.analyse_source(request.source, options, expands=request.include_nodes)
-    return pb.ValidateResponse(report=write_report(analysed, include_nodes=request.include_nodes)).SerializeToString()
+    report = write_report(analysed, include_nodes=request.include_nodes)
+    return pb.ValidateResponse(report=report, mesh=request.mesh).SerializeToString()
 
 
 def convert(data: bytes, context: JobContext) -> bytes:
