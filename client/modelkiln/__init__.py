@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from modelkiln.errors import NotFoundError as NotFoundError
     from modelkiln.errors import ServerError as ServerError
     from modelkiln.errors import UnavailableError as UnavailableError
+    from modelkiln.estimate import BlockMemory as BlockMemory
+    from modelkiln.estimate import Estimate as Estimate
+    from modelkiln.estimate import MemoryUse as MemoryUse
     from modelkiln.manifest import Manifest as Manifest
     from modelkiln.report import Diagnostic as Diagnostic
     from modelkiln.report import NodeInfo as NodeInfo
@@ -58,6 +61,7 @@ _NAMES = {
     "client": ["Client"],
     "components": ["ComponentInfo", "Registry", "ServerInfo"],
     "errors": [name for name in vars(errors) if name.endswith("Error")],
+    "estimate": ["BlockMemory", "Estimate", "MemoryUse"],
     "manifest": ["Manifest"],
     "report": ["Diagnostic", "NodeInfo", "Report", "TensorInfo"],
     "requests": ["Document"],

@@ -42,6 +42,7 @@ class AsyncClient:
         self._client = Client(server, **settings)
 
     validate = _async_method(Client.validate)
+    estimate = _async_method(Client.estimate)
     compile = _async_method(Client.compile)
     load = _async_method(Client.load)
     fill = _async_method(Client.fill)

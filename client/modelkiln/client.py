@@ -12,7 +12,9 @@ from modelkiln import requests
 from modelkiln.compile_calls import compile_call, pinned_call
 from modelkiln.components import ComponentInfo, Registry, ServerInfo
 from modelkiln.errors import InvalidSpecError
+from modelkiln.estimate import Estimate
 from modelkiln.manifest import Manifest, is_digest
+from modelkiln.mesh import Mesh, read_mesh
 from modelkiln.private_server import PrivateOptions, PrivateServer, choose_server
 from modelkiln.report import Diagnostic, Report
 from modelkiln.requests import BuildOptions, SourceOptions, Spec
@@ -106,6 +108,58 @@ class Client:
             return self._call(lambda stub: stub.Validate, request, timeout).report
 
         return Report.from_proto(ask(nodes), None if nodes else lambda: ask(True))
+
+    def estimate(
+        self,
+        spec: Spec,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        mesh: Mesh | None = None,
+        optimizer: str | None = None,
+        recompute: str | Iterable[str] | None = None,
+        memory: int | str | None = None,
+        dtype: object = None,
+        mixed_precision: object = None,
+        loss: str | None = None,
+        optional_inputs: str | Iterable[str] | None = None,
+        microbatches: int | None = None,
+        nodes: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[SourceOptions],
+    ) -> Estimate:
+        """The memory that one rank needs to train a model, or to run it. No weights are read or made.
+
+        `sizes` gives every symbol of the inputs, with the batch of one rank and one microbatch. `mesh` is such as
+        {"dp": 8, "tp": 2, "pp": 2}. `recompute` has patterns of the nodes under activation checkpointing. With
+        `memory`, in bytes or as "80GiB", it says whether the model fits. `nodes=True` lists every node in `blocks`.
+        """
+        source = requests.model_source(spec, **options)
+        request = compiler_pb2.EstimateRequest(
+            source=source,
+            sizes=requests.size_values(sizes),
+            dtype=requests.dtype_name(dtype),
+            mesh=read_mesh(mesh),
+            optimizer=requests.name_of("optimizer", optimizer),
+            recompute=requests.names_of("recompute", recompute),
+            memory_bytes=requests.byte_count("memory", memory),
+            mixed_precision=requests.dtype_name(mixed_precision),
+            loss=requests.name_of("loss", loss),
+            optional_inputs=requests.names_of("optional_inputs", optional_inputs),
+            microbatches=0 if microbatches is None else requests.whole_number("microbatches", microbatches, 1, 2**32),
+            include_nodes=nodes,
+        )
+
+        def with_nodes() -> report_pb2.Report:
+            again = compiler_pb2.ValidateRequest(
+                source=source, sizes=request.sizes, dtype=request.dtype, include_nodes=True
+            )
+            return self._call(lambda stub: stub.Validate, again, timeout).report
+
+        reply = self._call(lambda stub: stub.Estimate, request, timeout)
+        report = Report.from_proto(reply.report, None if nodes else with_nodes)
+        if not report.valid:
+            raise InvalidSpecError("the spec is not valid", report.diagnostics)
+        return Estimate.from_proto(reply.estimate, report, nodes)
 
     def compile(
         self,

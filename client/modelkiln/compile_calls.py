@@ -15,7 +15,7 @@ from modelkiln.errors import InvalidRequestError
 from modelkiln.files import CONFIG_NAME, Inputs
 from modelkiln.manifest import DIGEST, Manifest, is_digest
 from modelkiln.requests import BuildOptions, Spec
-from modelkiln.settings import full_path, parse_size, user_path
+from modelkiln.settings import full_path, user_path
 from modelkiln.text import as_text
 from modelkiln.v1 import compiler_pb2
 
@@ -111,10 +111,7 @@ def _request(
     )
     if (size := options.get("max_shard_bytes")) is not None:
         request.formats[:] = _sharded(formats or ["safetensors"])
-        try:
-            request.max_shard_bytes = parse_size(size)
-        except ValueError as error:
-            raise InvalidRequestError(f"max_shard_bytes must be {error}") from None
+        request.max_shard_bytes = requests.byte_count("max_shard_bytes", size)
     return request
 
 
@@ -127,10 +124,8 @@ def _sharded(formats: list[str]) -> list[str]:
 
 
 def _checkpoint_options(options: BuildOptions) -> compiler_pb2.Checkpoint:
-    ignore = options.get("ignore") or ()
-    message = compiler_pb2.Checkpoint(
-        partial=options.get("partial", False), ignore=map(as_text, [ignore] if isinstance(ignore, str) else ignore)
-    )
+    ignore = requests.names_of("ignore", options.get("ignore") or None)
+    message = compiler_pb2.Checkpoint(partial=options.get("partial", False), ignore=ignore)
     for old, new in (options.get("renames") or {}).items():
         message.renames.add(from_prefix=as_text(old), to_prefix=as_text(new))
     if rules := options.get("key_rules"):

@@ -17,7 +17,7 @@ from modelkiln.checkpoints.header import refuse_pointer
 from modelkiln.checkpoints.model_folders import is_folder_spec, is_model_folder
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import CONFIG_NAME, check_regular, read_file
-from modelkiln.settings import StrPath, full_path, user_path
+from modelkiln.settings import StrPath, full_path, parse_size, user_path
 from modelkiln.text import as_text
 from modelkiln.v1 import compiler_pb2, spec_pb2
 from modelkiln.values import write_value
@@ -109,9 +109,13 @@ def model_source(
 def validate_request(
     source: compiler_pb2.ModelSource, sizes: Mapping[str, int] | None, dtype: object, nodes: bool
 ) -> compiler_pb2.ValidateRequest:
-    given = (sizes or {}).items()
-    checked = {as_text(name): whole_number(f"the size {name}", size, -(2**63), 2**63) for name, size in given}
+    checked = size_values(sizes)
     return compiler_pb2.ValidateRequest(source=source, sizes=checked, dtype=dtype_name(dtype), include_nodes=nodes)
+
+
+def size_values(sizes: Mapping[str, int] | None) -> dict[str, int]:
+    given = (sizes or {}).items()
+    return {as_text(name): whole_number(f"the size {name}", size, -(2**63), 2**63) for name, size in given}
 
 
 def listed(libraries: Iterable[Library] | None) -> list[Library]:
@@ -174,6 +178,28 @@ def _plain(value: object) -> object:
 
 def dtype_name(dtype: object) -> str:
     return "" if dtype is None else str(dtype).removeprefix("torch.")
+
+
+def name_of(what: str, name: str | None) -> str:
+    if not isinstance(name, str | None):
+        raise InvalidRequestError(f"{what} takes text, not {name!r:.80}")
+    return as_text(name or "")
+
+
+def names_of(what: str, names: str | Iterable[str] | None) -> list[str]:
+    """One name, or several."""
+    if names is None:
+        return []
+    several = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    return [name_of(what, name) for name in several]
+
+
+def byte_count(what: str, size: int | str | None) -> int:
+    """From a number, or a size such as "80GiB". Zero stands for None."""
+    try:
+        return 0 if size is None else parse_size(size)
+    except ValueError as error:
+        raise InvalidRequestError(f"{what} must be {error}, not {size!r:.80}") from None
 
 
 def whole_number(what: str, value: int, start: int, stop: int) -> int:

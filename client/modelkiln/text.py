@@ -1,5 +1,7 @@
 """Text formatting: control characters, byte counts and plurals."""
 
+TIMES = "\N{MULTIPLICATION SIGN}"
+
 
 def printable(text: str) -> str:
     """One line, with control characters spelled out."""

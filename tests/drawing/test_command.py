@@ -6,9 +6,10 @@ from rich.text import Text
 from typer.testing import CliRunner
 
 from modelkiln.cli import app
-from modelkiln.drawing.labels import TIMES, count_text
+from modelkiln.drawing.labels import count_text
 from modelkiln.drawing.terminal import tree_lines
 from modelkiln.errors import FileError
+from modelkiln.text import TIMES
 from tests.drawing.specs import BROKEN, linear, model
 from tests.support import EXAMPLES
 

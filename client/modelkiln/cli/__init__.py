@@ -18,6 +18,7 @@ from modelkiln.cli.capture import capture
 from modelkiln.cli.commands import Command, Group
 from modelkiln.cli.compile import compile_spec
 from modelkiln.cli.convert import convert
+from modelkiln.cli.estimate import estimate
 from modelkiln.cli.info import info
 from modelkiln.cli.options import with_option_groups
 from modelkiln.cli.output import print_error, print_line
@@ -38,6 +39,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 app.command("validate", cls=Command)(with_option_groups(validate))
+app.command("estimate", cls=Command)(with_option_groups(estimate))
 app.command("compile", cls=Command)(with_option_groups(compile_spec))
 app.command("show", cls=Command)(with_option_groups(show))
 app.command("convert", cls=Command)(with_option_groups(convert))

@@ -10,9 +10,8 @@ import typer
 from modelkiln.cli import options
 from modelkiln.cli.checkpoint_options import CheckpointOptions
 from modelkiln.cli.options import SPEC_HELP, DtypeOption, JsonOption, ServerOptions, SpecOptions
-from modelkiln.cli.output import print_diagnostics, print_json, print_line, progress_bars
-from modelkiln.errors import ModelkilnError
-from modelkiln.settings import parse_size, user_path
+from modelkiln.cli.output import print_diagnostics, print_json, print_line, progress_bars, reporting_failure
+from modelkiln.settings import user_path
 from modelkiln.text import format_bytes, plural
 
 if TYPE_CHECKING:
@@ -58,35 +57,25 @@ def compile_spec(
     output = options.only_one("--output", outputs, "copy the folder afterwards") or Path("out")
     if seed is not None and not 0 <= seed < 2**64:
         raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
-    try:
-        shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
-    except ValueError as error:
-        raise typer.BadParameter(f"it must be {error}", param_hint="--max-shard-size") from None
+    shard_bytes = options.parse_bytes("--max-shard-size", max_shard_size)
     if str(output) == "-":
         raise typer.BadParameter("it takes a folder, since a build has several files", param_hint="--output")
     weights = checkpoint.arguments(spec)
     seeding: dict[str, Any] = {} if seed is None else {"seed": seed}  # A digest takes none, not even 0.
-    try:
-        with server.connect() as kiln, progress_bars() as progress:
-            result = kiln.compile(
-                options.read_spec(spec),
-                formats,
-                output=output,
-                progress=progress,
-                dtype=dtype,
-                mode=mode,
-                check_inputs=check_inputs,
-                max_shard_bytes=shard_bytes,
-                **weights,
-                **seeding,
-                **source.arguments(),
-            )
-    except ModelkilnError as error:
-        cause = options.folder_error(spec, error.diagnostics) or error
-        if as_json:
-            diagnostics = list(map(asdict, cause.diagnostics))
-            print_json({"file": spec, "ok": False, "error": cause.message, "diagnostics": diagnostics})
-        raise cause from None
+    with reporting_failure(spec, as_json), server.connect() as kiln, progress_bars() as progress:
+        result = kiln.compile(
+            options.read_spec(spec),
+            formats,
+            output=output,
+            progress=progress,
+            dtype=dtype,
+            mode=mode,
+            check_inputs=check_inputs,
+            max_shard_bytes=shard_bytes,
+            **weights,
+            **seeding,
+            **source.arguments(),
+        )
     print_diagnostics([*result.warnings, *result.failures])
     if as_json:
         print_json({"file": spec, **_describe(result)})

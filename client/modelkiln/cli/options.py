@@ -17,7 +17,7 @@ from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import CONFIG_NAME, check_not_an_input, file_errors
 from modelkiln.mesh import read_mesh
 from modelkiln.private_server import PrivateOptions, choose_server
-from modelkiln.settings import Settings, user_path
+from modelkiln.settings import Settings, parse_size, user_path
 
 if TYPE_CHECKING:
     from modelkiln import requests
@@ -29,9 +29,10 @@ Dtype = StrEnum("Dtype", ["FLOAT32", "BFLOAT16", "FLOAT16", "FLOAT64"])
 
 
 SPEC_HELP = "A file, a Hugging Face folder, hf://OWNER/NAME, a preset's name, or - for standard input."
+_DTYPE_HELP = "Of the weights: float32 (the default), bfloat16, float16 or float64."
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help=SPEC_HELP, show_default=False)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-DtypeOption = Annotated[Dtype | None, typer.Option(help="Of the weights; float32 by default.")]
+DtypeOption = Annotated[Dtype | None, typer.Option(metavar="DTYPE", help=_DTYPE_HELP)]
 SizeOption = Annotated[
     list[str] | None,
     typer.Option("--size", metavar="NAME=N", help="Give a symbol a value, and check the constraints: B=8."),
@@ -166,6 +167,13 @@ def parse_sizes(texts: Iterable[str] | None) -> dict[str, int]:
         if not (size.strip().isdecimal() and len(size) < 19):
             raise typer.BadParameter(f"{name} must be a whole number, not {size!r}", param_hint="--size")
     return {name: int(size) for name, size in pairs.items()}
+
+
+def parse_bytes(option: str, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"it must be {error}", param_hint=option) from None
 
 
 def parse_mesh(texts: Iterable[str] | None) -> dict[str, int]:

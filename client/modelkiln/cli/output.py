@@ -7,10 +7,12 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import typer
 
+from modelkiln.cli.options import folder_error
 from modelkiln.errors import FileError, ModelkilnError
 from modelkiln.text import format_bytes, printable
 
@@ -58,6 +60,19 @@ def print_error(error: ModelkilnError) -> None:
         print_diagnostics(error.diagnostics)
     else:
         _print_labelled(f"error: {error.message}".split("\n"), "error", err=True)
+
+
+@contextmanager
+def reporting_failure(spec: str, as_json: bool) -> Iterator[None]:
+    """With `as_json`, a failure still gets its line on stdout."""
+    try:
+        yield
+    except ModelkilnError as error:
+        cause = folder_error(spec, error.diagnostics) or error
+        if as_json:
+            diagnostics = list(map(asdict, cause.diagnostics))
+            print_json({"file": spec, "ok": False, "error": cause.message, "diagnostics": diagnostics})
+        raise cause from None
 
 
 @contextmanager

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len, set_cell_size
 
+from modelkiln.estimate import Estimate
 from modelkiln.report_data import ReportData, Size
 from modelkiln.text import format_bytes, plural, printable
-
-TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def one_line(text: str) -> str:
@@ -42,7 +41,7 @@ def title(report: ReportData) -> str:
     return one_line(report.name) or "model"
 
 
-def summary(report: ReportData) -> str:
+def summary(report: ReportData, estimate: Estimate | None) -> str:
     """An invalid spec's totals would leave out whatever failed, so its errors are counted instead."""
     if not report.valid:
         return plural(len(report.errors), "error")
@@ -51,4 +50,6 @@ def summary(report: ReportData) -> str:
         totals.insert(1, f"{report.active_parameter_count:,} active")
     if isinstance(report.macs, int):
         totals.append(f"{count_text(report.macs)} multiply-accumulates")
+    if estimate:
+        totals.append(f"a peak of {format_bytes(estimate.peak_bytes)} in training")
     return ", ".join(totals)

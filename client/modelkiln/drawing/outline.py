@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from modelkiln.errors import InvalidRequestError
+from modelkiln.estimate import Estimate
 from modelkiln.report_data import Diagnostic, Edge, NodeInfo, ReportData, Size, TensorInfo
+
+Drawable = ReportData | Estimate
 
 
 @dataclass(eq=False)
@@ -23,6 +27,8 @@ class Item:
     children: list[Item] = field(default_factory=list)
     copies: int = 1
     diagnostics: list[Diagnostic] = field(default_factory=list)
+    memory: tuple[int, ...] = ()
+    """Its bytes in training, in the order of `estimate.PARTS`. Empty without an estimate."""
 
     @cached_property
     def holds_error(self) -> bool:
@@ -43,8 +49,12 @@ class Item:
 
 
 class Outline:
-    def __init__(self, report: ReportData) -> None:
-        self.report = report
+    def __init__(self, subject: Drawable) -> None:
+        self.report = report = subject.report if isinstance(subject, Estimate) else subject
+        self.estimate = subject if isinstance(subject, Estimate) else None
+        if self.estimate and not self.estimate.has_nodes:
+            raise InvalidRequestError("only an estimate that was made with nodes=True can be drawn")
+        self._memory = {block.path: block.parts for block in self.estimate.blocks} if self.estimate else {}
         self._nodes = {node.path: node for node in report.nodes}
         self._within: dict[str, list[NodeInfo]] = defaultdict(list)
         for node in report.nodes:
@@ -66,16 +76,21 @@ class Outline:
     def _items(self, scope: str) -> list[Item]:
         runs: list[list[NodeInfo]] = []
         for node in self._within.get(scope, ()):
-            if node.same_as_previous and runs:
+            if node.same_as_previous and runs and self._has_same_memory(node, runs[-1][0]):
                 runs[-1].append(node)
             else:
                 runs.append([node])
         return [self._item(run) for run in runs]
 
+    def _has_same_memory(self, one: NodeInfo, other: NodeInfo) -> bool:
+        """Equal copies may differ in it: one is recomputed, or is the first to save a tensor that they share."""
+        return self._memory.get(one.path) == self._memory.get(other.path)
+
     def _item(self, run: list[NodeInfo]) -> Item:
         first, last = run[0], run[-1]
         children = self._items(first.path) if first.path else []
         item = Item(_own_name(first), first, [node.path for node in run], first.path, children, len(run))
+        item.memory = summed_memory(self._memory.get(path, ()) for path in item.paths)
         if len(run) > 1:
             item.name += f"..{_own_name(last)}"
             inputs = first.inputs + [edge for edge in run[1].inputs if edge.source != first.path]
@@ -122,6 +137,10 @@ def summed(nodes: Sequence[NodeInfo]) -> NodeInfo:
         weight_bytes=sum(node.weight_bytes for node in nodes),
         macs=_sum([node.macs for node in nodes]),
     )
+
+
+def summed_memory(memories: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(map(sum, zip(*filter(None, memories), strict=True)))
 
 
 def _sum(sizes: Sequence[Size]) -> Size:

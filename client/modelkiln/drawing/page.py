@@ -11,14 +11,16 @@ import hashlib
 import html
 import json
 from collections import deque
+from collections.abc import Iterable
 from string import Template
 from typing import Any
 
 from modelkiln.drawing import labels
-from modelkiln.drawing.outline import Item, Outline, source_name
+from modelkiln.drawing.outline import Drawable, Item, Outline, source_name
 from modelkiln.drawing.panels import Panels
 from modelkiln.drawing.picture import GAP, initially_unfolded
-from modelkiln.drawing.svg import asset, render_panel
+from modelkiln.drawing.svg import asset, render_legend, render_panel
+from modelkiln.estimate import PARTS, Estimate
 from modelkiln.report_data import Diagnostic, ReportData
 from modelkiln.text import format_bytes
 
@@ -27,14 +29,15 @@ _MAX_ITEMS = 25_000
 _MAX_VALUE_CELLS = 2000
 
 
-def to_html(report: ReportData) -> str:
+def to_html(report: Drawable) -> str:
     """A whole page, which needs no other file and no network."""
-    script = asset("page.js")
+    outline, script = Outline(report), asset("page.js")
     # With no "<" in it, nothing in the data can end its element.
-    data = json.dumps({"gap": GAP._asdict(), "items": _items(report)}, separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps({"gap": GAP._asdict(), "items": _items(outline)}, separators=(",", ":")).replace("<", "\\u003c")
     return Template(asset("page.html")).substitute(
-        title=html.escape(labels.title(report)),
-        summary=labels.summary(report),
+        title=html.escape(labels.title(outline.report)),
+        summary=labels.summary(outline.report, outline.estimate),
+        legend=_legend() if outline.estimate else "",
         style=asset("graph.css") + asset("page.css"),
         data=data,
         script=script,
@@ -42,18 +45,23 @@ def to_html(report: ReportData) -> str:
     )
 
 
-def to_frame(report: ReportData) -> str:
+def to_frame(report: Drawable) -> str:
     """The page in a sandboxed frame, for a notebook: it shares no style, name or script with what is around it."""
+    title = labels.title(report.report if isinstance(report, Estimate) else report)
     return (
-        f'<iframe title="{html.escape(labels.title(report))}" sandbox="allow-scripts" '
+        f'<iframe title="{html.escape(title)}" sandbox="allow-scripts" '
         f'style="width: 100%; height: 640px; border: 0; resize: vertical" srcdoc="{html.escape(to_html(report))}">'
         "</iframe>"
     )
 
 
-def _items(report: ReportData) -> list[dict[str, Any]]:
+def _legend() -> str:
+    markup, size = render_legend()
+    return f'<svg class="modelkiln legend" width="100%" height="{size.y:.0f}">{markup}</svg>'
+
+
+def _items(outline: Outline) -> list[dict[str, Any]]:
     """The model, and then its items from the outside in. Each gives its parent, and a panel its boxes, by index."""
-    outline = Outline(report)
     panels = Panels(outline)
     unfolded = initially_unfolded(panels)
     records = [_model_record(outline)]
@@ -83,6 +91,7 @@ def _model_record(outline: Outline) -> dict[str, Any]:
         "Size": [*_figures(report.parameter_count, report.weight_bytes, report.macs), *_active(report)]
         if report.valid
         else [],
+        "Memory of one rank in training": _rank_memory(outline.estimate) if outline.estimate else [],
     }
     return {"name": labels.title(report), "tables": _tables(tables), "diagnostics": _diagnostics(outline.unplaced)}
 
@@ -99,6 +108,7 @@ def _record(item: Item, outline: Outline) -> dict[str, Any]:
         "Inputs": inputs,
         "Outputs": [(tensor.name, tensor) for tensor in node.outputs],
         "Size": _figures(node.parameter_count, node.weight_bytes, node.macs),
+        "Memory in training": _memory(zip(PARTS.values(), item.memory, strict=False)),
     }
     about = [node.type, f"{item.copies} copies" * (item.copies > 1), f"line {node.line}" * bool(node.line)]
     record = {
@@ -118,6 +128,14 @@ def _figures(parameter_count: int, weight_bytes: int, macs: int | str) -> list[t
         ("MACs", macs, macs if isinstance(macs, str) else f"{macs:,}"),
     ]
     return [(name, shown) for name, value, shown in rows if value]
+
+
+def _memory(parts: Iterable[tuple[str, int]]) -> list[tuple[str, str]]:
+    return [(label, f"{format_bytes(count)} ({count:,} bytes)") for label, count in parts if count]
+
+
+def _rank_memory(estimate: Estimate) -> list[tuple[str, str]]:
+    return _memory((label, getattr(estimate, name)) for name, label in (PARTS | {"peak_bytes": "peak"}).items())
 
 
 def _active(report: ReportData) -> list[tuple[str, str]]:

@@ -12,9 +12,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from modelkiln.drawing.labels import TIMES, clipped, count_text, one_line, shape_text
-from modelkiln.drawing.outline import Item, Outline, source_name, summed
+from modelkiln.drawing.heat import heat_style
+from modelkiln.drawing.labels import clipped, count_text, one_line, shape_text
+from modelkiln.drawing.outline import Item, Outline, source_name, summed, summed_memory
 from modelkiln.report_data import Edge, TensorInfo
+from modelkiln.text import TIMES, format_bytes
 
 _MAX_BOXES = 48
 _SECTION_BOXES = 25
@@ -71,6 +73,8 @@ class Panels:
 
     def _panel(self, title: str, scope: str, items: list[Item], results: list[Edge]) -> Panel:
         panel = Panel(title, [_box(item) for item in items])
+        if self._outline.estimate:
+            _show_memory(panel.boxes, [sum(item.memory) for item in items])
         owners = {path: index for index, item in enumerate(items) for path in item.paths}
         uses = [(edge, index) for index, item in enumerate(items) for edge in item.node.inputs]
         outputs = _add_terminals(panel, [edge.port for edge in results])
@@ -122,7 +126,7 @@ def _section(items: list[Item], scope: str) -> Item:
         doc="",
     )
     first, last = (clipped(path.removeprefix(f"{scope}."), _LINE_CELLS // 2 - 2) for path in (paths[0], paths[-1]))
-    return Item(f"{first} .. {last}", node, paths, scope, items)
+    return Item(f"{first} .. {last}", node, paths, scope, items, memory=summed_memory(item.memory for item in items))
 
 
 def _add_terminals(panel: Panel, names: Iterable[str]) -> dict[str, int]:
@@ -154,6 +158,13 @@ def _box(item: Item) -> Box:
             lines += [("problem", line) for line in _wrapped(diagnostic.message, _LINE_CELLS, 6)]
     figure = count_text(node.parameter_count) if node.parameter_count and not item.holds_error else ""
     return Box(f"{kind} {state}", lines, figure, item)
+
+
+def _show_memory(boxes: list[Box], held_bytes: list[int]) -> None:
+    total = sum(held_bytes)
+    for box, held in zip(boxes, held_bytes, strict=True):
+        box.style += f" {heat_style(held, total)}"
+        box.figure = format_bytes(held) if held else ""
 
 
 def _wrapped(text: str, cells: int, max_lines: int) -> list[str]:

@@ -12,10 +12,9 @@ from rich.cells import cell_len
 
 from modelkiln.drawing import labels
 from modelkiln.drawing.layout import Point
-from modelkiln.drawing.outline import Item, Outline
+from modelkiln.drawing.outline import Drawable, Item, Outline
 from modelkiln.drawing.panels import Panels
-from modelkiln.drawing.svg import CELL_WIDTH, LINE_HEIGHT, Frame, asset, rectangle, render_panel, text
-from modelkiln.report_data import ReportData
+from modelkiln.drawing.svg import CELL_WIDTH, LINE_HEIGHT, Frame, asset, rectangle, render_legend, render_panel, text
 
 GAP = Point(40, 20)
 """Between columns, and between the panels of one."""
@@ -32,11 +31,11 @@ class _Anchor(NamedTuple):
     box: Frame
 
 
-def to_svg(report: ReportData) -> str:
+def to_svg(report: Drawable) -> str:
     """A picture that needs no other file, in light or dark colours as its viewer prefers."""
     outline = Outline(report)
-    panels = Panels(outline)
-    heading = [("heading", labels.clipped(labels.title(report), 60)), ("type", labels.summary(report))]
+    panels, title = Panels(outline), labels.title(outline.report)
+    heading = [("heading", labels.clipped(title, 60)), ("type", labels.summary(outline.report, outline.estimate))]
     for diagnostic in sorted(outline.unplaced, key=lambda each: not each.is_error)[:_MAX_DIAGNOSTICS]:
         lines = textwrap.wrap(labels.one_line(diagnostic.lines()[0]), 110, max_lines=3, subsequent_indent="  ")
         heading += [("problem" if diagnostic.is_error else "type", line) for line in lines]
@@ -44,6 +43,11 @@ def to_svg(report: ReportData) -> str:
     parts = [text(line, style, _MARGIN, _MARGIN + 12 + row * step) for row, (style, line) in enumerate(heading)]
     top = _MARGIN + len(heading) * step + 8
     corner = Point(_MARGIN + max(cell_len(line) for _, line in heading) * CELL_WIDTH, top)
+    if outline.estimate:
+        legend, size = render_legend()
+        parts.append(f'<g class="legend" transform="translate({_MARGIN} {top - 6})">{legend}</g>')
+        top += round(size.y) + 8
+        corner = Point(max(corner.x, _MARGIN + size.x), top)
     if outline.items:
         columns, end = _columns(panels, Point(_MARGIN, top))
         parts += columns
@@ -53,7 +57,7 @@ def to_svg(report: ReportData) -> str:
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" class="modelkiln" role="img" width="{width}" height="{height}" '
             f'viewBox="0 0 {width} {height}">',
-            f"<title>{html.escape(labels.title(report))}</title>",
+            f"<title>{html.escape(title)}</title>",
             f"<style>\n{asset('graph.css')}</style>",
             rectangle(Frame(0, 0, width, height), "paper", 12),
             *parts,

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from modelkiln.drawing import heat
 from modelkiln.drawing.layout import LayoutEdge, Point, Route, lay_out
 from modelkiln.drawing.outline import Item
 from modelkiln.drawing.panels import Box, Panel
@@ -28,6 +29,7 @@ _LABEL_GAP = 6
 _PANEL_PADDING = 16
 _TITLE_HEIGHT = 24
 _ARROW_LENGTH = 6
+_SWATCH_SIZE = 14
 
 
 class Frame(NamedTuple):
@@ -80,6 +82,16 @@ def render_panel(panel: Panel, unfolded: frozenset[Item] = frozenset()) -> Rende
         if box.item:
             frames[box.item] = frame
     return RenderedPanel("\n".join(parts), size, frames)
+
+
+def render_legend() -> tuple[str, Point]:
+    """The heat scale on one line, and its size."""
+    parts, left = [text(heat.CAPTION, "type", 0, 12)], (len(heat.CAPTION) + 2) * CELL_WIDTH
+    for style, label in heat.STEPS:
+        swatch = rectangle(Frame(left, 1, _SWATCH_SIZE, _SWATCH_SIZE), "face", 3)
+        parts.append(f'<g class="{style}">{swatch}</g>{text(label, "type", left + _SWATCH_SIZE + _LABEL_GAP, 12)}')
+        left += _SWATCH_SIZE + _LABEL_GAP + (len(label) + 2) * CELL_WIDTH
+    return "".join(parts), Point(round(left), _SWATCH_SIZE + 2)
 
 
 def _size(box: Box) -> Point:

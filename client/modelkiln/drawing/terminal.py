@@ -10,13 +10,14 @@ from collections.abc import Iterator
 import typer
 from rich.cells import cell_len
 
-from modelkiln.drawing.labels import TIMES, clipped, count_text, cut, one_line, shape_text, summary, title
-from modelkiln.drawing.outline import Item, Outline
+from modelkiln.drawing.labels import clipped, count_text, cut, one_line, shape_text, summary, title
+from modelkiln.drawing.outline import Drawable, Item, Outline
 from modelkiln.report_data import ReportData
-from modelkiln.text import format_bytes
+from modelkiln.text import TIMES, format_bytes
 
-_HEADINGS = ["node", "type", "output", "params", "bytes", "MACs"]
-_NAME, _TYPE, _OUTPUT, _PARAMS, _BYTES, _MACS = range(len(_HEADINGS))
+_HEADINGS = ["node", "type", "output", "params", "bytes", "MACs", "memory"]
+"""The last is shown only for an estimate."""
+_NAME, _TYPE, _OUTPUT, _PARAMS, _BYTES, _MACS, _MEMORY = range(len(_HEADINGS))
 _GAP = "  "
 _MAX_CELLS = {_NAME: 120, _TYPE: 36, _OUTPUT: 80, _MACS: 48}
 _MIN_WIDTHS = [(_MACS, 16), (_TYPE, 18), (_OUTPUT, 24), (_MACS, 8), (_TYPE, 9), (_OUTPUT, 16), (_NAME, 16)]
@@ -24,22 +25,25 @@ _MIN_WIDTHS = [(_MACS, 16), (_TYPE, 18), (_OUTPUT, 24), (_MACS, 8), (_TYPE, 9), 
 _COLOURS = {"error": "red", "warning": "yellow"}
 
 
-def tree_lines(report: ReportData, *, width: int | None = None, depth: int | None = None) -> Iterator[str]:
+def tree_lines(report: Drawable, *, width: int | None = None, depth: int | None = None) -> Iterator[str]:
     """With the escape codes of colours, which `typer.echo` drops where they are unwanted."""
-    items = list(_branches(Outline(report).items, None, depth))
+    outline = Outline(report)
+    items = list(_branches(outline.items, None, depth))
     rows = [_HEADINGS, *(_cells(guide, item) for guide, item in items)]
+    if not outline.estimate:
+        rows = [row[:_MEMORY] for row in rows]
     widths = _widths(rows, width)
     if items:
-        yield typer.style(_line(_HEADINGS, widths), dim=True)
+        yield typer.style(_line(rows[0], widths), dim=True)
     for (_, item), row in zip(items, rows[1:], strict=True):
         line = _line(row, widths)
         colour = _COLOURS.get(item.state)
         yield typer.style(line, fg=colour, bold=bool(item.children)) if colour or item.children else line
     if items:
         yield ""
-    yield typer.style(f"{title(report)}: {summary(report)}", bold=True)
-    if report.valid:
-        yield from _signature(report)
+    yield typer.style(f"{title(outline.report)}: {summary(outline.report, outline.estimate)}", bold=True)
+    if outline.report.valid:
+        yield from _signature(outline.report)
 
 
 def _branches(items: list[Item], stem: str | None, depth: int | None) -> Iterator[tuple[str, Item]]:
@@ -62,6 +66,7 @@ def _cells(guide: str, item: Item) -> list[str]:
         f"{node.parameter_count:,}" if node.parameter_count else "",
         format_bytes(node.weight_bytes) if node.weight_bytes else "",
         one_line(count_text(node.macs)) if node.macs else "",
+        format_bytes(sum(item.memory)) if any(item.memory) else "",
     ]
 
 
@@ -80,7 +85,7 @@ def _line(row: list[str], widths: list[int]) -> str:
     for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
         shown = cut(cell, width)
         padding = " " * (width - cell_len(shown))
-        cells.append(padding + shown if column in (_PARAMS, _BYTES) else shown + padding)
+        cells.append(padding + shown if column in (_PARAMS, _BYTES, _MEMORY) else shown + padding)
     return _GAP.join(cells).rstrip()
 
 
