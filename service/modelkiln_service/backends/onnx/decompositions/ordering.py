@@ -47,7 +47,7 @@ def _sorted(usual: Callable[..., Any], *arguments: Any, stable: bool = False, **
     return usual(*arguments, **named)
 
 
-ORDERING_DECOMPOSITIONS: Decompositions = {
+DECOMPOSITIONS: Decompositions = {
     **{usual: partial(_sorted, usual) for usual in (Tensor.sort, Tensor.argsort)},
     torch.searchsorted: _searchsorted,
     torch.cummax: partial(_running_extreme, True),

@@ -84,7 +84,7 @@ def _stft(
     return spectra.reshape(*x.shape[:-1], *spectra.shape[1:]).to(x.dtype)
 
 
-SPECTRAL_DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[object, Callable[..., Any]] = {
     "_rfft": _rfft,
     "_irfft": _irfft,
     "_fft": _fft,

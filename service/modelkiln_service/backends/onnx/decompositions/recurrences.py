@@ -28,4 +28,4 @@ def _unitriangular_inverse(upper: Tensor) -> Tensor:
     return inverse
 
 
-ONNX_RECURRENCES: Decompositions = {"_unitriangular_inverse": _unitriangular_inverse}
+DECOMPOSITIONS: Decompositions = {"_unitriangular_inverse": _unitriangular_inverse}
