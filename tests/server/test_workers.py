@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from grpc import StatusCode
 
-from modelkiln_service.folder_locks import in_use
+from modelkiln_service.locks import in_use
 from modelkiln_service.server.config.settings import read_settings
 from modelkiln_service.server.errors import StatusError
 from modelkiln_service.server.workers import temporary_folder

@@ -8,7 +8,8 @@ import pytest
 
 from modelkiln_service.diagnostics import Code, Diagnostic
 from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, BlobWriter, chunk_bytes_for, hash_file
-from modelkiln_service.store.disk import CacheFull, DiskCache
+from modelkiln_service.store.disk import DiskCache
+from modelkiln_service.store.disk_space import CacheFull
 from modelkiln_service.store.records import CacheEntry
 from tests.server.harness import flip_a_byte
 
@@ -101,11 +102,11 @@ def test_eviction_takes_the_least_recently_used_but_none_that_another_server_rea
     with closing(DiskCache(tmp_path, 1 << 40)) as other, other.open_blob(digests[0]) as reading:
         for second, digest in enumerate(digests):
             os.utime(reading.path.with_name(digest.removeprefix("sha256:")), (second, second))
-        disk.make_room()
+        disk.space.make_room()
         assert [disk.touch_blob(digest) for digest in digests] == [True, False, True, True]
     folders = [each for each in tmp_path.glob("*/*") if each.name != "staging"]  # That is emptied in the background.
     stored = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    assert (disk.statistics.used_bytes, disk.statistics.evictions) == (sum(p.stat().st_size for p in stored), 1)
+    assert (disk.space.used_bytes, disk.space.evictions) == (sum(p.stat().st_size for p in stored), 1)
 
 
 def stored(disk, *sizes):
@@ -123,24 +124,24 @@ def kept(disk, digests):
 
 
 def test_nothing_is_evicted_for_a_file_that_the_disk_could_never_hold(tmp_path):
-    with closing(DiskCache(tmp_path, 1 << 62)) as disk, disk.reservation() as room:
+    with closing(DiskCache(tmp_path, 1 << 62)) as disk, disk.space.reservation() as room:
         digests = stored(disk, 100)
         with pytest.raises(CacheFull, match="disk is full"):
-            disk.reserve(room, 1 << 60)
+            disk.space.reserve(room, 1 << 60)
         assert kept(disk, digests) == [True]
 
 
 def test_reservations_count_until_they_end_and_one_that_cannot_fit_evicts_nothing(disk):
     digests = stored(disk, 200_000, 200_000)
-    with disk.reservation() as second:
-        with disk.reservation() as first:
-            disk.reserve(first, 650_000)
+    with disk.space.reservation() as second:
+        with disk.space.reservation() as first:
+            disk.space.reserve(first, 650_000)
             assert kept(disk, digests) == [False, True]
             with pytest.raises(CacheFull, match="busy"):
-                disk.reserve(second, 400_000)
+                disk.space.reserve(second, 400_000)
             assert kept(disk, digests) == [False, True]
-        disk.reserve(second, 400_000)
-        assert disk.reserved_bytes == 400_000
+        disk.space.reserve(second, 400_000)
+        assert disk.space.reserved_bytes == 400_000
 
 
 def test_a_lease_holds_for_every_server_of_the_folder_and_use_does_not_shorten_it(disk, tmp_path):
@@ -148,26 +149,26 @@ def test_a_lease_holds_for_every_server_of_the_folder_and_use_does_not_shorten_i
     disk.lease(digests[0], 1000)
     disk.lease(digests[0], 1)
     disk.touch_blob(digests[0])
-    with closing(DiskCache(tmp_path, 1_000_000)) as other, other.reservation() as room:
-        other.reserve(room, 400_000)
+    with closing(DiskCache(tmp_path, 1_000_000)) as other, other.space.reservation() as room:
+        other.space.reserve(room, 400_000)
         assert kept(disk, digests) == [True, False]
         with pytest.raises(CacheFull) as caught:
-            other.reserve(room, 700_000)
+            other.space.reserve(room, 700_000)
     assert 500 < caught.value.retry_seconds <= 1000
 
 
 def test_what_the_object_store_lacks_is_evicted_last_and_only_for_want_of_room(disk):
     digests = stored(disk, 300_000, 300_000, 300_000)
-    disk.mark_unshared(digests[0])
-    with disk.reservation() as room:
-        disk.reserve(room, 680_000)
+    disk.layout.mark_unshared(digests[0])
+    with disk.space.reservation() as room:
+        disk.space.reserve(room, 680_000)
         assert kept(disk, digests) == [True, False, False]
-        disk.reserve(room, 900_000)
+        disk.space.reserve(room, 900_000)
         assert kept(disk, digests) == [False, False, False]
 
 
 def test_what_is_leased_or_added_during_a_scan_is_not_evicted(disk, tmp_path, monkeypatch):
-    digests, scan = stored(disk, 500_000), disk._scan
+    digests, scan = stored(disk, 500_000), disk.space._scan
     with add(disk, b"new") as new:
         pass
 
@@ -178,9 +179,9 @@ def test_what_is_leased_or_added_during_a_scan_is_not_evicted(disk, tmp_path, mo
         disk.lease(digests[0], 100)
         return items
 
-    monkeypatch.setattr(disk, "_scan", scan_while_others_work)
-    with disk.reservation() as room:
-        disk.reserve(room, 950_000)
+    monkeypatch.setattr(disk.space, "_scan", scan_while_others_work)
+    with disk.space.reservation() as room:
+        disk.space.reserve(room, 950_000)
     for digest in (*digests, new.blob.digest):
         with disk.open_blob(digest) as reader:
             reader.verify()
@@ -190,5 +191,5 @@ def test_a_blob_that_is_added_again_keeps_its_lease(disk):
     disk.lease(stored(disk, 500_000)[0], 100)
     with add(disk, bytes(500_000)):
         pass
-    with disk.reservation() as room, pytest.raises(CacheFull):
-        disk.reserve(room, 600_000)
+    with disk.space.reservation() as room, pytest.raises(CacheFull):
+        disk.space.reserve(room, 600_000)

@@ -71,5 +71,5 @@ def test_a_later_version_keeps_a_released_store_and_todays_reads_what_it_writes(
                     with disk.open_blob(blob.digest) as reader:
                         reader.verify()
         assert {key: disk.read_entry(key) for key in keys} == before
-        assert disk.statistics.damaged_blobs == 0
+        assert disk.damaged_blobs == 0
     assert all(b'"codec"' in path.read_bytes() for path in tmp_path.glob("cache/*/entries/*"))

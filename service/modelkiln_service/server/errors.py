@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from modelkiln_service.diagnostics import Diagnostic
 from modelkiln_service.store.blobs import BlobDamaged, BlobMissing, is_digest
-from modelkiln_service.store.disk import CacheFull
+from modelkiln_service.store.disk_space import CacheFull
 from modelkiln_service.store.object_store import RETRY_SECONDS, Unreachable
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

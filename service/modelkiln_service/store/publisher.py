@@ -40,7 +40,7 @@ class Publisher:
 
     def start(self, name: str) -> None:
         if name not in self._tasks:
-            self._disk.mark_unshared(name)
+            self._disk.layout.mark_unshared(name)
             self._settled[name] = asyncio.Event()
             self._tasks[name] = asyncio.create_task(self._run(name), context=Context())
 
@@ -65,7 +65,7 @@ class Publisher:
                 settled.set()
                 await asyncio.sleep(pause_seconds * random.uniform(0.5, 1))
                 pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
-            self._disk.mark_shared(name)
+            self._disk.layout.mark_shared(name)
         finally:
             overdue.cancel()
             del self._tasks[name], self._settled[name]

@@ -20,7 +20,8 @@ from typing import Any
 from cachetools import TTLCache
 
 from modelkiln_service.store.blobs import Blob, BlobLost, BlobMissing, BlobReader, FileBlobReader, hash_file, is_digest
-from modelkiln_service.store.disk import CacheFull, DiskCache, Reservation
+from modelkiln_service.store.disk import DiskCache
+from modelkiln_service.store.disk_space import CacheFull, Reservation
 from modelkiln_service.store.object_store import ObjectStore, PublishedEntry, Unreachable, missing_everywhere
 from modelkiln_service.store.publisher import Publisher
 from modelkiln_service.store.records import CacheEntry
@@ -50,7 +51,7 @@ class Store:
 
     def resume_publishing(self) -> None:
         """Takes up what an earlier server left unshared in this folder."""
-        for name in self.disk.unshared() if self.remote else ():
+        for name in self.disk.layout.unshared() if self.remote else ():
             self.publisher.start(name)
 
     async def lookup(self, key: str) -> CacheEntry | None:
@@ -154,11 +155,11 @@ class Store:
             await self._calls.run(("add", digest), add)
 
     async def reserve(self, reservation: Reservation, size_bytes: int) -> None:
-        await asyncio.to_thread(self.disk.reserve, reservation, size_bytes)
+        await asyncio.to_thread(self.disk.space.reserve, reservation, size_bytes)
 
     async def make_room(self) -> None:
-        if self.disk.lacks_room() or self.disk.expired_uploads():
-            await self._calls.run("make room", partial(asyncio.to_thread, self.disk.make_room))
+        if self.disk.space.lacks_room() or self.disk.space.expired_uploads():
+            await self._calls.run("make room", partial(asyncio.to_thread, self.disk.space.make_room))
 
     async def _publish(self, name: str) -> None:
         assert self.remote
@@ -200,7 +201,7 @@ class Store:
         try:
             if (size_bytes := await remote.blob_size_bytes(digest)) is None:
                 raise missing_everywhere(digest)
-            with self.disk.reservation() as room, self.disk.scratch() as folder:
+            with self.disk.space.reservation() as room, self.disk.scratch() as folder:
                 await self.reserve(room, size_bytes)
                 blob = await remote.download(digest, size_bytes, folder / "blob")
                 held.enter_context(self.disk.add_blob(folder / "blob", blob))

@@ -16,7 +16,7 @@ from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.file_streaming import artifact_piece, send_spans
 from modelkiln_service.server.telemetry import metrics
 from modelkiln_service.store.blobs import REQUEST_COST_BYTES, Blob, FileBlobReader, hash_file
-from modelkiln_service.store.disk import Reservation
+from modelkiln_service.store.disk_space import Reservation
 from modelkiln_service.store.partial_upload import PartialUpload
 from modelkiln_service.store.tiered_store import Store
 
@@ -72,7 +72,7 @@ class ArtifactHandler:
 
     async def _add(self, first: pb.WriteArtifactRequest, contents: AsyncIterator[bytes]) -> FileBlobReader:
         disk = self._store.disk
-        with disk.reservation() as room, disk.upload(first.digest if first.size_bytes else None) as upload:
+        with disk.space.reservation() as room, disk.upload(first.digest if first.size_bytes else None) as upload:
             if first.offset_bytes > upload.earlier_bytes:
                 problem = f"this server has {upload.earlier_bytes:,} bytes of the upload"
                 raise StatusError(StatusCode.OUT_OF_RANGE, f"{problem}, and cannot resume at {first.offset_bytes:,}")

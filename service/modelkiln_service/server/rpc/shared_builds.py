@@ -19,7 +19,7 @@ from modelkiln_service.server.workers.handle import PluginCrashed
 from modelkiln_service.server.workers.pool import WorkerPool
 from modelkiln_service.server.workers.protocol import JobStarted
 from modelkiln_service.store.blobs import BlobLost, BlobMissing
-from modelkiln_service.store.disk import Reservation
+from modelkiln_service.store.disk_space import Reservation
 from modelkiln_service.store.records import CacheEntry
 from modelkiln_service.store.single_flight import Flight
 from modelkiln_service.store.tiered_store import Store
@@ -76,7 +76,7 @@ class SharedBuild(Flight[CacheEntry]):
             return entry
         self._notify("queued")
         uploads = await self._open_uploads(held)
-        with self._store.disk.reservation() as room, self._store.disk.scratch() as scratch:
+        with self._store.disk.space.reservation() as room, self._store.disk.scratch() as scratch:
             await self._reserve(room)
             entry, paths = await self._build(held, scratch, uploads, room)
             self._notify("storing")
@@ -87,7 +87,7 @@ class SharedBuild(Flight[CacheEntry]):
         return await self._store.publish(self._build_task.key, entry)
 
     async def _reserve(self, room: Reservation) -> None:
-        task, allowed_bytes = self._build_task, self._store.disk.capacity_bytes
+        task, allowed_bytes = self._build_task, self._store.disk.space.capacity_bytes
         if task.size_bytes + self._beside_bytes > allowed_bytes * _SHARE_OF_FILES:
             others = f" beside {self._beside_bytes:,} in the build's other files" if self._beside_bytes else ""
             problem = f"{task.size_bytes:,} bytes of weights{others}, and max_cache_bytes is {allowed_bytes:,}"
@@ -150,8 +150,8 @@ class SharedBuild(Flight[CacheEntry]):
                 # Closing an abandoned file frees its gigabytes, which takes the kernel a while.
                 held.callback(in_background, self.files[-1].file.close)
                 room.size_bytes = max(room.size_bytes, sum(file.size_bytes for file in self.files))
-                if self._store.disk.lacks_room():
-                    in_background(self._store.disk.make_room)
+                if self._store.disk.space.lacks_room():
+                    in_background(self._store.disk.space.make_room)
             case FileGrew(written_bytes):
                 self.files[-1].written_bytes = written_bytes
         self._notify("building")

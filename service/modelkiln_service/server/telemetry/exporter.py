@@ -44,13 +44,13 @@ class StoreCollector(Collector):
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
-        disk, remote = self._store.disk.statistics, self._store.remote.statistics if self._store.remote else None
+        space, remote = self._store.disk.space, self._store.remote.statistics if self._store.remote else None
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        yield gauge("modelkiln_cache_size_bytes", "What the disk cache holds.", disk.used_bytes)
+        yield gauge("modelkiln_cache_size_bytes", "What the disk cache holds.", space.used_bytes)
         meaning = "Room that is kept for files being built, uploaded or fetched."
-        yield gauge("modelkiln_cache_reserved_bytes", meaning, self._store.disk.reserved_bytes)
-        yield gauge("modelkiln_cache_capacity_bytes", "The setting max_cache_bytes.", self._store.disk.capacity_bytes)
-        yield counter("modelkiln_cache_evictions_total", "Blobs evicted from disk.", disk.evictions)
+        yield gauge("modelkiln_cache_reserved_bytes", meaning, space.reserved_bytes)
+        yield gauge("modelkiln_cache_capacity_bytes", "The setting max_cache_bytes.", space.capacity_bytes)
+        yield counter("modelkiln_cache_evictions_total", "Blobs evicted from disk.", space.evictions)
         up, errors = (remote.up, remote.errors) if remote else (None, 0)
         yield gauge("modelkiln_store_up", "Whether the object store answers. Absent without one.", up)
         yield counter("modelkiln_store_errors_total", "Requests to the object store that failed.", errors)
@@ -58,6 +58,6 @@ class StoreCollector(Collector):
         yield gauge("modelkiln_store_unpublished", meaning, len(self._store.publisher))
         meaning = "Blobs that failed their check, by tier: disk or store."
         damaged = counter("modelkiln_damaged_blobs_total", meaning, labels=["tier"])
-        damaged.add_metric(["disk"], disk.damaged_blobs)
+        damaged.add_metric(["disk"], self._store.disk.damaged_blobs)
         damaged.add_metric(["store"], remote.damaged_blobs if remote else 0)
         yield damaged

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from modelkiln_service.folder_locks import in_use, unused
+from modelkiln_service.locks import in_use, unused
 
 _PREFIX = "modelkiln-worker-"
 _NEW_SECONDS = 60

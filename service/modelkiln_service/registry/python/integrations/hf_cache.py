@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln_service.folder_locks import in_use, unused
+from modelkiln_service.locks import in_use, unused
 from modelkiln_service.registry.probe_cache import digest
 from modelkiln_service.registry.settings import RegistrySettings
 

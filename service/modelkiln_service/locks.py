@@ -1,4 +1,4 @@
-"""Locks on folders, so that one process never removes a folder that another is using.
+"""Locks on files and folders, so that one process never removes what another is using.
 
 The kernel frees a lock however its holder ends.
 """
@@ -19,7 +19,7 @@ def in_use(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
             try:
-                held.enter_context(_locked(folder, fcntl.LOCK_SH))
+                held.enter_context(_locked_folder(folder, fcntl.LOCK_SH))
             except FileNotFoundError:
                 continue
             yield
@@ -29,17 +29,30 @@ def in_use(folder: Path) -> Iterator[None]:
 def unused(folders: Iterable[Path]) -> Iterator[Path]:
     """Those that nobody is using. Each stays locked until the next is asked for."""
     for folder in folders:
-        with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with suppress(OSError), _locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
             yield folder
 
 
+def is_unused(path: Path) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError), locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        return True
+    return False
+
+
 @contextmanager
-def _locked(folder: Path, operation: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def locked(path: Path, operation: int, flags: int = 0) -> Iterator[int]:
+    """Holds an `flock`, and yields its descriptor. `flags` are for `os.open`."""
+    descriptor = os.open(path, os.O_RDONLY | flags)
     try:
         fcntl.flock(descriptor, operation)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked_folder(folder: Path, operation: int) -> Iterator[None]:
+    with locked(folder, operation, os.O_DIRECTORY) as descriptor:
         if not os.path.samestat(os.fstat(descriptor), folder.stat()):
             raise FileNotFoundError(f"{folder} was removed while its lock was awaited")
         yield
-    finally:
-        os.close(descriptor)
