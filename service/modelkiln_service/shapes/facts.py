@@ -21,7 +21,7 @@ _CASES_DEEP = 3
 
 
 class SizeFacts:
-    """What is known of a model's symbols. Only its subclass `Constraints` adds to that."""
+    """What is known of a model's symbols. Only its subclasses, `Propagator` and `Constraints`, add to that."""
 
     def __init__(self) -> None:
         self.domains: dict[str, Domain] = {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -30,6 +30,37 @@ from modelkiln_service.shapes.sizes import (
 
 _MOST_ATOMS = 12
 _MOST_DEGREE = 8
+
+
+def paired_by_symbol(left: Iterable[Size], right: Iterable[Size]) -> list[tuple[Size, Size]]:
+    """For each symbol, its factor on either side, scaled to grow alike. Empty unless the products then agree."""
+    ours, theirs = _factors_of_product(left), _factors_of_product(right)
+    if ours is None or theirs is None or ours.keys() != theirs.keys():
+        return []
+    scale, other_scale = ours.pop(""), theirs.pop("")
+    pairs = []
+    for name, one in ours.items():
+        rate, other_rate = slope(one), slope(theirs[name])
+        if one == theirs[name]:
+            pairs.append((one, one))
+        elif rate and other_rate:
+            ratio = rate / other_rate
+            pairs.append((one * ratio.denominator, theirs[name] * ratio.numerator))
+            scale, other_scale = scale * ratio.numerator, other_scale * ratio.denominator
+        else:
+            return []
+    return pairs if scale == other_scale != 0 else []
+
+
+def _factors_of_product(factors: Iterable[Size]) -> dict[str, Size] | None:
+    """The constant is under the empty name. None if a factor cannot be parted into its symbols."""
+    found: dict[str, Size] = {"": 1}
+    for factor in factors:
+        if (parts := factors_by_symbol(factor)) is None:
+            return None
+        for name, part in parts.items():
+            found[name] = found.get(name, 1) * part
+    return found
 
 
 def factors_by_symbol(size: Size) -> dict[str, Size] | None:
