@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from modelkiln.capturing.numbers import TracedNumber, plain
 from modelkiln.capturing.python_values import PythonValues, stand_in
 from modelkiln.capturing.recording import Recording
 from modelkiln.capturing.steps import ASSIGN, KEEP_VALUES, Step, Value, mapped, steps_behind
+from modelkiln.capturing.tensor_methods import TensorMethods
 
 _NAMESPACES = ("torch.", "F.", "Tensor.", "init.")
 _RESHAPES_IN_PLACE = frozenset(
@@ -41,25 +41,12 @@ class Tracer(TorchFunctionMode):
         self._outside: dict[Variable, Value] = {}
         self._python = PythonValues(recording, self.value_of)
         self._handlers: dict[str, Callable[..., Any]] = {
-            "Tensor.shape": self._shape,
-            "Tensor.size": self._shape,
-            **dict.fromkeys(("Tensor.numel", "Tensor.nelement", "torch.numel"), self._numel),
-            "Tensor.nbytes": lambda tensor: self._numel(tensor) * self.variable(tensor).fake.element_size(),
-            **dict.fromkeys(("Tensor.is_same_size", "torch.is_same_size"), self._is_same_size),
-            "Tensor.new": self._new,
-            "Tensor.__len__": self._len,
-            "Tensor.stride": self._stride,
-            "Tensor.requires_grad": self._requires_grad,
+            **TensorMethods(recording, self.variable, self.run).handlers,
             **dict.fromkeys(("Tensor.requires_grad_", "Tensor.requires_grad="), self._set_requires_grad),
-            "Tensor.data": lambda tensor: self.run(torch.Tensor.detach, [tensor], {}),
             "Tensor.data=": self._set_data,
             "Tensor.__setitem__": self._setitem,
             **self._python.handlers,
             "Tensor._is_all_true": lambda tensor: self.run(torch.tensor, [self._python.checked(tensor)], {}),
-            "Tensor.__deepcopy__": lambda tensor, memo: self._deepcopy(tensor),
-            "Tensor.__format__": lambda tensor, *_: "tensor(...)",
-            "Tensor.register_hook": self._register_hook,
-            "Tensor.cuda": lambda tensor, *_, **__: self.run(torch.Tensor.cpu, [tensor], {}),
         }
 
     def new_input(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -252,44 +239,6 @@ class Tracer(TorchFunctionMode):
         if variable in self._outside and detached.value.step:
             self.overwritten.append((self._outside[variable], detached.value.step))
 
-    def _deepcopy(self, tensor: torch.Tensor) -> torch.Tensor:
-        copy: torch.Tensor = self.run(torch.Tensor.clone, [tensor], {})
-        vars(copy).update({name: each for name, each in vars(tensor).items() if name not in vars(copy)})
-        return copy.requires_grad_(tensor.requires_grad)
-
-    def _shape(self, tensor: torch.Tensor, dim: Any = None) -> Any:
-        value = read(self.variable(tensor), self.recording)
-        if dim is not None:
-            return self.recording.size(value, range(len(value.shape))[dim])
-        return torch.Size([self.recording.size(value, axis) for axis in range(len(value.shape))])
-
-    def _numel(self, tensor: torch.Tensor) -> Any:
-        return math.prod(self._shape(tensor))
-
-    def _is_same_size(self, tensor: torch.Tensor, other: torch.Tensor) -> bool:
-        return bool(self._shape(tensor) == self._shape(other))
-
-    def _new(self, tensor: torch.Tensor, *args: Any, **_: Any) -> Any:
-        """It takes sizes, or else data."""
-        if len(args) == 1 and not isinstance(args[0], int | torch.Size):
-            return self.run(torch.Tensor.new_tensor, [tensor, *args], {})
-        shape = args[0] if args and isinstance(args[0], torch.Size) else args or [0]
-        return self.run(torch.Tensor.new_empty, [tensor, list(shape)], {})
-
-    def _len(self, tensor: torch.Tensor) -> int:
-        length = len(self.variable(tensor).fake)
-        if isinstance(size := self._shape(tensor, 0), TracedNumber):
-            size.pinned("len")
-        return length
-
-    def _stride(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.recording.pin_shape(self.value_of(tensor))
-        return self.variable(tensor).fake.stride(*args, **kwargs)
-
-    def _requires_grad(self, tensor: torch.Tensor) -> bool:
-        value = self.variable(tensor).value
-        return tensor.requires_grad or (value.held is None and value.differentiable and not value.under_no_grad)
-
     def _set_requires_grad(self, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
         is_weight = isinstance(tensor, torch.nn.Parameter) and self.variable(tensor) in self._outside
         if is_weight and requires_grad != tensor.requires_grad:
@@ -297,9 +246,6 @@ class Tracer(TorchFunctionMode):
                 self.recording.obstacle("freezes or unfreezes a parameter as it runs: do so as it is built")
             )
         return tensor
-
-    def _register_hook(self, tensor: torch.Tensor, hook: object) -> None:
-        self.recording.obstacles.append(self.recording.obstacle("registers a hook on a gradient"))
 
     def _is_placeholder(self, tensor: torch.Tensor) -> bool:
         """`torch.tensor([])`, which `cat` skips whatever the other shapes are. An empty cache starts as one."""
