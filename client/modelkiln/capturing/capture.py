@@ -16,7 +16,7 @@ from modelkiln.capturing.optional_inputs import trace_with_optional_inputs
 from modelkiln.capturing.plugins import Plugins, Selection
 from modelkiln.capturing.signature import Signature
 from modelkiln.capturing.steps import Obstacle
-from modelkiln.capturing.trace_writer import Data, TraceWriter, short_path, written_places
+from modelkiln.capturing.trace_writer import Data, TraceWriter, not_capturable, written_places
 from modelkiln.errors import CaptureError
 from modelkiln.report_data import Diagnostic
 from modelkiln.requests import Document, dtype_name
@@ -109,5 +109,4 @@ def _diagnostic(obstacle: Obstacle, tree: ModuleTree) -> Diagnostic:
     path = tree.paths[obstacle.module][0] if obstacle.module in tree.paths else ""
     has_raised = obstacle.message.startswith("raises")
     hint = "check the inputs' shapes and dtypes, or give sizes that it runs at" if has_raised else CAPTURE_WAYS_OUT
-    file, line = obstacle.place
-    return Diagnostic("error", "not-capturable", _message(obstacle, tree), path, short_path(file), line, hint=hint)
+    return not_capturable(obstacle.place, _message(obstacle, tree), hint, path)

@@ -27,7 +27,7 @@ from modelkiln.capturing.literals import Data
 from modelkiln.capturing.module_state import lru_caches
 from modelkiln.capturing.module_tree import HeldTensor, ModuleTree
 from modelkiln.capturing.steps import Place, Step, all_steps
-from modelkiln.capturing.trace_writer import short_path
+from modelkiln.capturing.trace_writer import not_capturable
 from modelkiln.capturing.user_code import place_of, user_frame
 from modelkiln.errors import CaptureError, InvalidRequestError
 from modelkiln.report_data import Diagnostic
@@ -111,7 +111,7 @@ class Built:
         return data
 
     def _refuse(self, place: Place, message: str, hint: str) -> None:
-        error = Diagnostic("error", "not-capturable", message, "", short_path(place.file), place.line, hint=hint)
+        error = not_capturable(place, message, hint)
         if not any((each.file, each.line, each.hint) == (error.file, error.line, hint) for each in self.errors):
             self.errors.append(error)
 
@@ -148,8 +148,6 @@ def _is_untouched(held: HeldTensor, tracer: InitTracer) -> bool:
 
 
 def _failure(error: Exception) -> CaptureError:
-    file, line = place_of_error(error)
     message = f"building it on fake tensors raises {summary_of_error(error)}"
     hint = "if it runs on real ones, pass the built module, and compile with a checkpoint"
-    diagnostic = Diagnostic("error", "not-capturable", message, "", short_path(file), line, hint=hint)
-    return CaptureError("the module cannot be captured", [diagnostic])
+    return CaptureError("the module cannot be captured", [not_capturable(place_of_error(error), message, hint)])

@@ -27,6 +27,7 @@ from modelkiln.capturing.steps import (
     values_in,
 )
 from modelkiln.capturing.torch_layers import depends_on_mode, plain_attributes
+from modelkiln.report_data import Diagnostic
 from modelkiln.requests import dtype_name
 from modelkiln.syntax import PLUGIN_LAYER
 
@@ -222,6 +223,10 @@ def _in_parts(tensor: torch.Tensor) -> Data:
 
 def written_places(places: dict[Place, int]) -> list[list[Any]]:
     return [[short_path(place.file), place.line] for place in places]
+
+
+def not_capturable(place: Place, message: str, hint: str, node: str = "") -> Diagnostic:
+    return Diagnostic("error", "not-capturable", message, node, short_path(place.file), place.line, hint=hint)
 
 
 def short_path(file: str) -> str:
