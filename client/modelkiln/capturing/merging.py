@@ -247,7 +247,6 @@ def _key(step: Step | ModuleCall) -> Hashable:
     # An assumption's sign is no argument to choose between.
     detail = step.args[1] if step.name == ASSUME else len(step.args)
     if step.name == GETITEM:  # Nor is a slice against a tensor.
-        parts = step.args[1] if isinstance(step.args[1], tuple) else step.args[1:]
-        detail = tuple("tensor" if getattr(each, "dtype", None) else type(each) is slice for each in parts)
+        detail = tuple("tensor" if getattr(each, "dtype", None) else type(each) is slice for each in step.index)
     options = frozenset(step.kwargs.keys() - {"num_batches_tracked"})
     return step.name, step.place, detail, options, tuple((value.dtype is None, value.shape) for value in step.results)

@@ -67,6 +67,11 @@ class Step:
     def operands(self) -> Iterator[Value]:
         return values_in([self.args, self.kwargs])
 
+    @property
+    def index(self) -> tuple[Any, ...]:
+        """What stands between the brackets of a GETITEM or an ASSIGN."""
+        return self.args[1] if isinstance(self.args[1], tuple) else (self.args[1],)
+
     def paired(self, result: Any) -> Iterator[tuple[Value, Any]]:
         """Each of its results with its part of what `function` returned."""
         return zip(self.results, [result] if isinstance(result, torch.Tensor) else result, strict=True)

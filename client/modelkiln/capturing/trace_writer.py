@@ -165,8 +165,7 @@ class TraceWriter:
         if step.name == CHOICE:
             return self.text(step.args[0])
         if step.name in (GETITEM, ASSIGN):
-            index = step.args[1] if isinstance(step.args[1], tuple) else (step.args[1],)
-            part = f"{self.text(step.args[0])}[{', '.join(map(self.text, index)) or '...'}]"
+            part = f"{self.text(step.args[0])}[{', '.join(map(self.text, step.index)) or '...'}]"
             return part if step.name == GETITEM else f"assign({part}, {self.text(step.args[2])})"
         arguments = list(map(self.text, step.args))
         if not step.name[0].isalpha():

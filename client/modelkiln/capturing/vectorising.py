@@ -71,8 +71,7 @@ class _Mapped:
 def _is_of_scalars(step: Step, varying: set[Value]) -> bool:
     """Whether it takes scalars, or picks one from a table, and so does for each element what it would do for one."""
     if step.name == GETITEM:
-        table, index = step.args
-        index = index if isinstance(index, tuple) else (index,)
+        table, index = step.args[0], step.index
         is_scalar = (
             type(each) is int or (isinstance(each, Value) and (each in varying or not each.shape)) for each in index
         )
