@@ -46,8 +46,8 @@ def settled(root: nn.Module, tracer: InitTracer) -> nn.Module:
 
     Any other tensor may be in a module that the user still has, so it is replaced only if it changed, and in a copy.
     """
-    replaced, needs_copy = {}, False
-    for key, held in ModuleTree(root).tensors.items():
+    tensors, replaced, needs_copy = ModuleTree(root).tensors, {}, False
+    for key, held in tensors.items():
         value = tracer.value_of(held.tensor)
         is_ours = isinstance(held.tensor, torch_compat.FakeTensor) or key in tracer.originals
         is_as_traced = (held.tensor.shape, held.tensor.dtype) == (value.shape, value.dtype)
@@ -62,7 +62,7 @@ def settled(root: nn.Module, tracer: InitTracer) -> nn.Module:
         tracer.stand_for(replaced[key], held.tensor)
         needs_copy |= not is_ours
     if needs_copy:
-        return copy.deepcopy(root, {key: held.tensor for key, held in ModuleTree(root).tensors.items()} | replaced)
+        return copy.deepcopy(root, {key: held.tensor for key, held in tensors.items()} | replaced)
     for module in root.modules():
         # A recurrent layer lists its weights a second time.
         holders: list[Any] = [vars(module), *(each for each in vars(module).values() if isinstance(each, dict | list))]
