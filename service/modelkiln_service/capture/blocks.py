@@ -18,8 +18,6 @@ from modelkiln_service.formulas.functions import OPERATOR_FUNCTIONS
 from modelkiln_service.plan.attribute_names import renamed_attributes
 from modelkiln_service.spec.model import Block, Input, Node, Output, Value, Wire
 
-_HOLDERS = ("Parameter", "Buffer")
-
 
 @dataclass(slots=True)
 class Interface:
@@ -104,7 +102,7 @@ class _BlockWriter:
         nodes, previous = [], self._ref(Ref(None, 0)) if graph.inputs else ""
         for index, node in enumerate(graph.nodes):
             nodes.append(self._node(node, [each.nodes[index] for each in self.group.graphs], previous))
-            previous = previous if node.operation in _HOLDERS else self.ids[node]
+            previous = previous if node.is_tensor else self.ids[node]
         shapes: dict[int, list[str]] = {}
         for symbol, (index, axis, rank) in graph.symbols.items():
             shapes.setdefault(index, ["_"] * rank)[axis] = symbol

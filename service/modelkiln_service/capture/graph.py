@@ -48,6 +48,10 @@ class GraphNode:
     """Of a repeat, on its first copy: all of them."""
     is_chained: bool = True
 
+    @property
+    def is_tensor(self) -> bool:
+        return self.operation in ("Parameter", "Buffer")
+
 
 @dataclass(eq=False, slots=True)
 class Graph:

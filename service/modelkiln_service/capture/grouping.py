@@ -106,9 +106,7 @@ class Groups:
     def _can_repeat(self, copies: list[GraphNode]) -> bool:
         """Whether they are wired as `repeat` wires its copies. It notes how."""
         first = copies[0]
-        if first.operation in ("Parameter", "Buffer") or any(
-            node.tie or self._kind(node) != self._kind(first) for node in copies
-        ):
+        if first.is_tensor or any(node.tie or self._kind(node) != self._kind(first) for node in copies):
             return False
         fed = {ref.port: index for index, ref in enumerate(copies[1].inputs) if ref.node is first}
         for before, node in pairwise(copies):

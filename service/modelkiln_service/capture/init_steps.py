@@ -11,7 +11,7 @@ from functools import cache
 from statistics import NormalDist
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictFloat, StrictInt
+from pydantic import Field, StrictBool, StrictFloat, StrictInt
 
 from modelkiln.syntax import MAX_INIT_STEPS
 from modelkiln_service import code
@@ -22,6 +22,7 @@ from modelkiln_service.capture.program import names_in
 from modelkiln_service.capture.rewrites import spellings
 from modelkiln_service.capture.rewrites.complex_numbers import ComplexValues
 from modelkiln_service.capture.step_text import parse_step
+from modelkiln_service.capture.trace import Record
 from modelkiln_service.catalog.initialisers import Constant, Eye, Normal, TruncatedNormal, Uniform
 from modelkiln_service.diagnostics import Problem
 from modelkiln_service.formulas import UNDEFINED, Pieces, Variable, bind_formula, parse_formula
@@ -37,18 +38,14 @@ _Name = Annotated[str, Field(pattern=r"^t[0-9]{1,9}$")]
 _Shape = Annotated[tuple[Annotated[StrictInt, Field(ge=0, lt=2**48)], ...], Field(max_length=64)]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-
-class InitStep(_Record):
+class InitStep(Record):
     expr: str
     results: Annotated[tuple[_Name, ...], Field(min_length=1)]
     types: tuple[tuple[str, _Shape], ...]
     place: tuple[str, Annotated[StrictInt, Field(ge=0, lt=2**31)]] = ("", 0)
 
 
-class Init(_Record):
+class Init(Record):
     steps: Annotated[tuple[InitStep, ...], Field(max_length=MAX_INIT_STEPS)] = ()
     value: str = ""
     """The result that is broadcast to the tensor."""

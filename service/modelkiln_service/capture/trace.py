@@ -19,17 +19,17 @@ Path = Annotated[str, Field(max_length=1024)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
-class InputRecord(_Record):
+class InputRecord(Record):
     shape: Annotated[list[Positive | Name], Field(max_length=64)]
     dtype: Name
     optional: bool = False
 
 
-class ModuleRecord(_Record):
+class ModuleRecord(Record):
     paths: Annotated[list[Path], Field(min_length=1)]
     kind: Name
     layer: Name | None = None
@@ -37,7 +37,7 @@ class ModuleRecord(_Record):
     attributes: dict[str, Any] = {}
 
 
-class TensorRecord(_Record):
+class TensorRecord(Record):
     keys: list[Path]
     kind: Literal["parameter", "buffer", "constant"]
     persistent: bool
@@ -49,7 +49,7 @@ class TensorRecord(_Record):
     init: Any = None
 
 
-class StepRecord(_Record):
+class StepRecord(Record):
     """A tensor step has `types`, a number step has `value`, and an assumption has only `assume`."""
 
     place: Index
@@ -63,7 +63,7 @@ class StepRecord(_Record):
     """Why the client could not record it. `expr` then only lists what it reads."""
 
 
-class CallRecord(_Record):
+class CallRecord(Record):
     module: Index
     place: Index
     arguments: dict[str, str] = {}
@@ -80,7 +80,7 @@ def _kind_of(step: Any) -> str:
 AnyStep = Annotated[Annotated[CallRecord, Tag("call")] | Annotated[StepRecord, Tag("step")], Discriminator(_kind_of)]
 
 
-class Trace(_Record):
+class Trace(Record):
     dtype: Name
     modules: Annotated[list[ModuleRecord], Field(min_length=1)]
     """The root is first."""
