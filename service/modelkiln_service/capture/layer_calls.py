@@ -9,7 +9,7 @@ from typing import Any
 from modelkiln_service.capture.binding import Binder
 from modelkiln_service.capture.held_tensors import HeldTensors
 from modelkiln_service.capture.program import Number, Operand, Tensor
-from modelkiln_service.capture.step_text import plain_value
+from modelkiln_service.capture.step_text import plain_value, values_read
 from modelkiln_service.capture.trace import CallRecord, StepRecord
 from modelkiln_service.catalog.attention_rule import AttentionUse
 from modelkiln_service.catalog.builtin import Builtin
@@ -17,7 +17,6 @@ from modelkiln_service.catalog.component import Port
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.shapes import Size, Symbolic
 
-_VALUE_NAME = re.compile(r"\b[twn]\d+\b")
 _PORTS = {"hx_0": "h_0", "hx_1": "c_0", "x": "input", "log_input": "input", "input_": "input", "target_": "target"}
 """Where torch's argument has another name."""
 _RESULTS = {"output": 0, "output_0": 0, "output_1": 1, "output_1_0": 1, "output_1_1": 2, "loss": 1}
@@ -50,7 +49,7 @@ def check_self_contained(record: CallRecord, path: str, held: HeldTensors) -> No
     if not results or len(set(results)) < len(results) or not made.issuperset(results):
         raise unsuited("does not make its results")
     own = set(map(id, held.under(path).values()))
-    read = {name for step in steps for name in _VALUE_NAME.findall(step.expr)} - made - set(record.arguments.values())
+    read = {name for step in steps for name in values_read(step.expr)} - made - set(record.arguments.values())
     if any(id(held.record(name)) not in own for name in read if name[0] != "n"):
         raise unsuited("reads a tensor that is not in its state dict")
 

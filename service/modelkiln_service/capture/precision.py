@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
+from modelkiln_service.capture.step_text import values_read
 from modelkiln_service.capture.trace import CallRecord, StepRecord, Trace
 
-_NAME = re.compile(r"\b[tw]\d+\b")
 _WIDENS = re.compile(r"Tensor\.(float\(\w+|to\(\w+, float32)\)")
 _REARRANGES = re.compile(
     r"\w+\[[^tw]*\]|(Tensor|torch)\.(expand|unsqueeze|view|reshape|contiguous|clone|detach)\([^tw]*[tw]\d+[^tw]*\)"
@@ -21,7 +21,7 @@ def read_in_float32(trace: Trace) -> set[str]:
     """For each view of one, the buffer."""
     found = set(buffers)
     for step in _steps(trace.steps) if buffers else ():
-        for name in _NAME.findall(step.expr):
+        for name in values_read(step.expr):
             if name in buffers and _REARRANGES.fullmatch(step.expr):
                 buffers |= dict.fromkeys(step.results, buffers[name])
             elif name in buffers and step.types and not _WIDENS.fullmatch(step.expr):

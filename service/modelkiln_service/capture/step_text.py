@@ -6,11 +6,18 @@ import ast
 import re
 from typing import Any
 
+from modelkiln.syntax import STRING
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas import parse_formula
 from modelkiln_service.limits import Limits
 
 _NAMESPACE = re.compile(r"(torch|F|Tensor|init)\.(?=\w+\()")
+_VALUE_NAME = re.compile(rf"{STRING}|(?<![\w.])([tnw][0-9]+)\b(?!=[^=])")
+
+
+def values_read(text: str) -> list[str]:
+    """Their names, found without parsing. Strings, attributes and keywords are skipped."""
+    return [name for name in _VALUE_NAME.findall(text) if name]
 
 
 def parse_step(text: str, limits: Limits) -> ast.expr:

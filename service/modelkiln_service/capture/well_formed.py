@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from modelkiln.syntax import STRING
 from modelkiln_service.capture.program import ancestors
+from modelkiln_service.capture.step_text import values_read
 from modelkiln_service.capture.trace import CallRecord, StepRecord, Trace, damaged
 from modelkiln_service.diagnostics import Code, DiagnosticError, FieldPath, Origin
 from modelkiln_service.spec.fields import Fields, describe
-
-_VALUE_NAME = re.compile(rf"{STRING}|(?<![\w.])([tnw][0-9]+)\b(?!=[^=])")
 
 
 def check_well_formed(trace: Trace, origin: Origin, fields: Fields) -> None:
@@ -112,8 +109,8 @@ class _Checker:
 
     def check_reads(self, texts: Iterable[str], at: FieldPath) -> None:
         for text in texts:
-            for name in _VALUE_NAME.findall(text):
-                if name and name not in self.defined:
+            for name in values_read(text):
+                if name not in self.defined:
                     raise self.fault(at, f"{name:.20} is read before it is defined")
 
     def check_names(self, names: Iterable[str], at: FieldPath) -> None:
