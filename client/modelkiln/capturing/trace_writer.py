@@ -45,7 +45,7 @@ class TraceWriter:
         self.obstacles: list[Obstacle] = []
         self.caveats: list[Obstacle] = []
         self._names: dict[Value, str] = {}
-        self._tensors: dict[int, int] = {key: index for index, key in enumerate(tree.tensors)}
+        self._tensors: dict[int, int] = {}
         self._modules = {module: index for index, module in enumerate(tree.paths)}
         self._needed: set[Step] = set()
 
