@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from modelkiln.requests import Document as Document
     from modelkiln.result import CompileResult as CompileResult
     from modelkiln.result import Conversion as Conversion
+    from modelkiln.tensor_parallel.styles import tensor_parallel_plan as tensor_parallel_plan
     from modelkiln.torchscript import load_torchscript as load_torchscript
     from modelkiln.transport.call_context import Progress as Progress
 
@@ -66,6 +67,7 @@ _NAMES = {
     "report": ["Diagnostic", "NodeInfo", "Report", "TensorInfo"],
     "requests": ["Document"],
     "result": ["CompileResult", "Conversion"],
+    "tensor_parallel.styles": ["tensor_parallel_plan"],
     "torchscript": ["load_torchscript"],
     "transport.call_context": ["Progress"],
 }

@@ -1,0 +1,75 @@
+"""The tensor-parallel plan that a generated model, or a part of one, carries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from modelkiln.errors import InvalidRequestError
+from modelkiln.loading.adapters import is_peft
+from modelkiln.split_marks import FORMAT_VERSION, SPLIT_ATTRIBUTE
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one module runs on shards. Its tensors are named from the module."""
+
+    style: str = "whole"
+    """Or columns, gathered_columns, rows, gathered or experts."""
+    axes: Mapping[str, int] = field(default_factory=dict)
+    """The tensors that are split, and on which axis."""
+    parts: int = 1
+    """How many equal parts a fused projection has. A rank computes its share of each."""
+    tensor_parts: Mapping[str, int] = field(default_factory=dict)
+    """The same, for tensors that formulas read."""
+    whole_input: bool = False
+    """Whether `rows` must first take its own columns of the input."""
+    summed_weights: Sequence[str] = ()
+    """Whole parameters that meet shards, so that each rank has only a part of their gradients."""
+    summed_inputs: Sequence[int] = ()
+    """The same for inputs, by position."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    modules: Mapping[str, Split]
+    """By name. The others are whole."""
+    counts: Sequence[tuple[int, str, str]]
+    """What the degree must divide: each number, its noun and its node."""
+    random: bool
+
+    def check_degree(self, degree: int) -> None:
+        if degree < 1:
+            raise InvalidRequestError(f"the degree of tensor parallelism must be at least 1, and is {degree}")
+        for count, noun, node in self.counts:
+            if count % degree:
+                raise InvalidRequestError(f"{count} {noun} do not divide among {degree} ranks, in node {node}")
+
+
+def read_splits(model: nn.Module) -> Splits:
+    modules = dict(model.named_modules())
+    marks = {name: vars(module)[SPLIT_ATTRIBUTE] for name, module in modules.items() if SPLIT_ATTRIBUTE in vars(module)}
+    plans = list({id(plan): plan for plan, _ in marks.values()}.values())
+    if not plans:
+        raise InvalidRequestError(
+            f"this {type(model).__name__} has no tensor-parallel plan\n"
+            "  hint: give its spec a `tensor_parallel`, and load it from the format python"
+        )
+    for plan in plans:
+        if plan["version"] > FORMAT_VERSION:
+            raise InvalidRequestError(
+                f"the model's tensor-parallel plan has version {plan['version']}, and this client reads up to "
+                f"{FORMAT_VERSION}\n  hint: upgrade modelkiln"
+            )
+        if "refused" in plan:
+            raise InvalidRequestError(f"the tensor-parallel plan does not hold for this model: {plan['refused']}")
+    if any(map(is_peft, modules.values())):
+        raise InvalidRequestError("the tensor-parallel plan does not cover peft's adapters\n  hint: merge them first")
+    has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
+    return Splits(
+        {name: Split(**own) for name, (_, own) in marks.items()},
+        [tuple(count) for plan in plans for count in plan["counts"]],
+        has_dropout or any(plan["random"] for plan in plans),
+    )
