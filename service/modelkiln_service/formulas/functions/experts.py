@@ -70,11 +70,17 @@ _GROUPED_MM = code.helper(
                 if result.requires_grad:
                     result.register_hook(_dense)
                 return result
-        sizes: list[int] = (ends - F.pad(ends[:-1], [1, 0])).long().tolist()
+        sizes = _group_sizes(ends, rows)
         # Each gradient is made in its weight's own layout, which saves transposing them all.
         if weights.stride(1) == 1:
             return torch.cat([F.linear(x, w) for x, w in zip(rows.split(sizes), weights.transpose(1, 2).unbind())])
         return torch.cat([x.mm(w) for x, w in zip(rows.split(sizes), weights.unbind())])
+
+
+    def _group_sizes(ends: torch.Tensor, rows: torch.Tensor) -> list[int]:
+        """How many of the rows are in each group."""
+        sizes: list[int] = (ends - F.pad(ends[:-1], [1, 0])).long().tolist()
+        return sizes
 
 
     def _dense(gradient: torch.Tensor | None) -> torch.Tensor | None:
