@@ -40,7 +40,8 @@ class CompileCall:
 
 def pinned_call(manifest_digest: str, formats: Iterable[str] | None = None) -> CompileCall:
     if not isinstance(manifest_digest, str) or not DIGEST.fullmatch(manifest_digest):
-        raise InvalidRequestError(f"expected a manifest or its digest, not {manifest_digest!r}")
+        hint = 'kiln.compile(spec, ["python", "recipe"]).manifest gives one'
+        raise InvalidRequestError(f"expected a manifest or its digest, not {manifest_digest!r}\n  hint: {hint}")
     return CompileCall(compiler_pb2.CompileRequest(manifest_digest=manifest_digest, formats=formats))
 
 

@@ -101,6 +101,8 @@ def model_source(
             logging.getLogger("modelkiln").warning("%s is the preset: for the folder, write ./%s", spec, spec)
     elif isinstance(spec, str | os.PathLike) and os.path.isdir(user_path(spec)):  # noqa: PTH112 - As in _is_file
         raise FileError(f"{os.fspath(spec)} is a folder with no {CONFIG_NAME}: name a file in it")
+    elif hub.lacks_scheme(spec):
+        raise FileError(f"cannot read {spec}: no such file or directory; for a model on the hub, write hf://{spec}")
     else:
         source.document.CopyFrom(document(spec))
     return source

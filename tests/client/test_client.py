@@ -59,6 +59,16 @@ def test_a_name_is_a_preset_unless_it_is_a_file(kiln, tmp_path, monkeypatch):
         kiln.validate("tiny_gpt.yaml")
 
 
+def test_a_hub_name_without_its_scheme_is_told_from_a_path(kiln, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    with pytest.raises(FileError, match=r"; for a model on the hub, write hf://Qwen/Qwen3-0\.6B$"):
+        kiln.validate("Qwen/Qwen3-0.6B")
+    for path in ("models/absent", "absent/model.yaml", "./absent"):
+        with pytest.raises(FileError, match=r"no such file or directory$"):
+            kiln.validate(path)
+
+
 def test_overrides_take_numpy_values_and_keep_strings_as_strings(kiln):
     spec = chain(linear("fc", "$(len(label) * width)"), params={"label": "a", "width": 1})
     report = kiln.validate(spec, overrides={"label": "null", "width": np.int64(3)})

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import glob
 import json
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -38,6 +39,7 @@ _NAME = re.compile(
     r"hf://(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>refs/pr/\d+|[^/@]+))?"
     r"(?P<path>(/(?!\.\.?([/@]|\Z))[^/@\\]+)*)/?(?(revision)|(@(?P<last_revision>[^@]+))?)"
 )
+_BARE_NAME = re.compile(r"\w[\w.-]*/(?!.*\.(ya?ml|json)$)[\w.-]+")
 _CACHED = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})(/.*)?")
 _PICKLE = re.compile(r"(?!training_args).*\.(bin|pt|pth|ckpt)")
 _CONVERT = "name a revision with safetensors, such as a conversion's @refs/pr/N, or convert it with save_pretrained"
@@ -45,6 +47,11 @@ _CONVERT = "name a revision with safetensors, such as a conversion's @refs/pr/N,
 
 def is_hub_name(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and value.startswith(_SCHEME)
+
+
+def lacks_scheme(value: object) -> TypeGuard[str]:
+    """Whether it reads as OWNER/NAME, the way that transformers names a model, and not as a path."""
+    return isinstance(value, str) and bool(_BARE_NAME.fullmatch(value)) and not os.path.lexists(value.partition("/")[0])
 
 
 def name_of(path: Path) -> str | None:

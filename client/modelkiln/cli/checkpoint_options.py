@@ -16,7 +16,11 @@ def _option(name: str, metavar: str | None, help: str) -> Any:
 class CheckpointOptions:
     weights: Annotated[
         list[str] | None,
-        _option("--weights", "PATH", "Safetensors files, their index or folder, hf://OWNER/NAME, or a manifest."),
+        _option(
+            "--weights",
+            "PATH",
+            "Safetensors files or their folder, a distributed checkpoint, hf://OWNER/NAME or a manifest.",
+        ),
     ] = None
     rename: Annotated[list[str] | None, _option("--rename", "OLD=NEW", "Replace the start of its keys.")] = None
     ignore: Annotated[list[str] | None, _option("--ignore", "PATTERN", "Drop the tensors with such keys.")] = None

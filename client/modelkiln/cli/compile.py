@@ -53,7 +53,7 @@ def compile_spec(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Build a model, and write its files and manifest.json."""
+    """Build or export a model: write it as safetensors, a Hugging Face folder, ONNX, Python and so on."""
     output = options.only_one("--output", outputs, "copy the folder afterwards") or Path("out")
     if seed is not None and not 0 <= seed < 2**64:
         raise typer.BadParameter(f"{seed} is not from 0 to 2**64 - 1", param_hint="--seed")
