@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from modelkiln.checkpoints.finding import Weights
 
 _PRESET_NAME = re.compile(r"[A-Za-z_][\w-]*(@[\w.]+)?")
+_INSTEAD_OF = {
+    ".py": "modelkiln capture FILE.py:NAME writes one from a torch module",
+    ".safetensors": "name its Hugging Face folder, or give it as the weights of a spec",
+}
 
 
 class BuiltSpec(Protocol):
@@ -101,9 +105,8 @@ def model_source(
             logging.getLogger("modelkiln").warning("%s is the preset: for the folder, write ./%s", spec, spec)
     elif isinstance(spec, str | os.PathLike) and os.path.isdir(user_path(spec)):  # noqa: PTH112 - As in _is_file
         raise FileError(f"{os.fspath(spec)} is a folder with no {CONFIG_NAME}: name a file in it")
-    elif hub.lacks_scheme(spec):
-        raise FileError(f"cannot read {spec}: no such file or directory; for a model on the hub, write hf://{spec}")
     else:
+        _refuse_lookalike(spec)
         source.document.CopyFrom(document(spec))
     return source
 
@@ -130,6 +133,16 @@ def _spec_file(spec: Spec) -> Spec:
         return spec
     check_regular(config := user_path(spec) / CONFIG_NAME)
     return config
+
+
+def _refuse_lookalike(spec: object) -> None:
+    """What other libraries take as a model, and is no spec."""
+    if hub.lacks_scheme(spec):
+        raise FileError(f"cannot read {spec}: no such file or directory; for a model on the hub, write hf://{spec}")
+    if isinstance(spec, str | os.PathLike) and (instead := _INSTEAD_OF.get(Path(spec).suffix)):
+        raise FileError(f"{os.fspath(spec)} is not a spec: {instead}")
+    if hasattr(spec, "state_dict"):
+        raise TypeError(f"{type(spec).__name__} is a torch module: modelkiln.capture(module, inputs) gives its spec")
 
 
 def _is_file(name: str) -> bool:

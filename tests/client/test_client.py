@@ -69,6 +69,19 @@ def test_a_hub_name_without_its_scheme_is_told_from_a_path(kiln, tmp_path, monke
             kiln.validate(path)
 
 
+@pytest.mark.parametrize(
+    ("spec", "error", "way_out"),
+    [
+        ("net.py", FileError, "modelkiln capture FILE.py:NAME"),
+        ("model.safetensors", FileError, "give it as the weights"),
+        (torch.nn.Identity(), TypeError, "Identity is a torch module: modelkiln.capture"),
+    ],
+)
+def test_a_model_that_is_no_spec_is_shown_the_way(kiln, spec, error, way_out):
+    with pytest.raises(error, match=way_out):
+        kiln.validate(spec)
+
+
 def test_overrides_take_numpy_values_and_keep_strings_as_strings(kiln):
     spec = chain(linear("fc", "$(len(label) * width)"), params={"label": "a", "width": 1})
     report = kiln.validate(spec, overrides={"label": "null", "width": np.int64(3)})

@@ -24,7 +24,7 @@ Mode = StrEnum("Mode", ["TRAIN", "EVAL"])
 Format = StrEnum(
     "Format", ["SAFETENSORS", "TORCHSCRIPT", "PT2", "ONNX", "PYTHON", "RECIPE", "HUGGINGFACE", "SHARDED_SAFETENSORS"]
 )
-_FORMAT_HELP = f"Any of {', '.join(Format)}; the first by default."
+_FORMAT_HELP = f"Any of {', '.join(Format)}; the first by default. Repeatable."
 
 
 def compile_spec(
