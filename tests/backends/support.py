@@ -3,6 +3,7 @@
 import runpy
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +45,17 @@ class Folder:
         return digest_of((self.scratch / name).read_bytes())
 
 
+@cache
+def _memoise_onnx_signatures():
+    """onnxscript would parse its 500 functions' source at every export, which is half the time of a small one."""
+    from onnxscript import TracedOnnxFunction
+
+    TracedOnnxFunction.function_ir = property(cache(TracedOnnxFunction.function_ir.fget))
+
+
 def build(plan, format_name, folder, limits=None, **options):
+    if format_name == "onnx":
+        _memoise_onnx_signatures()
     output = Folder(Path(tempfile.mkdtemp(dir=folder)))
     warnings = FORMATS[format_name].build(BuildJob(plan, limits or Limits(), **options), output)
     return Built(output.files[0], list(warnings))
