@@ -38,6 +38,12 @@ assert made and recipe.gives_known_answers(tensors) and Path("model.safetensors"
 """
 
 
+@pytest.fixture(autouse=True)
+def _keep_bytecode(monkeypatch):
+    """pip compiles nothing here, so without this each process would compile all that it imports, torch included."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")

@@ -1,5 +1,6 @@
 """The last release and today's code work together, as they must during a rolling upgrade. This needs git's history."""
 
+import compileall
 import io
 import os
 import random
@@ -33,6 +34,7 @@ def released(tmp_path_factory):
     archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT, "client", "service"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
+    compileall.compile_dir(folder, quiet=2)  # Many processes import it.
     # It asks its package's metadata for its version, and would otherwise find today's.
     (metadata := folder / f"client/modelkiln-{RELEASED_VERSION}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: modelkiln\nVersion: {RELEASED_VERSION}\n")
