@@ -75,7 +75,7 @@ def find_input(file: Path, inputs: Inputs) -> Path | None:
 
 
 def check_regular(path: Path) -> None:
-    """For a file that was found, and not named. Opening a pipe would wait for a writer."""
+    """Refuses a pipe or device that a search found, since opening it could wait for a writer."""
     with file_errors("read", path):
         if path.exists() and not path.is_file():
             raise OSError("it is not a regular file")

@@ -27,7 +27,7 @@ def in_use(folder: Path) -> Iterator[None]:
 
 
 def unused(folders: Iterable[Path]) -> Iterator[Path]:
-    """Those that nobody is using. Each stays locked until the next is asked for."""
+    """The folders that nobody is using. Each stays locked until the next is asked for."""
     for folder in folders:
         with suppress(OSError), _locked_folder(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
             yield folder

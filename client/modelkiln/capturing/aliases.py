@@ -57,7 +57,7 @@ class Variable:
 
 
 def read(variable: Variable, recording: Recording) -> Value:
-    """Its current value. A view whose memory has changed is taken again.
+    """A variable's current value. A view whose memory has changed is taken again.
 
     A result from under no_grad is detached where it is first read outside.
     """

@@ -23,7 +23,7 @@ class _Operand(NamedTuple):
 
 
 def plain_forward(function: Any, args: Sequence[Any]) -> Any:
-    """Its forward, as ordinary code that autograd follows."""
+    """An `autograd.Function`'s forward, as ordinary code that autograd follows."""
     if function.setup_context is not torch.autograd.Function.setup_context:
         return function.forward(*args)
     context: Any = FunctionCtx()
@@ -32,7 +32,7 @@ def plain_forward(function: Any, args: Sequence[Any]) -> Any:
 
 
 def is_plain_derivative(function: Any, apply: Any, args: Sequence[Any]) -> bool:
-    """It is tried on random tensors of these shapes. `apply` is autograd's own."""
+    """Whether a custom backward gives autograd's gradients on random tensors. `apply` is the unpatched one."""
     with torch_compat.DisableTorchFunction():
         operands = [_Operand(tuple(it.shape), it.dtype) if isinstance(it, torch.Tensor) else plain(it) for it in args]
         try:

@@ -92,7 +92,7 @@ class _Comparison:
         )
 
     def is_pending(self, value: Value) -> bool:
-        """It raises at the first step that may not be tried, so that a long chain of them is not walked each time."""
+        """Whether a value is still to be computed. Raises at a step that may not be run, to cut a long walk short."""
         if self.is_given(value) or value in self.real:
             return False
         assert value.step

@@ -32,7 +32,7 @@ class UnknownValuesError(Exception):
 
 
 class UnsayableError(Exception):
-    """No formula can hold a step. The argument is its Obstacle."""
+    """An initialiser has a step that no formula can express. The argument is its Obstacle."""
 
 
 def written_init(value: Value, tracer: InitTracer) -> Data:
@@ -61,7 +61,7 @@ def written_init(value: Value, tracer: InitTracer) -> Data:
 
 
 def real_init(held: HeldTensor) -> Data:
-    """Of a tensor whose past is not known. A saved one may have been drawn or trained, unless it has a pattern."""
+    """An initialiser read from a tensor's values. A parameter needs a pattern, or it may be random or trained."""
     tensor = torch.view_as_real(held.tensor.resolve_conj()) if held.is_in_parts else held.tensor
     if not literals.is_readable(tensor):
         raise UnknownValuesError("are not known")

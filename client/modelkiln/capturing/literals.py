@@ -24,7 +24,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def patterned(tensor: torch.Tensor) -> Data | None:
-    """For a constant, a count along one axis, or a triangular or banded mask. The result broadcasts to the tensor."""
+    """Steps that broadcast to the tensor, if it is a constant, an `arange`, or a triangular or banded mask."""
     core, dtype = tensor.detach(), dtype_name(tensor.dtype)
     for axis in range(core.dim()) if core.numel() else ():
         first = core.narrow(axis, 0, 1)
@@ -54,7 +54,7 @@ def listed(tensor: torch.Tensor) -> Data | None:
 
 
 def numbers(tensor: torch.Tensor) -> list[float]:
-    """Each with the fewest digits that give it again."""
+    """The tensor's elements, each with the fewest digits that round-trip."""
     flat = tensor.detach().cpu().flatten()
     if flat.dtype is torch.float64 or not flat.is_floating_point():
         return list((flat if flat.is_floating_point() else flat.long()).tolist())

@@ -165,7 +165,7 @@ def _changes_no_value(step: Step | ModuleCall) -> bool:
 
 
 def merge_modes(training: ModuleCall, evaluation: ModuleCall) -> None:
-    """Where they differ, the result chooses by `training`. A step that only one has is kept."""
+    """Merges two runs, choosing by `training` where they differ. A step that only one has is kept."""
     _Alternatives(training, evaluation).merge(training, evaluation)
 
 

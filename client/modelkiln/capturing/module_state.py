@@ -63,7 +63,7 @@ def _holds_fakes(container: Any) -> bool:
 
 
 def parts_of(attribute: object, depth: int = 3) -> Iterator[object]:
-    """What its lists, tuples and dicts hold."""
+    """The leaves of a value's nested lists, tuples and dicts."""
     if not isinstance(attribute, list | tuple | deque | dict):
         yield attribute
     elif depth:

@@ -45,7 +45,7 @@ from modelkiln.torch_compat import (
 
 @dataclass(frozen=True, slots=True)
 class Conditions:
-    """What a run is made under."""
+    """The sizes, dtype, mode and forced branches of one traced run."""
 
     sizes: Mapping[str, int]
     dtype: torch.dtype
@@ -72,7 +72,7 @@ class Run:
 
 
 def run_forward(tree: ModuleTree, signature: Signature, conditions: Conditions, shims: Shims) -> Run:
-    """It is run again as long as it brings in new shims, since those came too late for what called for them."""
+    """Traces `forward`, and again while a run installs new shims, since those came too late for that run."""
     while True:
         known = len(shims.installed)
         runner = _Runner(tree, conditions, shims)

@@ -71,7 +71,7 @@ class Signature:
         return cls({name: _input_type(name, each) for name, each in inputs.items()}, arguments, positional)
 
     def without(self, name: str) -> Signature:
-        """With None for an optional input."""
+        """This signature, with None for an optional input."""
         inputs = {each: kind for each, kind in self.inputs.items() if each != name}
         return Signature(inputs, {**self.arguments, name: None}, self.positional)
 

@@ -119,7 +119,7 @@ class _Search:
         return replace(conditions, forced={**conditions.forced, site: outcome})
 
     def are_alike(self, pairs: list[tuple[Conditions, Conditions]], test: Test) -> bool:
-        """Each general run and its special one, in both modes.
+        """Whether each general run gives what its special run gives, in both modes.
 
         A branch that only the special side comes to must be harmless on both its sides, each at some of these sizes.
         So must one that it comes to more often, as where two shapes are compared size by size.
@@ -205,7 +205,7 @@ def _pass(test: Test, general: Run, special: Run) -> bool:
 
 
 def pins(run: Run) -> set[Place]:
-    """Where it takes a size as a plain number."""
+    """The lines at which a run takes a size as a plain number."""
     decided = {each.assumption for made in run.decisions.values() for each in made}
     return {
         step.place

@@ -75,7 +75,7 @@ class StateBefore:
                 yield _changed(module, name)
 
     def kept_values(self, carried: Callable[[object, object], Value | None]) -> dict[Value, Obstacle]:
-        """Those that the next call could read, each with what to say if it does."""
+        """The values that the run left on the module, each with the obstacle to report if a later call reads it."""
         return {
             value: _changed(module, name)
             for module, name, old, new in self._changes()

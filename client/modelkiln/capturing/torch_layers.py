@@ -56,7 +56,7 @@ def depends_on_mode(layer: nn.Module) -> bool:
 
 
 def plain_attributes(module: nn.Module) -> Params:
-    """Those that are numbers, flags, short strings and short lists of numbers: a layer's params are among them."""
+    """A module's numbers, flags, short strings and short lists of numbers: a layer's params are among them."""
     public = {name: each for name, each in vars(module).items() if not name.startswith("_") and name != "training"}
     return {name: list(each) if isinstance(each, tuple) else each for name, each in public.items() if _is_plain(each)}
 

@@ -61,7 +61,7 @@ class TraceWriter:
         ]
 
     def tensors(self, init_of: Callable[[HeldTensor, bool], Any]) -> list[Data]:
-        """Call it after `forward`, which may meet more. `init_of` is told whether a step reads the tensor."""
+        """The tensors' records. Call it after `forward`, which may find more. `init_of` is told if a step reads one."""
         used = {id(value.held) for value in self._names}
         for key, held in self.tree.tensors.items():
             held.is_in_parts |= key in used and held.tensor.is_complex() and not held.persistent

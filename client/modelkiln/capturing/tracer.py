@@ -26,7 +26,7 @@ _RESHAPES_IN_PLACE = frozenset(
 
 
 class Tracer(TorchFunctionMode):
-    """No tensor from outside the run is read or changed: a fake twin stands for each.
+    """Records each torch call. No tensor from outside the run is read or changed: a fake twin stands for each.
 
     `twin_of` makes the Value of such a tensor, and so gives its twin's dtype.
     """

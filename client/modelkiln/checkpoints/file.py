@@ -111,7 +111,7 @@ class VirtualTensor(NamedTuple):
 
 
 class VirtualFile(CheckpointFile):
-    """Its bytes depend on the tensors and not on their order, so equal checkpoints have one digest."""
+    """Tensors presented as a safetensors file. Their order does not matter, so equal checkpoints have one digest."""
 
     def __init__(self, name: str, tensors: Iterable[VirtualTensor]) -> None:
         self.name = name

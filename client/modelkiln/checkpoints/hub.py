@@ -101,7 +101,7 @@ class _Commit:
         self._wanted: list[str] = []
 
     def download(self, paths: Iterable[PurePosixPath]) -> Path:
-        """Those of the files that exist. Returns the commit's folder."""
+        """Downloads those of the files that exist, and returns the commit's folder."""
         return self.download_matching(glob.escape(str(path)) for path in paths)
 
     def download_matching(self, patterns: Iterable[str]) -> Path:
@@ -130,7 +130,7 @@ class _Commit:
         return sorted(path.name for path in paths if path.parent == folder)
 
     def read_field(self, path: PurePosixPath, field: str) -> object:
-        """None if the file is absent or malformed, which whoever reads it next reports."""
+        """A field of a JSON file. None if the file is absent or malformed, which its next reader reports."""
         with suppress(OSError, ValueError, RecursionError, AttributeError):
             return json.loads((self.root / path).read_bytes()).get(field)
         return None

@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
 
 
 class StateDictFile(VirtualFile):
-    """It refers to the tensors, torch's or NumPy's, so they must not change while it is in use."""
+    """A state dict as a file. It refers to the tensors, torch's or NumPy's, so they must not change meanwhile."""
 
     def __init__(self, state_dict: Mapping[str, object]) -> None:
         if not state_dict:

@@ -59,7 +59,7 @@ class Window(io.RawIOBase):
 
 
 class Layout(NamedTuple):
-    """Of the elements within the archive, in bytes."""
+    """Where a tensor's elements lie within the archive, in bytes."""
 
     offset: int
     strides: Shape

@@ -27,7 +27,7 @@ class Unstored(NamedTuple):
         return getattr(self.module, self.attribute)
 
     def with_values(self, values: torch.Tensor | None) -> Self:
-        """Not those of another shape: the module has replaced the tensor on purpose, as when a cache grows."""
+        """Takes the values if their shape fits. If not, the module replaced the tensor, as when a cache grows."""
         if values is None and isinstance(self.held, torch.Tensor) and not self.held.numel():
             values = torch.empty(self.held.shape, device="cpu")
         if values is not None and torch.is_tensor(self.held) and self.held.is_complex() and values.shape[-1:] == (2,):
@@ -37,7 +37,7 @@ class Unstored(NamedTuple):
 
 
 def keep_unstored_buffers(model: nn.Module) -> None:
-    """For plugins' buffers. model.py keeps the spec's own."""
+    """Saves the values of plugins' non-persistent buffers, for `fill`. model.py saves the spec's own."""
     stored = set(map(id, model.state_dict(keep_vars=True).values()))
     for module in model.modules():
         buffers = module.named_buffers(recurse=False, remove_duplicate=False)
@@ -63,7 +63,7 @@ def unstored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def meta_attributes(module: nn.Module) -> Iterator[str]:
-    """Its plain attributes that are tensors on meta, or lists or dicts with one. `to_empty` does not reach them."""
+    """A module's plain attributes that are or hold tensors on meta, which `to_empty` does not reach."""
     for name, value in vars(module).items():
         if isinstance(value, torch.Tensor | list | tuple | dict) and value is not module._buffers:
             held = value.values() if isinstance(value, dict) else [value] if isinstance(value, torch.Tensor) else value

@@ -19,7 +19,7 @@ _MOST_NAMED = 8
 
 
 class LocalReading:
-    """One call's fillers. It notes the tensors in which a finite value became infinite."""
+    """Reads local checkpoint files for one call, and notes the tensors in which a finite value became infinite."""
 
     def __init__(self, files: LocalFiles) -> None:
         self._files = files

@@ -26,7 +26,7 @@ _FACTORIES = {torch.empty, torch.empty_strided, torch.zeros, torch.ones, torch.f
 
 
 def try_on_meta(construct: Callable[[], nn.Module]) -> nn.Module | None:
-    """None if the plugin needs real tensors. Otherwise all that it keeps outside its state dict has true values."""
+    """Constructs a plugin with large parameters on meta and all else real. None if it needs their values."""
     with torch.random.fork_rng(devices=[]):
         torch.rand(1)  # Now no seed gives the generator's state, so seeding it shows.
         trial = _Trial()

@@ -50,7 +50,7 @@ class Leftovers:
                 self._origins[name] = _UNKNOWN
 
     def stale(self) -> Iterator[tuple[Path, bool]]:
-        """Each that is not known to hold this build's model, and whether it is known not to."""
+        """Each leftover file that may hold another model than this build's, and whether it certainly does."""
         for name, origin in self._origins.items():
             if origin != _identity(self._manifest, self._formats[name]):
                 yield self._folder / name, origin != _UNKNOWN

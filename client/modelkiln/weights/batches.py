@@ -53,7 +53,7 @@ class Piece(NamedTuple):
 
 
 def batches(parts: Iterable[Part], batch_bytes: int, skipped_bytes: int = 0) -> Iterator[list[Piece]]:
-    """None is larger than `batch_bytes`. `skipped_bytes` are left out at the start, and must end with an element."""
+    """Cuts the parts into batches of at most `batch_bytes`, after `skipped_bytes`, which must end with an element."""
     batch: list[Piece] = []
     room_bytes = batch_bytes
     for number, part in enumerate(parts):

@@ -34,7 +34,7 @@ class Runs(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Its own elements are numbered in row-major order, like the tensor's. Steps are positive."""
+    """A range on each axis of a tensor, with positive steps. Its elements are numbered in row-major order."""
 
     tensor_shape: Sequence[int]
     ranges: tuple[range, ...]

@@ -35,7 +35,7 @@ _LOCAL_ELEMENTS = 1 << 20
 
 
 def expression_filler(expression: Expression, dtype: str, leaf: LeafFiller, box: Box | None = None) -> Filler:
-    """With a `box`, it may make later elements of that box ahead of time, and must be asked for no others."""
+    """A filler for an expression. Given a `box`, it may read ahead, and must be asked only for that box."""
     filler = _filler(expression, dtype, leaf)
     if box is None or box.size <= _TILE_ELEMENTS or not any(map(_moves_far, ops.walk(expression))):
         return filler

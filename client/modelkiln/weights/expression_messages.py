@@ -44,7 +44,7 @@ def write_expression(expression: Expression, message: pb.Expression, files: dict
 
 
 def read_expression(message: pb.Expression, files: Sequence[SourceFile]) -> Expression | None:
-    """None if any part of it is of a kind or a dtype that only a newer release knows."""
+    """A message as an expression. None if it has a kind or a dtype that only a newer release knows."""
     operands = [known for each in message.operands if (known := read_expression(each, files))]
     if len(operands) < len(message.operands) or message.dtype not in ops.ELEMENT_BYTES:
         return None

@@ -119,7 +119,7 @@ def leaves(expression: Expression) -> Iterator[Expression]:
 
 
 def source_files(*expressions: Expression) -> tuple[SourceFile, ...]:
-    """Each once, in order."""
+    """The files that are read, each once, in order."""
     sources = (each.source for expression in expressions for each in walk(expression))
     return tuple(dict.fromkeys(source.file for source in sources if isinstance(source, Stored)))
 

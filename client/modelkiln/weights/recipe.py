@@ -52,7 +52,7 @@ class RecipeTensor(NamedTuple):
 
     @property
     def files(self) -> tuple[SourceFile, ...]:
-        """Those that its filler reads."""
+        """The files that this tensor's filler reads."""
         return source_files(*self._expressions())
 
     @property

@@ -49,7 +49,7 @@ class BuildOutput(Protocol):
         """Takes over a finished file in `scratch`, under its own name."""
 
     def digest(self, name: str) -> str:
-        """Of a file that is finished."""
+        """The SHA-256 digest of a finished file."""
 
 
 @dataclass(eq=False)

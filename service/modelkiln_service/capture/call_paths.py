@@ -21,7 +21,7 @@ class CallPaths:
                     self._heaps[index, outer].append((0, position, path))
 
     def next(self, module: int, caller: Call) -> str:
-        """One in the nearest caller that has any, and of those the one that was called least."""
+        """The path for a call of a module: the least called of its paths within the nearest caller that has any."""
         heap = next(filter(None, (self._heaps.get((module, outer.path)) for outer in caller.stack())), None)
         if heap is None:
             return ""

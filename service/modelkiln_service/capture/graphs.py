@@ -22,7 +22,7 @@ class GraphMaker:
     def graph(
         self, call: Call, outputs: Mapping[str, Tensor] | None = None
     ) -> tuple[Graph, list[Tensor], list[Tensor]]:
-        """With the tensors that are its inputs and its outputs."""
+        """A call's graph, and the tensors that are its inputs and its outputs."""
         closure = self.closures.of[call]
         inner = (tensor for item in call.items if isinstance(item, Call) for tensor in self.closures.of[item].inputs)
         items = list(inlined(call, [*(outputs.values() if outputs else closure.outputs), *inner]))

@@ -27,7 +27,7 @@ class Groups:
         self._by_structure: dict[Hashable, Group] = {}
 
     def all(self) -> list[Group]:
-        """Each comes after those that it uses."""
+        """Every group, after those that it uses."""
         return list(self._by_structure.values())
 
     def add(self, graph: Graph) -> Group:

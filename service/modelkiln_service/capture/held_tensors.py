@@ -33,7 +33,7 @@ class HeldTensors:
         return self._under.get(path, {})
 
     def record(self, name: str) -> TensorRecord | None:
-        """By its name in a step."""
+        """A tensor's record, by its name in a step."""
         return self._by_name.get(name)
 
     def read(self, name: str, call: Call) -> Tensor | None:

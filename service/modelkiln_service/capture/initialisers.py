@@ -39,7 +39,7 @@ _VALUES_PER_STEP = 150
 
 
 def initialiser(init: Value, tensor: TensorType, key: str, origin: Origin, fields: Fields) -> Value:
-    """None if the tensor's first values are not known, or cannot be said, which is then reported."""
+    """A tensor's initialiser. None if it is not known, or no spec can express it, which is then reported."""
     if init is None or 0 in tensor.shape:
         return None
     try:

@@ -41,7 +41,7 @@ def _calls(record: CallRecord) -> Iterator[CallRecord]:
 
 
 def check_self_contained(record: CallRecord, path: str, held: HeldTensors) -> None:
-    """That it makes its results from its arguments and its state dict alone, and that `train()` reaches all of it."""
+    """Checks that a call reads only its arguments and its state dict, and that `train()` reaches all of it."""
     if any(call.fixed_mode for call in _calls(record)):
         raise unsuited("does not follow train() and eval()")
     steps, results = list(inner_steps(record)), list(record.returns.values())

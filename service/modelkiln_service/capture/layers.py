@@ -99,7 +99,7 @@ def inferred(
     own: Mapping[str, TensorRecord],
     binder: Binder,
 ) -> tuple[Component, Mapping[str, TensorType]]:
-    """It with the params that follow from its inputs, and its results. `own` is the state dict that it must have."""
+    """The component with its inferred params filled in, and its output types. Its weights must match `own`."""
     types = {port: each.type for port, each in inputs.items()}
     context = InferContext(binder.constraints, binder.dtype, types, {}, frozenset(wanted))
     outputs = component.infer(context)

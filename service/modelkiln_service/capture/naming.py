@@ -13,7 +13,7 @@ _LONGEST = 60
 
 
 class Names:
-    """One namespace."""
+    """Hands out distinct names within one namespace."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.taken = set(taken)

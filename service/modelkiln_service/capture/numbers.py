@@ -25,7 +25,7 @@ class Numbers:
     def folded(
         self, expr: ast.expr, find: Callable[[str], Operand | float | None], operands: dict[str, Operand]
     ) -> ast.expr:
-        """With the fixed numbers as literals, and those that are no sizes spelled out. It fills `operands`."""
+        """Constant folding: fixed numbers become literals, and other non-sizes are inlined. It fills `operands`."""
 
         def fold(name: str) -> ast.expr | None:
             match value := find(name):

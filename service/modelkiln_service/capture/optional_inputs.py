@@ -19,7 +19,7 @@ def tested_name(test: ast.expr) -> str:
 
 
 def with_run_time_tests(expr: ast.expr) -> ast.expr:
-    """For typing, where every tensor is there: a test of one is like any condition known only at run time."""
+    """Replaces each test for None by a run-time condition, since type inference has every tensor present."""
     result: ast.expr = rewritten(expr, lambda node: ast.Name("training") if tested_name(node) else None)
     return result
 

@@ -15,7 +15,7 @@ _REARRANGES = re.compile(
 
 
 def read_in_float32(trace: Trace) -> set[str]:
-    """Their names, of those that are in no state dict."""
+    """The names of the non-persistent buffers that are read only in float32."""
     unsaved = (index for index, each in enumerate(trace.tensors) if each.kind == "buffer" and not each.persistent)
     buffers = {name: name for name in (f"w{index}" for index in unsaved)}
     """For each view of one, the buffer."""

@@ -35,7 +35,7 @@ class Tensor:
 
 @dataclass(eq=False, slots=True)
 class Number:
-    """One that is not fixed: a size, or a float that follows from sizes."""
+    """A number that is not fixed: a size, or a float that follows from sizes."""
 
     expr: ast.expr
     operands: dict[str, Operand]

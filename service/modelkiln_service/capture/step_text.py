@@ -16,7 +16,7 @@ _VALUE_NAME = re.compile(rf"{STRING}|(?<![\w.])([tnw][0-9]+)\b(?!=[^=])")
 
 
 def values_read(text: str) -> list[str]:
-    """Their names, found without parsing. Strings, attributes and keywords are skipped."""
+    """The names of the values that a step reads, without parsing it. Strings, attributes and keywords are skipped."""
     return [name for name in _VALUE_NAME.findall(text) if name]
 
 

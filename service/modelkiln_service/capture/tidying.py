@@ -26,7 +26,7 @@ def unchanged_operand(expr: ast.expr) -> str:
 
 
 def tidied(expr: ast.expr) -> ast.expr:
-    """With `0:` as `:`, and with arithmetic on two integers worked out."""
+    """Simplifies a formula: `0:` becomes `:`, and arithmetic on two integers is folded."""
 
     def change(node: ast.expr) -> ast.expr | None:
         match node:

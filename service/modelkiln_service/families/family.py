@@ -75,11 +75,11 @@ class Family:
 
     @cached_property
     def paths(self) -> list[Path]:
-        """All that it knows of a config."""
+        """Every path in a config that the family knows."""
         return [*(path for each in self.fields.values() for path in each.paths), *self.fixed]
 
     def extending(self, bases: Iterable[Family]) -> Family:
-        """With the entries of `bases`, of which later ones win. Its own architectures come first."""
+        """This family with the entries of `bases`, of which later ones win. Its own architectures come first."""
         files = [*bases, self]
         architectures = {name: block for file in files for name, block in file.architectures.items()}
         return Family(

@@ -89,7 +89,7 @@ def parts_of(tree: Tree, function: Operator) -> tuple[Tree, ...]:
 
 
 def is_condition(tree: Tree) -> bool:
-    """As opposed to a number."""
+    """Whether a tree is a truth value, and not a number."""
     return tree.operator in (*LOGIC, *_OPPOSITES) if isinstance(tree, Operation) else isinstance(tree, bool)
 
 
@@ -111,7 +111,7 @@ def walk(tree: Tree) -> Iterator[Tree]:
 
 
 def symbols_of(*trees: Tree) -> list[str]:
-    """In written order."""
+    """A tree's symbols, in written order."""
     return list(dict.fromkeys(part for tree in trees for part in walk(tree) if isinstance(part, str)))
 
 
@@ -123,7 +123,7 @@ def fold(tree: Tree, value_of: Callable[[str], Any], apply: Callable[..., Any]) 
 
 
 def given(condition: Tree, values: Mapping[str, Tree]) -> Tree:
-    """With some symbols replaced. A comparison that then cannot be computed is false."""
+    """Substitutes values for some symbols. A comparison that then cannot be computed is false."""
     if isinstance(condition, Operation) and condition.operator in LOGIC:
         return build(condition.operator, *(given(operand, values) for operand in condition.operands))
     try:
@@ -134,7 +134,7 @@ def given(condition: Tree, values: Mapping[str, Tree]) -> Tree:
 
 
 def holds(condition: Tree, values: Mapping[str, int]) -> bool:
-    """As Python would run it, from left to right. It is false if that fails, as by a division by zero."""
+    """Evaluates a condition as Python would, from left to right. False if that fails, as by a division by zero."""
 
     def run(tree: Tree) -> Any:
         if isinstance(tree, Operation) and tree.operator in LOGIC:
@@ -148,7 +148,7 @@ def holds(condition: Tree, values: Mapping[str, int]) -> bool:
 
 
 def as_size(tree: Tree) -> Size | None:
-    """None unless it is arithmetic on integers."""
+    """A tree as a size, or None unless it is arithmetic on integers."""
 
     def apply(function: Operator, *operands: Any) -> Any:
         is_exact = function in _ON_SIZES and all(isinstance(operand, Size) for operand in operands)
@@ -162,7 +162,7 @@ def as_size(tree: Tree) -> Size | None:
 
 
 def written(tree: Tree, name_of: Callable[[str], Expr] = ast.Name) -> Expr:
-    """As Python, which is also a formula."""
+    """A tree as Python source, which is also a formula."""
 
     def apply(function: Operator, *operands: Any) -> Expr:
         if function in LOGIC:
@@ -173,7 +173,7 @@ def written(tree: Tree, name_of: Callable[[str], Expr] = ast.Name) -> Expr:
 
 
 def joined(function: Operator, operands: list[Tree]) -> Tree:
-    """Of an operator that takes two, such as `min`, over several."""
+    """Reduces several operands with a binary operator, such as `min`."""
     return reduce(lambda left, right: build(function, left, right), operands)
 
 

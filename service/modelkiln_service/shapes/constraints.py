@@ -144,7 +144,7 @@ class Constraints(Propagator):
             raise ValueError(f"no sizes were found for which {' and '.join(self.describe())}") from None
 
     def copy(self) -> Constraints:
-        """It draws on the same budget."""
+        """An independent copy, which draws on the same budget."""
         twin = Constraints(self._likely)
         twin.domains, twin._ranks, twin._witness = dict(self.domains), dict(self._ranks), dict(self._witness)
         twin.optional, twin.budget, twin.conditions = self.optional, self.budget, self.conditions

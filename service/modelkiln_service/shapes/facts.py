@@ -151,7 +151,7 @@ class SizeFacts:
         return [*self.describe_solved(), *map(str, self.conditions)]
 
     def describe_on(self, names: Iterable[str]) -> list[str]:
-        """Those that mention one of these symbols."""
+        """Describes the constraints that mention one of these symbols."""
         wanted = set(names)
         return [line for line in self.describe() if not wanted.isdisjoint(re.findall(r"\w+", line))]
 

@@ -132,7 +132,7 @@ class Relations:
                 queue.clear()
 
     def changed_in(self, attempt: Attempt) -> dict[Relation, None]:
-        """Those that were added or removed."""
+        """The relations that an attempt added or removed."""
         return self._trail.written(self._places, attempt)
 
     def strongest_on(self, names: Iterable[str]) -> dict[Relation, None]:

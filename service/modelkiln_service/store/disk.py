@@ -123,7 +123,7 @@ class DiskCache:
         _touch(self.layout.path_of(name), seconds)
 
     def size_bytes(self, name: str) -> int:
-        """Of a blob, or of an entry's blobs. Zero if it is not here."""
+        """The size of a blob, or of an entry's blobs. Zero if it is not here."""
         if is_digest(name):
             with suppress(FileNotFoundError):
                 return self.layout.path_of(name).stat().st_size

@@ -176,7 +176,7 @@ class ObjectStore:
             raise missing_everywhere(digest) from None
 
     async def download(self, digest: str, size_bytes: int, path: Path) -> Blob:
-        """In several parts at once, since S3 gives one connection about 100 MB/s."""
+        """Downloads several parts at once, since S3 gives one connection about 100 MB/s."""
         starts = iter(range(0, size_bytes, _PART_BYTES))
         parts: deque[asyncio.Future[Any]] = deque()
         async with self._downloads[size_bytes > _PART_BYTES], self._attempt(None):
@@ -197,7 +197,7 @@ class ObjectStore:
         return blob
 
     async def drop_damaged(self, digest: str) -> None:
-        """So that the next build replaces it."""
+        """Deletes a damaged blob, so that the next build replaces it."""
         self.statistics.damaged_blobs += 1
         async with self._attempt():
             for kind in ("blobs", "checksums"):

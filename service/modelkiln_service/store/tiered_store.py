@@ -104,7 +104,7 @@ class Store:
         return found
 
     async def size_bytes(self, digest: str) -> int:
-        """Of a blob that is here or is known to be in the object store, and otherwise zero."""
+        """The size of a blob that is here or is known to be in the object store, and otherwise zero."""
         if not (size_bytes := self.disk.size_bytes(digest)) and self.remote:
             with suppress(Unreachable):
                 return await self.remote.blob_size_bytes(digest) or 0

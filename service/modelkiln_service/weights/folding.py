@@ -21,7 +21,7 @@ def counted(keys: Collection[str]) -> str:
 
 
 def folded(keys: Collection[str]) -> str:
-    """Each pattern stands for exactly its keys. Those past a limit are only counted."""
+    """Keys as patterns such as `layers.{0..31}.bias`, each exact. Keys past a limit are only counted."""
     templates: defaultdict[tuple[str, ...], set[tuple[int, ...]]] = defaultdict(set)
     for key in keys:
         pieces = _INDEX.split(key, _MOST_INDICES)

@@ -36,7 +36,7 @@ def in_file_order(tensors: Iterable[AnyTensor]) -> list[AnyTensor]:
 
 
 def layout(plan: Plan) -> FileLayout:
-    """Of model.safetensors."""
+    """The layout of model.safetensors."""
     tensors = in_file_order(plan.tensors)
     header = file_header(tensors, {alias: tensor.name for tensor in tensors for alias in tensor.aliases})
     offsets = list(accumulate((tensor.size_bytes for tensor in tensors), initial=len(header)))

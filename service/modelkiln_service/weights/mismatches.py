@@ -36,7 +36,7 @@ class Mismatches:
             raise DiagnosticError(*errors[:-1], replace(errors[-1], notes=notes))
 
     def warnings(self) -> Iterator[Diagnostic]:
-        """For a partial load."""
+        """The mismatches as warnings, for a partial load."""
         return (replace(error, code=Code.CHECKPOINT_PARTIAL, hint=outcome) for error, outcome in self._each())
 
     def _each(self) -> Iterator[tuple[Diagnostic, str]]:

@@ -66,7 +66,7 @@ class Sources:
         return Seeded(weight.initialiser, self._seed, _zero_row(tensor))
 
     def describe(self, tensor: Tensor, source: Seeded | Stored | Expression) -> RecipeTensor:
-        """With the copies that could not be compared here, which are left to whoever reads the files."""
+        """A tensor's recipe, with the tied copies that are left for the reader of the files to compare."""
         copies = self._copies(tensor)
         unchecked = tuple(each for each in copies[1:] if not self._can_read(copies[0].expression, each.expression))
         return _recipe_tensor(tensor, source)._replace(copies=unchecked)

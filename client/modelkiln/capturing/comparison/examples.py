@@ -18,7 +18,7 @@ _INTEGER_RANGES = (range(64), range(8), range(2), range(1, 2), range(1))
 
 
 def perturbed_weights(module: nn.Module) -> dict[str, Any]:
-    """Its state dict, moved away from the zeros and ones that would hide a branch or a scale."""
+    """The module's state dict, moved away from the zeros and ones that would hide a branch or a scale."""
     return _changed(module.state_dict(keep_vars=True), _perturbed)
 
 

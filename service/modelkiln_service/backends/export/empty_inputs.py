@@ -31,7 +31,7 @@ class EmptyInput(NamedTuple):
 
     @property
     def assumption(self) -> Assumption:
-        """That it is not empty. A file that is right without this does not check it."""
+        """The assumption that the input is not empty. A file that is right without it does not check it."""
         return Assumption(sympy.Ge(self.axes[0].symbol, 1), self.sizes, is_branch=False, is_testable=True)
 
 

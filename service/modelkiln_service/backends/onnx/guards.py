@@ -47,7 +47,7 @@ _OPERATORS: dict[Operator, str | Callable[..., ir.Value]] = {
 
 
 def insert_guards(graph: ir.Graph, plan: Plan, needed: Sequence[Assumption]) -> None:
-    """Each output is made to wait for the checks, so that no optimiser can remove them."""
+    """Adds checks of sizes to the graph. Each output depends on them, so that no optimiser can remove them."""
 
     def op(op_type: str, *operands: Any, name: str | None = None, **attributes: Any) -> ir.Value:
         inputs = [each if isinstance(each, ir.Value) else constant(np.float64(each)) for each in operands]

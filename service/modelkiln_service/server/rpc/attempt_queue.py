@@ -54,7 +54,7 @@ class AttemptQueue(Generic[Item]):
                 del self._counts[item.peer]
 
     def pop(self) -> Item:
-        """Those with fewer retries go first, but an endless stream of them starves none."""
+        """The next attempt. Fewer retries go first, but an endless stream of new attempts starves none."""
         queue, *later = (level for level in self._levels if level.items)
         if later and time.monotonic() >= self._retry_due:
             queue, self._retry_due = later[-1], time.monotonic() + _RETRY_EVERY_SECONDS
@@ -80,7 +80,7 @@ class _FairQueue(Generic[Item]):
         self._is_turn_of_oldest = False
 
     def choose(self, counts: Counter[str]) -> Item:
-        """By turns the oldest, so that none starves, and the newest of the peers with the fewest waiting."""
+        """Alternates the oldest item, so that none starves, with the newest of the peers with the fewest waiting."""
         self._is_turn_of_oldest = not self._is_turn_of_oldest
         if self._is_turn_of_oldest:
             return next(iter(self.items))

@@ -17,7 +17,7 @@ from modelkiln_service.shapes.tensors import TensorType
 
 
 def group_conflicts(channels: Size, groups: Size, side: str, constraints: Constraints | None = None) -> list[Conflict]:
-    """Only symbolic sizes need `constraints`."""
+    """Checks that `groups` divides the channels. Only symbolic sizes need `constraints`."""
     if constraints.divisible(channels, groups) if constraints else channels % groups == 0:
         return []
     hint = "groups must divide both in_channels and out_channels"

@@ -12,7 +12,7 @@ from modelkiln_service.backends.export.decompositions import Decompositions
 
 
 def spellings(*names: str) -> list[Callable[..., Tensor]]:
-    """As a function, and as a method."""
+    """The functions of torch, and the methods of Tensor, that have these names."""
     return [getattr(owner, name) for name in names for owner in (torch, Tensor) if hasattr(owner, name)]
 
 
