@@ -31,7 +31,7 @@ class UnknownValuesError(Exception):
     """A tensor was never initialised, or has too many values to list. The text continues "its first values ..."."""
 
 
-class UnsayableError(Exception):
+class NoFormulaError(Exception):
     """An initialiser has a step that no formula can express. The argument is its Obstacle."""
 
 
@@ -40,7 +40,7 @@ def written_init(value: Value, tracer: InitTracer) -> Data:
     if _unset_elements(steps).get(value):
         raise UnknownValuesError("are never set, in whole or in part")
     if obstacle := next((step.obstacle for step in steps if step.obstacle), None):
-        raise UnsayableError(obstacle)
+        raise NoFormulaError(obstacle)
     if steps[0].name.startswith("init.") and all(step.name in _COPIES for step in steps[1:]):
         return _written(steps, value, tracer.literals)
     has_list = any(_listed_count(step) > 1 or step.name == LITERAL for step in steps)
@@ -99,7 +99,7 @@ def _written(steps: list[Step], value: Value, real: Mapping[Step, torch.Tensor])
             step = replace(step, name="torch.tensor", args=[real[step].tolist()], kwargs={"dtype": real[step].dtype})
         data = writer.step(step)
         if step.obstacle:
-            raise UnsayableError(step.obstacle)
+            raise NoFormulaError(step.obstacle)
         place = [short_path(step.place.file), step.place.line]
         written.append({"expr": data["expr"], "results": data["results"], "types": data["types"], "place": place})
     return {"steps": written, "value": writer.text(value)}

@@ -17,8 +17,8 @@ from modelkiln.capturing.init_copies import blank_copy, settled, traceable
 from modelkiln.capturing.init_tracer import InitTracer
 from modelkiln.capturing.init_writer import (
     MOST_SAVED_VALUES,
+    NoFormulaError,
     UnknownValuesError,
-    UnsayableError,
     draws_behind,
     real_init,
     written_init,
@@ -64,7 +64,7 @@ class Built:
         except UnknownValuesError as error:
             if is_needed or held.persistent:
                 self._unknown[held.persistent, str(error)].append(key)
-        except UnsayableError as error:
+        except NoFormulaError as error:
             self._refuse(error.args[0].place, f"the initialiser of {key} {error.args[0].message}", INIT_WAYS_OUT)
         return None
 

@@ -24,7 +24,7 @@ _RESULTS = {"output": 0, "output_0": 0, "output_1": 1, "output_1_0": 1, "output_
 _ATTENTION = AttentionUse("query", "key", "attn_mask", "key_padding_mask", "is_causal")
 
 
-def unsuited(reason: str) -> Problem:
+def not_a_layer(reason: str) -> Problem:
     return Problem(Code.NOT_CAPTURABLE, reason)
 
 
@@ -43,24 +43,24 @@ def _calls(record: CallRecord) -> Iterator[CallRecord]:
 def check_self_contained(record: CallRecord, path: str, held: HeldTensors) -> None:
     """Checks that a call reads only its arguments and its state dict, and that `train()` reaches all of it."""
     if any(call.fixed_mode for call in _calls(record)):
-        raise unsuited("does not follow train() and eval()")
+        raise not_a_layer("does not follow train() and eval()")
     steps, results = list(inner_steps(record)), list(record.returns.values())
     made = {name for step in steps for name in step.results}
     if not results or len(set(results)) < len(results) or not made.issuperset(results):
-        raise unsuited("does not make its results")
+        raise not_a_layer("does not make its results")
     own = set(map(id, held.under(path).values()))
     read = {name for step in steps for name in values_read(step.expr)} - made - set(record.arguments.values())
     if any(id(held.record(name)) not in own for name in read if name[0] != "n"):
-        raise unsuited("reads a tensor that is not in its state dict")
+        raise not_a_layer("reads a tensor that is not in its state dict")
 
 
 def by_port(ports: Sequence[Port], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     names = {name: port.name for port in ports for name in (port.name, *port.also)}
     found = {names.get(name) or names.get(_PORTS.get(name, ""), ""): each for name, each in tensors.items()}
     if "" in found or not found or any(not port.optional and port.name not in found for port in ports):
-        raise unsuited("is called with other tensors than its ports take")
+        raise not_a_layer("is called with other tensors than its ports take")
     if any(found[port.name].type.optional for port in ports if not port.optional):
-        raise unsuited("is called with a tensor that may be None")
+        raise not_a_layer("is called with a tensor that may be None")
     return {port.name: found[port.name] for port in ports if port.name in found}
 
 
@@ -73,7 +73,7 @@ def output_size(
     values = [plain_value(texts[name], binder.limits) if given[name] is None else given[name] for name in names]
     sizes: list[Any] = [each.size if isinstance(each, Number) else each for each in values[-axes:]]
     if not all(isinstance(each, int | Symbolic) for each in sizes):
-        raise unsuited("is called with an output_size that is no list of sizes")
+        raise not_a_layer("is called with an output_size that is no list of sizes")
     for name in names:
         del texts[name]
     sizes = list(map(simplify, sizes))
@@ -86,7 +86,7 @@ def result_ports(ports: Sequence[str], results: Iterable[str]) -> list[str]:
     """A result that nothing reads is not in the trace, so each is known by its name."""
     positions = [_RESULTS.get(name, len(ports)) for name in results]
     if max(positions) >= len(ports) or len(set(positions)) < len(positions):
-        raise unsuited("gives other results than the layer")
+        raise not_a_layer("gives other results than the layer")
     return [ports[position] for position in positions]
 
 
@@ -109,5 +109,5 @@ def call_params(kind: type[Builtin], options: dict[str, Any], inputs: dict[str, 
         if inputs.get("key") is inputs["query"]:
             del inputs["key"]
     if unknown := [name for name, value in options.items() if value is not None and name not in flags_of(kind)]:
-        raise unsuited(f"is called with {unknown[0]}")
+        raise not_a_layer(f"is called with {unknown[0]}")
     return {name: value for name, value in options.items() if value is not None}

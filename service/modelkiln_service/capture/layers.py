@@ -13,9 +13,9 @@ from modelkiln_service.capture.layer_calls import (
     call_params,
     check_self_contained,
     flags_of,
+    not_a_layer,
     output_size,
     result_ports,
-    unsuited,
 )
 from modelkiln_service.capture.program import Call, Layer, Operand, Tensor
 from modelkiln_service.capture.step_text import plain_value
@@ -36,7 +36,7 @@ _FROM_THE_INPUT = {
 """The params that may be left out, each with the axis that gives it."""
 # The params that a module keeps no attribute for. A flag is true if the module has one of the tensors.
 _FLAGS = {"bias": ("bias", "in_proj_bias", "bias_ih", "bias_ih_l0"), "add_bias_kv": ("bias_k",)}
-_UNSAID = frozenset(["weight_norm", "weight_norm_dim"])
+_OPTIONAL_ATTRIBUTES = frozenset(["weight_norm", "weight_norm_dim"])
 """Params that are at their defaults unless the module has them."""
 _ATTRIBUTES = {"p": "norm"}
 """Where torch keeps a param under another name."""
@@ -51,12 +51,12 @@ def layer_of(
         return _plugin(record, call, tensors, held, binder)
     kind, own = LAYERS.get(call.module.layer or ""), held.under(call.path)
     if kind is None or not issubclass(kind, Builtin):
-        raise unsuited("is in no catalog")
+        raise not_a_layer("is in no catalog")
     check_self_contained(record, call.path, held)
     said = call.module.attributes.keys()
-    if any(name in said and name not in kind.model_fields for name in _UNSAID):
-        raise unsuited("has weight norm")
-    skipped = {"inplace", *flags_of(kind), *(_UNSAID - said)}
+    if any(name in said and name not in kind.model_fields for name in _OPTIONAL_ATTRIBUTES):
+        raise not_a_layer("has weight norm")
+    skipped = {"inplace", *flags_of(kind), *(_OPTIONAL_ATTRIBUTES - said)}
     params = {name: _param(name, call.module, own) for name in kind.model_fields if name not in skipped}
     texts = {name: text for name, text in record.arguments.items() if name not in tensors}
     sizes, lender = output_size(texts, given, kind.axes, binder)
@@ -64,11 +64,11 @@ def layer_of(
     inputs = by_port(kind.input_ports, tensors | ({"output_size": lender} if lender else {}))
     params |= call_params(kind, options, inputs)
     if params.get("is_causal") and (params.get("add_bias_kv") or params.get("add_zero_attn")):
-        raise unsuited("hides its extra keys")
+        raise not_a_layer("hides its extra keys")
     ports = result_ports(kind.output_ports, record.returns)
-    component, outputs = inferred(kind.configure(params), inputs, ports, own, binder)
+    component, outputs = infer_layer(kind.configure(params), inputs, ports, own, binder)
     if sizes and list(map(binder.constraints.simplify, outputs[kind.output_ports[0]].shape[-kind.axes :])) != sizes:
-        raise unsuited("is called with an output_size that no tensor has")
+        raise not_a_layer("is called with an output_size that no tensor has")
     first = next(iter(inputs.values())).type
     params = {name: value for name, value in params.items() if not _follows_from(name, value, first)}
     params |= {name: None for name in ("kdim", "vdim") if name in params and not getattr(component, name)}
@@ -81,18 +81,18 @@ def _plugin(
     """Its types come from a probe, as those of any plugin do."""
     found = binder.registry and binder.registry.find(PLUGIN_LAYER)
     if not found or not isinstance(kind := found.definition, type):
-        raise unsuited("needs a server")
+        raise not_a_layer("needs a server")
     check_self_contained(record, call.path, held)
     params = {name: value for name in kind.param_names() if (value := call.module.attributes.get(name))}
     component = kind.configure(params)
     inputs = by_port(component.ports(), tensors)
-    component, outputs = inferred(component, inputs, (), held.under(call.path), binder)
+    component, outputs = infer_layer(component, inputs, (), held.under(call.path), binder)
     first = next(iter(outputs))
     ports = [first if name in ("output", "output_0") and name not in outputs else name for name in record.returns]
     return Layer(kind, component, params, first), inputs, _picked(outputs, ports)
 
 
-def inferred(
+def infer_layer(
     component: Component,
     inputs: Mapping[str, Tensor],
     wanted: Sequence[str],
@@ -112,15 +112,15 @@ def inferred(
     }
     theirs = {name: (each.shape, each.dtype, each.kind == "parameter") for name, each in own.items()}
     if unlike := [name for name in (*ours, *theirs) if ours.get(name) != theirs.get(name)]:
-        raise unsuited(f"differs in its {unlike[0]:.80} from what these arguments build")
+        raise not_a_layer(f"differs in its {unlike[0]:.80} from what these arguments build")
     if len(set(map(id, own.values()))) != sum(each.persistent for each in component.weights()):
-        raise unsuited("has other ties than these arguments give")
+        raise not_a_layer("has other ties than these arguments give")
     return component, outputs
 
 
 def _picked(outputs: Mapping[str, TensorType], ports: Sequence[str]) -> dict[str, TensorType]:
     if not outputs.keys() >= set(ports) or len(set(ports)) < len(ports):
-        raise unsuited(f"gives other results than {', '.join(outputs):.80}")
+        raise not_a_layer(f"gives other results than {', '.join(outputs):.80}")
     return {port: outputs[port] for port in ports}
 
 
@@ -132,7 +132,7 @@ def _param(name: str, module: ModuleRecord, held: Mapping[str, TensorRecord]) ->
         )
     attribute = name if name in module.attributes else _ATTRIBUTES.get(name)
     if attribute not in module.attributes:
-        raise unsuited(f"does not say its {name}")
+        raise not_a_layer(f"does not say its {name}")
     value = module.attributes[attribute]
     if name == "num_features" and value == 0:  # A lazy norm with no tensors never learns it.
         return None

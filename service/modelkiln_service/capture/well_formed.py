@@ -35,7 +35,7 @@ class _Checker:
     def fault(self, at: FieldPath, reason: str) -> DiagnosticError:
         return damaged(self.origin.at(*at), reason, self.fields)
 
-    def unsuited(self, at: FieldPath, what: str) -> DiagnosticError:
+    def refusal(self, at: FieldPath, what: str) -> DiagnosticError:
         message = f"the capture has {what}, which no spec can have"
         return self.fields.fatal(self.origin.at(*at), Code.NOT_CAPTURABLE, message)
 
@@ -51,7 +51,7 @@ class _Checker:
                 raise self.fault(at, f"no module has the path {describe(parent)}")
         for name, at in [*paths.items(), *keys.items()]:
             if outer := next((each for each in ancestors(name) if each in keys), None):
-                raise self.unsuited(at, f"both the tensor {describe(outer)} and {describe(name)} within it")
+                raise self.refusal(at, f"both the tensor {describe(outer)} and {describe(name)} within it")
         for index, tensor in enumerate(self.trace.tensors):
             if tensor.persistent and not tensor.keys:
                 raise self.fault(("tensors", index, "keys"), "a tensor in the state dict needs a key")
@@ -116,7 +116,7 @@ class _Checker:
     def check_names(self, names: Iterable[str], at: FieldPath) -> None:
         for name in names:
             if not all(map(str.strip, name.split("."))):
-                raise self.unsuited(at, f"a blank name in {describe(name)}")
+                raise self.refusal(at, f"a blank name in {describe(name)}")
 
     def check_index(self, index: int, table: str, at: FieldPath) -> None:
         if index >= (count := len(getattr(self.trace, table))):
