@@ -311,3 +311,10 @@ def test_a_copy_of_a_drawn_tensor_gets_a_warning():
         "teacher.weight comes from the same random draw as student.weight (and so for 1 more); "
         "the spec draws each apart"
     )
+
+
+def test_a_class_that_needs_arguments_is_told_to_get_a_builder():
+    with pytest.raises(CaptureError, match="hint: it is called with no arguments: give a function that builds it"):
+        modelkiln.capture(nn.Linear, INPUT)
+    with pytest.raises(CaptureError, match="hint: if it runs on real ones"):
+        modelkiln.capture(lambda: nn.Linear(4, "two"), INPUT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -130,7 +131,7 @@ def built(source: nn.Module | Callable[[], nn.Module], init: Callable[[nn.Module
             if init and isinstance(module, nn.Module):
                 init(module)
     except Exception as error:
-        raise _failure(error) from error
+        raise _failure(error, source) from error
     if not isinstance(module, nn.Module):
         raise InvalidRequestError(f"the function gives {type(module).__name__}, where a torch module is needed")
     for cache in lru_caches(module):
@@ -147,7 +148,17 @@ def _is_untouched(held: HeldTensor, tracer: InitTracer) -> bool:
     return literals.is_readable(held.tensor) and tracer.value_of(held.tensor).step in tracer.literals
 
 
-def _failure(error: Exception) -> CaptureError:
+def _failure(error: Exception, source: Callable[..., object]) -> CaptureError:
     message = f"building it on fake tensors raises {summary_of_error(error)}"
     hint = "if it runs on real ones, pass the built module, and compile with a checkpoint"
+    if isinstance(error, TypeError) and not isinstance(source, nn.Module) and _needs_arguments(source):
+        hint = "it is called with no arguments: give a function that builds it, as in def build(): return Net(64)"
     return CaptureError("the module cannot be captured", [not_capturable(place_of_error(error), message, hint)])
+
+
+def _needs_arguments(builder: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(builder).bind()
+    except (TypeError, ValueError) as error:
+        return isinstance(error, TypeError)  # A ValueError says that it has no signature.
+    return False
