@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from modelkiln import requests
 from modelkiln.checkpoints import hub
 from modelkiln.checkpoints.model_folders import carried_files, is_folder_spec, is_model_folder
+from modelkiln.digests import DIGEST
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import CONFIG_NAME, Inputs
-from modelkiln.manifest import DIGEST, Manifest, is_digest
+from modelkiln.manifest import Manifest, is_digest
 from modelkiln.requests import BuildOptions, Spec
 from modelkiln.settings import full_path, user_path
 from modelkiln.text import as_text

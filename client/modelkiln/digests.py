@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from queue import Queue
 from threading import Thread
+
+DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 _CHUNKS_IN_FLIGHT = 8
 _SMALL_BYTES = 256 << 10

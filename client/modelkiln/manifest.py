@@ -5,19 +5,17 @@ from __future__ import annotations
 import base64
 import dataclasses
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeGuard
 
-from modelkiln.digests import digest_of
+from modelkiln.digests import DIGEST, digest_of
 from modelkiln.errors import InvalidRequestError
 from modelkiln.files import read_file
 from modelkiln.report_data import Diagnostic, Record, TensorInfo
 from modelkiln.settings import StrPath, user_path
 
-DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 MANIFEST_NAME = "manifest.json"
 _VERSION = 1
 

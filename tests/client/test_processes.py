@@ -15,13 +15,7 @@ import pytest
 
 from modelkiln import AsyncClient, Client, InvalidRequestError, InvalidSpecError, UnavailableError
 from tests.client.helpers import BROKEN, LARGE, MISH, Proxy, chain, linear, run, succeed, wait_until
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.server.harness import is_gone
 
 
 def private_servers(cache_dir):

@@ -44,3 +44,7 @@ class Layer{version}(LayerDefinition):
         from torch import nn
         return nn.PReLU(init={factor})
 """
+
+
+def dtypes_of(module):
+    return {name: tensor.dtype for name, tensor in [*module.named_parameters(), *module.named_buffers()]}

@@ -5,16 +5,12 @@ import torch
 
 from modelkiln_service.diagnostics import Code
 from tests.backends.support import LOADERS, build, eager, weights
-from tests.registry.helpers import direct, error_of
+from tests.registry.helpers import direct, dtypes_of, error_of
 from tests.support import analysed, module_of, planned
 
 
 def spec_of(name, **kwargs):
     return direct(f"tables:{name}", shape=["B", "T", 8], dtype="floating", **kwargs)
-
-
-def dtypes_of(module):
-    return {name: tensor.dtype for name, tensor in [*module.named_parameters(), *module.named_buffers()]}
 
 
 def rotated(linear, x):

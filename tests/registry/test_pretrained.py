@@ -13,7 +13,7 @@ from modelkiln_service.diagnostics import Code, DiagnosticError
 from modelkiln_service.registry import Registry, RegistrySettings
 from modelkiln_service.weights.checkpoint import Checkpoint
 from tests.backends.support import LOADERS, build, eager, weights
-from tests.registry.helpers import error_of, one_node
+from tests.registry.helpers import dtypes_of, error_of, one_node
 from tests.support import module_of, planned
 
 pytestmark = pytest.mark.integration
@@ -52,10 +52,6 @@ def refusal(plan, tmp_path):
     (error,) = raised.value.diagnostics
     assert (error.code, error.node) == (Code.CHECKPOINT_MISMATCH, "n")
     return error
-
-
-def dtypes_of(module):
-    return {name: tensor.dtype for name, tensor in [*module.named_parameters(), *module.named_buffers()]}
 
 
 def test_a_float32_table_stays_float32(folder, tmp_path):

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modelkiln_service.capture.named_distributions import Named, Orthogonal, Unset, affine, clamped, inverse_erf
+from modelkiln_service.capture.rewrites.matching import OPERATOR_NAMES
 from modelkiln_service.capture.rewrites.tidying import literal_of
 from modelkiln_service.catalog.initialisers import Constant, Eye, Normal, TruncatedNormal, Uniform
 from modelkiln_service.shapes import TensorType
@@ -30,7 +31,6 @@ SOURCES: Mapping[str, type[Named]] = {
 _COPIES = {"detach", "clone", "contiguous", "data", "to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda"}
 _LAYOUTS = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "t", "T", "transpose", "permute"}
 _LAYOUTS |= {"view_as", "reshape_as", "movedim", "narrow", "select", "chunk", "split", "unbind", "flip"}
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 _MOST_BANDS = 8
 
 
@@ -99,8 +99,8 @@ class Distributions:
         match expr:
             case ast.Name():
                 return self._fills(expr, result.shape)
-            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-                return self._arithmetic(_OPERATORS[type(op)], left, right, result)
+            case ast.BinOp(left, op, right) if type(op) in OPERATOR_NAMES:
+                return self._arithmetic(OPERATOR_NAMES[type(op)], left, right, result)
             case ast.UnaryOp(ast.USub(), operand):
                 return self._arithmetic("mul", operand, ast.Constant(-1), result)
             case ast.Subscript(operand, index) if all(_is_basic(each) for each in _indices(index)):
@@ -123,7 +123,7 @@ class Distributions:
             return known if known and isinstance(known.only, Constant) else None
         if name == "copy" and len(rest) == 1:
             return self._fills(rest[0], result.shape)
-        if name in _OPERATORS.values() and len(rest) == 1 and not keywords:
+        if name in OPERATOR_NAMES.values() and len(rest) == 1 and not keywords:
             return self._arithmetic(name, first, rest[0], result)
         if name in ("cat", "stack") and isinstance(first, ast.List):
             parts = list(map(self._rearranged, first.elts))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import struct
 from abc import ABC, abstractmethod
 from collections import deque
@@ -22,6 +21,7 @@ from typing import Self
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from modelkiln.digests import DIGEST
 from modelkiln_service.store.thread_pool import ThreadPool
 
 PIECE_BYTES = 1 << 20
@@ -34,7 +34,6 @@ _SMALLEST_CHUNK_BYTES = 256
 _CHUNKS_A_FILE = 8192
 _WRITES_AHEAD_OF_HASH = 4
 _CHECKSUM = struct.Struct(">I")
-_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 class BlobLost(Exception):
@@ -50,7 +49,7 @@ class BlobDamaged(BlobLost):
 
 
 def is_digest(text: str) -> bool:
-    return _DIGEST.fullmatch(text) is not None
+    return DIGEST.fullmatch(text) is not None
 
 
 def chunk_bytes_for(size_bytes: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from modelkiln_service.capture.rewrites.matching import Arguments, Rewrite, TypeOf, is_tensor
+from modelkiln_service.capture.rewrites.matching import OPERATOR_NAMES, Arguments, Rewrite, TypeOf, is_tensor
 from modelkiln_service.capture.rewrites.tidying import without_inert_keywords
 from modelkiln_service.diagnostics import Code, Problem
 from modelkiln_service.formulas.grammar import quote
@@ -14,8 +14,6 @@ from modelkiln_service.shapes import TensorType
 _PARTS_DTYPES = {"complex64": "float32", "complex128": "float64"}
 
 _Types: TypeAlias = Sequence[tuple[str, Sequence[int]]]
-
-_OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 
 
 class Complex(TensorType):
@@ -158,8 +156,8 @@ def _on_parts(step: ast.expr, type_of: TypeOf, complex_names: Set[str]) -> ast.e
             return ast.Subscript(whole, ast.Tuple([*keys, ast.Slice()], ast.Load()), ast.Load()) if to_the_end else step
         case ast.UnaryOp(ast.USub()):
             return step
-        case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            name, positional, keywords = _OPERATORS[type(op)], [left, right], []
+        case ast.BinOp(left, op, right) if type(op) in OPERATOR_NAMES:
+            name, positional, keywords = OPERATOR_NAMES[type(op)], [left, right], []
         case ast.Call(ast.Attribute(attr=name), positional, keywords):
             keywords = without_inert_keywords(keywords)
         case _:

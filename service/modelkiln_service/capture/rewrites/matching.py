@@ -11,6 +11,8 @@ from modelkiln_service.capture.rewrites.tidying import is_same, literal_of, tidi
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.shapes.dtypes import DTYPE_NAMES
 
+OPERATOR_NAMES = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+
 TypeOf: TypeAlias = Callable[[ast.expr], TensorType | None]
 
 Arguments: TypeAlias = SimpleNamespace
