@@ -23,6 +23,11 @@ def blocks(page):
         yield language, dict(re.findall(r'([\w-]+)="([^"]*)"', attributes)), re.sub(f"(?m)^{indent}", "", body)
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", FENCE.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def program_for(page):
     """One Python program, so that a page's blocks run in order and its Python blocks share their names."""
     lines = ["import pathlib as _pathlib, subprocess as _subprocess"]
@@ -63,8 +68,9 @@ def test_a_page_points_only_at_what_exists(page):
         assert (ROOT / attributes.get("tested-by", ".").partition("::")[0]).exists()
         if language == "yaml":
             assert list(yaml.compose_all(body))
-    for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+)", FENCE.sub("", page.read_text())):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", FENCE.sub("", page.read_text())):
+        assert (target := page.parent / name if name else page).exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 def test_the_readme_shows_a_real_diagnostic(kiln, tmp_path, monkeypatch):
