@@ -87,6 +87,7 @@ class InitTracer(Tracer):
         self._handlers |= {"Tensor.is_meta": self._is_meta, "Tensor.requires_grad_": torch.Tensor.requires_grad_}
         self.gradient_hooks: list[Obstacle] = []
         """They change no first value, so they are obstacles only to capturing forward."""
+        self._handlers["Tensor.register_hook"] = self._register_hook
         self._handlers["Tensor.requires_grad="] = torch.Tensor.requires_grad_
         self._handlers |= dict.fromkeys(("Tensor.set_", "torch.set_"), self._set)
 
