@@ -23,8 +23,9 @@ test-newest: dev $(NEWEST_VENV)/.has-newest
 	OTHER_TORCH_PYTHON=$(abspath $(BIN))/python $(NEWEST_VENV)/bin/pytest -m integration tests/test_torch_range.py
 
 # Needs the programs that the scripts in .ci/install.d install, and downloads a few public models.
+# xdist would run the files with the fewest tests last, and those are the slowest.
 integration: dev
-	$(PYTEST) -m integration --durations 15
+	$(PYTEST) -m integration --no-loadscope-reorder --durations 15
 
 lint: dev
 	$(BIN)/ruff check
