@@ -49,9 +49,9 @@ Params: TypeAlias = Mapping[str, Value]
 
 @dataclass(frozen=True, slots=True)
 class PathRule:
-    """An override, or an entry of an `init` or a `trainable`, which finds its nodes by a path pattern."""
+    """An override, or an entry of an `init`, `trainable` or `tensor_parallel`, which finds nodes by a path pattern."""
 
-    kind: Literal["override", "init", "trainable", "caller"]
+    kind: Literal["override", "init", "trainable", "caller", "tensor_parallel"]
     """A `caller` tells a block that the node which uses it has set `trainable` for the whole of it."""
     key: str
     origin: Origin

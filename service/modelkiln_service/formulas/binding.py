@@ -49,7 +49,7 @@ class Formula:
 
 
 def bind_formula(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -> Formula:
-    binder = _Binder(scope, checker, parsed.limits)
+    binder = Binder(scope, checker, parsed.limits)
     result = binder.visit(parsed.tree)
     if result is None:
         return Formula(None, (), code.literal(None), "None")
@@ -69,10 +69,10 @@ def bind_formula(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -
 
 def bind_value(parsed: ParsedFormula, scope: FormulaScope, checker: Checker) -> Any:
     """What a formula gives, which need not be a tensor: plain data, or a Term."""
-    return _Binder(scope, checker, parsed.limits).visit(parsed.tree)
+    return Binder(scope, checker, parsed.limits).visit(parsed.tree)
 
 
-class _Binder(Evaluator):
+class Binder(Evaluator):
     def __init__(self, scope: FormulaScope, checker: Checker, limits: Limits) -> None:
         super().__init__(self._lookup, limits)
         self.scope = scope

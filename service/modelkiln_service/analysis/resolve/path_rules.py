@@ -12,17 +12,21 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator, Set
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from modelkiln_service.analysis.context import AnalysisContext, PathRule
+from modelkiln_service.analysis.context import PathRule
 from modelkiln_service.analysis.resolve.globs import GlobIndex
 
 _ANY_PARTS = "**"
 _NEAREST_WINS = "trainable"
 """The kind of rule that counts again each time that it is started, as in a block that contains itself."""
 _SEPARATORS = re.compile(r"[./]")
+
+
+class _Interner(Protocol):
+    trie_nodes: dict[Hashable, Any]
 
 
 class _PartialMatch(NamedTuple):
@@ -36,7 +40,7 @@ class _PartialMatch(NamedTuple):
 class _TrieNode:
     """Rules whose patterns began alike. Its children are made when first needed. Equal nodes are one object."""
 
-    def __init__(self, context: AnalysisContext, matches: tuple[_PartialMatch, ...]) -> None:
+    def __init__(self, context: _Interner, matches: tuple[_PartialMatch, ...]) -> None:
         self._context = context
         self._matches = matches
 
@@ -90,7 +94,7 @@ PathRules: TypeAlias = tuple[RuleSet, ...]
 """The outermost first."""
 
 
-def start(context: AnalysisContext, rules: Iterable[PathRule]) -> PathRules:
+def start(context: _Interner, rules: Iterable[PathRule]) -> PathRules:
     """For rules of one kind that were written together."""
     matches = [_PartialMatch(position, rule, _pattern(rule)) for position, rule in enumerate(rules)]
     return (RuleSet(matches[0].rule.kind, frozenset([_interned(context, matches)])),) if matches else ()
@@ -144,7 +148,7 @@ def _pattern(rule: PathRule) -> tuple[str, ...]:
     return (*parts, _ANY_PARTS) if rule.kind == "trainable" else tuple(parts)
 
 
-def _interned(context: AnalysisContext, matches: Iterable[_PartialMatch]) -> _TrieNode:
+def _interned(context: _Interner, matches: Iterable[_PartialMatch]) -> _TrieNode:
     key = tuple(matches)
     node: _TrieNode = context.trie_nodes.setdefault(key, _TrieNode(context, key))
     return node

@@ -160,7 +160,7 @@ class CallSite:
         self.follows_model = _follows_model(values, checker)
         """Whether a result in the model's dtype changes with it when the module is cast."""
         self._gaps: dict[str, Gap] = {}
-        self._function = function
+        self.function = function
         self._code = {name: code_of(value) for name, value in values.items()}
         self._written: Expr | None = None
 
@@ -177,18 +177,18 @@ class CallSite:
 
     def write(self, template: LiteralString, /, **holes: object) -> None:
         """Gives the code outright. The template may use the names of the parameters, each at most once."""
-        defaults = {name: p.declared.default for name, p in self._function.parameters.items() if not p.required}
+        defaults = {name: p.declared.default for name, p in self.function.parameters.items() if not p.required}
         self._written = code.expr(template, **{**defaults, **self._code, **holes})
 
     def write_call(self, helper: Expr) -> None:
         """Makes the code a call of a helper whose parameters are the rule's."""
-        self._written = code.call(helper, *self._function.spell(self._code))
+        self._written = code.call(helper, *self.function.spell(self._code))
 
     def run(self) -> Any:
         for name, value in self.values.items():
-            for tensor in () if self._function.parameters[name].kind is MAY_BE_NONE else _tensors_in(value):
+            for tensor in () if self.function.parameters[name].kind is MAY_BE_NONE else _tensors_in(value):
                 terms.require_present(tensor)
-        result = self._function.rule(self, **{name: type_of(value) for name, value in self.values.items()})
+        result = self.function.rule(self, **{name: type_of(value) for name, value in self.values.items()})
         if not isinstance(result, TensorType | Pieces):
             return result
         if isinstance(result, TensorType):
@@ -196,7 +196,7 @@ class CallSite:
             result = self._finished(result, self.counts_to)
         else:
             result = replace(result, types=tuple(self._finished(each, None) for each in result.types))
-        sources = self._function.spell({name: source_of(value) for name, value in self.values.items()})
+        sources = self.function.spell({name: source_of(value) for name, value in self.values.items()})
         written, source = self._written or self._torch_call(), code.call(code.name(self.name), *sources)
         if isinstance(result, TensorType) and not result.dtype.is_floating:
             return Term(result, written, source)
@@ -207,13 +207,13 @@ class CallSite:
 
     def _flow(self) -> Iterator[tuple[Hashable, Gap | None]]:
         for name, value in self.values.items():
-            for operand, gap in terms.flow_of(value) if self._function.parameters[name].kind.differentiable else ():
+            for operand, gap in terms.flow_of(value) if self.function.parameters[name].kind.differentiable else ():
                 yield operand, gap
                 yield operand, self._gaps.get(name)
 
     def _torch_call(self) -> Expr:
-        arguments, keywords = self._function.spell(self._code)
-        owner = arguments.pop(0) if self._function.api is Api.METHOD else code.name(self._function.api.value)
+        arguments, keywords = self.function.spell(self._code)
+        owner = arguments.pop(0) if self.function.api is Api.METHOD else code.name(self.function.api.value)
         return code.call(code.attribute(owner, self.name), arguments, keywords)
 
 
