@@ -39,11 +39,15 @@ if TYPE_CHECKING:
 
     StridedShard = _StridedShard
     WeightNorm = _WeightNorm
+    add_tensors: Any
     assert_scalar: Any
     cpu_flash_attention: Any
     disable_current_modes: Any
     flash_attention: Any
+    grouped_mm: Any
+    is_view: Any
     jit_recursive = _recursive
+    read_scalar: Any
     scan_operator: Any
     symbolic_shapes_config = _config
 
@@ -62,6 +66,7 @@ PLACES = {
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "UnsupportedOperatorException": "torch._subclasses.fake_tensor:UnsupportedOperatorException",
     "WeightNorm": "torch.nn.utils.parametrizations:_WeightNorm",
+    "add_tensors": "torch:ops.aten.add.Tensor",
     "assert_scalar": "torch:ops.aten._assert_scalar.default",
     "call_prepare_scriptable_func": "torch.jit._script:call_prepare_scriptable_func",
     "compiling_state": "torch._export.utils:_compiling_state_context",
@@ -70,9 +75,12 @@ PLACES = {
     "detect_is_causal_mask": "torch.nn.modules.transformer:_detect_is_causal_mask",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "flash_attention": "torch:ops.aten._scaled_dot_product_flash_attention",
+    "grouped_mm": "torch:ops.aten._grouped_mm.default",
+    "is_view": "torch:Tensor._is_view",
     "jit_recursive": "torch.jit._recursive:",
     "load": "torch.jit._serialization:load",
     "optimized_execution": "torch.jit._fuser:optimized_execution",
+    "read_scalar": "torch:ops.aten._local_scalar_dense.default",
     "register_gru_while_loop_decomposition": "torch.export._patches:register_gru_while_loop_decomposition",
     "register_lstm_while_loop_decomposition": "torch.export._patches:register_lstm_while_loop_decomposition",
     "save": "torch.jit._serialization:save",

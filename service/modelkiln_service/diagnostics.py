@@ -82,6 +82,7 @@ class Code(StrEnum):
     PLUGIN_FAILED = "plugin-failed", "A plugin could not be imported or built, or does not behave as it declares."
     # Building
     FORMAT_UNSUPPORTED = "format-unsupported", "A format or notation cannot hold this model."
+    NOT_ESTIMABLE = "not-estimable", "An estimate lacks a size, or the model's shapes depend on its data."
     BUILD_FAILED = "build-failed", "A build of a valid spec failed."
     INVALID_CHECKPOINT = "invalid-checkpoint", "A checkpoint is not a whole safetensors file that can be read."
     CHECKPOINT_MISMATCH = "checkpoint-mismatch", "A checkpoint has missing, extra or misshapen tensors."

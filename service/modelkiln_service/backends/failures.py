@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 from traceback import walk_tb
 
 from torch import fx, nn
 
+from modelkiln_service.backends.locating import NodeLocator
 from modelkiln_service.backends.module import SOURCE_FILE
-from modelkiln_service.backends.source import lower
-from modelkiln_service.backends.source.forward import statement_owners
-from modelkiln_service.plan.model import Graph, Operation, Placed, Plan, Repeat, join
+from modelkiln_service.plan.model import Placed, Plan
 from modelkiln_service.registry.error_summary import summary
 
 _FORWARD_LINES = re.compile(rf'File "{SOURCE_FILE}", line (\d+), in forward')
@@ -45,24 +43,5 @@ def blame(error: BaseException, model: nn.Module, plan: Plan) -> Placed | None:
                 line = next(map(int, reversed(_FORWARD_LINES.findall(operation.stack_trace))), None)
     if key is None:
         return None
-    holder = next((placed for placed in plan.walk() if f"{key}.".startswith(f"{placed.key}.")), None)
-    return holder or (_written_at(plan, key, line) if line else None)
-
-
-def _written_at(plan: Plan, block_key: str, line: int) -> Placed | None:
-    """A formula or a plain function has no module. It is known by its block, and its line of the source."""
-    functions = (each for each in ast.walk(ast.parse(lower(plan))) if isinstance(each, ast.FunctionDef))
-    forward = next(each for each in functions if each.lineno <= line <= (each.end_lineno or 0))
-    from_the_end = sum(statement.lineno > line for statement in forward.body)
-    for key, path, graph in _blocks(plan.root, "", ""):
-        if key == block_key and from_the_end < len(owners := statement_owners(graph, plan.dtype)):
-            return next((each for each in plan.walk() if each.path == join(path, owners[-1 - from_the_end])), None)
-    return None
-
-
-def _blocks(operation: Operation | None, key: str, path: str) -> Iterator[tuple[str, str, Graph]]:
-    if isinstance(operation, Graph):
-        yield key, path, operation
-    if isinstance(operation, Graph | Repeat):
-        for step in operation.steps if isinstance(operation, Graph) else operation.copies:
-            yield from _blocks(step.operation, join(key, step.attribute), join(path, step.id))
+    path = NodeLocator(plan).path_at(key, line)
+    return next((placed for placed in plan.walk() if placed.path == path), None)

@@ -28,7 +28,7 @@ from modelkiln_service.weights.sources import Sources
 from modelkiln_service.weights.stream import fill_arrays
 
 SOURCE_FILE = "model.py"
-_MODULE_NAME = "modelkiln_model"
+MODULE_NAME = "modelkiln_model"
 
 
 def make_weights(job: BuildJob) -> tuple[dict[str, torch.Tensor], tuple[Diagnostic, ...]]:
@@ -55,7 +55,7 @@ def instantiate(plan: Plan, weights: Mapping[str, torch.Tensor], rewrite: Rewrit
         if isinstance(tensor.weight.initialiser, Computed):
             compute(tensor, seed=0)
     # Torch's warnings are for whoever calls it, which is us.
-    with _imported(lower(plan), rewrite) as source, warnings.catch_warnings(action="ignore"):
+    with imported(lower(plan), rewrite) as source, warnings.catch_warnings(action="ignore"):
         # A plugin may hold tensors outside its state dict, which only its constructor can make.
         with torch.device("cpu" if plan.plugins else "meta"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
@@ -86,12 +86,12 @@ def lookup(model: nn.Module, key: str) -> Any:
 
 
 @contextmanager
-def _imported(text: str, rewrite: Rewrite | None) -> Iterator[ModuleType]:
+def imported(text: str, rewrite: Rewrite | None) -> Iterator[ModuleType]:
     """The module's name is written into TorchScript files, so it is fixed, and is registered only during a build."""
     try:
-        yield execute_source(_MODULE_NAME, SOURCE_FILE, text.encode(), rewrite)
+        yield execute_source(MODULE_NAME, SOURCE_FILE, text.encode(), rewrite)
     finally:
-        sys.modules.pop(_MODULE_NAME, None)
+        sys.modules.pop(MODULE_NAME, None)
         linecache.cache.pop(SOURCE_FILE, None)
 
 

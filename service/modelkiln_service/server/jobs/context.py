@@ -51,7 +51,7 @@ class JobContext:
         self.settings = settings
         self.registry = Registry(_registry_settings(settings), may_import=may_import)
         self.emit = emit
-        self._may_import = may_import
+        self.may_import = may_import
         self._max_steps = max_steps
         self.retained: AnalysedSpec | None = None
         """In a worker, the job's spec and Plan. They are freed after the reply is sent, so the caller does not wait."""
@@ -101,7 +101,7 @@ class JobContext:
         from modelkiln_service import backends
 
         importlib.import_module("modelkiln_service.server.jobs.build")
-        if self._may_import:
+        if self.may_import:
             backends.warm_up()
 
 

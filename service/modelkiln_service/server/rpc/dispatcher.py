@@ -2,14 +2,14 @@
 
 A small spec is analysed on a thread of the front process, since the trip to a worker would cost as much as the work.
 A large or costly one goes to an analysis worker, which has no torch and never waits for a build. Only a query that
-must probe a plugin goes to a build worker.
+must probe a plugin, or run the model, goes to a build worker.
 """
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any, TypeVar
 
@@ -67,8 +67,14 @@ class Dispatcher:
         self._flights: SharedCalls[Any] = SharedCalls()
         self._cache = ResponseCache()
 
-    async def run(self, query: Query[Reply], request: bytes, peer: str = "") -> Reply:
-        """`peer` names the caller: the analysis thread and workers are shared fairly among peers."""
+    async def run(
+        self, query: Query[Reply], request: bytes, peer: str = "", *, is_lasting: Callable[[Reply], bool] | None = None
+    ) -> Reply:
+        """`peer` names the caller: the analysis thread and workers are shared fairly among peers.
+
+        A build worker's reply is cached only if it `is_lasting`: the registry keeps what a probe found, and a plugin's
+        failure may pass.
+        """
         digest = _digest(request) if len(request) <= _INLINE_HASH_BYTES else await asyncio.to_thread(_digest, request)
         if self._key(query, digest) in self._cache:
             await self._thread.refresh()
@@ -77,8 +83,10 @@ class Dispatcher:
         if reply is None or isinstance(reply, RunIn):
             reply = await self._flights.run(key, partial(self._analyse, query, request, key, peer))
         if isinstance(reply, RunIn):
-            # Not cached: the registry keeps what the probe found, and a plugin's failure may pass.
-            return await self._run_in_build_worker(partial(query, request))
+            in_worker = partial(self._run_in_build_worker, partial(query, request), peer)
+            reply = await self._flights.run(f"worker {key}", in_worker) if is_lasting else await in_worker()
+            if is_lasting and is_lasting(reply):
+                self._cache.put(key, reply)
         assert reply is not None
         return reply
 
@@ -101,12 +109,13 @@ class Dispatcher:
             self._cache.put(key, reply := await self._analysis_pool.run(job, peer=peer))
         return reply
 
-    async def _run_in_build_worker(self, job: Job[Reply]) -> Reply:
+    async def _run_in_build_worker(self, job: Job[Reply], peer: str) -> Reply:
         """After a plugin's crash the job runs again, to report it at its node along with every other mistake."""
         crashed: dict[str, str] = {}
         while True:
             try:
-                return await self._build_pool.run(RetriedJob(job, crashed), wants_torch=True, admitted=bool(crashed))
+                retried = RetriedJob(job, crashed)
+                return await self._build_pool.run(retried, wants_torch=True, admitted=bool(crashed), peer=peer)
             except PluginCrashed as crash:
                 if len(crashed) == _MOST_CRASHES:
                     raise

@@ -13,6 +13,7 @@ from modelkiln_service.server.config.settings import Settings, SettingsError
 from modelkiln_service.server.jobs import queries
 from modelkiln_service.server.jobs.placement import Query
 from modelkiln_service.server.rpc.artifacts import ArtifactHandler
+from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.dispatcher import Dispatcher
 from modelkiln_service.server.rpc.middleware import Handler, Middleware
 from modelkiln_service.server.workers.memory import MemoryMonitor
@@ -56,6 +57,7 @@ class Service:
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
         table: dict[str, tuple[Callable[..., grpc.RpcMethodHandler[bytes, bytes]], Handler]] = {
             "Validate": (unary, self._dispatched(queries.validate)),
+            "Estimate": (unary, self._estimate),
             "Compile": (streaming, lambda request, context: self._compiler.compile(request, context)),
             "ReadArtifact": (streaming, artifacts.read),
             "ReadTensors": (streaming, lambda request, context: self._tensors.read(request, context)),
@@ -70,6 +72,11 @@ class Service:
 
     def _dispatched(self, query: Query[bytes]) -> Handler:
         return lambda request, context: self.dispatcher.run(query, request, context.peer)
+
+    async def _estimate(self, request: bytes, context: RpcContext) -> bytes:
+        from modelkiln_service.server.jobs import estimates
+
+        return await self.dispatcher.run(estimates.estimate, request, context.peer, is_lasting=estimates.has_estimate)
 
     @cached_property
     def _compiler(self) -> CompileHandler:

@@ -1,0 +1,37 @@
+"""The search for the largest batch that fits. Each try runs the model, so it interpolates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+
+from modelkiln_service.shapes.domains import Domain
+
+_INTERPOLATIONS = 8
+_MOST_GROWTH = 1 << 12
+
+
+def largest_batch(peak_at: Callable[[int], int], allowed: Domain, start: int, memory_bytes: int) -> int:
+    """Zero if none fits. The peak is the highest of several straight lines in the batch, so few tries find it."""
+    peaks = {start: peak_at(start)}
+    for attempt in count():
+        low = max((batch for batch, peak in peaks.items() if peak <= memory_bytes), default=0)
+        high = min((batch for batch, peak in peaks.items() if peak > memory_bytes), default=allowed.high + 1)
+        above = next(allowed.upward_from(low + 1), high)
+        if above >= high:
+            break
+        guess = _crossing(peaks, memory_bytes) if attempt < _INTERPOLATIONS else (low + high) // 2
+        guess = min(max(guess, above), high - 1, max(peaks) * _MOST_GROWTH)
+        batch = next(each for each in range(guess, above - 1, -1) if each in allowed)
+        peaks[batch] = peak_at(batch)
+    return low
+
+
+def _crossing(peaks: dict[int, int], memory_bytes: int) -> int:
+    """Where the line through the two tries that are nearest the limit meets it."""
+    (batch, peak), *others = sorted(peaks.items(), key=lambda each: (abs(each[1] - memory_bytes), -each[0]))
+    # With one try, or on a flat stretch, take all of the peak to grow with the batch.
+    slopes = [(other_peak - peak) / (other - batch) for other, other_peak in others]
+    if slopes and slopes[0] > 0:
+        return batch + int((memory_bytes - peak) // slopes[0])
+    return max(peaks) * _MOST_GROWTH if others and peak <= memory_bytes else batch * memory_bytes // max(peak, 1)

@@ -1,0 +1,167 @@
+"""The model of one rank: model.py on fake tensors, which have shapes and a device, and no memory."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from modelkiln.loading.meta_build import build_on_meta, plugin_modules, wrap_plugin_calls
+from modelkiln.loading.swapping import tensor_attributes
+from modelkiln.torch_compat import FakeTensorMode, plain_fake_tensors
+from modelkiln_service.backends.locating import NodeLocator
+from modelkiln_service.backends.module import imported, lookup
+from modelkiln_service.backends.source import lower
+from modelkiln_service.memory import assumed_values
+from modelkiln_service.memory.job import TrainingJob
+from modelkiln_service.memory.meter import Meter, storage_id, tensors_in
+from modelkiln_service.memory.saved_tensors import RunningNode, SavedTensors
+from modelkiln_service.memory.schedules import Weight
+from modelkiln_service.plan.model import Plan, join
+
+DEVICE = "cpu"
+
+
+@dataclass(eq=False)
+class FakeModel:
+    module: nn.Module
+    job: TrainingJob
+    helpers: str
+    """The source of the functions that its classes call."""
+    meter: Meter
+    locator: NodeLocator
+    running: RunningNode
+    layers: Mapping[str, nn.Module]
+    """The items of its outermost ModuleLists."""
+    tensors: Mapping[str, torch.Tensor]
+    weights: Mapping[str, Weight]
+    keys: Mapping[int, str]
+    """Of its parameters and buffers, by `storage_id`."""
+    saved: SavedTensors
+
+    def __post_init__(self) -> None:
+        for key in self.job.recomputed:
+            module = lookup(self.module, key)
+            module.forward, module.is_recomputed = partial(self._recompute, module.forward), True
+
+    @contextmanager
+    def recording_saved(self) -> Iterator[SavedTensors]:
+        outer, self.saved = self.saved, SavedTensors(self.running, self.keys)
+        try:
+            with self.saved.recording():
+                yield self.saved
+        finally:
+            self.saved = outer
+
+    @contextmanager
+    def watching_gradients(self, module: nn.Module) -> Iterator[set[str]]:
+        """Starts from no gradients, or from an earlier microbatch's. Gives the keys of the parameters that get one."""
+        reached: set[str] = set()
+        with ExitStack() as stack:
+            for key, each in module.named_parameters():
+                if each.requires_grad:
+                    stack.callback(setattr, each, "grad", each.grad)
+                    each.grad = torch.empty_like(each) if self.job.keeps_gradients else None
+                    stack.enter_context(each.register_hook(lambda _, key=key: reached.add(key)))  # type: ignore[no-untyped-call]
+            yield reached
+
+    def autocast(self, *, enabled: bool = True) -> torch.autocast:
+        dtype = self.job.mixed_precision if self.job.dp == 1 else None
+        return torch.autocast(DEVICE, getattr(torch, dtype or "bfloat16"), enabled and dtype is not None)
+
+    def _recompute(self, forward: Callable[..., Any], *args: Any) -> Any:
+        result = checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
+        if any(each.requires_grad for each in tensors_in(result)):
+            for each in tensors_in(args):
+                self.saved.add(each)
+        return result
+
+
+@cache
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextmanager
+def fake_model(plan: Plan, job: TrainingJob) -> Iterator[FakeModel]:
+    text = lower(plan)
+    rewrite = partial(wrap_plugin_calls, modules=plugin_modules(text)) if plan.plugins else None
+    with imported(text, rewrite) as source, warnings.catch_warnings(action="ignore"), plain_fake_tensors():
+        vars(source).update(assumed_values.HELPERS)
+        module = build_on_meta(source.Model, plugins_too=True)
+        with fake_mode():
+            _replace_tensors(module, lambda each: torch.empty_like(each, device=DEVICE))
+            if job.tp > 1:
+                from modelkiln.tensor_parallel.one_rank import as_one_rank
+
+                as_one_rank(module, job.tp)
+            layers = dict(_layers(module, ""))
+            stored_dtypes = {key: each.dtype for key, each in _named_tensors(module).items()}
+            if job.mixed_precision and job.dp > 1:
+                _gather_in(getattr(torch, job.mixed_precision), module, layers)
+            tensors, owners = _named_tensors(module), _owners(module, layers)
+            weights = {
+                key: _weight(each, stored_dtypes[key], owners.get(id(each), "")) for key, each in tensors.items()
+            }
+            keys = {storage_id(each): key for key, each in tensors.items()}
+            meter, locator = Meter(assumed_values.OPERATORS), NodeLocator(plan)
+            running, helpers = RunningNode(module, locator), text.partition("\n\n\nclass ")[0]
+            saved = SavedTensors(running, keys)
+            with meter, running.following():
+                yield FakeModel(module, job, helpers, meter, locator, running, layers, tensors, weights, keys, saved)
+
+
+def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _weight(tensor: torch.Tensor, stored: torch.dtype, layer: str) -> Weight:
+    is_parameter = isinstance(tensor, nn.Parameter)
+    name = str(stored).removeprefix("torch.")
+    return Weight(tuple(tensor.shape), name, stored.itemsize, tensor.element_size(), is_parameter, layer)
+
+
+def _replace_tensors(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Tied tensors stay tied."""
+    replaced: dict[int, torch.Tensor] = {}
+    for module, name, old in list(tensor_attributes(model)):
+        if id(old) not in replaced:
+            new = replace(old)
+            replaced[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+        setattr(module, name, replaced[id(old)])
+
+
+def _gather_in(dtype: torch.dtype, model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+    """As FSDP2's `param_dtype` does, casts the parameters, and the inputs of the modules that it wraps."""
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+    _replace_tensors(model, lambda each: cast(each.detach()) if isinstance(each, nn.Parameter) else each)
+    for module in (model, *layers.values()):
+        module.register_forward_pre_hook(lambda _, args: tuple(map(cast, args)))
+
+
+def _layers(module: nn.Module, key: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
+            yield join(key, name), child
+        else:
+            yield from _layers(child, join(key, name))
+
+
+def _owners(model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[int, str]:
+    """By a tensor's id, the key of the one layer that holds it. What several layers hold is the root's."""
+    holders = {id(inner): key for key, layer in layers.items() for inner in layer.modules()}
+    owners: dict[int, str] = {}
+    for key, layer in layers.items():
+        for each in _named_tensors(layer).values():
+            owners[id(each)] = "" if id(each) in owners else key
+    return owners | {id(each): "" for module, _, each in tensor_attributes(model) if id(module) not in holders}

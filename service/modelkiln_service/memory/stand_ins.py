@@ -1,0 +1,113 @@
+"""Stand-ins for layers: each distinct layer is profiled once, and every call then only allocates what that one did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from cachetools import LRUCache
+from torch import nn
+
+from modelkiln.module_keys import KEY_ATTRIBUTE
+from modelkiln_service.backends.module import MODULE_NAME
+from modelkiln_service.memory.fake_model import FakeModel
+from modelkiln_service.memory.meter import storage_bytes, storage_id
+from modelkiln_service.memory.profiles import Layout, Profile, profile
+from modelkiln_service.memory.saved_tensors import count_as
+from modelkiln_service.plan.model import join
+
+_ARGUMENTS = (torch.Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
+_NOT_SETTINGS = {*vars(nn.Module()), "forward", KEY_ATTRIBUTE}
+
+_PROFILES: LRUCache[Hashable, Profile | None] = LRUCache(4096)
+"""A worker keeps them for later requests, since the candidates of a search have layers in common."""
+
+
+class StandIns:
+    """Takes over the `forward` of each layer that has its weights to itself, and is no plugin's."""
+
+    def __init__(self, model: FakeModel) -> None:
+        self.model, job = model, model.job
+        self.cached: list[torch.Tensor] = []
+        """Stands for autocast's cache."""
+        self.gradients: dict[str, torch.Tensor] = {}
+        """One tensor for all those of each layer."""
+        self.trained: set[str] = set()
+        self._anchor = torch.empty(0, requires_grad=True)
+        """Gives a layer's outputs a gradient where only its weights need one."""
+        settings = model.helpers, job.tp, job.dp > 1, job.mixed_precision, job.keeps_gradients
+        for key, layer in model.layers.items():
+            is_own = all(model.weights[model.keys[storage_id(each)]].layer == key for each in layer.parameters())
+            if is_own and (identity := _identity(layer)):
+                layer.forward = partial(self._call, key, layer.forward, (settings, identity))
+
+    def _call(self, key: str, forward: Callable[..., Any], identity: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or not all(isinstance(each, _ARGUMENTS) for each in args):
+            return forward(*args, **kwargs)
+        layer = self.model.layers[key]
+        inputs = tuple(Layout.of(each) if isinstance(each, torch.Tensor) else each for each in args)
+        call = identity, inputs, layer.training, torch.is_grad_enabled()
+        if call not in _PROFILES:
+            _PROFILES[call] = profile(self.model, layer, forward, inputs)
+        if (found := _PROFILES[call]) is None:
+            return forward(*args)
+        outputs = _Replay.apply(self, key, found, self._anchor, *args)  # type: ignore[no-untyped-call]
+        return outputs if found.is_tuple else outputs[0]
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, owner: StandIns, key: str, found: Profile, _: torch.Tensor, *args: Any) -> Any:
+        context.call = owner, key, found
+        wanting = zip(args, found.gradients, strict=True)
+        context.types = [(each.shape, each.dtype) if is_wanted else None for each, is_wanted in wanting]
+        context.set_materialize_grads(False)
+
+        _allocate(found.forward_rise)
+        outputs = tuple(each and each.empty() for each in found.outputs)
+        made = zip(outputs, found.outputs, strict=True)
+        context.mark_non_differentiable(*(each for each, layout in made if layout and not layout.requires_grad))
+        path, ends, within = owner.model.running.module_path(), [*args, *outputs], _allocate(found.kept_bytes)
+        count_as(within, {join(path, inner): size for inner, size in found.saved_within.items()})
+        for at, inner in found.saved_ends.items():
+            count_as(ends[at], {join(path, inner): storage_bytes(ends[at])})
+        context.save_for_backward(*(ends[at] for at in found.saved_ends), within)
+        owner.cached += [_allocate(found.cached_bytes)] if found.cached_bytes else []
+        return outputs
+
+    @staticmethod
+    def backward(context: Any, *_: torch.Tensor | None) -> Any:
+        owner, key, found = context.call
+        saved = context.saved_tensors  # Within a recomputed block, this runs that block again.
+        _allocate(found.backward_rise)
+        # The layer frees what it saved as it makes its gradients, and the engine would free it only afterwards.
+        del saved
+        context.maybe_clear_saved_tensors()
+        owner.trained.update(join(key, name) for name in found.trained)
+        if not owner.model.job.keeps_gradients and key not in owner.gradients:
+            parameters = map(owner.model.layers[key].get_parameter, found.trained)
+            owner.gradients[key] = _allocate(sum(each.nbytes for each in parameters))
+        return None, None, None, None, *(each and torch.empty(each[0], dtype=each[1]) for each in context.types)
+
+
+def _allocate(size_bytes: int) -> torch.Tensor:
+    return torch.empty(size_bytes, dtype=torch.uint8)
+
+
+def _identity(layer: nn.Module) -> Hashable | None:
+    """Equal for layers that run the same code on the same shapes. None for a plugin's, which may depend on anything."""
+    parts: list[Hashable] = []
+    for name, module in layer.named_modules():
+        kind = type(module)
+        if kind.__module__ == MODULE_NAME:
+            code: Hashable = tuple(each.__code__ for key, each in vars(kind).items() if key.startswith("forward"))
+        elif kind.__module__.startswith("torch.nn."):
+            code = kind
+        else:
+            return None
+        settings = [each for each in vars(module).items() if each[0] not in _NOT_SETTINGS]
+        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        parts.append((name, code, repr(settings), *((key, t.shape, t.dtype, t.requires_grad) for key, t in tensors)))
+    return tuple(parts)
