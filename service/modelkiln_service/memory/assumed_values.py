@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -36,6 +36,10 @@ def _even_groups(ends: torch.Tensor, rows: torch.Tensor) -> list[int]:
     return [share + (group < rest) for group in range(len(ends))]
 
 
-OPERATORS = {_ATEN.nonzero.default: _nonzero, _ATEN.index.Tensor: _index, grouped_mm: _grouped_mm}
+OPERATORS: Mapping[object, Callable[..., torch.Tensor]] = {
+    _ATEN.nonzero.default: _nonzero,
+    _ATEN.index.Tensor: _index,
+    grouped_mm: _grouped_mm,
+}
 HELPERS = {"_group_sizes": _even_groups}
 """Those of model.py."""

@@ -69,7 +69,7 @@ class FakeModel:
                 if each.requires_grad:
                     stack.callback(setattr, each, "grad", each.grad)
                     each.grad = torch.empty_like(each) if self.job.keeps_gradients else None
-                    stack.enter_context(each.register_hook(lambda _, key=key: reached.add(key)))  # type: ignore[no-untyped-call]
+                    stack.enter_context(each.register_hook(lambda _, key=key: reached.add(key)))
             yield reached
 
     def autocast(self, *, enabled: bool = True) -> torch.autocast:

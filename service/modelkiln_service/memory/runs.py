@@ -80,9 +80,10 @@ class Runner:
     def _leave(self, layer: nn.Module, args: Any, result: Any) -> None:
         """Ends a segment. Its backward pass begins when the first of its results is about to be differentiated."""
         self._end_segment()
+        index = len(self._segments) - 1
         for each in tensors_in(result):
             if each.grad_fn:
-                each.register_hook(lambda _, index=len(self._segments) - 1: self._reach(index))  # type: ignore[no-untyped-call]
+                each.register_hook(lambda _: self._reach(index))
         self._segments.append(Segment())
 
     def _end_segment(self) -> None:

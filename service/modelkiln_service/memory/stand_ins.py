@@ -69,7 +69,8 @@ class _Replay(torch.autograd.Function):
         outputs = tuple(each and each.empty() for each in found.outputs)
         made = zip(outputs, found.outputs, strict=True)
         context.mark_non_differentiable(*(each for each, layout in made if layout and not layout.requires_grad))
-        path, ends, within = owner.model.running.module_path(), [*args, *outputs], _allocate(found.kept_bytes)
+        ends: list[Any] = [*args, *outputs]
+        path, within = owner.model.running.module_path(), _allocate(found.kept_bytes)
         count_as(within, {join(path, inner): size for inner, size in found.saved_within.items()})
         for at, inner in found.saved_ends.items():
             count_as(ends[at], {join(path, inner): storage_bytes(ends[at])})
@@ -102,7 +103,7 @@ def _identity(layer: nn.Module) -> Hashable | None:
     for name, module in layer.named_modules():
         kind = type(module)
         if kind.__module__ == MODULE_NAME:
-            code: Hashable = tuple(each.__code__ for key, each in vars(kind).items() if key.startswith("forward"))
+            code: object = tuple(each.__code__ for key, each in vars(kind).items() if key.startswith("forward"))
         elif kind.__module__.startswith("torch.nn."):
             code = kind
         else:
