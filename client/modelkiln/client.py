@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from modelkiln import requests
 from modelkiln.compile_calls import compile_call, pinned_call
 from modelkiln.components import ComponentInfo, Registry, ServerInfo
-from modelkiln.errors import InvalidSpecError
+from modelkiln.errors import InvalidSpecError, ServerError
 from modelkiln.estimate import Estimate
 from modelkiln.manifest import Manifest, is_digest
 from modelkiln.mesh import Mesh, read_mesh
@@ -92,6 +92,7 @@ class Client:
         *,
         sizes: Mapping[str, int] | None = None,
         dtype: object = None,
+        mesh: Mesh | None = None,
         nodes: bool = False,
         timeout: float | None = None,
         **options: Unpack[SourceOptions],
@@ -99,13 +100,17 @@ class Client:
         """Checks a model. An invalid spec is not an error: the report says what is wrong with it.
 
         With `sizes`, such as {"B": 8}, the constraints are checked and shapes come back in integers.
+        With a `mesh`, such as {"tp": 2}, the model's tensor-parallel plan is checked for that degree.
         `nodes=True` fetches `report.nodes` in this call, and not when they are first accessed.
         """
-        request = requests.validate_request(requests.model_source(spec, **options), sizes, dtype, nodes)
+        request = requests.validate_request(requests.model_source(spec, **options), sizes, dtype, nodes, mesh)
 
         def ask(include_nodes: bool) -> report_pb2.Report:
             request.include_nodes = include_nodes
-            return self._call(lambda stub: stub.Validate, request, timeout).report
+            reply = self._call(lambda stub: stub.Validate, request, timeout)
+            if request.mesh.get("tp", 1) > 1 and not reply.mesh:
+                raise ServerError("the server is too old to check tensor parallelism\n  hint: upgrade it")
+            return reply.report
 
         return Report.from_proto(ask(nodes), None if nodes else lambda: ask(True))
 

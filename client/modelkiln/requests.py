@@ -17,6 +17,7 @@ from modelkiln.checkpoints.header import refuse_pointer
 from modelkiln.checkpoints.model_folders import is_folder_spec, is_model_folder
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.files import CONFIG_NAME, check_regular, read_file
+from modelkiln.mesh import Mesh, read_mesh
 from modelkiln.settings import StrPath, full_path, parse_size, user_path
 from modelkiln.text import as_text
 from modelkiln.v1 import compiler_pb2, spec_pb2
@@ -112,10 +113,11 @@ def model_source(
 
 
 def validate_request(
-    source: compiler_pb2.ModelSource, sizes: Mapping[str, int] | None, dtype: object, nodes: bool
+    source: compiler_pb2.ModelSource, sizes: Mapping[str, int] | None, dtype: object, nodes: bool, mesh: Mesh | None
 ) -> compiler_pb2.ValidateRequest:
-    checked = size_values(sizes)
-    return compiler_pb2.ValidateRequest(source=source, sizes=checked, dtype=dtype_name(dtype), include_nodes=nodes)
+    return compiler_pb2.ValidateRequest(
+        source=source, sizes=size_values(sizes), dtype=dtype_name(dtype), include_nodes=nodes, mesh=read_mesh(mesh)
+    )
 
 
 def size_values(sizes: Mapping[str, int] | None) -> dict[str, int]:

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Generic, Literal, Self, TypeAlias, TypeVar, cast
+from itertools import chain
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, cast
 
 from modelkiln.builder import edits
 from modelkiln.builder.graph import Graph, Node, free_name, trace, write_nodes
@@ -17,9 +18,8 @@ from modelkiln.v1 import spec_pb2
 from modelkiln.values import Shape, Value, write_contract, write_value, write_values
 
 SPEC_VERSION = 1
-_NEWER_FIELDS = ("trainable", "require", "attribute")
-_VERSION_WITH_NEWER_FIELDS = 2
-"""A server that lacks those fields, or `key_rules`, would skip them in silence, and refuses this version."""
+_VERSION_WITH = {"trainable": 2, "require": 2, "attribute": 2, "key_rules": 2, "tensor_parallel": 3}
+"""A server that lacks one of these fields would skip it in silence, and refuses its version."""
 
 
 @dataclass(frozen=True)
@@ -136,12 +136,11 @@ class Block(_BlockBase, BlockType):
         role: str = "",
         init: Mapping[str, Value] | None = None,
         trainable: Trainable = None,
+        tensor_parallel: Mapping[str, Value] | str | None = None,
         require: Sequence[str] = (),
         doc: str = "",
     ) -> None:
-        header = spec_pb2.Block(
-            name=name, role=role, init=write_values(init or {}), trainable=write_trainable(trainable), doc=doc
-        )
+        header = spec_pb2.Block(name=name, role=role, doc=doc, **write_settings(init, trainable, tensor_parallel))
         header.require.extend([require] if isinstance(require, str) else require)
         super().__init__(header, inputs, outputs, params or {})
 
@@ -162,10 +161,11 @@ class Model(_BlockBase):
         blocks: Sequence[Block] = (),
         init: Mapping[str, Value] | None = None,
         trainable: Trainable = None,
+        tensor_parallel: Mapping[str, Value] | str | None = None,
         require: Sequence[str] = (),
         doc: str = "",
     ) -> None:
-        header = spec_pb2.Block(name=name, init=write_values(init or {}), trainable=write_trainable(trainable), doc=doc)
+        header = spec_pb2.Block(name=name, doc=doc, **write_settings(init, trainable, tensor_parallel))
         header.require.extend([require] if isinstance(require, str) else require)
         super().__init__(header, inputs, outputs, params or {})
         self._named_blocks = tuple(blocks)
@@ -180,8 +180,9 @@ class Model(_BlockBase):
         model.blocks.extend(library.messages.values())
         request = copy.deepcopy(self._request)
         request.model.CopyFrom(model)
-        if request.key_rules or any(map(_has_newer_fields, (model, *request.libraries))):
-            request.version = _VERSION_WITH_NEWER_FIELDS
+        owners = (request, *(owner for block in (model, *request.libraries) for owner in _owners(block)))
+        fields = (field.name for owner in owners for field, _ in owner.ListFields())
+        request.version = max(_VERSION_WITH.get(name, SPEC_VERSION) for name in fields)
         if library.renamed:
             _warn_of_missed_patterns(request, library.renamed)
         return request
@@ -189,10 +190,6 @@ class Model(_BlockBase):
 
 def _block_of(node: Node) -> Block | None:
     return cast("Block | None", node.layer._body)
-
-
-def _has_newer_fields(block: spec_pb2.Block) -> bool:
-    return any(field.name in _NEWER_FIELDS for owner in _owners(block) for field, _ in owner.ListFields())
 
 
 def _owners(block: spec_pb2.Block) -> Iterator[spec_pb2.Block | spec_pb2.Node]:
@@ -205,8 +202,10 @@ def _owners(block: spec_pb2.Block) -> Iterator[spec_pb2.Block | spec_pb2.Node]:
 
 def _warn_of_missed_patterns(request: spec_pb2.ModelSpec, renamed: Mapping[str, str]) -> None:
     """`@Name` in a pattern does not match a second block of that name, which is numbered."""
-    rules = (rule for owner in _owners(request.model) for rule in (*owner.init, *owner.trainable.map_value.entries))
-    for rule in (*request.overrides, *rules):
+    owners = list(_owners(request.model))
+    rules = [rule for owner in owners for rule in (*owner.init, *owner.trainable.map_value.entries)]
+    plans = (owner.tensor_parallel.map_value.entries for owner in owners if isinstance(owner, spec_pb2.Block))
+    for rule in chain(request.overrides, rules, *plans):
         for new, old in renamed.items():
             if f"@{old}" in re.split(r"[./]", rule.name):
                 message = f"the pattern {rule.name} does not reach the changed {old}, which is now {new}"
@@ -277,6 +276,12 @@ class _BlockTable:
                 self.messages[message.name] = message
             self._names[block] = self._names[content]
         return self._names[block]
+
+
+def write_settings(init: Mapping[str, Value] | None, trainable: Trainable, tensor_parallel: Value) -> dict[str, Any]:
+    """The fields of a block that find its nodes by pattern."""
+    plan = None if tensor_parallel is None else write_value(tensor_parallel, "tensor_parallel")
+    return {"init": write_values(init or {}), "trainable": write_trainable(trainable), "tensor_parallel": plan}
 
 
 def write_param(name: str, given: Value | Param) -> spec_pb2.Param:

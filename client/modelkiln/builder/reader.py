@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
-from modelkiln.builder.blocks import SPEC_VERSION, Block, Model, Param, write_param
+from modelkiln.builder.blocks import SPEC_VERSION, Block, Model, Param, write_param, write_settings
 from modelkiln.builder.graph import Graph, Node, Ref
 from modelkiln.builder.layers import Layer, formula, write_trainable
 from modelkiln.builder.spec_json import Data, input_names, listed, output_refs, read_wires
@@ -106,8 +106,7 @@ def _read_header(name: str, data: Data) -> spec_pb2.Block:
         name=name,
         role=data.get("role", ""),
         doc=data.get("doc", ""),
-        init=write_values(data.get("init", {})),
-        trainable=write_trainable(data.get("trainable")),
+        **write_settings(data.get("init"), data.get("trainable"), data.get("tensor_parallel")),
         require=data.get("require"),
         metadata=write_values(data.get("metadata", {})),
         blocks=[_read_verbatim(*each) for each in data.get("blocks", {}).items()],

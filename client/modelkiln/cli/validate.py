@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from modelkiln.cli import options
-from modelkiln.cli.options import SPEC_HELP, DtypeOption, JsonOption, ServerOptions, SizeOption, SpecOptions
+from modelkiln.cli.options import SPEC_HELP, DtypeOption, JsonOption, MeshOption, ServerOptions, SizeOption, SpecOptions
 from modelkiln.cli.output import print_diagnostics, print_json, print_line
 from modelkiln.errors import FileError, InvalidRequestError
 from modelkiln.report import Diagnostic, Report
@@ -18,17 +18,20 @@ def validate(
     server: ServerOptions,
     size: SizeOption = None,
     dtype: DtypeOption = None,
+    mesh: MeshOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check specs, and report every mistake in them."""
     if specs.count("-") > 1:
         raise typer.BadParameter("standard input can be read only once", param_hint="SPEC")
-    sizes, all_valid = options.parse_sizes(size), True
+    sizes, ranks, all_valid = options.parse_sizes(size), options.parse_mesh(mesh), True
     with server.connect() as kiln:
         arguments = source.arguments()
         for spec in specs:
             try:
-                report = kiln.validate(options.read_spec(spec), sizes=sizes, dtype=dtype, nodes=as_json, **arguments)
+                report = kiln.validate(
+                    options.read_spec(spec), sizes=sizes, dtype=dtype, mesh=ranks, nodes=as_json, **arguments
+                )
                 if folder := options.folder_error(spec, report.diagnostics):
                     raise folder
             except (FileError, InvalidRequestError) as error:  # The other files are still worth checking.
@@ -38,12 +41,12 @@ def validate(
             if as_json:
                 print_json({"file": spec, **report.to_dict()})
             else:
-                _print_report("<stdin>" if spec == "-" else spec, report)
+                _print_report("<stdin>" if spec == "-" else spec, report, ranks.get("tp", 1))
     if not all_valid:
         raise typer.Exit(1)
 
 
-def _print_report(name: str, report: Report) -> None:
+def _print_report(name: str, report: Report, degree: int) -> None:
     print_diagnostics(report.diagnostics, err=False)
     if not report.valid:
         if len(report.diagnostics) > 1:
@@ -59,3 +62,5 @@ def _print_report(name: str, report: Report) -> None:
             print_line(f"  {label} {tensor.name}: {tensor}{' (optional)' if tensor.optional else ''}")
     for constraint in report.constraints:
         print_line(f"  needs  {constraint}")
+    if degree > 1:
+        print_line(f"  splits among {degree} ranks")

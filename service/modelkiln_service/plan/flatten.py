@@ -16,7 +16,9 @@ from modelkiln_service.plan.model import (
     Plan,
     Ref,
     join,
+    prefixes,
 )
+from modelkiln_service.plan.tensor_parallel import Split
 from modelkiln_service.shapes import TensorType
 from modelkiln_service.spec.literals import escape
 from modelkiln_service.spec.model import Contract, Input, ModelSpec, Node, Output, Value, Wire
@@ -24,10 +26,11 @@ from modelkiln_service.spec.model import Contract, Input, ModelSpec, Node, Outpu
 _PLACEHOLDER = re.compile(r"\b_(\d+)\b(\[-?\d+\])?")
 
 
-def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
+def flatten(plan: Plan, *, with_shapes: bool = False, splits: Mapping[str, Split] | None = None) -> ModelSpec:
     """A spec with no blocks, params or repeats, which has the same state dict and the same `plan_digest`.
 
-    `with_shapes` gives each layer an `expect` with the shape of its first output.
+    `with_shapes` gives each layer an `expect` with the shape of its first output. `splits`, by key, become the
+    model's `tensor_parallel` if they are all of layers: a block that is split as one does not outlast flattening.
     """
     nodes, results = flat_graph(plan, with_shapes=with_shapes)
     return ModelSpec(
@@ -45,6 +48,7 @@ def flatten(plan: Plan, *, with_shapes: bool = False) -> ModelSpec:
         require=tuple(map(str, plan.requirements)),
         nodes=tuple(_with_attributes(nodes)),
         outputs=tuple(Output(name=name, value=ref) for name, ref in results.items()),
+        tensor_parallel=_entries(plan, nodes, splits) if splits else None,
         key_rules=tuple(rule._replace(data=escape(rule.data)) for rule in plan.written_rules),
     )
 
@@ -63,6 +67,12 @@ def flat_graph(plan: Plan, *, with_shapes: bool = False) -> tuple[list[FlatNode]
     """The nodes in running order, and the ref of each of the model's outputs."""
     flattener = _Flattener(plan, with_shapes)
     return flattener.nodes, propagate(plan.root, {name: name for name in plan.root.inputs}, flattener.add)
+
+
+def _entries(plan: Plan, nodes: Sequence[FlatNode], splits: Mapping[str, Split]) -> dict[str, Value] | None:
+    owners = {str(each.node.id): plan.owner_of(each.key) for each in nodes if isinstance(each.operation, Layer)}
+    entries = {name: splits[key].written() for name, key in owners.items() if key in splits}
+    return entries if splits.keys() <= set(owners.values()) else None
 
 
 def _with_attributes(nodes: Sequence[FlatNode]) -> Iterator[Node]:
@@ -141,12 +151,8 @@ class _Flattener:
         """The key of the module that the layer at this key is, if it is shared."""
         if not self.owners:
             return None
-        parts = key.split(".")
-        prefixes = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        for prefix in prefixes:
-            if prefix in self.plan.shared:
-                return self._share(self.plan.shared[prefix] + key[len(prefix) :])
-        return None if self.owners.isdisjoint(prefixes) else key
+        owner = self.plan.owner_of(key)
+        return owner if any(prefix in self.owners for prefix in prefixes(owner)) else None
 
 
 def _formula_text(expression: Expression, inputs: Operands, refs: Mapping[Ref, str]) -> tuple[str, dict[str, str]]:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -246,6 +247,11 @@ class Plan:
         frozen = (tensor for tensor in self.tensors if tensor.weight.frozen) if self.root.totals.has_frozen else ()
         return sum(math.prod(tensor.weight.shape) for tensor in frozen)
 
+    def owner_of(self, key: str) -> str:
+        """The key that a module has under its owner, if it or one around it is shared, and otherwise its own."""
+        shared = next((prefix for prefix in prefixes(key) if prefix in self.shared), None) if self.shared else None
+        return key if shared is None else self.owner_of(self.shared[shared] + key[len(shared) :])
+
     def walk(self) -> Iterator[Placed]:
         """Every layer and formula, in running order."""
         for step in self.root.steps:
@@ -322,6 +328,11 @@ def total(steps: Sequence[Step]) -> Totals:
 
 def join(outer: str, inner: str) -> str:
     return f"{outer}.{inner}" if outer and inner else outer or inner
+
+
+def prefixes(path: str) -> Iterator[str]:
+    """`a`, `a.b` and `a.b.c`, for the last."""
+    return accumulate(path.split("."), join)
 
 
 def describe_contract(contract: Contract) -> str:

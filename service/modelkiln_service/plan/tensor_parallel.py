@@ -37,11 +37,6 @@ class Entry(NamedTuple):
     parts: int = 1
     axis: int = 0
 
-    def written(self) -> object:
-        options = {"parts": self.parts} if self.parts > 1 else {}
-        options |= {"axis": self.axis} if self.axis else {}
-        return {"style": self.style.value, **options} if options else self.style.value
-
 
 class Split(NamedTuple):
     """How one module, or one Parameter or Buffer node, is split."""
@@ -53,6 +48,12 @@ class Split(NamedTuple):
     """How many equal parts lie along that axis. Each is split by itself."""
     whole_input: bool = True
     """False for `gathered`, and for `rows` that read a shard."""
+
+    def written(self) -> object:
+        """As the value of an entry."""
+        options = {"parts": self.parts} if self.parts > 1 else {}
+        options |= {"axis": axis} if (axis := dict(self.axes).get("")) else {}
+        return {"style": self.style.value, **options} if options else self.style.value
 
 
 class Count(NamedTuple):

@@ -1,8 +1,7 @@
 """Runs both passes over a Plan, and checks what concerns the whole model: its outputs, its sharing and the degree."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
 
 from modelkiln_service.analysis.tensor_parallel.experts import EXPERTS
 from modelkiln_service.analysis.tensor_parallel.gradients import COMPLETE, Backward, Treatment
@@ -86,7 +85,7 @@ def _by_module(plan: Plan, calls: Iterable[tuple[str, Treatment, Site]], finding
     tensors: dict[str, tuple[object, Site]] = {}
     for key, treatment, site in calls:
         operation = site.step and site.step.operation
-        first, first_site = modules.setdefault(_owner(key, plan.shared), (treatment, site))
+        first, first_site = modules.setdefault(plan.owner_of(key), (treatment, site))
         if first != treatment or (any(treatment) and _may_be_two_methods(site.step, first_site.step)):
             _refuse_sharing(findings, site, f"is the same module as {first_site.path}")
         for name, axis in _tensor_axes(operation, treatment):
@@ -115,12 +114,6 @@ def _tensor_axes(operation: object, treatment: Treatment) -> Iterator[tuple[str,
 def _refuse_sharing(findings: Findings, site: Site, relation: str) -> None:
     hint = "split both alike, or neither; an Embedding's `rows` matches a head's `gathered_columns`"
     findings.report(site, Problem(Code.INVALID_PLAN, f"{relation}, and the plan treats them differently", hint))
-
-
-def _owner(key: str, shared: Mapping[str, str]) -> str:
-    prefixes = accumulate(key.split("."), join) if shared else ()
-    prefix = next((each for each in prefixes if each in shared), None)
-    return key if prefix is None else _owner(shared[prefix] + key[len(prefix) :], shared)
 
 
 def _distinct(counts: Sequence[Count]) -> tuple[Count, ...]:

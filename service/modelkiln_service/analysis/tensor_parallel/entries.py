@@ -2,13 +2,12 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Any, Final
 
 from modelkiln_service.analysis.context import PathRule
 from modelkiln_service.analysis.resolve.path_rules import PathRules, matched, start
 from modelkiln_service.diagnostics import suggest
-from modelkiln_service.plan.model import Graph, Operation, Repeat, join
+from modelkiln_service.plan.model import Graph, Operation, Repeat, prefixes
 from modelkiln_service.plan.tensor_parallel import Entry, Style
 
 _KIND: Final = "tensor_parallel"
@@ -30,7 +29,7 @@ class Entries:
             pattern = f"{entry.pattern}.**" if entry.style is Style.WHOLE else entry.pattern
             rules.append(rule := PathRule(_KIND, pattern, entry.origin, entry, repr(entry[2:])))
             self.written[rule] = graph
-            if graph.from_registry or not graph.skipped.isdisjoint(accumulate(entry.pattern.split("."), join)):
+            if graph.from_registry or not graph.skipped.isdisjoint(prefixes(entry.pattern)):
                 self.used.add(rule)
             if entry.style is Style.EXPERTS:  # On a block, it stands for the block's parameters.
                 rules.append(replace(rule, key=f"{entry.pattern}.@Parameter"))

@@ -37,7 +37,7 @@ class Shard(NamedTuple):
 
     def __str__(self) -> str:
         if self.content is not Content.FEATURES:
-            return self.content.value
+            return str(self.content.value)
         return f"split on axis {self.axis}{f' in {self.parts} parts' if self.parts > 1 else ''}"
 
 
@@ -66,7 +66,8 @@ class Flow(NamedTuple):
     @staticmethod
     def union(flows: Iterable[Flow]) -> Flow:
         inherited, partial, complete, reduced = zip(Flow(), *flows, strict=True)
-        return Flow(*(frozenset().union(*each) for each in (inherited, partial, complete)), any(reduced))
+        none: frozenset[str] = frozenset()
+        return Flow(none.union(*inherited), none.union(*partial), none.union(*complete), any(reduced))
 
 
 Counts: TypeAlias = list[tuple[int, str]]

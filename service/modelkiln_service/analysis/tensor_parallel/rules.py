@@ -11,6 +11,9 @@ Rule: TypeAlias = Callable[[Call], Shard | None]
 
 HEADS = ("heads", "key and value heads")
 
+_ATTENTION_AXES: dict[str, Axes] = {"sinks": [1], "documents": [0, None]}
+"""The other arguments of attention end in two axes of positions or features."""
+
 
 def place(call: Call) -> Shard | None:
     for value in call.tensors():
@@ -134,7 +137,7 @@ def _attention(call: Call) -> Shard | None:
     def axes() -> Iterator[tuple[Value, Axes]]:
         for name, value in call.arguments.items():
             if isinstance(value, Value):
-                yield value, {"sinks": [1], "documents": [0, None]}.get(name) or call.aligned(value, 2)
+                yield value, _ATTENTION_AXES.get(name) or call.aligned(value, 2)
 
     shard = call.follow(axes(), "attends across")
     for noun, name in zip(HEADS, ("query", "key"), strict=True):

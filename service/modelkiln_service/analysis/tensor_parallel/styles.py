@@ -80,15 +80,17 @@ def _projection(entry: Entry, operation: Operation) -> tuple[int, bool]:
 
 def _block_projection(graph: Graph) -> tuple[int, bool] | None:
     """As GPT-2's Conv1D is."""
-    *tensors, last = graph.steps or [None]
-    if not (last and isinstance(last.operation, Expression) and len(graph.inputs) == len(graph.ports) == 1):
+    if len(graph.steps) not in (2, 3) or not len(graph.inputs) == len(graph.ports) == 1:
+        return None
+    *tensors, last = graph.steps
+    if not isinstance(last.operation, Expression):
         return None
     names = {
         Ref(step.id, "output"): step.attribute
         for step in tensors
         if isinstance(step.operation, Layer) and builtin_name(step.operation) == "Parameter"
     }
-    names[Ref(*graph.inputs)] = ""
+    names[Ref(next(iter(graph.inputs)))] = ""
     formula, has_bias = last.operation.formula, len(tensors) == 2
     read = [names.get(last.inputs[str(key)]) for key in formula.operands]  # type: ignore[arg-type]
     if read != ["", "weight", "bias"][: 1 + len(tensors)] or {ref.node for ref in graph.results.values()} != {last.id}:

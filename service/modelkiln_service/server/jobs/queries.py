@@ -18,7 +18,8 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.analysis.graph.resolved_wiring import BlockWiring, resolved_wiring
 from modelkiln_service.analysis.graph.wiring import Link
-from modelkiln_service.diagnostics import Code, DiagnosticError, Problem, suggest
+from modelkiln_service.analysis.tensor_parallel import parallel_plan
+from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Problem, suggest
 from modelkiln_service.registry import ROLES, ComponentRecord
 from modelkiln_service.server.errors import StatusError, one_of
 from modelkiln_service.server.jobs.context import JobContext
@@ -61,11 +62,13 @@ def convert(data: bytes, context: JobContext) -> bytes:
     reply = pb.ConvertResponse(diagnostics=write_diagnostics(analysed.diagnostics))
     if analysed.valid and analysed.spec and analysed.plan:
         try:
-            spec = (
-                flatten(analysed.plan, with_shapes=is_mlnode and not analysed.plan.weights_only)
-                if flattens
-                else analysed.spec
-            )
+            spec, plan = analysed.spec, analysed.plan
+            if flattens:
+                parallel = parallel_plan(plan)
+                splits = None if is_mlnode else parallel.splits
+                spec = flatten(plan, with_shapes=is_mlnode and not plan.weights_only, splits=splits)
+                if (parallel.splits or parallel.errors) and not spec.tensor_parallel:
+                    reply.diagnostics.extend(write_diagnostics([_lost_plan(analysed.spec.origin, is_mlnode)]))
             # The result is for editing, after which a config would describe another model.
             spec = spec.model_copy(update={"huggingface_config": None})
             document = write_spec(spec, notation, regroup=is_mlnode and not request.expanded)
@@ -76,6 +79,11 @@ def convert(data: bytes, context: JobContext) -> bytes:
             wiring = resolved_wiring(analysed.spec, context.registry, context.settings.limits)
             reply.wiring.extend(map(_wiring, wiring))
     return reply.SerializeToString()
+
+
+def _lost_plan(origin: Origin, is_mlnode: bool) -> Diagnostic:
+    reason = "MLnode has none" if is_mlnode else "it splits a block as one, or does not hold for this model"
+    return Diagnostic.at(origin, Code.LEFT_OUT, f"the tensor-parallel plan is left out: {reason}")
 
 
 def _wiring(wiring: BlockWiring) -> pb.BlockWiring:
