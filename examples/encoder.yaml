@@ -6,6 +6,7 @@ inputs:
   tokens: {shape: [B, T], dtype: int64}
 blocks:
   GatedMLP:
+    tensor_parallel: {gate: columns, up: columns, down: rows}
     nodes:
       - {id: gate, type: Linear, inputs: x, params: {out_features: $(4 * width)}}
       - {id: up, type: Linear, inputs: x, params: {out_features: $(4 * width)}}

@@ -37,6 +37,7 @@ blocks:
       - {id: new, expr: "stack([k, v])"}
     outputs: {y: o_proj, new: new}
   GatedMLP:
+    tensor_parallel: {gate_proj: columns, up_proj: columns, down_proj: rows}
     nodes:
       - {id: gate_proj, type: Linear, inputs: x, params: {out_features: $hidden, bias: false}}
       - {id: up_proj, type: Linear, inputs: x, params: {out_features: $hidden, bias: false}}
@@ -67,3 +68,5 @@ nodes:
   - {id: model, type: Decoder, inputs: [tokens, past]}
   - {id: lm_head, type: Linear, params: {out_features: $vocab, bias: false}, tie: {weight: model.embed_tokens.weight}}
 outputs: {logits: lm_head, new: model.new}
+# Attention stays whole, since the cache is an input and an output.
+tensor_parallel: {model.embed_tokens: rows, lm_head: gathered_columns}

@@ -51,6 +51,17 @@ def test_the_demo_trains_through_a_private_server(tmp_path):
     assert losses[-1] < losses[0] / 4
 
 
+def losses_alone(model):
+    """Of six steps of train_fsdp.py with two data-parallel groups, in one process."""
+    batch = runpy.run_path(str(EXAMPLES / "train_fsdp.py"))["batch"]
+
+    def loss_at(step):
+        tokens = batch(step, 8)
+        return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    return train(torch.optim.AdamW(model.parameters(), lr=1e-3), 6, loss_at)
+
+
 def test_two_fsdp_ranks_train_as_one_process_does_and_download_no_weights(tmp_path):
     script = EXAMPLES / "train_fsdp.py"
     settings = [f"--set={key}={value}" for key, value in SCALED_DOWN.items()]
@@ -63,18 +74,18 @@ def test_two_fsdp_ranks_train_as_one_process_does_and_download_no_weights(tmp_pa
         with direct.open(f"http://{server['metrics_address']}/metrics") as reply:
             builds = re.findall(r"^modelkiln_builds_total\S* (\S+)", reply.read().decode(), re.MULTILINE)
 
-    batch = runpy.run_path(str(script))["batch"]
-
-    def loss_at(step):
-        tokens = batch(step, 8)
-        return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-
-    assert sharded == pytest.approx(train(torch.optim.AdamW(model.parameters(), lr=1e-3), 6, loss_at), abs=1e-4)
+    assert sharded == pytest.approx(losses_alone(model), abs=1e-4)
     assert [count for count in map(float, builds) if count] == [1, 1]  # Once for each of the two formats.
     weight_bytes = sum(tensor.size_bytes for tensor in result.manifest.tensors)
     shares = [received / weight_bytes for received in proxy.received]  # All that a rank's connection carried.
     assert len(shares) == 2
     assert all(0 < share < 0.03 for share in shares)
+
+
+def test_a_llama_trains_under_fsdp_with_tensor_parallelism_on_four_ranks(kiln, server_address):
+    settings = [f"--set={key}={value}" for key, value in SCALED_DOWN.items()]
+    printed = torchrun(EXAMPLES / "train_fsdp.py", "--steps=6", "--tp=2", *settings, server=server_address, ranks=4)
+    assert losses_in(printed) == pytest.approx(losses_alone(kiln.load("llama", overrides=SCALED_DOWN)), abs=1e-4)
 
 
 def test_fill_under_tensor_parallelism_and_load_under_ddp(server_address):

@@ -51,7 +51,7 @@ class Splits:
 def read_splits(model: nn.Module) -> Splits:
     modules = dict(model.named_modules())
     marks = {name: vars(module)[SPLIT_ATTRIBUTE] for name, module in modules.items() if SPLIT_ATTRIBUTE in vars(module)}
-    plans = list({id(plan): plan for plan, _ in marks.values()}.values())
+    plans = list({id(mark.plan): mark.plan for mark in marks.values()}.values())
     if not plans:
         raise InvalidRequestError(
             f"this {type(model).__name__} has no tensor-parallel plan\n"
@@ -69,7 +69,7 @@ def read_splits(model: nn.Module) -> Splits:
         raise InvalidRequestError("the tensor-parallel plan does not cover peft's adapters\n  hint: merge them first")
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
     return Splits(
-        {name: Split(**own) for name, (_, own) in marks.items()},
+        {name: Split(**mark.split) for name, mark in marks.items()},
         [tuple(count) for plan in plans for count in plan["counts"]],
         has_dropout or any(plan["random"] for plan in plans),
     )

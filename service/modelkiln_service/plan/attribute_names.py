@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence, Set
 
 from modelkiln.module_keys import KEY_ATTRIBUTE
+from modelkiln.split_marks import SPLIT_ATTRIBUTE
 from modelkiln.weights.unstored import KEPT_ATTRIBUTE
 from modelkiln_service.code import asciify
 
@@ -30,7 +31,7 @@ _OF_MODULES = frozenset(
     _replicate_for_data_parallel _save_to_state_dict _slow_forward _state_dict_hooks _state_dict_pre_hooks _version
     _wrapped_call_impl
     """.split()  # noqa: SIM905
-).union([KEY_ATTRIBUTE, KEPT_ATTRIBUTE])
+).union([KEY_ATTRIBUTE, KEPT_ATTRIBUTE, SPLIT_ATTRIBUTE])
 # What a scripted module adds, and the words of TorchScript's own grammar.
 _OF_TORCHSCRIPT = frozenset(
     """

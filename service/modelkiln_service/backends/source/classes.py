@@ -10,6 +10,7 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -32,6 +33,8 @@ from modelkiln_service.backends.source.members import (
 from modelkiln_service.backends.source.methods import Methods
 from modelkiln_service.backends.source.names import Namer, member
 from modelkiln_service.backends.source.requirements import write_requirements
+from modelkiln_service.backends.source.splits import write_splits
+from modelkiln_service.backends.source.torch_styles import watch_shards
 from modelkiln_service.catalog.casting import cast
 from modelkiln_service.code import Expr
 from modelkiln_service.plan.attribute_names import RESERVED
@@ -75,7 +78,7 @@ def write_classes(plan: Plan) -> list[ast.ClassDef]:
             words = re.split(r"_+", code.asciify(family[0].graph.name))
             writer.write(writer.namer.new("".join(word[:1].upper() + word[1:] for word in words), "Block"), family)
     root = writer.draft(plan.root)
-    root.initialisers.extend([*_cast_and_share(plan), *keep_unstored(plan), *mark_layers(plan)])
+    root.initialisers.extend([*_cast_and_share(plan), *keep_unstored(plan), *mark_layers(plan), *writer.splits.marks])
     writer.write(MODEL_CLASS, [root])
     return writer.classes
 
@@ -141,6 +144,7 @@ class _ClassWriter:
         self.constructions: dict[Operation | None, Construction | None] = {}
         self.classes: list[ast.ClassDef] = []
         self.methods = Methods(self._write_forward)
+        self.splits = write_splits(plan)
 
     def _construct(self, operation: Operation | None) -> Construction | None:
         if isinstance(operation, Layer) and operation not in self.constructions:
@@ -157,7 +161,11 @@ class _ClassWriter:
         if self.plan.weights_only:
             return _Draft(graph, members, initialisers, _no_forward())
         others = list(self.methods.others[graph].values())
-        return _Draft(graph, members, initialisers, self.methods.forward(graph), others)
+        forward = self.methods.forward(graph)
+        if graph in self.splits.watched:
+            forward = copy(forward)
+            forward.body = [*watch_shards(), *forward.body]
+        return _Draft(graph, members, initialisers, forward, others)
 
     def _write_forward(self, graph: Graph) -> ast.FunctionDef:
         forward = write_forward(graph, self.plan.dtype, self._checks if graph.is_root else None)

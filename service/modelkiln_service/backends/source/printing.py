@@ -33,6 +33,9 @@ def _wrapped(value: ast.expr, indent: str, before: str, after: str) -> list[str]
         return [text]
     if isinstance(value, ast.List):
         opening, closing, parts = "[", "]", [("", item) for item in value.elts]
+    elif isinstance(value, ast.Dict) and all(value.keys):
+        opening, closing = "{", "}"
+        parts = [(f"{ast.unparse(key)}: ", item) for key, item in zip(value.keys, value.values, strict=True) if key]
     elif isinstance(value, ast.Call) and isinstance(value.func, ast.Name | ast.Attribute):
         opening, closing = f"{ast.unparse(value.func)}(", ")"
         parts = [("", each) for each in value.args]

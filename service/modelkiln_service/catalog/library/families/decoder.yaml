@@ -49,6 +49,7 @@ blocks:
   Attention:
     params: {layer_type: full_attention}
     inputs: &layer_inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {q_proj: columns, k_proj: columns, v_proj: columns, sinks: split, o_proj: rows}
     nodes:
       - {id: q_proj, type: Linear, inputs: x, params: {out_features: $(num_attention_heads * head_dim), bias: $attention_bias}}
       - {id: k_proj, type: Linear, inputs: x, params: &kv {out_features: $(num_key_value_heads * head_dim), bias: $attention_bias}}
@@ -73,6 +74,7 @@ blocks:
       - {id: o_proj, type: Linear, params: {out_features: $hidden_size, bias: $o_proj_bias}}
   MLP:
     params: {width: $intermediate_size}
+    tensor_parallel: {gate_proj: columns, up_proj: columns, down_proj: rows}
     nodes:
       - {id: gate_proj, type: Linear, inputs: x, params: &wide {out_features: $width, bias: $mlp_bias}}
       - {id: up_proj, type: Linear, inputs: x, params: *wide}
@@ -98,6 +100,7 @@ blocks:
       "@Embedding.weight": &normal {name: normal, std: $init_std}
       "@Linear.weight": *normal
       "@Linear.bias": zeros
+    tensor_parallel: {embed_tokens: rows}
     nodes:
       - id: embed_tokens
         type: Embedding
@@ -116,6 +119,7 @@ blocks:
   CausalLM:
     inputs: *inputs
     init: {lm_head.weight: *normal}
+    tensor_parallel: {lm_head: gathered_columns}
     nodes:
       - &model {id: model, type: Decoder, inputs: *passed}
       - id: lm_head

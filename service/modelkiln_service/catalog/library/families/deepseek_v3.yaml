@@ -58,6 +58,7 @@ blocks:
     doc: Keys and values come from one narrow latent, and all heads share the rotary part of a key.
     params: {layer_type: full_attention, low_rank: $(q_lora_rank is not None)}
     inputs: {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {q_proj: columns, q_b_proj: columns, kv_b_proj: columns, o_proj: rows}
     nodes:
       - id: q_proj
         type: Linear
@@ -80,7 +81,9 @@ blocks:
           [qk_nope_head_dim, v_head_dim], -1)
         outputs: [plain, value]
       - {id: q, expr: "cat([query.plain, rope(query.rotary, cos, sin, rope_interleave)], -1)"}
-      - {id: k, expr: "cat([kv.plain, expand_as(rope(compressed.rotary[:, None], cos, sin, rope_interleave), query.rotary)], -1)"}
+      # Where the heads are split, this module sums the gradient of what they share.
+      - {id: shared_key, type: Identity, inputs: compressed.rotary}
+      - {id: k, expr: "cat([kv.plain, expand_as(rope(shared_key[:, None], cos, sin, rope_interleave), query.rotary)], -1)"}
       - {id: attend, type: Attend, inputs: [q, k, kv.value, mask, documents], params: {dropout_p: $attention_dropout, scale: $attention_scale}}
       - {id: o_proj, type: Linear, params: {out_features: $hidden_size, bias: $attention_bias}}
   Router:

@@ -28,6 +28,7 @@ blocks:
     outputs: {chosen: top.indices, weights: shares}
   Experts:
     inputs: {x: {}, chosen: {}, weights: {}}
+    tensor_parallel: {gate_up_proj: experts, down_proj: experts}
     nodes:
       - {id: gate_up_proj, type: Parameter, params: {shape: [$num_experts, $(2 * moe_intermediate_size), $hidden_size]}, init: *normal}
       - {id: down_proj, type: Parameter, params: {shape: [$num_experts, $hidden_size, $moe_intermediate_size]}, init: *normal}

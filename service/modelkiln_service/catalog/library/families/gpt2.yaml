@@ -46,6 +46,7 @@ blocks:
   Attention:
     params: {scale: $attention_scale}
     inputs: &layer_inputs {x: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {c_attn: {style: columns, parts: 3}, c_proj: rows}
     nodes:
       - {id: c_attn, type: Conv1D, params: {out_features: $(3 * n_embd)}}
       - {id: qkv, expr: "chunk(transpose(unflatten(c_attn, -1, [-1, n_embd // n_head]), 1, 2), 3, 1)"}
@@ -53,6 +54,7 @@ blocks:
       - &c_proj {id: c_proj, type: Conv1D, params: {out_features: $n_embd, std: $residual_std}}
       - {id: resid_dropout, type: Dropout, params: {p: $resid_pdrop}}
   MLP:
+    tensor_parallel: {c_fc: columns, c_proj: rows}
     nodes:
       - {id: c_fc, type: Conv1D, params: {out_features: $n_inner}}
       - {id: act, type: Activation, params: {kind: $activation_function}}
@@ -75,6 +77,7 @@ blocks:
       position_ids: *optional
     init:
       "@Embedding.weight": &normal {name: normal, std: $init_std}
+    tensor_parallel: {wte: rows}
     nodes:
       - {id: places, type: Positions, inputs: &passed [input_ids, attention_mask, position_ids]}
       - {id: wte, type: Embedding, inputs: input_ids, params: {num_embeddings: $vocab_size, embedding_dim: $n_embd}}
@@ -91,6 +94,7 @@ blocks:
   CausalLM:
     inputs: *inputs
     init: {lm_head.weight: *normal}
+    tensor_parallel: {lm_head: gathered_columns}
     nodes:
       - &model {id: transformer, type: Decoder, inputs: *passed}
       - id: lm_head

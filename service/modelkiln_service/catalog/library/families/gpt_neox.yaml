@@ -39,6 +39,7 @@ params:
 blocks:
   Attention:
     inputs: &layer_inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {query_key_value: columns, dense: rows}
     nodes:
       - {id: query_key_value, type: Linear, params: {out_features: $(3 * hidden_size), bias: $attention_bias}}
       - {id: qkv, expr: "chunk(transpose(unflatten(query_key_value, -1, [-1, 3 * head_dim]), 1, 2), 3, -1)"}
@@ -47,6 +48,7 @@ blocks:
       - {id: attend, type: Attend, inputs: [q, k, qkv.2, mask, documents], params: {dropout_p: $attention_dropout}}
       - {id: dense, type: Linear, params: {out_features: $hidden_size, bias: $attention_bias}}
   MLP:
+    tensor_parallel: {dense_h_to_4h: columns, dense_4h_to_h: rows}
     nodes:
       - {id: dense_h_to_4h, type: Linear, params: {out_features: $intermediate_size}}
       - {id: act, type: Activation, params: {kind: $hidden_act}}
@@ -72,6 +74,7 @@ blocks:
       "@Embedding.weight": &normal {name: normal, std: $init_std}
       "@Linear.weight": *normal
       "@Linear.bias": zeros
+    tensor_parallel: {embed_in: rows}
     nodes:
       - {id: embed_in, type: Embedding, params: {num_embeddings: $vocab_size, embedding_dim: $hidden_size}}
       - {id: emb_dropout, type: Dropout, params: *drop}
@@ -86,6 +89,7 @@ blocks:
   CausalLM:
     inputs: *inputs
     init: {lm_head.weight: *normal}
+    tensor_parallel: {lm_head: gathered_columns}
     nodes:
       - &model {id: gpt_neox, type: Decoder, inputs: *passed}
       - id: lm_head

@@ -61,6 +61,7 @@ blocks:
     doc: Matrices have their inputs first, and the gate's features alternate with the others.
     inputs: {x: {}, chosen: {}, weights: {}}
     init: {"*_proj": &normal {name: normal, std: $init_std}, "*_bias": zeros}
+    tensor_parallel: {"*_proj": experts, "*_bias": experts}
     nodes:
       - {id: gate_up_proj, type: Parameter, params: {shape: [$num_experts, $hidden_size, $(2 * intermediate_size)]}}
       - {id: gate_up_proj_bias, type: Parameter, params: {shape: [$num_experts, $(2 * intermediate_size)]}}

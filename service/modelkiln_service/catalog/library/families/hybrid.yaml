@@ -40,6 +40,7 @@ blocks:
   Attention:
     doc: Half of each head's projection is its query, and half gates its result.
     inputs: &layer_inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {q_proj: columns, k_proj: columns, v_proj: columns, o_proj: rows}
     nodes:
       - {id: q_proj, type: Linear, inputs: x, params: {out_features: $(2 * num_attention_heads * head_dim), bias: $attention_bias}}
       - {id: k_proj, type: Linear, inputs: x, params: &kv {out_features: $(num_key_value_heads * head_dim), bias: $attention_bias}}
@@ -68,6 +69,7 @@ blocks:
       values: $(value_heads * linear_value_head_dim)
       apart: $(not fused_in_proj)
     inputs: {x: {}, mask: {optional: true}}
+    tensor_parallel: {in_proj_qkvz: gathered_columns, in_proj_qkv: gathered_columns, in_proj_z: gathered_columns, out_proj: rows}
     nodes:
       - {id: kept, expr: "x if mask is None else masked_fill(x, ~mask[:, 0, 0, :, None], 0)"}
       # Two projections that are laid out by key head, or four plain ones.

@@ -17,6 +17,7 @@ params:
 blocks:
   Attention:
     inputs: &inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {q_proj: columns, k_proj: columns, v_proj: columns, q_norm: gathered, k_norm: gathered, o_proj: rows}
     nodes:
       - {id: q_proj, type: Linear, inputs: x, params: {out_features: $(num_attention_heads * head_dim), bias: $attention_bias}}
       - {id: k_proj, type: Linear, inputs: x, params: &kv {out_features: $(num_key_value_heads * head_dim), bias: $attention_bias}}

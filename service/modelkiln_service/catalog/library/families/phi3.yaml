@@ -31,6 +31,7 @@ params:
 blocks:
   Attention:
     inputs: &inputs {x: {}, cos: {}, sin: {}, mask: {optional: true}, documents: {optional: true}}
+    tensor_parallel: {qkv_proj: gathered_columns, o_proj: rows}
     nodes:
       - {id: qkv_proj, type: Linear, params: {out_features: $((num_attention_heads + 2 * num_key_value_heads) * head_dim), bias: false}}
       - {id: heads, expr: "transpose(unflatten(qkv_proj, -1, [-1, head_dim]), 1, 2)"}
@@ -40,6 +41,7 @@ blocks:
       - {id: attend, type: Attend, inputs: [q, k, qkv.2, mask, documents], params: {dropout_p: $attention_dropout, window: $sliding_window}}
       - {id: o_proj, type: Linear, params: {out_features: $hidden_size, bias: false}}
   MLP:
+    tensor_parallel: {gate_up_proj: {style: columns, parts: 2}, down_proj: rows}
     nodes:
       - {id: gate_up_proj, type: Linear, params: {out_features: $(2 * intermediate_size), bias: false}}
       - {id: halves, expr: "chunk(gate_up_proj, 2, -1)", outputs: [gate, up]}

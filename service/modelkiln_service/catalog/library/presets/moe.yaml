@@ -28,6 +28,7 @@ outputs:
   balance_loss: {value: balance, shape: []}
 init:
   embed.weight: {name: normal, std: 0.02}
+tensor_parallel: {embed: rows, head: gathered_columns}
 blocks:
   Layer:
     inputs:

@@ -24,6 +24,7 @@ outputs:
   balance_loss: {value: model.imbalance, shape: []}
 init:
   model.embed_tokens.weight: {name: normal, std: 0.02}
+tensor_parallel: {model.embed_tokens: rows, lm_head: gathered_columns}
 blocks:
   Decoder:
     nodes:

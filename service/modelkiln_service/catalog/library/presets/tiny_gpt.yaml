@@ -25,6 +25,7 @@ outputs:
   logits: {value: head, shape: [B, T, $vocab]}
 init:
   embed.weight: {name: normal, std: 0.02}
+tensor_parallel: {embed: rows, head: gathered_columns}
 blocks:
   Layer:
     inputs:

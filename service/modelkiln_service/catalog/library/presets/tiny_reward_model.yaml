@@ -31,6 +31,7 @@ outputs:
   reward: {value: scalar, shape: [B]}
 init:
   embed.weight: {name: normal, std: 0.02}
+tensor_parallel: {embed: rows}
 blocks:
   Layer:
     inputs:

@@ -43,6 +43,7 @@ blocks:
       - {id: mlp, type: FeedForward}
       - expr: h + mlp
   Attention:
+    tensor_parallel: {qkv: {style: columns, parts: 3}, proj: rows}
     nodes:
       - {id: qkv, type: Linear, params: {out_features: $(3 * width)}}
       - id: parts
@@ -52,6 +53,7 @@ blocks:
         expr: flatten(transpose(scaled_dot_product_attention(parts[0], parts[1], parts[2]), 1, 2), 2)
       - {id: proj, type: Linear, params: {out_features: $width}}
   FeedForward:
+    tensor_parallel: {fc1: columns, fc2: rows}
     nodes:
       - {id: fc1, type: Linear, params: {out_features: $hidden}}
       - {id: activate, type: GELU}

@@ -13,6 +13,7 @@ blocks:
     inputs:
       x: {shape: [B, T, $d_model]}
       attention_mask: {shape: [B, T], optional: true}
+    tensor_parallel: {q_proj: columns, k_proj: columns, v_proj: columns, o_proj: rows}
     nodes:
       - {id: q_proj, type: Linear, inputs: x, params: {out_features: $d_model, bias: $bias}}
       - id: k_proj

@@ -3,6 +3,7 @@ blocks:
     role: feedforward
     doc: A hidden layer gated by SiLU, with Llama's keys.
     params: {d_model: {type: int}, hidden_dim: {type: int}, bias: false}
+    tensor_parallel: {gate_proj: columns, up_proj: columns, down_proj: rows}
     nodes:
       - {id: gate_proj, type: Linear, inputs: x, params: {out_features: $hidden_dim, bias: $bias}}
       - {id: up_proj, type: Linear, inputs: x, params: {out_features: $hidden_dim, bias: $bias}}
@@ -12,6 +13,7 @@ blocks:
     role: feedforward
     doc: Two dense layers with GELU between them.
     params: {d_model: {type: int}, hidden_dim: {type: int}, bias: true}
+    tensor_parallel: {up_proj: columns, down_proj: rows}
     nodes:
       - {id: up_proj, type: Linear, params: {out_features: $hidden_dim, bias: $bias}}
       - {id: activate, type: GELU}
@@ -25,6 +27,7 @@ blocks:
       n_experts: 8
       top_k: 2
       normalize: {type: bool, default: true, doc: Whether a token's top_k weights are scaled to add up to 1.}
+    tensor_parallel: {experts/gate_up_proj: experts, experts/down_proj: experts}
     nodes:
       - {id: gate, type: Linear, params: {out_features: $n_experts, bias: false}}
       - {id: chosen, expr: "topk(softmax(gate, -1, dtype=float64 if model_dtype == float64 else float32), top_k)"}

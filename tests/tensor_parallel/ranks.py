@@ -1,0 +1,198 @@
+"""Run by torchrun, with a folder that holds jobs.pt. Each rank runs every job, and writes what went wrong in each."""
+
+import copy
+import json
+import os
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+from modelkiln import Client, InvalidRequestError, tensor_parallel_plan
+from modelkiln.tensor_parallel.one_rank import as_one_rank
+
+BY_HAND = {
+    **dict.fromkeys(["q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj"], ColwiseParallel),
+    **dict.fromkeys(["o_proj", "down_proj"], RowwiseParallel),
+}
+
+
+def parallel(model):
+    return parallelize_module(model, mesh["tp"], tensor_parallel_plan(model))
+
+
+def perturbed(digest):
+    """A bias of zero would hide that it is added twice."""
+    model, generator = kiln.load(digest).eval(), torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.1)
+    return model
+
+
+def full(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def step(model, inputs):
+    """The outputs, and every parameter's gradient."""
+    outputs, generator = model(*inputs), torch.Generator().manual_seed(2)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    sum((each * torch.randn(each.shape, generator=generator)).sum() for each in outputs).backward()
+    gradients = {key: full(parameter.grad) for key, parameter in model.named_parameters()}
+    return {f"output {index}": each.detach() for index, each in enumerate(outputs)} | gradients
+
+
+def assert_same(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    for key, value in expected.items():
+        # Some gradients, such as a key's bias's, are zero but for rounding.
+        scale = max(value.abs().max().item(), 0.1) if value is not None and value.numel() else 1
+        torch.testing.assert_close(actual[key], value, rtol=0, atol=tolerance * scale, msg=f"{key}: {{}}".format)
+
+
+def filled(digest, inputs):
+    model = kiln.fill(parallel(kiln.load(digest, device="meta")), digest).eval()
+    assert_same(step(model, inputs), step(kiln.load(digest).eval(), inputs))
+
+
+def loaded(digest, inputs):
+    whole = perturbed(digest)
+    model, simulated = parallel(copy.deepcopy(whole)), as_one_rank(copy.deepcopy(whole), mesh["tp"].size())
+    assert_same(step(model, inputs), step(whole, inputs))
+    shapes = [each.to_local().shape for each in model.parameters()]
+    assert sum(map(torch.Size.numel, shapes)) < sum(each.numel() for each in whole.parameters())
+    assert mesh["tp"].get_local_rank() or shapes == [each.shape for each in simulated.parameters()]
+
+
+def by_hand(digest, inputs):
+    whole = perturbed(digest)
+    model = copy.deepcopy(whole)
+    names = {key: key.rpartition(".")[2] for key, module in model.named_modules() if isinstance(module, nn.Linear)}
+    parallelize_module(model, mesh["tp"], {key: BY_HAND[name]() for key, name in names.items() if name in BY_HAND})
+    for _ in range(2):
+        assert_same(step(model, inputs), step(whole, inputs))
+
+
+def fused_by_hand(digest, inputs):
+    whole = perturbed(digest)
+    plan = {"blocks.*.attn.qkv": ColwiseParallel(), "blocks.*.attn.proj": RowwiseParallel()}
+    with pytest.raises(ValueError, match="is 3 fused projections, which ColwiseParallel cuts in the wrong places"):
+        parallelize_module(copy.deepcopy(whole), mesh["tp"], plan)(*inputs)
+    gathered = {"blocks.*.attn.qkv": ColwiseParallel(output_layouts=Replicate())}
+    assert_same(step(parallelize_module(copy.deepcopy(whole), mesh["tp"], gathered), inputs), step(whole, inputs))
+
+
+def one_layer(digest, inputs):
+    whole = perturbed(digest)
+    model = copy.deepcopy(whole)
+    parallel(model.model.layers[1])
+    assert isinstance(model.model.layers[1].self_attn.q_proj.weight, DTensor)
+    assert_same(step(model, inputs), step(whole, inputs))
+
+
+def recomputed(digest, inputs):
+    whole = perturbed(digest)
+    model = parallel(copy.deepcopy(whole))
+    for layer in model.model.layers:
+        layer.forward = lambda *args, forward=layer.forward: checkpoint(forward, *args, use_reentrant=False)
+    assert_same(step(model, inputs), step(whole, inputs))
+
+
+def autocast(digest, inputs):
+    whole = perturbed(digest)
+    model = parallel(copy.deepcopy(whole))
+    with torch.autocast("cpu"):
+        assert_same(step(model, inputs), step(whole, inputs), tolerance=0.1)
+
+
+def one_expert(digest, inputs):
+    """Every token chooses experts 0 and 1, so the second rank has no rows."""
+    whole = perturbed(digest)
+    for layer in whole.model.layers:
+        layer.mlp.router.bias.data[:2] += 100
+    assert_same(step(parallel(copy.deepcopy(whole)), inputs), step(whole, inputs))
+
+
+def trained(digest, inputs):
+    """With clipping and foreach, each of which takes all parameters in one call, and under FSDP2 if there is room."""
+    whole, model = kiln.load(digest).eval(), parallel(kiln.load(digest, device="meta"))
+    if mesh["dp"].size() > 1:
+        for layer in (layer for each in list(model.modules()) if isinstance(each, nn.ModuleList) for layer in each):
+            fully_shard(layer, mesh=mesh["dp"])
+        fully_shard(model, mesh=mesh["dp"])
+    kiln.fill(model, digest).eval()
+    own = [each.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()] for each in inputs]
+    results = []
+    for each, batch in (model, own), (whole, inputs):
+        optimizer, norms = torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-3, foreach=True), []
+        for _ in range(2):
+            optimizer.zero_grad()
+            each(*batch).sin().mean().backward()
+            norms.append(full(nn.utils.clip_grad_norm_(each.parameters(), 0.05)))
+            optimizer.step()
+        state = get_model_state_dict(each, options=StateDictOptions(full_state_dict=True))
+        results.append(state | {"norms": torch.stack(norms)})
+    assert_same(*results)
+
+
+def drawing(digest, inputs):
+    """The ranks' generators differ, and the results are those of one process with the first rank's."""
+    whole = perturbed(digest).train()
+    model = parallel(copy.deepcopy(whole))
+    torch.manual_seed(distributed.get_rank())
+    actual = step(model, inputs)
+    torch.manual_seed(0)
+    assert_same(actual, step(whole, inputs))
+
+
+def drawing_on_shards(digest, inputs):
+    model = parallel(perturbed(digest).train())
+    torch.manual_seed(distributed.get_rank())
+    results = [None] * distributed.get_world_size()
+    distributed.all_gather_object(results, step(model, inputs))
+    assert_same(*results, tolerance=0)
+
+
+def refusals(digest, inputs):
+    model = kiln.load(digest, device="meta")
+    with pytest.raises(InvalidRequestError, match=r"a mesh of one axis"):
+        parallelize_module(model, mesh, tensor_parallel_plan(model))
+    untied = {key: style for key, style in tensor_parallel_plan(model).items() if key != "lm_head"}
+    with pytest.raises(InvalidRequestError, match=r"split tied weights alike"):
+        parallelize_module(model, mesh["tp"], untied)
+    model = parallel(kiln.load(digest))
+    with pytest.raises(InvalidRequestError, match=r"parallelised already"):
+        parallel(model)
+    for token in -1, model.model.embed_tokens.num_embeddings:
+        with pytest.raises(IndexError):
+            model(torch.tensor([[0, token]]))
+    model = kiln.load("llama", device="meta")
+    with pytest.raises(InvalidRequestError, match=r"^[39] (\w+ )*heads do not divide among 2 ranks"):
+        parallel(model)
+    assert not any(isinstance(each, DTensor) for each in model.parameters())
+
+
+folder, degree = Path(sys.argv[1]), int(sys.argv[2])
+distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
+mesh = init_device_mesh("cpu", (distributed.get_world_size() // degree, degree), mesh_dim_names=("dp", "tp"))
+failures = {}
+with Client() as kiln:
+    for name, (check, *arguments) in torch.load(folder / "jobs.pt").items():
+        try:
+            failures[name] = globals()[check](*arguments)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+(folder / f"{distributed.get_rank()}.json").write_text(json.dumps(failures))
+distributed.destroy_process_group()
+os._exit(0)  # As in examples/train_fsdp.py: gloo's threads can abort an interpreter that is shutting down.
