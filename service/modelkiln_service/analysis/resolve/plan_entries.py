@@ -36,6 +36,8 @@ def read_entries(
 def _mapping(context: AnalysisContext, written: Value, origin: Origin, scope: Scope) -> dict[str, Value]:
     try:
         resolved = scope.resolve_fixed(written, _KEY)
+        if isinstance(resolved, dict) and not all(pattern.strip() for pattern in resolved):
+            raise Problem(Code.INVALID_PLAN, "has an entry with a blank path", "name a node of this block")
         if isinstance(resolved, dict | None):
             return resolved or {}
         message = f"is {describe(resolved)}, which should map paths to styles"
@@ -49,8 +51,6 @@ def _mapping(context: AnalysisContext, written: Value, origin: Origin, scope: Sc
 
 def _entry(pattern: str, written: Value, origin: Origin) -> Entry:
     options = dict(written) if isinstance(written, dict) else {"style": written}
-    if not pattern.strip():
-        raise Problem(Code.INVALID_PLAN, "a blank path names no node", "name a node of this block")
     if "style" not in options:
         raise Problem(Code.INVALID_PLAN, "has no style", "write {style: columns, parts: 3}; a path nests with dots")
     name = options.pop("style")

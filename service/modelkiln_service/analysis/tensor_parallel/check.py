@@ -118,8 +118,8 @@ def _refuse_sharing(findings: Findings, site: Site, relation: str) -> None:
 
 def _distinct(counts: Sequence[Count]) -> tuple[Count, ...]:
     """Heads and experts come first, and stand for the counts of features that are their multiples."""
-    first: dict[tuple[int, str], Count] = {}
+    first: dict[tuple[int, str | None], Count] = {}
     for count in counts:
-        first.setdefault((count.value, count.noun), count)
+        first.setdefault((count.value, count.noun if count.noun in _PLAIN_NOUNS else None), count)
     plain = [count for count in first.values() if count.noun in _PLAIN_NOUNS]
     return (*plain, *(count for count in first.values() if all(count.value % each.value for each in plain)))

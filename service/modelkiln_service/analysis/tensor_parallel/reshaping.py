@@ -5,7 +5,7 @@ from typing import Any
 
 from modelkiln_service.analysis.tensor_parallel.placement import Axes, Call, Content, Shard, Value, wrong
 from modelkiln_service.formulas.subscripts import without_ellipsis
-from modelkiln_service.shapes import format_shape
+from modelkiln_service.shapes import Shape, Size, format_shape
 from modelkiln_service.shapes.sizes import divide_exactly
 
 _PARTS_HINT = "if it is a fused projection of equal parts, give its style `parts`; if not, use `gathered_columns`"
@@ -110,6 +110,8 @@ def _free_axis(call: Call, sizes: list[Any]) -> int:
 def _reshaped(call: Call, axis: int) -> Shard:
     """The result is split on `axis` if that holds the step from one rank's elements to the next's."""
     shard, before, after = _shard(call), call.input.type.shape, call.result.shape
+    if 0 in after:
+        raise wrong(f"reshapes {call.input.name}, which is empty")
     parts = divide_exactly(math.prod(before[: shard.axis]) * shard.parts, math.prod(after[:axis]))
     size = after[axis]
     if shard.content is not Content.FEATURES:
@@ -119,7 +121,15 @@ def _reshaped(call: Call, axis: int) -> Shard:
     if parts is not None and not (isinstance(parts, int) and isinstance(size, int)):
         raise wrong(f"merges the split axis of {call.input.name} with a size that varies", "keep those axes apart")
     if not (isinstance(parts, int) and isinstance(size, int) and parts and size % parts == 0):
-        message = f"has its -1 at axis {axis} of {format_shape(after)}, which is not where the ranks' shares part"
-        raise wrong(message, f"write -1 for the number of heads, as in [-1, head_dim]; {_PARTS_HINT}")
+        message = f"has the fixed size {_size_at_split(before, shard, after)} where the split falls"
+        hint = f"write -1 for the number of heads, as in [-1, head_dim]; {_PARTS_HINT}"
+        raise wrong(f"{message}, so the ranks would divide the axis of the -1 instead", hint)
     call.counts.append((size // parts, "groups of features"))
     return Shard(axis, parts)
+
+
+def _size_at_split(before: Shape, shard: Shard, after: Shape) -> Size:
+    """The first size of the result that reaches into what the ranks divide."""
+    outer = math.prod(before[: shard.axis]) * shard.parts
+    reaching = (size for end, size in enumerate(after, 1) if divide_exactly(outer, math.prod(after[:end])) is None)
+    return next(reaching, after[-1])
