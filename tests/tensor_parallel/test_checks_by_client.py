@@ -33,13 +33,13 @@ def test_the_server_refuses_a_wrong_mesh(kiln, mesh):
 
 
 def test_a_server_that_skips_the_mesh_is_not_taken_for_a_yes():
-    class Older(compiler_pb2_grpc.CompilerServiceServicer):
+    class Older(compiler_pb2_grpc.ModelCompilerServicer):
         def Validate(self, request, context):
             return compiler_pb2.ValidateResponse(report=report_pb2.Report(valid=True))
 
     with ThreadPoolExecutor(1) as threads:
         server = grpc.server(threads)
-        compiler_pb2_grpc.add_CompilerServiceServicer_to_server(Older(), server)
+        compiler_pb2_grpc.add_ModelCompilerServicer_to_server(Older(), server)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:
@@ -55,7 +55,7 @@ def test_a_server_that_skips_the_mesh_is_not_taken_for_a_yes():
 @pytest.mark.parametrize("spec", [ATTENTION, EXPERTS], ids=["attention", "experts"])
 def test_convert_keeps_the_plan(kiln, spec, expanded):
     converted = kiln.convert(Document(spec), expanded=expanded)
-    assert not converted.diagnostics
+    assert not converted.warnings
     assert styles(converted.text) == styles(spec)
 
 
@@ -64,7 +64,7 @@ def test_convert_says_when_it_leaves_the_plan_out(kiln):
     gathered = mlp({"id": "norm", "type": "Norm"}, plan={"norm": "gathered"}, blocks=norm)
     assert kiln.validate(gathered, mesh={"tp": 2}).valid
     for converted in (kiln.convert(gathered, expanded=True), kiln.convert(mlp(), "mlnode")):
-        assert codes(converted) == ["left-out"]
+        assert [each.code for each in converted.warnings] == ["left-out"]
         assert not planned(converted.text).has_tensor_parallel
 
 
@@ -88,6 +88,7 @@ def test_the_builder_writes_and_keeps_a_plan(kiln):
     ]
 
 
+@pytest.mark.integration
 def test_a_manifest_holds_the_plan(kiln):
     manifest = kiln.compile(mlp(), ["recipe"]).manifest
     assert json.loads(manifest.spec_json)["tensor_parallel"] == {"up": "columns", "down": "rows"}
