@@ -135,3 +135,11 @@ def test_reports_in_one_notebook_keep_apart(kiln, visit):
     expect(box(second, "model.layers")).to_have_count(0)
     expect(box(first, "model.layers")).to_be_visible()
     expect(last.locator("h1")).to_have_text(MARKUP)
+
+
+def test_an_estimate_has_a_legend_and_bytes_in_the_details(kiln, visit):
+    page = visit(to_html(kiln.estimate(chain(2), sizes={"B": 2}, nodes=True)))
+    expect(page.locator("header .legend")).to_contain_text("from 50%")
+    expect(page.locator("aside")).to_contain_text("peak")
+    box(page, "n1").click()
+    expect(page.locator("aside tr", has_text="activations")).to_contain_text("(32 bytes)")

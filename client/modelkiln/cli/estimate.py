@@ -37,10 +37,11 @@ def estimate(
         return
     setting = ", ".join(f"{name}={value}" for name, value in (sizes | arguments["mesh"]).items())
     title = f"{result.report.name or spec}: {plural(result.report.parameter_count, 'parameter')}"
+    is_pipeline = arguments["mesh"].get("pp", 1) > 1
     sections = [
         [f"{title}; one rank at {setting}" if setting else title],
-        _totals(result, is_pipeline=arguments["mesh"].get("pp", 1) > 1),
-        _blocks(result.blocks),
+        _totals(result, is_pipeline),
+        _blocks(result.blocks, is_pipeline),
         _verdicts(result, step.memory, arguments["memory"]),
         result.assumptions,
     ]
@@ -61,12 +62,16 @@ def _totals(result: Estimate, is_pipeline: bool) -> list[str]:
     return _table(rows, text_columns=1)
 
 
-def _blocks(blocks: Sequence[BlockMemory]) -> list[str]:
+def _blocks(blocks: Sequence[BlockMemory], is_pipeline: bool) -> list[str]:
     within: dict[str, list[BlockMemory]] = defaultdict(list)
     for block in blocks:
         within[block.parent].append(block)
     rows = [[name, kind, *map(_bytes, parts)] for name, kind, parts in _rows(within, "") if any(parts)]
-    return _table([["block", "type", *PARTS.values()], *rows], text_columns=2) if rows else []
+    table = _table([["block", "type", *PARTS.values()], *rows], text_columns=2)
+    return [
+        "In training, over all stages, for one microbatch:" if is_pipeline else "In training, for one microbatch:",
+        *table,
+    ]
 
 
 def _rows(within: dict[str, list[BlockMemory]], parent: str) -> Iterator[_Row]:
