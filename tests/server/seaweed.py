@@ -33,6 +33,7 @@ class Seaweed:
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = [
             *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+            "-master.peers=none",  # Otherwise it waits for a raft election.
             *("-master.volumeSizeLimitMB=512", "-volume.max=100", "-filer.localSocket=filer.sock"),
             *("-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock"),
             *(f"-{name}={port}" for name, port in self._ports.items()),
