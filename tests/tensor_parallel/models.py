@@ -46,6 +46,10 @@ _HYBRID |= {"linear_key_head_dim": 4, "linear_value_head_dim": 5}
 _DEEPSEEK = _DECODER | {"kv_lora_rank": 5, "qk_nope_head_dim": 3, "qk_rope_head_dim": 4, "v_head_dim": 5}
 _DEEPSEEK |= {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 2}
 _DEEPSEEK |= {"first_k_dense_replace": 1, "moe_intermediate_size": 6}
+_VISION = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "image_size": 16, "patch_size": 8}
+_ENCODER = _DECODER | {"num_hidden_layers": 1, "pad_token_id": 1}
+_WHISPER = {"vocab_size": VOCAB, "pad_token_id": PAD, "d_model": 12, "num_mel_bins": 4, "max_source_positions": 5}
+_WHISPER |= {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 10, "decoder_ffn_dim": 10}
 _CONFIGS = {
     "llama": [_GROUPED | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}],
     "mistral": [_GROUPED | {"sliding_window": 3}],
@@ -63,6 +67,15 @@ _CONFIGS = {
     "deepseek_v3": [_DEEPSEEK | {"q_lora_rank": 7}, _DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 0}],
     "qwen3_next": [_HYBRID | _EXPERTS | {"moe_intermediate_size": 7, "shared_expert_intermediate_size": 6}],
     "qwen3_5_text": [_HYBRID],
+    "bert": [_ENCODER | {"architectures": ["BertForMaskedLM"]}],
+    "roberta": [_ENCODER],
+    "xlm-roberta": [_ENCODER],
+    "distilbert": [{"vocab_size": VOCAB, "dim": 16, "hidden_dim": 12, "n_layers": 1, "n_heads": 4}],
+    "modernbert": [_ENCODER | {"pad_token_id": PAD}],
+    "vit": [_VISION | {"intermediate_size": 12}],
+    "dinov2": [_VISION | {"use_swiglu_ffn": True}],
+    "t5": [{"vocab_size": VOCAB, "d_model": 16, "d_kv": 3, "d_ff": 12, "num_layers": 2, "num_heads": 4}],
+    "whisper": [_WHISPER],
 }
 
 # What no built-in plan has: parts by rows and of a Parameter, a Buffer, an Embedding by columns, a summed input.
@@ -122,10 +135,10 @@ def plan_of(source, overrides=None, **options):
 
 def inputs_for(plan):
     """Four rows that hold every token between them, of which two are padded if the model takes a mask."""
-    sizes = dict.fromkeys("HW", 16) | {"B": 4, "T": 10, "P": 3}
+    sizes = dict.fromkeys("HW", 16) | {"B": 4, "S": 10, "T": 10, "P": 3}
     inputs = dict(zip(plan.inputs, seeded_inputs(plan.inputs, sizes, integers=_tokens), strict=True))
-    if "attention_mask" in inputs:
-        inputs["attention_mask"] = (torch.arange(10) >= torch.tensor([[0], [3], [0], [6]])).long()
+    for name in inputs.keys() & {"attention_mask", "decoder_attention_mask"}:
+        inputs[name] = (torch.arange(10) >= torch.tensor([[0], [3], [0], [6]])).long()
     return [tensor for name, tensor in inputs.items() if name not in ("position_ids", "token_type_ids")]
 
 

@@ -45,7 +45,7 @@ class _Application:
     def __init__(self, splits: Splits) -> None:
         self.splits = splits
         self.src_data_rank: int | None = 0
-        self._distributed = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._distributed = WeakIdKeyDictionary()
 
     def check(self, mesh: DeviceMesh) -> None:
         if mesh.ndim != 1:

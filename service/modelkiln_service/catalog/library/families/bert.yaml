@@ -61,6 +61,7 @@ blocks:
       - &dropout {id: dropout, type: Dropout, params: {p: $hidden_dropout_prob}}
   SelfAttention:
     inputs: &layer_inputs {x: {}, mask: {optional: true}}
+    tensor_parallel: {query: columns, key: columns, value: columns}
     nodes:
       - {id: query, type: Linear, inputs: x, params: &hidden {out_features: $hidden_size}}
       - {id: key, type: Linear, inputs: x, params: *hidden}
@@ -71,6 +72,7 @@ blocks:
         params: {heads: $num_attention_heads, dropout_p: $attention_probs_dropout_prob, causal: $is_decoder}
   Output:
     inputs: {x: {}, residual: {}}
+    tensor_parallel: {dense: rows}
     nodes:
       - &dense {id: dense, type: Linear, params: *hidden}
       - *dropout
@@ -78,6 +80,7 @@ blocks:
       - *norm
   EncoderLayer:
     inputs: *layer_inputs
+    tensor_parallel: {intermediate/dense: columns}
     nodes:
       - {id: attention/self, type: SelfAttention, inputs: [x, mask]}
       - {id: attention/output, type: Output, inputs: [attention/self, x]}

@@ -34,6 +34,7 @@ blocks:
           resized if H != W or size(resized, 1) != num_patches + 1
           else table[:, arange(size(resized, 1)) % (num_patches + 1)]
   SwiGLU:
+    tensor_parallel: {gate_proj: columns, up_proj: columns, down_proj: rows}
     nodes:
       - {id: gate_proj, type: Linear, inputs: x, params: &wide {out_features: $((intermediate_size * 2 // 3 + 7) // 8 * 8)}}
       - {id: up_proj, type: Linear, inputs: x, params: *wide}

@@ -53,6 +53,7 @@ blocks:
       - &dropout {id: drop, type: Dropout, params: {p: $dropout}}
   Attention:
     inputs: &layer_inputs {x: {}, mask: {optional: true}}
+    tensor_parallel: {q_lin: columns, k_lin: columns, v_lin: columns, out_lin: rows}
     nodes:
       - {id: q_lin, type: Linear, inputs: x, params: &hidden {out_features: $dim}}
       - {id: k_lin, type: Linear, inputs: x, params: *hidden}
@@ -60,6 +61,7 @@ blocks:
       - {id: attend, type: Attend, inputs: [q_lin, k_lin, v_lin, mask], params: {heads: $n_heads, dropout_p: $attention_dropout}}
       - {id: out_lin, type: Linear, params: *hidden}
   FFN:
+    tensor_parallel: {lin1: columns, lin2: rows}
     nodes:
       - {id: lin1, type: Linear, params: {out_features: $hidden_dim}}
       - &act {id: act, type: Activation, params: {kind: $activation}}

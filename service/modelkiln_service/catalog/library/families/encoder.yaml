@@ -14,11 +14,11 @@ blocks:
       dropout_p: 0.0
       causal: false
       scale: {type: float, optional: true}
-    inputs: {q: {}, k: {}, v: {}, mask: {optional: true}, bias: {optional: true}}
+    inputs: {q: {shape: [_, _, D]}, k: {}, v: {}, mask: {optional: true}, bias: {optional: true}}
     nodes:
-      - {id: query, expr: "transpose(unflatten(q, -1, [heads, -1]), 1, 2)"}
-      - {id: key, expr: "transpose(unflatten(k, -1, [heads, -1]), 1, 2)"}
-      - {id: value, expr: "transpose(unflatten(v, -1, [heads, -1]), 1, 2)"}
+      - {id: query, expr: "transpose(unflatten(q, -1, [-1, D // heads]), 1, 2)"}
+      - {id: key, expr: "transpose(unflatten(k, -1, [-1, D // heads]), 1, 2)"}
+      - {id: value, expr: "transpose(unflatten(v, -1, [-1, D // heads]), 1, 2)"}
       - {id: visible, expr: "bias if mask is None else mask[:, None, None, :] != 0"}
       - id: attended
         expr: attention(query, key, value, visible, dropout_p, is_causal=causal, scale=scale)

@@ -97,6 +97,7 @@ blocks:
   Attention:
     params: {is_local: false}
     inputs: {x: {}, cos: {}, sin: {}, mask: {optional: true}}
+    tensor_parallel: {Wqkv: {style: columns, parts: 3}, Wo: rows}
     nodes:
       - id: Wqkv
         type: Linear
@@ -114,6 +115,7 @@ blocks:
         init: &out {weight: {name: truncated_normal, std: $out_std, a: $(-out_bound), b: $out_bound}}
       - {id: out_drop, type: Dropout, params: {p: $attention_dropout}}
   MLP:
+    tensor_parallel: {Wi: {style: columns, parts: 2}, Wo: rows}
     nodes:
       - {id: Wi, type: Linear, params: {out_features: $(2 * intermediate_size), bias: $mlp_bias}, init: {weight: *in}}
       - {id: halves, expr: "chunk(Wi, 2, -1)"}

@@ -62,6 +62,7 @@ blocks:
       buckets: $(relative_attention_num_buckets // (1 if causal else 2))
       near: $(buckets // 2)
     inputs: {x: {shape: [B, T, D]}, mask: {optional: true}}
+    tensor_parallel: {weight: {style: split, axis: 1}}
     nodes:
       - id: weight
         type: Parameter
@@ -80,6 +81,7 @@ blocks:
     doc: The first layer of a stack makes the bias, and hands it on.
     params: &layer_params {causal: false, is_first: false}
     inputs: &self_inputs {x: {}, bias: {optional: true}, mask: {optional: true}}
+    tensor_parallel: {q: columns, k: columns, v: columns, o: rows}
     nodes:
       - &q
         id: q
@@ -99,6 +101,7 @@ blocks:
     outputs: {y: o, bias: biases}
   CrossAttention:
     inputs: {x: {}, memory: {}, mask: {optional: true}}
+    tensor_parallel: {q: columns, k: columns, v: columns, o: rows}
     nodes:
       - *q
       - {id: k, type: Linear, inputs: memory, params: *inner}
@@ -106,6 +109,7 @@ blocks:
       - {id: attend, type: Attend, inputs: [q, k, v, mask], params: {heads: $num_heads, dropout_p: $dropout_rate, scale: 1.0}}
       - *o
   Dense:
+    tensor_parallel: {wi: columns, wi_0: columns, wi_1: columns, wo: rows}
     nodes:
       - {id: wi, type: Linear, params: &wide {out_features: $d_ff, bias: false}, when: $(not is_gated_act)}
       - {id: wi_0, type: Linear, params: *wide, when: $is_gated_act}

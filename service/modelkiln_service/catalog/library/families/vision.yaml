@@ -42,6 +42,7 @@ blocks:
     nodes:
       - expr: table
   Attention:
+    tensor_parallel: {q_proj: columns, k_proj: columns, v_proj: columns, o_proj: rows}
     nodes:
       - {id: q_proj, type: Linear, inputs: x, params: &heads {out_features: $(num_attention_heads * head_dim), bias: $qkv_bias}}
       - {id: k_proj, type: Linear, inputs: x, params: *heads}
@@ -52,6 +53,7 @@ blocks:
         params: {heads: $num_attention_heads, dropout_p: $attention_probs_dropout_prob}
       - {id: o_proj, type: Linear, params: {out_features: $hidden_size}}
   MLP:
+    tensor_parallel: {fc1: columns, fc2: rows}
     nodes:
       - {id: fc1, type: Linear, params: {out_features: $intermediate_size}}
       - {id: act, type: Activation, params: {kind: $hidden_act}}

@@ -64,6 +64,7 @@ blocks:
   Attention:
     params: {heads: {type: int}, causal: false}
     inputs: {x: {}, memory: {}, mask: {optional: true}}
+    tensor_parallel: {q_proj: columns, k_proj: columns, v_proj: columns, out_proj: rows}
     nodes:
       - {id: k_proj, type: Linear, inputs: memory, params: {out_features: $d_model, bias: false}}
       - {id: v_proj, type: Linear, inputs: memory, params: &hidden {out_features: $d_model}}
@@ -80,6 +81,7 @@ blocks:
     nodes:
       - expr: where(rand([], dtype=float32) < p, x, result) if training else result
   EncoderLayer:
+    tensor_parallel: {fc1: columns, fc2: rows}
     nodes:
       - &self_attn_norm {id: self_attn_layer_norm, type: LayerNorm}
       - id: self_attn
@@ -97,6 +99,7 @@ blocks:
       - {id: skip, type: LayerDrop, inputs: [finite, x], params: {p: $encoder_layerdrop}, when: $(encoder_layerdrop > 0)}
   DecoderLayer:
     inputs: {x: {}, memory: {optional: true}, mask: {optional: true}}
+    tensor_parallel: {fc1: columns, fc2: rows}
     nodes:
       - *self_attn_norm
       - id: self_attn
