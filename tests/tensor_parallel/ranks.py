@@ -1,11 +1,16 @@
-"""Run by torchrun, with a folder that holds jobs.pt. Each rank runs every job, and writes what went wrong in each."""
+"""Run by torchrun, with a folder that holds jobs.pt. It writes what went wrong in each job.
+
+The four ranks are two tensor-parallel pairs, which take turns at the jobs that need only one.
+"""
 
 import copy
 import json
 import os
+import re
 import sys
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,11 +29,18 @@ from modelkiln.tensor_parallel.one_rank import as_one_rank
 BY_HAND = {
     **dict.fromkeys(["q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj"], ColwiseParallel),
     **dict.fromkeys(["o_proj", "down_proj"], RowwiseParallel),
+    "qkv_proj": ColwiseParallel,
 }
 
 
 def parallel(model):
     return parallelize_module(model, mesh["tp"], tensor_parallel_plan(model))
+
+
+def shard(model):
+    for layer in (layer for each in list(model.modules()) if isinstance(each, nn.ModuleList) for layer in each):
+        fully_shard(layer, mesh=mesh["dp"])
+    fully_shard(model, mesh=mesh["dp"])
 
 
 def perturbed(digest):
@@ -75,13 +87,42 @@ def loaded(digest, inputs):
     assert mesh["tp"].get_local_rank() or shapes == [each.shape for each in simulated.parameters()]
 
 
-def by_hand(digest, inputs):
-    whole = perturbed(digest)
+def on_all_ranks(digest, inputs):
+    whole, line = perturbed(digest), init_device_mesh("cpu", (distributed.get_world_size(),))
+    model = copy.deepcopy(whole)
+    assert_same(step(parallelize_module(model, line, tensor_parallel_plan(model)), inputs), step(whole, inputs))
+
+
+def split_by_hand(whole, borrowed=None):
     model = copy.deepcopy(whole)
     names = {key: key.rpartition(".")[2] for key, module in model.named_modules() if isinstance(module, nn.Linear)}
-    parallelize_module(model, mesh["tp"], {key: BY_HAND[name]() for key, name in names.items() if name in BY_HAND})
+    plan = {key: BY_HAND[name]() for key, name in names.items() if name in BY_HAND}
+    plan |= {key: style for key, style in tensor_parallel_plan(model).items() if borrowed and re.search(borrowed, key)}
+    return parallelize_module(model, mesh["tp"], plan)
+
+
+def by_hand(digest, inputs, fsdp=False):
+    whole = perturbed(digest)
+    model = split_by_hand(whole)
+    if fsdp:
+        shard(model)
     for _ in range(2):
         assert_same(step(model, inputs), step(whole, inputs))
+
+
+def by_hand_with_the_rest(digest, inputs):
+    whole = perturbed(digest)
+    with pytest.raises(InvalidRequestError, match=r"q_norm is among split layers"):
+        split_by_hand(whole, borrowed="^$")
+    model = split_by_hand(whole, borrowed="^$|[qk]_norm")
+    assert_same(step(model, inputs), step(whole, inputs))
+    norms = [full(nn.utils.clip_grad_norm_(each.parameters(), 1)) for each in (model, whole)]
+    torch.testing.assert_close(*norms)
+
+
+def fails_by_hand(digest, inputs):
+    with pytest.raises(RuntimeError, match=r"size|shape"):
+        split_by_hand(perturbed(digest))(*inputs)
 
 
 def fused_by_hand(digest, inputs):
@@ -124,15 +165,13 @@ def one_expert(digest, inputs):
     assert_same(step(parallel(copy.deepcopy(whole)), inputs), step(whole, inputs))
 
 
-def trained(digest, inputs):
-    """With clipping and foreach, each of which takes all parameters in one call, and under FSDP2 if there is room."""
+def trained(digest, inputs, fsdp=False):
+    """With clipping and foreach, each of which takes all parameters in one call."""
     whole, model = kiln.load(digest).eval(), parallel(kiln.load(digest, device="meta"))
-    if mesh["dp"].size() > 1:
-        for layer in (layer for each in list(model.modules()) if isinstance(each, nn.ModuleList) for layer in each):
-            fully_shard(layer, mesh=mesh["dp"])
-        fully_shard(model, mesh=mesh["dp"])
+    if fsdp:
+        shard(model)
     kiln.fill(model, digest).eval()
-    own = [each.chunk(mesh["dp"].size())[mesh["dp"].get_local_rank()] for each in inputs]
+    own = [each.chunk(2)[mesh["dp"].get_local_rank()] for each in inputs] if fsdp else inputs
     results = []
     for each, batch in (model, own), (whole, inputs):
         optimizer, norms = torch.optim.AdamW(each.parameters(), lr=0.01, eps=1e-3, foreach=True), []
@@ -150,7 +189,7 @@ def drawing(digest, inputs):
     """The ranks' generators differ, and the results are those of one process with the first rank's."""
     whole = perturbed(digest).train()
     model = parallel(copy.deepcopy(whole))
-    torch.manual_seed(distributed.get_rank())
+    torch.manual_seed(mesh["tp"].get_local_rank())
     actual = step(model, inputs)
     torch.manual_seed(0)
     assert_same(actual, step(whole, inputs))
@@ -159,8 +198,8 @@ def drawing(digest, inputs):
 def drawing_on_shards(digest, inputs):
     model = parallel(perturbed(digest).train())
     torch.manual_seed(distributed.get_rank())
-    results = [None] * distributed.get_world_size()
-    distributed.all_gather_object(results, step(model, inputs))
+    results = [None, None]
+    distributed.all_gather_object(results, step(model, inputs), mesh["tp"].get_group())
     assert_same(*results, tolerance=0)
 
 
@@ -183,16 +222,19 @@ def refusals(digest, inputs):
     assert not any(isinstance(each, DTensor) for each in model.parameters())
 
 
-folder, degree = Path(sys.argv[1]), int(sys.argv[2])
+trained_under_fsdp, by_hand_under_fsdp = partial(trained, fsdp=True), partial(by_hand, fsdp=True)
+
+folder = Path(sys.argv[1])
 distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
-mesh = init_device_mesh("cpu", (distributed.get_world_size() // degree, degree), mesh_dim_names=("dp", "tp"))
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+on_two, on_four = torch.load(folder / "jobs.pt")
 failures = {}
 with Client() as kiln:
-    for name, (check, *arguments) in torch.load(folder / "jobs.pt").items():
+    for check, name, *arguments in [*on_two[mesh["dp"].get_local_rank() :: 2], *on_four]:
         try:
-            failures[name] = globals()[check](*arguments)
+            failures[f"{check} {name}"] = globals()[check](*arguments)
         except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
+            failures[f"{check} {name}"] = traceback.format_exc()
 (folder / f"{distributed.get_rank()}.json").write_text(json.dumps(failures))
 distributed.destroy_process_group()
 os._exit(0)  # As in examples/train_fsdp.py: gloo's threads can abort an interpreter that is shutting down.

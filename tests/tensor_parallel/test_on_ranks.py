@@ -36,6 +36,8 @@ ON_TWO = {
         "deepseek_v3 family",
         "qwen3_5_text family",
     ],
+    "by_hand_with_the_rest": ["qwen3 family"],
+    "fails_by_hand": ["olmo2 family", "gpt_oss family", "phi3 family"],
     "fused_by_hand": ["vit"],
     "one_layer": ["qwen3 family"],
     "recomputed": ["qwen3_moe family"],
@@ -46,43 +48,32 @@ ON_TWO = {
     "drawing_on_shards": ["attention dropout"],
     "refusals": ["llama"],
 }
-UNDER_FSDP = {"trained": ["llama", "gpt2 family", "qwen3_moe family"]}
+ON_FOUR = {
+    "trained_under_fsdp": ["gpt2 family", "qwen3_moe family"],
+    "by_hand_under_fsdp": ["qwen3 family"],
+    "on_all_ranks": ["rare styles", "gpt2 family"],
+}
 
 
 def jobs(checks):
     return [(check, name) for check, names in checks.items() for name in names]
 
 
-def run_on_ranks(kiln, server, folder, checks, ranks):
-    """Each rank's traceback for each job, or None."""
-    builds = {}
-    for name in dict.fromkeys(name for _, name in jobs(checks)):
-        source, overrides = MODELS[name]
+@pytest.fixture(scope="module")
+def failures(kiln, server_address, tmp_path_factory):
+    """For each rank, the traceback of each job that it ran, or None."""
+    folder, builds = tmp_path_factory.mktemp("ranks"), {}
+    for name, (source, overrides) in MODELS.items():
         spec = Document(source) if source is RARE_STYLES else source
         manifest = kiln.compile(spec, ["python", "recipe"], overrides=overrides).manifest
         builds[name] = manifest.digest, inputs_for(plan_of(source, overrides))
-    torch.save({f"{check} {name}": (check, *builds[name]) for check, name in jobs(checks)}, folder / "jobs.pt")
-    torchrun(Path(__file__).with_name("ranks.py"), folder, 2, server=server, ranks=ranks)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+    lists = [[(check, name, *builds[name]) for check, name in jobs(checks)] for checks in (ON_TWO, ON_FOUR)]
+    torch.save(lists, folder / "jobs.pt")
+    torchrun(Path(__file__).with_name("ranks.py"), folder, server=server_address, ranks=4)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
 
 
-@pytest.fixture(scope="module")
-def two_ranks(kiln, server_address, tmp_path_factory):
-    return run_on_ranks(kiln, server_address, tmp_path_factory.mktemp("two"), ON_TWO, ranks=2)
-
-
-@pytest.fixture(scope="module")
-def four_ranks(kiln, server_address, tmp_path_factory):
-    return run_on_ranks(kiln, server_address, tmp_path_factory.mktemp("four"), UNDER_FSDP, ranks=4)
-
-
-@pytest.mark.parametrize(("check", "name"), jobs(ON_TWO))
-def test_two_ranks_agree_with_one_process(two_ranks, check, name):
-    for failures in two_ranks:
-        assert not failures[f"{check} {name}"], failures[f"{check} {name}"]
-
-
-@pytest.mark.parametrize(("check", "name"), jobs(UNDER_FSDP))
-def test_fsdp_over_tensor_parallelism_agrees_with_one_process(four_ranks, check, name):
-    for failures in four_ranks:
-        assert not failures[f"{check} {name}"], failures[f"{check} {name}"]
+@pytest.mark.parametrize(("check", "name"), jobs(ON_TWO | ON_FOUR))
+def test_ranks_agree_with_one_process(failures, check, name):
+    results = [each[f"{check} {name}"] for each in failures if f"{check} {name}" in each]
+    assert results == [None] * (2 if check in ON_TWO else 4), next(filter(None, results), "")

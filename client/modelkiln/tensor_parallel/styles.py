@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from torch import nn
@@ -124,12 +124,24 @@ class ReplicateRest(OnShards):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self.application.check(device_mesh)
         ranks = MeshRanks(device_mesh)
-        for each, split in _remaining(module, self.split, {}).items():
+        remaining = _remaining(module, self.split, {})
+        self._check_sums(module, remaining)
+        for each, split in remaining.items():
             self._distribute(each, device_mesh, split)
             each.forward = ShardedForward(each, split, ranks)
         for each in _entrances(module) if self.application.splits.random else ():
             each.register_forward_pre_hook(ranks.share_generator)
         return module
+
+    def _check_sums(self, module: nn.Module, remaining: Container[nn.Module]) -> None:
+        """A hand-written plan may have split the layers around a weight, and left out the entry that sums it."""
+        for name, each in module.named_modules():
+            lacks_sum = name and each in remaining and self.application.splits.modules.get(name, Split()).summed_weights
+            if lacks_sum and any(map(_is_parallel, module.get_submodule(name.rpartition(".")[0]).children())):
+                raise InvalidRequestError(
+                    f"{name} is among split layers, where each rank gets a part of its gradient\n"
+                    "  hint: add its entry from tensor_parallel_plan too"
+                )
 
 
 def _is_parallel(module: nn.Module) -> bool:

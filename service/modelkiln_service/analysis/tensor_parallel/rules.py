@@ -126,6 +126,11 @@ def _linear(call: Call) -> Shard | None:
     return _labelled(call, labels, "...j")
 
 
+def _embedding(call: Call) -> Shard | None:
+    indices, table = call.tensors()
+    return call.follow([(indices, [None] * indices.type.rank), (table, [None, call.result.rank - 1])], "picks from")
+
+
 def _einsum(call: Call) -> Shard | None:
     operands, arrow, result = call.arguments["equation"].replace(" ", "").partition("->")
     if not arrow:
@@ -193,6 +198,7 @@ _TABLE: dict[str, Rule] = {
     "matmul mm bmm": _matmul,
     "linear": _linear,
     "einsum": _einsum,
+    "embedding": _embedding,
     "attention scaled_dot_product_attention": _attention,
     "rope": _rope,
 }
