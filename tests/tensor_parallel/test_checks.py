@@ -160,6 +160,11 @@ def test_a_malformed_plan_is_always_an_error(plan, message):
     assert [each.message for each in errors(mlp() | {"tensor_parallel": plan}, 1)] == [message]
 
 
+def test_a_node_has_no_plan_of_its_own():
+    (error,) = errors(mlp({"type": "ReLU", "tensor_parallel": "rows"}), 1)
+    assert error.hint.startswith("it is a key of the block")
+
+
 def test_the_outermost_entry_wins_and_then_the_last():
     assert styles(ATTENTION, overrides={"tensor_parallel": {"layers.0": None}}).keys() == {
         f"layers.1.{name}_proj" for name in ("q", "kv", "o")

@@ -1,6 +1,7 @@
 """A mesh in `validate`, and a plan's way through the notations."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,6 +11,7 @@ from modelkiln import Client, Document
 from modelkiln.builder import Block, Input, Layer, Model, open_model
 from modelkiln.errors import InvalidRequestError, ServerError
 from modelkiln.v1 import compiler_pb2, compiler_pb2_grpc, report_pb2
+from tests.client.helpers import run, succeed
 from tests.support import planned
 from tests.tensor_parallel.test_checks import ATTENTION, EXPERTS, linear, mlp, styles
 
@@ -23,6 +25,15 @@ def test_validate_checks_the_degree(kiln):
     assert kiln.validate(spec, mesh={"dp": 3, "tp": 2}).valid
     assert codes(kiln.validate(spec, mesh="tp=4")) == ["indivisible"]
     assert kiln.validate(spec, mesh={"dp": 4}).valid
+
+
+@pytest.mark.integration
+def test_the_command_line_takes_a_mesh(server_address):
+    command = (sys.executable, "-m", "modelkiln", "validate", "llama", "--server", server_address, "--mesh")
+    assert "splits among 3 ranks" in succeed(*command, "tp=3")
+    refused = run(*command, "dp=4,tp=2")
+    assert refused.returncode == 1
+    assert "9 heads do not divide among 2 ranks" in refused.stdout
 
 
 @pytest.mark.parametrize("mesh", [{"tp": 0}, {"ep": 2}])

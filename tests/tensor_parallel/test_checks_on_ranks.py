@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from modelkiln import tensor_parallel_plan
 from tests.client.helpers import torchrun
 from tests.support import analysed, module_of
+from tests.tensor_parallel.test_checks import linear
 
 WIDTH = 8
 # What a node reads and gives: w is whole, s is a shard, and n is whole with one feature, so that it broadcasts.
@@ -37,7 +38,7 @@ LAYERS = [
     ("LayerNorm", None, ["w w"]),
     ("Identity", None, ["n n", "n n", "s s"]),
     ("Multiply", None, ["sn s", "wn w"]),
-    ("Parameter", "split", [" s"]),
+    ("Parameter", {"style": "split", "axis": -1}, [" s"]),
     ("Parameter", None, [" n", " w"]),
 ]
 
@@ -47,7 +48,7 @@ def draw_block(rng, inputs, blocks, depth):
     kinds, nodes, plan, weighted = dict(inputs), [], {}, []
     for name in (f"n{number}" for number in range(rng.randint(3, 7))):
         if depth and rng.random() < 0.25:
-            read = rng.sample(sorted(kinds), min(len(kinds), 2))
+            read = rng.sample(sorted(kinds), min(len(kinds), 3))
             inner, own = draw_block(rng, {f"in{n}": kinds[each] for n, each in enumerate(read)}, blocks, depth - 1)
             blocks[block_name := f"Block{len(blocks)}"] = inner
             node, given = {"type": block_name, "inputs": read}, list(own.values())[-1]
@@ -65,7 +66,7 @@ def draw_block(rng, inputs, blocks, depth):
             plan |= {name: style} if style else {}
             if params:
                 twins = [each for each in weighted if each["params"] == params]
-                if twins and rng.random() < 0.4:
+                if twins and rng.random() < 0.2:
                     twin, way = rng.choice(twins), rng.choice(["tie", "share", "attribute"])
                     target = twin["id"] + ".weight" * (what == "Linear")
                     node[way] = (
@@ -79,10 +80,12 @@ def draw_block(rng, inputs, blocks, depth):
 
 def draw_model(rng):
     blocks = {}
-    model, kinds = draw_block(rng, {"x": "w"}, blocks, 2)
+    model, kinds = draw_block(rng, {"x": "w", "wide": "s", "narrow": "n"}, blocks, 2)
+    model["nodes"][:0] = [linear("wide", WIDTH, inputs="x"), linear("narrow", 1, inputs="x")]
+    model["tensor_parallel"]["wide"] = "columns"
     outputs = {}
-    for name in list(kinds)[-2:]:
-        model["nodes"].append({"id": f"{name}_end", "type": "Linear", "inputs": name, "params": {"out_features": 2}})
+    for name in list(kinds)[-3:]:
+        model["nodes"].append(linear(f"{name}_end", 2, inputs=name))
         model["tensor_parallel"] |= {f"{name}_end": "rows"} if kinds[name] == "s" else {}
         outputs[f"{name}_out"] = f"{name}_end"
     return {**model, "modelkiln": 1, "inputs": {"x": ["B", WIDTH]}, "blocks": blocks, "outputs": outputs}
@@ -111,7 +114,7 @@ def compare(wanted):
                 torch.nn.init.normal_(parameter, std=0.5)
             model = copy.deepcopy(whole)
             parallelize_module(model, mesh, tensor_parallel_plan(model))
-            torch.testing.assert_close(results(model, x), results(whole, x), msg=f"{seed} {spec}: {{}}".format)
+            torch.testing.assert_close(results(model, x), results(whole, x), msg=f"seed {seed}: {{}}".format)
     distributed.destroy_process_group()
     assert verdicts["accepted"] == wanted, verdicts
     assert verdicts["wrong-on-shard"], verdicts
@@ -119,7 +122,7 @@ def compare(wanted):
 
 @pytest.mark.integration
 def test_what_is_accepted_is_right_on_two_ranks(server_address):
-    torchrun("-m", __name__, 60, server=server_address)
+    torchrun("-m", __name__, 50, server=server_address)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ _COMMON_NODE_KEYS = frozenset({"id", "type", "expr", "params", "inputs"})
 _NODE_SYNONYMS = {"name": "id", "layer": "type", "op": "type", "formula": "expr", "kwargs": "params", "from": "inputs"}
 _NODE_SYNONYMS |= {"requires_grad": "trainable"}
 _PARAMS_HINT = "a layer's own settings go under params"
+_PLAN_HINT = "it is a key of the block, which names its nodes: tensor_parallel: {up_proj: columns}"
 _CONDITIONS_HINT = 'write require: ["T <= 512"]'
 
 
@@ -225,7 +226,8 @@ def _node(data: Any, origin: Origin, fields: Fields) -> Node:
         return fields.or_placeholder(Node(origin=origin), blocking)
     rare: Mapping = {}
     if not _COMMON_NODE_KEYS.issuperset(data):
-        data = fields.known_keys(data, origin, "a node", NODE_KEYS, _PARAMS_HINT, _NODE_SYNONYMS)
+        hint = _PLAN_HINT if "tensor_parallel" in data else _PARAMS_HINT
+        data = fields.known_keys(data, origin, "a node", NODE_KEYS, hint, _NODE_SYNONYMS)
         rare = _rare_node_fields(data, origin, fields)
     kind = fields.name(data, "type", origin)
     name, expr = fields.name(data, "id", origin), fields.text(data, "expr", origin).strip() or None

@@ -29,8 +29,8 @@ def _elementwise(call: Call) -> Shard | None:
     return call.follow((value, call.aligned(value)) for value in call.tensors())
 
 
-def _random(call: Call) -> Shard | None:
-    if (shard := _elementwise(call)) and shard.content is Content.ROWS:
+def _drawn(shard: Shard | None) -> Shard | None:
+    if shard and shard.content is Content.ROWS:
         message = "draws random numbers for the rows of this rank's experts, so the ranks' generators would part"
         raise wrong(message, "draw before dispatch, or after combine")
     return shard
@@ -151,7 +151,7 @@ def _attention(call: Call) -> Shard | None:
             count = value.type.shape[-3] // value.shard.parts
             if (count, HEADS[0]) not in call.counts:
                 call.counts.append((count, noun))
-    return shard
+    return _drawn(shard) if call.arguments["dropout_p"] else shard
 
 
 def _rope(call: Call) -> Shard | None:
@@ -170,7 +170,7 @@ _TABLE: dict[str, Rule] = {
     "relu relu6 silu mish selu logsigmoid hardsigmoid hardswish softsign tanhshrink gelu leaky_relu": _elementwise,
     "elu celu softplus hardtanh softshrink hardshrink threshold masked_fill expand_as": _elementwise,
     "float double half bfloat16 int long bool detach clone contiguous zeros_like ones_like full_like": _elementwise,
-    "dropout bernoulli rand_like randn_like": _random,
+    "dropout bernoulli rand_like randn_like": lambda call: _drawn(_elementwise(call)),
     "to type_as": lambda call: call.input.shard,
     "new_zeros new_ones new_full": lambda call: None,
     "softmax softmin log_softmax normalize cumsum cumprod logcumsumexp cummax cummin diff": _along,
