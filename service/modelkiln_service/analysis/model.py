@@ -20,7 +20,6 @@ from modelkiln_service.analysis.resolve.definitions import Namespace, model_name
 from modelkiln_service.analysis.resolve.params import bind_params
 from modelkiln_service.analysis.resolve.path_rules import PathRules, start
 from modelkiln_service.analysis.resolve.scope import Scope
-from modelkiln_service.analysis.tensor_parallel import check_degree
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Problem, suggest
 from modelkiln_service.limits import Limits
 from modelkiln_service.plan.model import Graph, Layer, Plan, Ref, Totals, join
@@ -124,6 +123,8 @@ def analyse(
         if context.trainable_rules:
             check_trainable(context, plan)
         if options.tensor_parallel > 1:
+            from modelkiln_service.analysis.tensor_parallel import check_degree  # Most validations have no use for it.
+
             context.diagnostics += check_degree(plan, options.tensor_parallel, spec.origin)
     return Analysis(tuple(sorted(context.diagnostics, key=lambda each: (each.file, each.line))), plan)
 

@@ -18,7 +18,6 @@ from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.analysis.graph.resolved_wiring import BlockWiring, resolved_wiring
 from modelkiln_service.analysis.graph.wiring import Link
-from modelkiln_service.analysis.tensor_parallel import parallel_plan
 from modelkiln_service.diagnostics import Code, Diagnostic, DiagnosticError, Origin, Problem, suggest
 from modelkiln_service.registry import ROLES, ComponentRecord
 from modelkiln_service.server.errors import StatusError, one_of
@@ -50,6 +49,7 @@ def validate(data: bytes, context: JobContext) -> bytes:
 
 
 def convert(data: bytes, context: JobContext) -> bytes:
+    from modelkiln_service.analysis.tensor_parallel import parallel_plan
     from modelkiln_service.plan.flatten import flatten
     from modelkiln_service.spec.writing import NOTATIONS, write_spec
 
