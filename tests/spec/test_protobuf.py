@@ -54,8 +54,8 @@ def test_mistakes_name_their_protobuf_fields():
 def test_requests_that_hold_no_model():
     assert refused() == [": not-a-spec: the request has no spec, document or preset"]
     assert refused(spec=spec_pb2.ModelSpec()) == ["spec.model.nodes: missing-key: the model has no nodes"]
-    assert refused(spec={"version": 3}) == [
-        "spec.version: unknown-version: the spec is in version 3 of the spec language, and this server reads 1"
+    assert refused(spec={"version": 4}) == [
+        "spec.version: unknown-version: the spec is in version 4 of the spec language, and this server reads 1"
     ]
 
 

@@ -56,6 +56,7 @@ OTHERS = [
     *("attention({x}, {x}, {x}, {y}[..., :1])", "attention({x}, {y}[:, :1], {y}[:, :1], softcap=2.0)"),
     *("scaled_dot_product_attention({x}, {y}, {y})", "scaled_dot_product_attention({y}, {x}, {x}, enable_gqa=True)"),
     *("attention(repeat_interleave({x}, 2, 1), {y}, {y})", "{x} * mean({y}, {d}, True)", "detach({y}) * {x}"),
+    *("embedding(arange(2), {x})", "embedding(long({y} > 0.5), {x})"),
     *("float(bitwise_not({x} > 0.5))", *(f"bitwise_{name}({{x}} > 0.5, {{y}} > 0.5)" for name in ("and", "or", "xor"))),
 ]
 LAYER_PARAMS = {
@@ -82,6 +83,7 @@ def _call(name):
 
 _WRITTEN_OUT = {
     *("where", "chunk", "split", "unbind", "topk", "sort", "cummax", "cummin", "cat", "concat", "stack", "einsum"),
+    "embedding",
     *("attention", "scaled_dot_product_attention", "size", "bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor"),
 }
 FORMULAS = [*map(_call, sorted(RULES.keys() - RANDOM - _WRITTEN_OUT - {"len", "numel", "max", "min"})), *OTHERS]
