@@ -34,8 +34,8 @@ def _style(module: nn.Module, split: Split, application: _Application) -> Parall
     is_plain = type(module) is nn.Linear and replace(split, whole_input=False) == Split(split.style, split.axes)
     if is_plain and split.style == "rows":
         return Rows(split, application, input_layouts=Replicate() if split.whole_input else None)
-    if is_plain and split.style in ("columns", "gathered_columns"):
-        return Columns(split, application, output_layouts=None if split.style == "columns" else Replicate())
+    if is_plain and split.style == "columns":
+        return Columns(split, application)
     return OnShards(split, application)
 
 
@@ -107,7 +107,7 @@ class Rows(_OfTorch, RowwiseParallel):
 
 
 class OnShards(_Planned):
-    """What torch has no style for: fused projections, experts, vocabularies, and blocks."""
+    """What torch's styles lack: fused projections, experts, blocks, padding rows, and logits that are no view."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         self._begin(module, device_mesh)
