@@ -23,19 +23,19 @@ from modelkiln import Client
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 
-def _llama(*sizes: int) -> dict[str, Any]:
+def llama_config(*sizes: int) -> dict[str, Any]:
     return {"model_type": "llama", "num_key_value_heads": 8, **dict(zip(_SIZES, sizes, strict=True))}
 
 
 _LARGE = {
-    "Llama-3.1-405B": _llama(128256, 16384, 53248, 126, 128),
+    "Llama-3.1-405B": llama_config(128256, 16384, 53248, 126, 128),
     "DeepSeek-V3": {"model_type": "deepseek_v3"},  # Its sizes are the defaults.
 }
 
 
 def folder(bench: Bench) -> Iterator[Line]:
     transformers.logging.disable_progress_bar()
-    config = _llama(1024, 256, 512, 2, 8) if bench.small else _llama(128256, 2048, 8192, 16, 32)
+    config = llama_config(1024, 256, 512, 2, 8) if bench.small else llama_config(128256, 2048, 8192, 16, 32)
     config |= {"tie_word_embeddings": True}
     path, shard_bytes = bench.scratch / "folder", 10**6 if bench.small else 10**9
     bench.kiln.compile(config, ["huggingface"], dtype="bfloat16", output=path, max_shard_bytes=shard_bytes)

@@ -28,10 +28,12 @@ def largest_batch(peak_at: Callable[[int], int], allowed: Domain, start: int, me
 
 
 def _crossing(peaks: dict[int, int], memory_bytes: int) -> int:
-    """Where the line through the two tries that are nearest the limit meets it."""
-    (batch, peak), *others = sorted(peaks.items(), key=lambda each: (abs(each[1] - memory_bytes), -each[0]))
-    # With one try, or on a flat stretch, take all of the peak to grow with the batch.
-    slopes = [(other_peak - peak) / (other - batch) for other, other_peak in others]
-    if slopes and slopes[0] > 0:
-        return batch + int((memory_bytes - peak) // slopes[0])
-    return max(peaks) * _MOST_GROWTH if others and peak <= memory_bytes else batch * memory_bytes // max(peak, 1)
+    """Where a line through two tries meets the limit: the nearest two that are over it, or else two under it."""
+    tries = sorted(peaks.items())
+    over = [each for each in tries if each[1] > memory_bytes]
+    # With one try, take all of the peak to grow with the batch.
+    pair = over[:2] if len(over) > 1 else [(0, 0), *(tries[: len(tries) - len(over)] or over)][-2:]
+    (first, first_peak), (second, second_peak) = pair
+    if second_peak <= first_peak:
+        return 0 if len(over) > 1 else second * _MOST_GROWTH
+    return first + (memory_bytes - first_peak) * (second - first) // (second_peak - first_peak)

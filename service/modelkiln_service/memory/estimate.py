@@ -11,7 +11,7 @@ from modelkiln.v1 import estimate_pb2 as pb
 from modelkiln_service.backends.failures import blame, causes, root_cause
 from modelkiln_service.diagnostics import NOWHERE, Code, Diagnostic, DiagnosticError
 from modelkiln_service.memory.batch_search import largest_batch
-from modelkiln_service.memory.fake_model import DEVICE, FakeModel, fake_model
+from modelkiln_service.memory.fake_model import DEVICE, FakeModel, fake_model, has_lstm
 from modelkiln_service.memory.job import TrainingJob
 from modelkiln_service.memory.optimizers import optimizer_step
 from modelkiln_service.memory.runs import Runner
@@ -69,7 +69,7 @@ class _Estimator:
         worst = cache(lambda batch: max(uses_at(batch), key=lambda use: use.peak_bytes))
         batch, memory_bytes = self._sizes.get(self._symbol, 0), self._job.memory_bytes
         if worst(batch).peak_bytes >> 63:
-            raise DiagnosticError(Diagnostic(Code.NOT_ESTIMABLE, "at these sizes the model needs more than 8 EiB"))
+            raise OverflowError
         use = pb.MemoryUse(**worst(batch)._asdict())
         if memory_bytes:
             use.fits = use.peak_bytes <= memory_bytes
@@ -122,12 +122,20 @@ class _Estimator:
             if job.dp > 1
             else f"The forward pass runs under autocast to {job.mixed_precision}.": job.mixed_precision,
             f"The pipeline runs {job.microbatches} microbatches by 1F1B, with the layers dealt out evenly.": job.pp > 1,
+            "Tokens are spread evenly over the ranks' experts. A rank that gets more needs more.": (
+                job.tp > 1 and plan.root.totals.has_experts
+            ),
+            "An LSTM runs as torch's own loop. The kernels of oneDNN and cuDNN save up to several times as much.": (
+                has_lstm(self._model.module)
+            ),
             "The kernels are the CPU's. The allocator's slack and kernels' workspaces are not counted.": True,
         }
         return [sentence for sentence, holds in sentences.items() if holds]
 
 
 def _failure(error: Exception, model: FakeModel, plan: Plan) -> Diagnostic:
+    if "overflow" in repr(error).lower():  # torch counts bytes in 63 bits, and has no class for this error.
+        return Diagnostic(Code.NOT_ESTIMABLE, "at these sizes the model needs more than 8 EiB")
     node = blame(error, model.module, plan)
     subject, origin = (f"node {node.path}", node.step.node.origin) if node else ("the model", NOWHERE)
     reason = "fails on fake tensors"

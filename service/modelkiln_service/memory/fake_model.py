@@ -114,8 +114,13 @@ def fake_model(plan: Plan, job: TrainingJob) -> Iterator[FakeModel]:
             meter, locator = Meter(assumed_values.OPERATORS), NodeLocator(plan)
             running, helpers = RunningNode(module, locator), text.partition("\n\n\nclass ")[0]
             saved = SavedTensors(running, keys)
-            with meter, running.following():
+            # oneDNN's LSTM saves a workspace whose size fake tensors do not know, so torch's own loop is followed.
+            with meter, running.following(), torch.backends.mkldnn.flags(not has_lstm(module), allow_tf32=None):
                 yield FakeModel(module, job, helpers, meter, locator, running, layers, tensors, weights, keys, saved)
+
+
+def has_lstm(module: nn.Module) -> bool:
+    return any(isinstance(each, nn.LSTM) for each in module.modules())
 
 
 def _named_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
