@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from modelkiln.loading.meta_build import build_on_meta, plugin_modules, wrap_plugin_calls
 from modelkiln.loading.swapping import tensor_attributes
-from modelkiln.torch_compat import FakeTensorMode, plain_fake_tensors
+from modelkiln.tensor_parallel.one_rank import as_one_rank
+from modelkiln.torch_compat import FakeTensor, FakeTensorMode, plain_fake_tensors
 from modelkiln_service.backends.locating import NodeLocator
 from modelkiln_service.backends.module import imported, lookup
 from modelkiln_service.backends.source import lower
@@ -27,6 +28,7 @@ from modelkiln_service.memory.schedules import Weight
 from modelkiln_service.plan.model import Plan, join
 
 DEVICE = "cpu"
+FAKE_MODE = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 @dataclass(eq=False)
@@ -40,7 +42,6 @@ class FakeModel:
     running: RunningNode
     layers: Mapping[str, nn.Module]
     """The items of its outermost ModuleLists."""
-    tensors: Mapping[str, torch.Tensor]
     weights: Mapping[str, Weight]
     keys: Mapping[int, str]
     """Of its parameters and buffers, by `storage_id`."""
@@ -64,11 +65,12 @@ class FakeModel:
     def watching_gradients(self, module: nn.Module) -> Iterator[set[str]]:
         """Starts from no gradients, or from an earlier microbatch's. Gives the keys of the parameters that get one."""
         reached: set[str] = set()
+        blank = cache(torch.empty)  # Gradients that hold no values can be one tensor.
         with ExitStack() as stack:
             for key, each in module.named_parameters():
                 if each.requires_grad:
                     stack.callback(setattr, each, "grad", each.grad)
-                    each.grad = torch.empty_like(each) if self.job.keeps_gradients else None
+                    each.grad = blank(each.shape, dtype=each.dtype) if self.job.keeps_gradients else None
                     stack.enter_context(each.register_hook(lambda _, key=key: reached.add(key)))
             yield reached
 
@@ -84,11 +86,6 @@ class FakeModel:
         return result
 
 
-@cache
-def fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-
-
 @contextmanager
 def fake_model(plan: Plan, job: TrainingJob) -> Iterator[FakeModel]:
     text = lower(plan)
@@ -96,27 +93,23 @@ def fake_model(plan: Plan, job: TrainingJob) -> Iterator[FakeModel]:
     with imported(text, rewrite) as source, warnings.catch_warnings(action="ignore"), plain_fake_tensors():
         vars(source).update(assumed_values.HELPERS)
         module = build_on_meta(source.Model, plugins_too=True)
-        with fake_mode():
-            _replace_tensors(module, lambda each: torch.empty_like(each, device=DEVICE))
-            if job.tp > 1:
-                from modelkiln.tensor_parallel.one_rank import as_one_rank
-
-                as_one_rank(module, job.tp)
-            layers = dict(_layers(module, ""))
-            stored_dtypes = {key: each.dtype for key, each in _named_tensors(module).items()}
-            if job.mixed_precision and job.dp > 1:
-                _gather_in(getattr(torch, job.mixed_precision), module, layers)
-            tensors, owners = _named_tensors(module), _owners(module, layers)
-            weights = {
-                key: _weight(each, stored_dtypes[key], owners.get(id(each), "")) for key, each in tensors.items()
-            }
-            keys = {storage_id(each): key for key, each in tensors.items()}
+        if job.tp > 1:
+            as_one_rank(module, job.tp)
+        layers, stored = dict(_layers(module, "")), _named_tensors(module)
+        gathered = getattr(torch, job.mixed_precision) if job.mixed_precision and job.dp > 1 else None
+        _make_fake(module, gathered)
+        for wrapped in (module, *layers.values()) if gathered else ():
+            wrapped.register_forward_pre_hook(partial(_cast_inputs, gathered))
+        tensors, owners = _named_tensors(module), _owners(module, layers)
+        weights = {key: _weight(each, stored[key].dtype, owners.get(id(each), "")) for key, each in tensors.items()}
+        keys = {storage_id(each): key for key, each in tensors.items()}
+        with FAKE_MODE:
             meter, locator = Meter(assumed_values.OPERATORS), NodeLocator(plan)
             running, helpers = RunningNode(module, locator), text.partition("\n\n\nclass ")[0]
             saved = SavedTensors(running, keys)
             # oneDNN's LSTM saves a workspace whose size fake tensors do not know, so torch's own loop is followed.
             with meter, running.following(), torch.backends.mkldnn.flags(not has_lstm(module), allow_tf32=None):
-                yield FakeModel(module, job, helpers, meter, locator, running, layers, tensors, weights, keys, saved)
+                yield FakeModel(module, job, helpers, meter, locator, running, layers, weights, keys, saved)
 
 
 def has_lstm(module: nn.Module) -> bool:
@@ -133,25 +126,21 @@ def _weight(tensor: torch.Tensor, stored: torch.dtype, layer: str) -> Weight:
     return Weight(tuple(tensor.shape), name, stored.itemsize, tensor.element_size(), is_parameter, layer)
 
 
-def _replace_tensors(model: nn.Module, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Tied tensors stay tied."""
-    replaced: dict[int, torch.Tensor] = {}
+def _make_fake(model: nn.Module, gathered: torch.dtype | None) -> None:
+    """Tied tensors stay tied. `gathered` is FSDP2's `param_dtype`."""
+    fakes: dict[int, torch.Tensor] = {}
     for module, name, old in list(tensor_attributes(model)):
-        if id(old) not in replaced:
-            new = replace(old)
-            replaced[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-        setattr(module, name, replaced[id(old)])
+        if id(old) not in fakes:
+            is_parameter = isinstance(old, nn.Parameter)
+            dtype = gathered if gathered and is_parameter and old.is_floating_point() else old.dtype
+            fake = FakeTensor(FAKE_MODE, torch.empty(old.shape, dtype=dtype, device="meta"), torch.device(DEVICE))
+            fakes[id(old)] = nn.Parameter(fake, old.requires_grad) if is_parameter else fake
+        setattr(module, name, fakes[id(old)])
 
 
-def _gather_in(dtype: torch.dtype, model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
-    """As FSDP2's `param_dtype` does, casts the parameters, and the inputs of the modules that it wraps."""
-
-    def cast(value: Any) -> Any:
-        return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
-
-    _replace_tensors(model, lambda each: cast(each.detach()) if isinstance(each, nn.Parameter) else each)
-    for module in (model, *layers.values()):
-        module.register_forward_pre_hook(lambda _, args: tuple(map(cast, args)))
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As FSDP2 does for each module that it wraps."""
+    return tuple(each.to(dtype) if torch.is_tensor(each) and each.is_floating_point() else each for each in args)
 
 
 def _layers(module: nn.Module, key: str) -> Iterator[tuple[str, nn.Module]]:

@@ -92,6 +92,11 @@ class Meter(TorchDispatchMode):
         finally:
             self._in_backward = False
 
+    def spike(self, size_bytes: int) -> None:
+        """Counts memory that is allocated and freed again."""
+        self._ledger.settle()
+        self._ledger.high = max(self._ledger.high, self._ledger.level + size_bytes)
+
     def cut(self) -> Span:
         """The span since the last cut."""
         ledger = self._ledger

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from modelkiln.torch_compat import disable_current_modes, read_scalar
-from modelkiln_service.memory.fake_model import fake_mode
+from modelkiln_service.memory.fake_model import FAKE_MODE
 from modelkiln_service.memory.job import Optimizer
 from modelkiln_service.memory.meter import Meter
 from modelkiln_service.memory.schedules import Shard
@@ -32,7 +32,7 @@ def optimizer_step(optimizer: Optimizer | None, shards: Sequence[Shard]) -> Span
 
 @lru_cache(maxsize=4096)
 def _step(optimizer: Optimizer, *shards: Shard) -> Span:
-    with disable_current_modes(), fake_mode():
+    with disable_current_modes(), FAKE_MODE:
         parameters = [nn.Parameter(torch.empty(shape, dtype=getattr(torch, dtype))) for shape, dtype in shards]
         for each in parameters:
             each.grad = torch.empty_like(each)

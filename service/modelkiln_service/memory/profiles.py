@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ class Layout(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), offset, elements, tensor.dtype, tensor.requires_grad)
 
     def empty(self) -> torch.Tensor:
+        if self.storage_elements == math.prod(self.shape) and not self.offset and all(self.strides):
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
         storage = torch.empty(self.storage_elements, dtype=self.dtype)
         return storage.as_strided(self.shape, self.strides, self.offset).detach()
 

@@ -65,7 +65,7 @@ class _Replay(torch.autograd.Function):
         context.types = [(each.shape, each.dtype) if is_wanted else None for each, is_wanted in wanting]
         context.set_materialize_grads(False)
 
-        _allocate(found.forward_rise)
+        owner.model.meter.spike(found.forward_rise)
         outputs = tuple(each and each.empty() for each in found.outputs)
         made = zip(outputs, found.outputs, strict=True)
         context.mark_non_differentiable(*(each for each, layout in made if layout and not layout.requires_grad))
@@ -82,7 +82,7 @@ class _Replay(torch.autograd.Function):
     def backward(context: Any, *_: torch.Tensor | None) -> Any:
         owner, key, found = context.call
         saved = context.saved_tensors  # Within a recomputed block, this runs that block again.
-        _allocate(found.backward_rise)
+        owner.model.meter.spike(found.backward_rise)
         # The layer frees what it saved as it makes its gradients, and the engine would free it only afterwards.
         del saved
         context.maybe_clear_saved_tensors()

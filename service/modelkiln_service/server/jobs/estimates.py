@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from modelkiln.collector import collector_paused
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.analysis import Options
 from modelkiln_service.analysis.context import AnalysisContext
@@ -19,6 +20,7 @@ from modelkiln_service.shapes import DType
 _HALVES = (DType.BFLOAT16, DType.FLOAT16)
 
 
+@collector_paused()
 def estimate(data: bytes, context: JobContext) -> bytes:
     request = pb.EstimateRequest.FromString(data)
     job = _read_job(request)

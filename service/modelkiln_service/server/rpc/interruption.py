@@ -16,6 +16,7 @@ from modelkiln.collector import collector_paused
 
 _OURS = (
     "analysis backends capture catalog code diagnostics families formulas plan server.jobs shapes spec spelling weights"
+    " memory.job"
 )
 _STATELESS = (*(f"modelkiln_service.{name}." for name in _OURS.split()), "ast.", "copy.", "json.", "yaml.")
 """The modules in which the exception may be raised."""
