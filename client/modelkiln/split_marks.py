@@ -7,7 +7,8 @@ Its value is a SimpleNamespace, which TorchScript leaves out, of two dicts of pl
     random    whether the model may draw random numbers
     refused   in place of those two: why the plan does not hold for this model
 
-`split` is the module's own, with the fields of `tensor_parallel.splits.Split` that differ from their defaults.
+`split` is the module's own, with the fields of `tensor_parallel.splits.Split` that differ from their defaults. A block
+that holds split layers may also have `summing_modules`: the paths of the whole modules among them that sum a gradient.
 """
 
 SPLIT_ATTRIBUTE = "_modelkiln_split"

@@ -78,6 +78,8 @@ _CONFIGS = {
     "whisper": [_WHISPER],
 }
 
+WHOLE_KEYS = {"tensor_parallel": {"**.k_proj": "whole", "**.v_proj": "whole"}}
+
 # What no built-in plan has: parts by rows and of a Parameter, a Buffer, an Embedding by columns, a summed input.
 RARE_STYLES = """
 modelkiln: 1

@@ -12,14 +12,16 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -43,13 +45,20 @@ def shard(model):
     fully_shard(model, mesh=mesh["dp"])
 
 
-def perturbed(digest):
+def perturb(model):
     """A bias of zero would hide that it is added twice."""
-    model, generator = kiln.load(digest).eval(), torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.1)
-    return model
+            noise = torch.randn(parameter.shape, generator=generator) * 0.1
+            if isinstance(parameter, DTensor):
+                noise = distribute_tensor(noise, parameter.device_mesh, parameter.placements, src_data_rank=None)
+            parameter.add_(noise)
+    return model.eval()
+
+
+def perturbed(digest):
+    return perturb(kiln.load(digest))
 
 
 def full(tensor):
@@ -73,18 +82,59 @@ def assert_same(actual, expected, tolerance=1e-4):
         torch.testing.assert_close(actual[key], value, rtol=0, atol=tolerance * scale, msg=f"{key}: {{}}".format)
 
 
+def tensors_of(model):
+    return {key: full(each.detach()) for key, each in (*model.named_parameters(), *model.named_buffers())}
+
+
 def filled(digest, inputs):
-    model = kiln.fill(parallel(kiln.load(digest, device="meta")), digest).eval()
-    assert_same(step(model, inputs), step(kiln.load(digest).eval(), inputs))
-
-
-def loaded(digest, inputs):
-    whole = perturbed(digest)
-    model, simulated = parallel(copy.deepcopy(whole)), as_one_rank(copy.deepcopy(whole), mesh["tp"].size())
-    assert_same(step(model, inputs), step(whole, inputs))
+    """Split on meta and then filled. The weights are then perturbed, in both models alike."""
+    whole = kiln.load(digest)
+    model = kiln.fill(parallel(kiln.load(digest, device="meta")), digest)
+    assert_same(tensors_of(model), tensors_of(whole), tolerance=0)
+    simulated = as_one_rank(copy.deepcopy(whole), mesh["tp"].size())
+    assert_same(step(perturb(model), inputs), step(perturb(whole), inputs))
     shapes = [each.to_local().shape for each in model.parameters()]
     assert sum(map(torch.Size.numel, shapes)) < sum(each.numel() for each in whole.parameters())
     assert mesh["tp"].get_local_rank() or shapes == [each.shape for each in simulated.parameters()]
+
+
+def loaded(digest, inputs):
+    """Also with no gradients, on a batch of one."""
+    whole = perturbed(digest)
+    model, first = parallel(copy.deepcopy(whole)), [each[:1] for each in inputs]
+    with torch.inference_mode():
+        torch.testing.assert_close(model(*first), whole(*first), rtol=1e-4, atol=1e-4)
+    assert_same(step(model, inputs), step(whole, inputs))
+
+
+def wrapped(digest, inputs):
+    whole = perturbed(digest)
+    model = copy.deepcopy(whole)
+    apply_activation_checkpointing(model, check_fn=lambda module: hasattr(module, "self_attn"))
+    assert_same(*(dict(enumerate(step(each, inputs).values())) for each in (parallel(model), whole)))
+
+
+def patched(digest, inputs):
+    """The norm that the heads share has a `forward` of its own, under either kind of plan."""
+    whole = perturbed(digest)
+    for layer in whole.model.layers:
+        layer.self_attn.q_norm.forward = MethodType(doubled, layer.self_attn.q_norm)
+    models = parallel(copy.deepcopy(whole)), split_by_hand(whole)
+    expected = step(whole, inputs)
+    for model in models:
+        assert_same(step(model, inputs), expected)
+
+
+def doubled(module, *args):
+    return 2 * type(module).forward(module, *args)
+
+
+def cached_by_hand(digest, inputs):
+    whole, (tokens, past) = perturbed(digest), inputs
+    model, own = split_by_hand(whole), past.chunk(2, 3)[mesh["tp"].get_local_rank()]
+    torch.testing.assert_close(model(tokens, own)[0], whole(tokens, past)[0], rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="attention has 1 key heads, and a past_key with 2"):
+        model(tokens, past)
 
 
 def on_all_ranks(digest, inputs):

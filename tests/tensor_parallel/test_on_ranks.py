@@ -8,7 +8,7 @@ import torch
 
 from modelkiln import Document
 from tests.client.helpers import torchrun
-from tests.tensor_parallel.models import CASES, RARE_STYLES, inputs_for, plan_of
+from tests.tensor_parallel.models import CASES, RARE_STYLES, WHOLE_KEYS, inputs_for, plan_of
 
 pytestmark = pytest.mark.integration
 
@@ -20,16 +20,21 @@ def varied(name, **changes):
 
 MODELS = CASES | {
     "rare styles": (RARE_STYLES, {}),
+    "one key head": (varied("qwen3 family", num_key_value_heads=1)[0], WHOLE_KEYS),
     "residual dropout": varied("gpt2 family", attn_pdrop=0.0),
     "jitter": varied("mixtral family", router_jitter_noise=0.3),
     "attention dropout": varied("tiny_gpt", dropout=0.3),
 }
 ON_TWO = {
-    "filled": list(CASES),
-    "loaded": [*CASES, "rare styles"],
+    "filled": [*CASES, "rare styles"],
+    "loaded": ["llama", "gpt_oss family", "one key head"],
+    "wrapped": ["qwen3_moe family"],
+    "patched": ["qwen3 family"],
+    "cached_by_hand": ["llama_cached.yaml"],
     "by_hand": [
         "llama",
         "tiny_gpt",
+        "tiny_reward_model",
         "moe",
         "llama family",
         "qwen3 family",

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.nn.utils import prune
 
 from modelkiln import InvalidRequestError, tensor_parallel_plan, torch_compat
 from modelkiln.split_marks import SPLIT_ATTRIBUTE
@@ -63,6 +64,35 @@ def test_a_plan_that_an_override_broke_is_refused_with_the_reason():
     plan = plan_of(EXAMPLES / "llama.yaml", overrides, libraries=[EXAMPLES / "libraries/lora.yaml"])
     with pytest.raises(InvalidRequestError, match=r"does not hold for this model: .*q_proj"):
         tensor_parallel_plan(module_of(plan))
+
+
+def _replace_norm(model):
+    model.model.layers[1].self_attn.q_norm = nn.RMSNorm(8)
+
+
+def _prune(model):
+    prune.identity(model.model.layers[0].self_attn.o_proj, "weight")
+
+
+def _patch_embedding(model):
+    model.model.embed_tokens.forward = lambda ids: 2 * model.model.embed_tokens.weight[ids]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (_replace_norm, "model.layers.1.self_attn.q_norm is among split layers, and has been replaced"),
+        (_prune, "model.layers.0.self_attn.o_proj computes its weight"),
+        (_patch_embedding, "model.embed_tokens has a patched forward"),
+    ],
+)
+def test_a_change_that_the_plan_cannot_follow_is_refused(change, words):
+    model = model_of("qwen3 family")
+    model.lm_head, model.model.layers[0].mlp = nn.Linear(16, 2), nn.Identity()
+    assert "lm_head" not in tensor_parallel_plan(model)
+    change(model)
+    with pytest.raises(InvalidRequestError, match=words):
+        tensor_parallel_plan(model)
 
 
 def test_a_newer_plan_is_refused():

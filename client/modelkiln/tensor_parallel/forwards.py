@@ -34,6 +34,7 @@ class ShardedForward:
 
     def __init__(self, module: nn.Module, split: Split, ranks: Ranks) -> None:
         self.module, self.split, self.ranks = module, split, ranks
+        self.patched = vars(module).get("forward")
         self.parameters = [
             (holder, name, prefix + name)
             for prefix, holder in holders(module)
@@ -51,12 +52,18 @@ class ShardedForward:
     def _gathers(self) -> bool:
         return self.split.style == "gathered_columns"
 
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module's `forward` was before."""
+        if self.patched:
+            return self.patched(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.split.summed_inputs:
             args, kwargs = self._with_summed_inputs(args, kwargs)
         with self._local_tensors():
             if self.split.style == "whole":
-                return type(self.module).forward(self.module, *args, **kwargs)
+                return self._forward(*args, **kwargs)
             if self.split.style == "experts":
                 return with_own_experts(type(self.module).forward, self.ranks)(self.module, *args, **kwargs)
             return self._styled(*args, *kwargs.values())
@@ -64,16 +71,15 @@ class ShardedForward:
     def _styled(self, x: Tensor, *placement: Any) -> Tensor:
         """A block may also be passed its device and dtype."""
         module, split, ranks = self.module, self.split, self.ranks
-        forward = type(module).forward
         if split.style == "gathered":
-            return ranks.slice(forward(module, ranks.gather(x, x.size(-1) * ranks.degree), *placement))
+            return ranks.slice(self._forward(ranks.gather(x, x.size(-1) * ranks.degree), *placement))
         if split.style != "rows":
-            y = forward(module, ranks.sum_gradient(x))
+            y = self._forward(ranks.sum_gradient(x))
             return ranks.gather(y, self.features) if self._gathers else ranks.deal(y, -1, split.parts)
         if isinstance(module, nn.Embedding):
             return ranks.sum(_look_up(module, x, ranks.span(module.num_embeddings)))
         x = ranks.slice(x) if split.whole_input else ranks.deal(x, -1, split.parts, back=True)
-        return ranks.sum(forward(module, x))
+        return ranks.sum(self._forward(x))
 
     def _with_summed_inputs(self, args: Any, kwargs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         bound = inspect.signature(type(self.module).forward).bind(self.module, *args, **kwargs)

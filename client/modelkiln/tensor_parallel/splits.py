@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from torch import nn
 
@@ -68,8 +69,44 @@ def read_splits(model: nn.Module) -> Splits:
     if any(map(is_peft, modules.values())):
         raise InvalidRequestError("the tensor-parallel plan does not cover peft's adapters\n  hint: merge them first")
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in modules.values())
+    splits = {}
+    for name, mark in marks.items():
+        fields = dict(mark.split)
+        for path in fields.pop("summing_modules", ()):
+            _check_not_replaced(modules[name], name, path)
+        if fields:
+            splits[name] = Split(**fields)
+            _check_not_altered(modules[name], name, splits[name])
     return Splits(
-        {name: Split(**mark.split) for name, mark in marks.items()},
+        splits,
         [tuple(count) for plan in plans for count in plan["counts"]],
         has_dropout or any(plan["random"] for plan in plans),
+    )
+
+
+def _check_not_replaced(block: nn.Module, name: str, path: str) -> None:
+    """A stranger among split layers would run, and each rank would train it on a part of its gradient."""
+    try:
+        module = block.get_submodule(path)
+    except AttributeError:  # Another pipeline stage has it.
+        return
+    if not any(SPLIT_ATTRIBUTE in vars(each) for each in module.modules()):
+        raise _altered(f"{name}.{path}".lstrip("."), "is among split layers, and has been replaced")
+
+
+def _check_not_altered(module: nn.Module, name: str, split: Split) -> None:
+    held = {*module.parameters(), *module.buffers(), None}
+    for key in (*split.axes, *split.summed_weights):
+        if attrgetter(key)(module) not in held:
+            raise _altered(name, f"computes its {key}, as after pruning or a parametrization")
+    is_rewritten = split.style == "experts" or (split.style == "rows" and isinstance(module, nn.Embedding))
+    # A style's own `forward` has ranks. Applying a second one is refused elsewhere.
+    if is_rewritten and "forward" in vars(module) and not hasattr(module.forward, "ranks"):
+        raise _altered(name, "has a patched forward, which its style would not run")
+
+
+def _altered(name: str, what: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the tensor-parallel plan does not hold for this model: {name or 'the module'} {what}\n"
+        "  hint: make the change in the spec, or give that block `whole` in its tensor_parallel"
     )

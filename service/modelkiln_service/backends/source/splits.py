@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 from modelkiln.split_marks import FORMAT_VERSION, SPLIT_ATTRIBUTE
@@ -13,7 +13,7 @@ from modelkiln_service import code
 from modelkiln_service.analysis.tensor_parallel import parallel_plan
 from modelkiln_service.backends.source.torch_styles import watched_blocks
 from modelkiln_service.plan.effects import may_draw
-from modelkiln_service.plan.model import Graph, Layer, Plan, Step, first_calls, join
+from modelkiln_service.plan.model import Graph, Layer, Plan, Step, first_calls, join, prefixes
 from modelkiln_service.plan.tensor_parallel import ParallelPlan, Style
 
 _Entry = dict[str, Any]
@@ -98,7 +98,18 @@ def _entries(parallel: ParallelPlan, modules: Mapping[str, Graph | Layer]) -> di
         entry.setdefault("summed_weights", []).append(name)
     for key, ports in parallel.summed_inputs.items():
         entries[key]["summed_inputs"] = [list(modules[key].inputs).index(port) for port in ports]
+    for block, path in list(_summing_modules(entries, modules)):
+        entries[block].setdefault("summing_modules", []).append(path)
     return entries
+
+
+def _summing_modules(entries: Mapping[str, _Entry], modules: Container[str]) -> Iterator[tuple[str, str]]:
+    """For each module that sums a gradient and splits nothing: the nearest block that does, and the path from there."""
+    splitting = {"", *(outer for key, entry in entries.items() if "axes" in entry for outer in prefixes(key))}
+    for key in sorted(entries.keys() - splitting):
+        if not entries[key].keys().isdisjoint(["summed_weights", "summed_inputs"]):
+            block = max((each for each in ("", *prefixes(key)) if each in splitting and each in modules), key=len)
+            yield block, key[len(block) :].removeprefix(".")
 
 
 def _by_pattern(entries: Mapping[str, _Entry], keys: Iterable[str]) -> dict[str, _Entry]:

@@ -27,8 +27,8 @@ _WATCH_SHARDS = code.helper(
             from functools import partial
 
             block._is_watched = True
-            # modelkiln's own styles replace `forward`, and need nothing more.
-            left = {child: split for child, split in splits.items() if "forward" not in child.__dict__}
+            # modelkiln's own styles put in a `forward` that has ranks, and need nothing more.
+            left = {child: split for child, split in splits.items() if not hasattr(child.forward, "ranks")}
             for layer in (layer for layer in columns if layer in left and isinstance(layer, nn.Linear)):
                 layer.register_forward_hook(partial(_after_columns, left, columns))
 

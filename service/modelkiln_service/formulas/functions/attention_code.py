@@ -58,6 +58,8 @@ ATTENTION = code.helper(
             # A recorded graph must hold at every length, so it makes no choice by one.
             if torch.jit.is_tracing() or torch.compiler.is_exporting():
                 return _attend(query, keys, values, attn_mask, first, 0, length, is_causal, *rules)
+        if past_key is not None and past_key.size(1) != key.size(1):  # One head would broadcast.
+            raise ValueError(f"attention has {key.size(1)} key heads, and a past_key with {past_key.size(1)}")
         if documents is not None and documents.size(1) != length:
             raise ValueError(f"attention has {length} keys, and documents for {documents.size(1)}")
         is_causal = is_causal and queries > 1  # The last query sees every key.
