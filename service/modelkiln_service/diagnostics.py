@@ -96,6 +96,7 @@ class Code(StrEnum):
     SUSPICIOUS_VALUE = "suspicious-value", "A word such as `None` or `off` is read as text.", Severity.WARNING
     SUSPICIOUS_INIT = "suspicious-init", "An initialiser passes over a tensor that it matches.", Severity.WARNING
     IGNORED_TRAINABLE = "ignored-trainable", "A `trainable` decides nothing for any parameter.", Severity.WARNING
+    IGNORED_PLAN = "ignored-plan", "An entry of a `tensor_parallel` matches no node.", Severity.WARNING
     NO_DERIVATIVE = "no-derivative", "A trained path has a missing or invalid derivative.", Severity.WARNING
     ROUNDED_TENSOR = "rounded-tensor", "A plugin's float32 tensor is cast to half precision.", Severity.WARNING
     OPERAND_ORDER = "operand-order", "mlnode would reorder these operands, and get another result.", Severity.WARNING

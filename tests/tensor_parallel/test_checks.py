@@ -3,8 +3,10 @@
 import pytest
 
 from modelkiln_service.analysis.tensor_parallel import parallel_plan
+from modelkiln_service.backends.source import lower
 from modelkiln_service.plan.digest import plan_digest
 from tests.support import EXAMPLES, analysed, planned
+from tests.tensor_parallel.models import WHOLE_KEYS, plan_of
 
 ATTENTION = """
 modelkiln: 1
@@ -126,6 +128,57 @@ def test_mistakes_are_errors_only_with_a_degree(old, new, words):
     assert words in error.message
     assert error.line
     assert parallel_plan(planned(spec)).errors == (error,)
+
+
+def test_a_llama_that_was_written_for_one_process_has_its_formulas_named():
+    llama, sizes = (EXAMPLES / "llama.yaml").read_text(), {"depth": 1, "heads": 12, "kv_heads": 4}
+    merged = llama.replace("flatten(transpose(attended, 1, 2), 2)", "reshape(transpose(attended, 1, 2), [B, T, D])")
+    (error,) = errors(merged, overrides=sizes)
+    assert "the sizes [B, T, 576], which are the whole model's" in error.message
+    halved = merged.replace("q_proj, -1, [-1, D // heads]", "q_proj, -1, [heads, -1]")
+    found = errors(halved.replace("[-1, D // heads]", "[kv_heads, -1]"), overrides=sizes)
+    assert [(each.code, each.node[-2:]) for each in found] == [("wrong-on-shard", f".{name}") for name in "qkv"]
+
+
+def test_unflatten_may_name_the_size_that_is_split():
+    plain, named = (
+        ATTENTION.replace("q_proj, -1, [-1, width]", f"q_proj, -1, [heads, -1]{more}") for more in ("", ", split=0")
+    )
+    assert lower(planned(named, tensor_parallel=2)) == lower(planned(ATTENTION))
+    assert plan_digest(planned(named)) == plan_digest(planned(plain))
+    assert [each.code for each in errors(named.replace("split=0", "split=1"))] == ["wrong-on-shard"]
+    for wrong in named.replace("split=0", "split=2"), mlp({"expr": "unflatten(up, 0, [1, -1], split=0)"}):
+        assert [each.code for each in errors(wrong, 1)] == ["invalid-formula"]
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), [("tiny_gpt", "998299661ef"), ("sparse_moe", "bf2ff3211bb"), ("vit", "64ee2625fef")]
+)
+def test_the_built_in_attention_keeps_its_released_digest(name, digest):
+    """A stored build names it, and is loaded only if its spec still has the digest that it had."""
+    assert plan_digest(plan_of(name)).startswith(f"sha256:{digest}")
+
+
+@pytest.mark.parametrize("pattern", ["upp", "x", "**.upp", "up.inner"])
+def test_an_entry_that_matches_nothing_is_reported_at_once(pattern):
+    (warning,) = analysed(mlp(plan={pattern: "columns"})).diagnostics
+    assert (warning.code, warning.field_path) == ("ignored-plan", f"tensor_parallel.{pattern}")
+    assert [each.code for each in errors(mlp(plan={pattern: "columns"}))] == ["invalid-plan"]
+    assert not analysed(ATTENTION, overrides={"tensor_parallel": {"layers.*.o_proj": "rows"}}).diagnostics
+
+
+def test_what_a_family_cannot_do_is_reported_at_the_config():
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_key_value_heads": 1}
+    found = [
+        *errors(config),
+        *errors(config, overrides={"tensor_parallel": {"**.o_proj": "whole"}}),
+        *errors(config, 1, sizes={"Q": 3}),
+        *errors({"model_type": "mamba2", "num_hidden_layers": 1}),
+    ]
+    assert [each.code for each in found] == ["indivisible", "wrong-on-shard", "unknown-name", "invalid-plan"]
+    assert {each.file for each in found} == {"model.yaml"}
+    assert "give the key and value projections `whole`" in found[0].hint
+    assert not errors(config, overrides=WHOLE_KEYS)
 
 
 def test_a_shard_may_not_be_an_output():

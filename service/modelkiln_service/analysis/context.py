@@ -130,6 +130,8 @@ class AnalysisContext:
     requirements: dict[Tree, Requirement] = field(default_factory=dict)
     """The conditions of every `require`, over the model's symbols."""
     has_tensor_parallel: bool = False
+    has_plan_to_search: bool = False
+    """Whether an entry of a user's `tensor_parallel` is more than the id of a node beside it, and may match nothing."""
     _seen: set[Hashable] = field(default_factory=set)
     _may_cut_short: bool = True
     """Whether an error here shows that the spec is invalid."""

@@ -140,6 +140,8 @@ class BlockAnalyser:
             meet()
         _warn_of_hidden_params(context, block, scope, path)
         entries = read_entries(context, block, overrides, scope)
+        if entries and not namespace.from_registry:
+            context.has_plan_to_search |= any(each.pattern not in values.keys() - own.keys() for each in entries)
         declared: list[Input | Output] = [*block.inputs, *block.outputs]
         return Graph(
             name=block.name,

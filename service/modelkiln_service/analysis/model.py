@@ -122,10 +122,10 @@ def analyse(
             warn_of_ignored_inits(context, plan)
         if context.trainable_rules:
             check_trainable(context, plan)
-        if options.tensor_parallel > 1:
-            from modelkiln_service.analysis.tensor_parallel import check_degree  # Most validations have no use for it.
+        if options.tensor_parallel > 1 or context.has_plan_to_search:
+            from modelkiln_service.analysis.tensor_parallel import check_plan  # Most validations have no use for it.
 
-            context.diagnostics += check_degree(plan, options.tensor_parallel, spec.origin)
+            context.diagnostics += check_plan(plan, options.tensor_parallel, spec)
     return Analysis(tuple(sorted(context.diagnostics, key=lambda each: (each.file, each.line))), plan)
 
 
@@ -246,19 +246,19 @@ def _warn_of_training_obstacles(context: AnalysisContext, plan: Plan) -> None:
 
 
 def _with_sizes(context: AnalysisContext, spec: ModelSpec, sizes: Mapping[str, int]) -> Constraints:
-    sized = context.constraints.copy()
+    sized, origin = context.constraints.copy(), spec.config_origin or spec.origin.at("inputs")
     mentions: dict[str, list[str]] | None = None
     for name, value in sorted(sizes.items()):
         if name not in sized.domains:
             message = f"a size is given for {name:.80}, which is no symbol of the model"
             hint = suggest(name, sized.domains) if context.can_search(len(sized.domains)) else ""
-            context.report(spec.origin.at("inputs"), Code.UNKNOWN_NAME, message, hint=hint)
+            context.report(origin, Code.UNKNOWN_NAME, message, hint=hint)
         elif not sized.fix(name, value):
             if mentions is None:
                 mentions = _by_word(context.constraints.describe())
             needs = f"{name} >= 1" if value < 1 else " and ".join(mentions.get(name, ())) or f"{name} <= {LARGEST}"
             message = f"{name} cannot be {value}: the model needs {needs}"
-            context.report(spec.origin.at("inputs"), Code.CONSTRAINT_BROKEN, message, expected=needs, actual=str(value))
+            context.report(origin, Code.CONSTRAINT_BROKEN, message, expected=needs, actual=str(value))
     return sized
 
 

@@ -57,6 +57,7 @@ def config_spec(
     return ModelSpec(
         **dict(block.model_copy(update=kept)),
         overrides=tuple(others),
+        config_origin=None if families else origin,
         key_rules=family.key_rules,
         huggingface_config=(data if len(others) == len(overrides) else config.data) | {"architectures": [architecture]},
     )

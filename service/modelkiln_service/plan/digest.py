@@ -11,6 +11,8 @@ from modelkiln_service.plan.flatten import FlatNode, flat_graph
 from modelkiln_service.plan.model import Expression, Layer, Plan, Tensor, join
 
 _SQUEEZE = re.compile(r"\bsqueeze\(")
+_SPLIT = re.compile(r", split=\d+(?=\))")
+"""Of `unflatten`. Like the rest of a tensor-parallel plan, it changes nothing that one process computes."""
 
 
 @lru_cache(maxsize=2)
@@ -26,7 +28,8 @@ def plan_digest(plan: Plan) -> str:
     for use, turn in zip(uses, _effect_order(uses, plan), strict=True):
         sources = {port: digests[ref] for port, ref in use.inputs.items()}
         if isinstance(use.operation, Expression):
-            terms: list[object] = [use.node.expr, list(sources.values()), *_squeezed(use.operation, plan)]
+            text = _SPLIT.sub("", use.node.expr or "")
+            terms: list[object] = [text, list(sources.values()), *_squeezed(use.operation, plan)]
         else:
             terms = [use.node.type, use.node.params, sources, use.key if use.operation.weights else None]
         digest = _digest(terms if turn is None else [*terms, turn])

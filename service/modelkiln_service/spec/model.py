@@ -133,3 +133,5 @@ class ModelSpec(Block):
     key_rules: Annotated[tuple[WrittenRule, ...], SkipValidation] = ()
     huggingface_config: Annotated[dict[str, Value] | None, SkipValidation] = None
     """The config.json that describes this model, if it was read from one."""
+    config_origin: Annotated[Origin | None, SkipValidation] = Field(default=None, exclude=True, repr=False)
+    """That file, if its family is the server's: then it is the only one that the user can change."""

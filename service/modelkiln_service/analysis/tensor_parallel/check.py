@@ -12,20 +12,25 @@ from modelkiln_service.analysis.tensor_parallel.sites import Findings, Site
 from modelkiln_service.diagnostics import Code, Diagnostic, Origin, Problem, either
 from modelkiln_service.plan.model import Graph, Layer, Plan, Step, join
 from modelkiln_service.plan.tensor_parallel import Count, ParallelPlan
+from modelkiln_service.spec.model import ModelSpec
 
 _PLAIN_NOUNS = (*HEADS, EXPERTS)
 _MOST_SUGGESTED = 64
+_ONE_HEAD_HINT = ", or let every rank hold that head: give the key and value projections `whole` in tensor_parallel"
 
 
-def parallel_plan(plan: Plan) -> ParallelPlan:
-    """What the `tensor_parallel` entries of a valid model come to. It holds for any degree that divides its counts."""
+def parallel_plan(plan: Plan, config: Origin | None = None) -> ParallelPlan:
+    """What the `tensor_parallel` entries of a valid model come to. It holds for any degree that divides its counts.
+
+    What is found at a node is reported at `config`, if that is given.
+    """
     if not plan.has_tensor_parallel or plan.weights_only:
         return ParallelPlan()
-    findings = Findings()
-    root = _forward(plan, findings)
+    findings, site = Findings(), Site(origin=config, is_pinned=True) if config else Site()
+    root = _forward(plan, findings, site)
     backward = Backward(findings)
     if not findings.errors:
-        backward.through_graph(root, dict.fromkeys(plan.root.results, COMPLETE), "", Site())
+        backward.through_graph(root, dict.fromkeys(plan.root.results, COMPLETE), "", site)
     modules = _by_module(plan, reversed(backward.calls), findings)
     if findings.errors:
         return ParallelPlan(errors=tuple(findings.errors.values()))
@@ -38,13 +43,17 @@ def parallel_plan(plan: Plan) -> ParallelPlan:
     )
 
 
-def check_degree(plan: Plan, degree: int, origin: Origin) -> Sequence[Diagnostic]:
-    """Why a valid model cannot be split among so many ranks."""
-    parallel = parallel_plan(plan)
+def check_plan(plan: Plan, degree: int, spec: ModelSpec) -> Sequence[Diagnostic]:
+    """Why a valid model cannot be split among so many ranks. For one, only warnings of entries that match nothing."""
+    if degree == 1:
+        propagation = Propagation(plan.constraints, plan.dtype, Findings())
+        propagation.match_entries(plan.root, ())
+        return list(propagation.entries.unused(Code.IGNORED_PLAN, is_complete=True))
+    parallel = parallel_plan(plan, spec.config_origin)
     if not (parallel.splits or parallel.errors):
         message = f"the model has no tensor-parallel plan, so it cannot be split among {degree} ranks"
         hint = "give a block one, such as tensor_parallel: {up_proj: columns, down_proj: rows}"
-        return [Diagnostic.at(origin, Code.INVALID_PLAN, message, hint=hint)]
+        return [Diagnostic.at(spec.config_origin or spec.origin, Code.INVALID_PLAN, message, hint=hint)]
     common = math.gcd(*(count.value for count in parallel.counts))
     usable = [each for each in range(2, min(common, _MOST_SUGGESTED) + 1) if common % each == 0]
     hint = f"this model splits among {either(usable)} ranks" if usable else f"make it a multiple of {degree}"
@@ -54,7 +63,7 @@ def check_degree(plan: Plan, degree: int, origin: Origin) -> Sequence[Diagnostic
             Code.INDIVISIBLE,
             f"{value} {noun} do not divide among {degree} ranks, in node {node}",
             node=node,
-            hint=hint,
+            hint=hint + _ONE_HEAD_HINT * ((value, noun) == (1, HEADS[1])),
             expected=f"a multiple of {degree}",
             actual=str(value),
         )
@@ -63,19 +72,18 @@ def check_degree(plan: Plan, degree: int, origin: Origin) -> Sequence[Diagnostic
     ]
 
 
-def _forward(plan: Plan, findings: Findings) -> PlacedGraph:
+def _forward(plan: Plan, findings: Findings, site: Site) -> PlacedGraph:
     propagation = Propagation(plan.constraints.copy(), plan.dtype, findings)
     inputs = {name: Value(name, each, None, each.dtype.is_floating) for name, each in plan.root.inputs.items()}
-    root = propagation.place_graph(plan.root, inputs, (), Site())
+    root = propagation.place_graph(plan.root, inputs, (), site)
     makers = {ref: each for each in root.steps for ref in each.results.values()}
     for name, ref in plan.root.results.items():
         if (value := root.values.get(ref)) and value.shard:
             hint = "end with a `rows` projection, or make the last one `gathered_columns`"
             problem = wrong(f"gives the model's output {name}, and a rank has only a shard of it", hint)
-            findings.report(Site().at(plan.root, makers[ref].path, makers[ref].step), problem, [str(value)])
-    for entry, hint in propagation.entries.unused(is_complete=not findings.errors):
-        message = f"the tensor_parallel of {entry.pattern:.80} matches no node that can be split"
-        findings.errors[entry] = Diagnostic.at(entry.origin, Code.INVALID_PLAN, message, hint=hint)
+            findings.report(site.at(plan.root, makers[ref].path, makers[ref].step), problem, [str(value)])
+    for error in propagation.entries.unused(Code.INVALID_PLAN, is_complete=not findings.errors):
+        findings.errors[error] = error
     return root
 
 

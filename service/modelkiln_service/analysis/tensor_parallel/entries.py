@@ -6,7 +6,7 @@ from typing import Any, Final
 
 from modelkiln_service.analysis.context import PathRule
 from modelkiln_service.analysis.resolve.path_rules import PathRules, matched, start
-from modelkiln_service.diagnostics import suggest
+from modelkiln_service.diagnostics import Code, Diagnostic, suggest
 from modelkiln_service.plan.model import Graph, Operation, Repeat, prefixes
 from modelkiln_service.plan.tensor_parallel import Entry, Style
 
@@ -49,10 +49,11 @@ class Entries:
         is_for_contents = entry and entry.style is Style.EXPERTS and isinstance(operation, Graph)
         return None if is_for_contents or (entry and entry.style is Style.WHOLE) else entry
 
-    def unused(self, *, is_complete: bool) -> Iterator[tuple[Entry, str]]:
-        """Each with a hint. Unless every block was entered, only a name with no path is sure to match nothing."""
+    def unused(self, code: Code, *, is_complete: bool) -> Iterator[Diagnostic]:
+        """Unless every block was entered, only a name with no path is sure to match nothing."""
         for rule, graph in self.written.items():
             entry = rule.value
             if rule not in self.used and (is_complete or entry.pattern.isidentifier()):
                 ids = [step.id for step in graph.steps] if entry.pattern.isidentifier() else []
-                yield entry, suggest(entry.pattern, ids) or _PATH_HINT
+                message = f"the tensor_parallel of {entry.pattern:.80} matches no node that can be split"
+                yield Diagnostic.at(entry.origin, code, message, hint=suggest(entry.pattern, ids) or _PATH_HINT)

@@ -67,6 +67,7 @@ class Propagation:
     findings: Findings
     entries: Entries = field(default_factory=Entries)
     graphs: dict[Hashable, PlacedGraph] = field(default_factory=dict)
+    searched: set[Hashable] = field(default_factory=set)
 
     def place_graph(self, graph: Graph, inputs: Mapping[str, Value], reaching: PathRules, site: Site) -> PlacedGraph:
         key = (graph, reaching, *((name, each.shard, each.has_gradient) for name, each in inputs.items()))
@@ -78,6 +79,14 @@ class Propagation:
             for each in steps:
                 self._add(each, placed, site.at(graph, each.path, each.step))
         return self.graphs[key]
+
+    def match_entries(self, graph: Graph, reaching: PathRules) -> None:
+        """Only finds which entries match a node."""
+        if (graph, reaching) not in self.searched:
+            self.searched.add((graph, reaching))
+            for each in self._steps(graph, self.entries.within(graph, reaching), Site()):
+                if isinstance(each.operation, Graph):
+                    self.match_entries(each.operation, each.reaching)
 
     def _steps(self, graph: Graph, rules: PathRules, site: Site) -> Iterator[PlacedStep]:
         for outer in graph.steps:

@@ -18,7 +18,8 @@ def reshape(call: Call) -> Shard:
 def unflatten(call: Call) -> Shard:
     axis, (dim,), sizes = _split_axis(call), call.axes(), call.arguments["sizes"]
     if dim == axis:
-        return _reshaped(call, axis + _free_axis(call, sizes))
+        named = call.arguments.get("split")
+        return _reshaped(call, axis + (_free_axis(call, sizes) if named is None else named))
     return _moved(call, axis + (len(sizes) - 1) * (dim < axis))
 
 

@@ -18,10 +18,13 @@ class Site(NamedTuple):
     origin: Origin = NOWHERE
     """Within a block from the registry, the user's node that led there: the only line that they can change."""
     step: Step | None = None
+    is_pinned: bool = False
+    """Whether no block is the user's, as with a config, so that the origin stays."""
 
     def at(self, graph: Graph, path: str, step: Step) -> Site:
         own = step.node.origin if step.node.expr is None else step.node.origin.at("expr")
-        return Site(join(self.path, path), self.origin if graph.from_registry and self.step else own, step)
+        stays = self.is_pinned or (graph.from_registry and self.step)
+        return Site(join(self.path, path), self.origin if stays else own, step, self.is_pinned)
 
     def __str__(self) -> str:
         return f"node {self.path} ({type_name(self.step) or 'formula'})" if self.step else "the model"

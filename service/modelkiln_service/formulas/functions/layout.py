@@ -1,5 +1,6 @@
 """Functions that read a tensor's shape, or lay its elements out anew."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from modelkiln_service import code
@@ -65,17 +66,31 @@ def flatten(call: CallSite, input: Tensor, start_dim: Int = 0, end_dim: Int = -1
 
 
 @FAMILY.declare(Api.METHOD)
-def unflatten(call: CallSite, input: Tensor, dim: Int, sizes: Lengths) -> TensorType:
+def unflatten(call: CallSite, input: Tensor, dim: Int, sizes: Lengths, *, split: Int | None = None) -> TensorType:
     axis = checks.axis_of(call, input, dim)
     if not sizes:
         raise checks.invalid("has no sizes to unflatten to")
     try:
-        return checks.resized(input, axis, *call.checker.reshape((input.shape[axis],), tuple(sizes), param="sizes"))
+        found = call.checker.reshape((input.shape[axis],), tuple(sizes), param="sizes")
     except Problem as problem:
         if problem.code is Code.SHAPE_MISMATCH:
             problem.message = f"cannot divide an axis of size {input.shape[axis]} into {format_shape(sizes)}"
             problem.hint = f"make that size {problem.expected}, or change what it is divided into"
         raise
+    if split is not None:
+        _leave_free(call, found, split)
+    return checks.resized(input, axis, *found)
+
+
+def _leave_free(call: CallSite, sizes: Sequence[Size], split: int) -> None:
+    """The code has -1 for the size that tensor-parallel ranks divide, and so is right on a shard too."""
+    if not 0 <= split < len(sizes):
+        raise checks.invalid(f"has split={split}, and {len(sizes)} sizes", "give a position in sizes, from 0")
+    fixed = list(map(call.constraints.resolve, sizes))
+    if not all(isinstance(size, int) and size for size in fixed):
+        raise checks.invalid("has a split, and sizes that vary or are 0", "write -1 for the size that is split")
+    call.pass_on(sizes=[*fixed[:split], -1, *fixed[split + 1 :]])
+    call.omit("split")
 
 
 @FAMILY.declare(Api.METHOD)

@@ -47,8 +47,7 @@ blocks:
     nodes:
       - {id: qkv, type: Linear, params: {out_features: $(3 * width)}}
       - id: parts
-        expr: permute(unflatten(qkv, -1, [3, -1, width // heads]), [2, 0, 3, 1, 4])
-        expect: [3, _, $heads, _, _]
+        expr: permute(unflatten(qkv, -1, [3, heads, -1], split=1), [2, 0, 3, 1, 4])
       - id: attended
         expr: flatten(transpose(scaled_dot_product_attention(parts[0], parts[1], parts[2]), 1, 2), 2)
       - {id: proj, type: Linear, params: {out_features: $width}}

@@ -25,12 +25,11 @@ blocks:
         inputs: x
         params: {out_features: $(d_model // n_heads * (n_kv_heads or n_heads)), bias: $bias}
       - id: q
-        expr: rope(transpose(unflatten(q_proj, -1, [-1, d_model // n_heads]), 1, 2), theta)
-        expect: [B, $n_heads, T, _]
+        expr: rope(transpose(unflatten(q_proj, -1, [n_heads, d_model // n_heads], split=0), 1, 2), theta)
       - id: k
-        expr: rope(transpose(unflatten(k_proj, -1, [-1, d_model // n_heads]), 1, 2), theta)
+        expr: rope(transpose(unflatten(k_proj, -1, [n_kv_heads or n_heads, -1], split=0), 1, 2), theta)
       - id: v
-        expr: transpose(unflatten(v_proj, -1, [-1, d_model // n_heads]), 1, 2)
+        expr: transpose(unflatten(v_proj, -1, [n_kv_heads or n_heads, -1], split=0), 1, 2)
       - id: keep
         expr: None if attention_mask is None else attention_mask[:, None, None, :] != 0
       - id: attended
