@@ -109,6 +109,8 @@ def test_the_server_extra_compiles_from_a_wheel_and_from_git(wheel, weights, tmp
     # This release of torch, in the build that is here: left to itself, pip would fetch gigabytes of CUDA.
     full.install(f"torch=={torch.__version__.partition('+')[0]}", f"modelkiln[server] @ {wheel}")
     assert full.compiled_weights("--cache-dir", "from-wheel") == weights
+    estimate = succeed(full.modelkiln, "estimate", "tiny_gpt", "--size=B=1,T=8", "--mesh=tp=2", "--json", cwd=tmp_path)
+    assert json.loads(estimate)["peak_bytes"] > json.loads(estimate)["parameter_bytes"] > 0
 
     full.pip("uninstall", "--yes", "modelkiln")
     full.install(f"modelkiln[server] @ {GIT_URL}")
