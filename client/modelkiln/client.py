@@ -9,7 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from modelkiln import requests
-from modelkiln.compile_calls import compile_call, pinned_call
+from modelkiln.build_memo import BuildMemo
+from modelkiln.compile_calls import compile_call
 from modelkiln.components import ComponentInfo, Registry, ServerInfo
 from modelkiln.errors import InvalidSpecError, ServerError
 from modelkiln.estimate import Estimate
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     import torch
 
     from modelkiln.checkpoints.file import CheckpointFile
-    from modelkiln.loading.sources import WeightSources
 
 Module = TypeVar("Module", bound="torch.nn.Module")
 
@@ -81,8 +81,7 @@ class Client:
             max_local_cache_bytes=max_local_cache_bytes,
             threads=threads,
         )
-        self._last_manifest: Manifest | None = None
-        self._last_sources: WeightSources | None = None
+        self._memo = BuildMemo()
         self._private = PrivateOptions(cache_dir, tuple(allow_factories), tuple(allow_models))
         self._connection = Connection(settings, started or choose_server(settings, self._private))
 
@@ -163,7 +162,7 @@ class Client:
         reply = self._call(lambda stub: stub.Estimate, request, timeout)
         report = Report.from_proto(reply.report, None if nodes else with_nodes)
         if not report.valid:
-            raise InvalidSpecError("the spec is not valid", report.diagnostics)
+            raise InvalidSpecError("the memory cannot be estimated", report.diagnostics)
         return Estimate.from_proto(reply.estimate, report, nodes)
 
     def compile(
@@ -185,7 +184,7 @@ class Client:
         with self._builds(timeout, progress) as builds:
             call = compile_call(spec, formats, options, partial(_build_files, builds))
             build = builds.use(call, lambda build: build) if output is None else builds.save(call, user_path(output))
-        self._last_manifest = build.manifest
+        self._memo.last_manifest = build.manifest
         return CompileResult(build, call, self._builds)
 
     def load(
@@ -205,7 +204,7 @@ class Client:
         from modelkiln.loading.load import load
 
         with self._builds(timeout, progress) as builds:
-            return load(builds, self._pinned(builds, spec) if is_digest(spec) else spec, device, options)
+            return load(builds, self._memo.manifest(builds, spec) if is_digest(spec) else spec, device, options)
 
     def fill(
         self,
@@ -226,7 +225,7 @@ class Client:
         from modelkiln.loading.weights import fill
 
         with self._builds(timeout, progress) as builds:
-            sources = self._sources(builds, manifest)
+            sources = self._memo.sources(builds, manifest)
             fill(model, sources, builds.blobs, device, lambda: unstored_values(builds, sources.manifest))
         return model
 
@@ -246,7 +245,7 @@ class Client:
 
         wanted = keys if isinstance(keys, Mapping) else dict.fromkeys([keys] if isinstance(keys, str) else keys)
         with self._builds(timeout, progress) as builds:
-            return read_tensors(self._sources(builds, manifest), wanted, builds.blobs)
+            return read_tensors(self._memo.sources(builds, manifest), wanted, builds.blobs)
 
     def convert(
         self,
@@ -309,25 +308,6 @@ class Client:
     def _builds(self, timeout: float | None, progress: ProgressCallback | None) -> Iterator[BuildFetcher]:
         with self._connection.in_use():
             yield BuildFetcher(CallContext(self._connection, timeout, progress))
-
-    def _pinned(self, builds: BuildFetcher, manifest: Manifest | str) -> Manifest:
-        """Memoises the last manifest, since a rank passes one digest to `load` and then to `fill`."""
-        if isinstance(manifest, Manifest):
-            return manifest
-        known = self._last_manifest
-        if known is None or known.digest != manifest:
-            known = self._last_manifest = builds.compile(pinned_call(manifest)).manifest
-        return known
-
-    def _sources(self, builds: BuildFetcher, manifest: Manifest | str) -> WeightSources:
-        """Memoises the last recipe, since a program may read a build's tensors one call at a time."""
-        from modelkiln.loading.sources import find_sources
-
-        pinned, known = self._pinned(builds, manifest), self._last_sources
-        # Not one that downloads from a companion, which the server may have evicted since.
-        if known is None or known.served.digest != pinned.digest:
-            known = self._last_sources = find_sources(builds, pinned)
-        return known
 
 
 def _build_files(builds: BuildFetcher, build: Manifest | str | Path) -> list[CheckpointFile]:

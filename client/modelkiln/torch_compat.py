@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     is_view: Any
     jit_recursive = _recursive
     read_scalar: Any
+    safe_softmax: Any
     scan_operator: Any
     symbolic_shapes_config = _config
 
@@ -83,6 +84,7 @@ PLACES = {
     "read_scalar": "torch:ops.aten._local_scalar_dense.default",
     "register_gru_while_loop_decomposition": "torch.export._patches:register_gru_while_loop_decomposition",
     "register_lstm_while_loop_decomposition": "torch.export._patches:register_lstm_while_loop_decomposition",
+    "safe_softmax": "torch:ops.aten._safe_softmax.default",
     "save": "torch.jit._serialization:save",
     "scan_operator": "torch._higher_order_ops.scan:scan_op",
     "script": "torch.jit._script:script",

@@ -111,7 +111,21 @@ def chain(*nodes):
 LINEAR = {"type": "Linear", "params": {"out_features": 64}}
 LORA = {"trainable": False, "**.q_proj.type": "LoRA", "**.q_proj.rank": 4}
 GPT2 = {"config": "GPT2Config", "n_layer": 3, "n_embd": 64, "n_head": 4, "vocab_size": 100, "n_positions": 64}
+SIDE_OUTPUT = {
+    "nodes": [LINEAR | {"id": "fc"}, {"id": "side", "type": "Linear", "params": {"out_features": 1024}}],
+    "outputs": {"x": "fc", "side": "side"},
+}
+TWO_LANES = {
+    "inputs": {"x": {}, "v": {}},
+    "nodes": [LINEAR | {"id": "of_x", "inputs": ["x"]}, LINEAR | {"id": "of_v", "inputs": ["v"]}],
+    "outputs": {"x": "of_x", "v": "of_v"},
+}
 OTHERS = {
+    "an output that nothing uses": (chain({"type": "A", "repeat": 3}) | {"blocks": {"A": SIDE_OUTPUT}}, {}),
+    "a carried output that nothing uses": (
+        chain(LINEAR, {"type": "A", "repeat": 4, "inputs": ["n0", "n0"]}) | {"blocks": {"A": TWO_LANES}},
+        {},
+    ),
     "a repeat of layers": (chain(LINEAR | {"repeat": 5}, {"type": "ReLU"}), {}),
     "one module, repeated": (chain(LINEAR | {"repeat": 5, "share": "all"}), {}),
     "repeats with no weights": (chain(LINEAR, {"type": "Dropout", "repeat": 2}, {"type": "Identity", "repeat": 2}), {}),
@@ -140,6 +154,30 @@ def test_other_kinds_of_model(kiln, name):
     spec, options = OTHERS[name]
     estimate = kiln.estimate(spec, sizes={"B": 8, "T": 24}, **options)
     assert_close(estimate, measured(kiln.load(spec, **options).train(), estimate))
+
+
+GATE = {"nodes": [*(LINEAR | {"id": name, "inputs": ["x"]} for name in "ab"), {"id": "y", "expr": "a * b + x"}]}
+
+
+@pytest.mark.parametrize(
+    ("spec", "batch"),
+    [
+        (chain(LINEAR, LINEAR | {"repeat": 6, "share": "all"}), 1),
+        (chain({"type": "LayerNorm"}, {"type": "Gate", "repeat": 3}) | {"blocks": {"Gate": GATE}}, 64),
+    ],
+    ids=["a shared weight is cast once", "an input is cast for each use"],
+)
+def test_autocast(kiln, spec, batch):
+    estimate = kiln.estimate(spec, sizes={"B": batch, "T": 8}, mixed_precision="bfloat16")
+    assert_close(estimate, measured(kiln.load(spec).train(), estimate, context=partial(torch.autocast, "cpu")))
+
+
+def test_recomputing_a_layer_that_takes_keywords(kiln):
+    spec = chain({"type": "MultiheadAttention", "params": {"num_heads": 4}, "inputs": ["x", "x", "x"]})
+    estimate = kiln.estimate(spec, sizes={"B": 8, "T": 24}, recompute="*")
+    model = kiln.load(spec).train()
+    model.n0.forward = partial(checkpoint, model.n0.forward, use_reentrant=False)
+    assert_close(estimate, measured(model, estimate))
 
 
 def test_an_lstm_follows_torchs_own_loop_and_says_so(kiln):

@@ -7,6 +7,7 @@ import pytest
 from modelkiln import InvalidRequestError, InvalidSpecError
 from modelkiln_service.memory.batch_search import largest_batch
 from modelkiln_service.shapes.domains import Domain
+from tests.memory.cases import CASES
 
 MLP = {
     "modelkiln": 1,
@@ -49,6 +50,28 @@ def test_the_largest_batch_may_be_none_or_the_models_own_limit(kiln):
     estimate = kiln.estimate(MLP, sizes={"B": 8}, memory=200_000)
     assert (estimate.fits, estimate.largest_batch, estimate.inference.fits) == (False, 0, True)
     assert kiln.estimate(MLP | {"require": ["B <= 50"]}, sizes={"B": 8}, memory="1GiB").largest_batch == 50
+
+
+def test_the_search_passes_over_a_batch_of_one_that_cannot_train(kiln):
+    spec = MLP | {"nodes": [*MLP["nodes"], {"id": "norm", "type": "BatchNorm1d"}]}
+    assert kiln.estimate(spec, sizes={"B": 8}, memory=1).largest_batch == 0
+
+
+def test_a_constraint_that_cannot_be_searched_still_gives_a_verdict(kiln):
+    estimate = kiln.estimate(MLP | {"require": ["B % 10007 == 0"]}, sizes={"B": 10007}, memory="1GB")
+    assert (estimate.fits, estimate.largest_batch) == (True, None)
+    assert "No largest batch is given, since the model's constraints cannot be searched." in estimate.assumptions
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("case", "dtype", "warnings"),
+    [("gpt2", "bfloat16", ["far less"]), ("llama", "float32", ["far more"]), ("llama", "bfloat16", [])],
+)
+def test_attention_that_a_gpu_runs_otherwise_is_named(kiln, case, dtype, warnings):
+    spec, overrides, (sizes, _) = CASES[case]
+    said = " ".join(kiln.estimate(spec, overrides=overrides, sizes=sizes, dtype=dtype).assumptions)
+    assert [each for each in ("far less", "far more") if each in said] == warnings
 
 
 @pytest.mark.parametrize("seed", range(100))

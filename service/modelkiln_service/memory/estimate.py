@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 
 from modelkiln.torch_compat import fake_tensor_failures
 from modelkiln.v1 import estimate_pb2 as pb
@@ -20,6 +21,7 @@ from modelkiln_service.memory.spans import Run
 from modelkiln_service.plan.model import Plan
 from modelkiln_service.plan.outline import outline
 from modelkiln_service.shapes import symbol
+from modelkiln_service.shapes.constraints import Constraints
 from modelkiln_service.shapes.domains import Domain
 
 
@@ -34,6 +36,10 @@ def estimate(plan: Plan, job: TrainingJob, *, every_node: bool) -> pb.MemoryEsti
             raise DiagnosticError(_failure(error, model, plan)) from error
 
 
+class _BatchRefused(Exception):
+    """By a constraint that the symbol's domain cannot express, such as a large modulus."""
+
+
 class _Estimator:
     def __init__(self, plan: Plan, model: FakeModel) -> None:
         self._plan, self._model, self._job = plan, model, model.job
@@ -43,6 +49,7 @@ class _Estimator:
         first = next((each.shape for each in self._job.inputs(plan).values()), ())
         self._symbol = str(first[0]) if first and str(first[0]) in self._sizes else ""
         self._step = partial(optimizer_step, self._job.optimizer)
+        self._is_searchable = True
 
     def estimate(self, every_node: bool) -> pb.MemoryEstimate:
         trained = cache(partial(self._stages, self._runner.train))
@@ -53,7 +60,7 @@ class _Estimator:
             blocks=self._blocks(trained(batch), every_node),
             device=DEVICE,
             batch_symbol=self._symbol,
-            assumptions=self._assumptions(),
+            assumptions=self._assumptions(trained(batch)[0].run),
         )
 
     def _stages(self, run_at: Callable[[Mapping[str, int]], Run], batch: int) -> list[Stage]:
@@ -74,17 +81,33 @@ class _Estimator:
         if memory_bytes:
             use.fits = use.peak_bytes <= memory_bytes
             if self._symbol:
-                use.largest_batch = largest_batch(lambda n: worst(n).peak_bytes, self._batches(), batch, memory_bytes)
+                try:
+                    use.largest_batch = self._largest_batch(lambda n: worst(n).peak_bytes, batch)
+                except _BatchRefused:
+                    self._is_searchable = False
         return use
 
-    def _batches(self) -> Domain:
-        """Those that the model takes, at the other sizes."""
+    def _largest_batch(self, peak_at: Callable[[int], int], start: int) -> int:
+        def checked_peak(batch: int) -> int:
+            if not self._at_other_sizes.copy().fix(self._symbol, batch):
+                raise _BatchRefused
+            return peak_at(batch)
+
+        only = self._at_other_sizes.simplify(symbol(self._symbol))
+        allowed = Domain(only, only) if isinstance(only, int) else self._at_other_sizes.domains[self._symbol]
+        try:
+            return largest_batch(checked_peak, allowed, start, self._job.memory_bytes)
+        except ValueError:  # BatchNorm cannot train on a batch of one.
+            allowed = replace(allowed, low=next(allowed.upward_from(2), allowed.low))
+            return largest_batch(checked_peak, allowed, start, self._job.memory_bytes)
+
+    @cached_property
+    def _at_other_sizes(self) -> Constraints:
         constraints = self._plan.constraints.copy()
         for name, size in self._sizes.items():
             if name != self._symbol:
                 constraints.fix(name, size)
-        only = constraints.simplify(symbol(self._symbol))
-        return Domain(only, only) if isinstance(only, int) else constraints.domains[self._symbol]
+        return constraints
 
     def _blocks(self, trained: list[Stage], every_node: bool) -> Iterator[pb.BlockMemory]:
         run, ranks = trained[0].run, self._job.dp
@@ -108,7 +131,7 @@ class _Estimator:
             if every_node or (row.parent in unfolded and (row.kind != "formula" or totals[row.path].total())):
                 yield pb.BlockMemory(path=row.path, parent=row.parent, type=row.type, **totals[row.path])
 
-    def _assumptions(self) -> list[str]:
+    def _assumptions(self, run: Run) -> list[str]:
         job, plan = self._job, self._plan
         absent = ", ".join(name for name in plan.inputs if name not in job.inputs(plan))
         policy = f"FSDP2 gathers parameters in {job.mixed_precision}, and reduces gradients in {plan.dtype}."
@@ -128,6 +151,8 @@ class _Estimator:
             "An LSTM runs as torch's own loop. The kernels of oneDNN and cuDNN save up to several times as much.": (
                 has_lstm(self._model.module)
             ),
+            "No largest batch is given, since the model's constraints cannot be searched.": not self._is_searchable,
+            **dict.fromkeys(sorted(run.caveats), True),
             "The kernels are the CPU's. The allocator's slack and kernels' workspaces are not counted.": True,
         }
         return [sentence for sentence, holds in sentences.items() if holds]

@@ -78,10 +78,11 @@ class FakeModel:
         dtype = self.job.mixed_precision if self.job.dp == 1 else None
         return torch.autocast(DEVICE, getattr(torch, dtype or "bfloat16"), enabled and dtype is not None)
 
-    def _recompute(self, forward: Callable[..., Any], *args: Any) -> Any:
-        result = checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
+    def _recompute(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Arguments that passed through the hooks would come back as copies, and attention asks if `query is key`.
+        result = checkpoint(partial(forward, *args, **kwargs), use_reentrant=False, preserve_rng_state=False)
         if any(each.requires_grad for each in tensors_in(result)):
-            for each in tensors_in(args):
+            for each in tensors_in([args, kwargs]):
                 self.saved.add(each)
         return result
 
@@ -98,9 +99,8 @@ def fake_model(plan: Plan, job: TrainingJob) -> Iterator[FakeModel]:
         layers, stored = dict(_layers(module, "")), _named_tensors(module)
         gathered = getattr(torch, job.mixed_precision) if job.mixed_precision and job.dp > 1 else None
         _make_fake(module, gathered)
-        if gathered:
-            for wrapped in (module, *layers.values()):
-                wrapped.register_forward_pre_hook(partial(_cast_inputs, gathered))
+        for wrapped in (module, *layers.values()) if gathered else ():
+            wrapped.register_forward_pre_hook(partial(_cast_inputs, gathered), with_kwargs=True)
         tensors, owners = _named_tensors(module), _owners(module, layers)
         weights = {key: _weight(each, stored[key].dtype, owners.get(id(each), "")) for key, each in tensors.items()}
         keys = {storage_id(each): key for key, each in tensors.items()}
@@ -139,9 +139,13 @@ def _make_fake(model: nn.Module, gathered: torch.dtype | None) -> None:
         setattr(module, name, fakes[id(old)])
 
 
-def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """As FSDP2 does for each module that it wraps."""
-    return tuple(each.to(dtype) if torch.is_tensor(each) and each.is_floating_point() else each for each in args)
+
+    def cast(value: Any) -> Any:
+        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
 
 
 def _layers(module: nn.Module, key: str) -> Iterator[tuple[str, nn.Module]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from modelkiln.torch_compat import TorchDispatchMode, add_tensors, is_view
+from modelkiln_service.memory.caveats import caveats_of
 from modelkiln_service.memory.spans import Span
 
 
@@ -41,6 +42,7 @@ class _Ledger:
         self.level = self.high = self.start = 0
         self.live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self.read: set[int] = set()
+        self.caveats: set[str] = set()
         self.summed: tuple[int, int] | None = None
         """After a sum of two gradients: the storage of the first, and the high mark before the sum."""
 
@@ -69,12 +71,13 @@ class Meter(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._replacements = replacements
         self._ledger = _Ledger()
-        self._in_backward = False
+        self.in_backward = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._ledger.settle()
-        if self._in_backward and operator is add_tensors and not torch.is_grad_enabled() and _is_whole(args[0]):
+        if self.in_backward and operator is add_tensors and not torch.is_grad_enabled() and _is_whole(args[0]):
             self._ledger.summed = storage_id(args[0]), self._ledger.high
+        self._ledger.caveats |= caveats_of(operator, args, kwargs or {})
         result = self._replacements.get(operator, operator)(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor | list | tuple):
             read = set(map(storage_id, tensors_in([args, kwargs])))
@@ -84,13 +87,18 @@ class Meter(TorchDispatchMode):
                     self._ledger.add(storage)
         return result
 
+    @property
+    def caveats(self) -> set[str]:
+        """Of the operators that have run."""
+        return self._ledger.caveats
+
     def backward(self, loss: torch.Tensor) -> None:
-        self._in_backward = True
+        self.in_backward = True
         try:
             if loss.requires_grad:
                 torch.autograd.backward(loss)
         finally:
-            self._in_backward = False
+            self.in_backward = False
 
     def spike(self, size_bytes: int) -> None:
         """Counts memory that is allocated and freed again."""

@@ -55,15 +55,18 @@ class Profile:
     gradients: tuple[bool, ...]
     """Whether each input gets one."""
     trained: frozenset[str]
+    caveats: frozenset[str]
 
 
 def profile(model: FakeModel, layer: nn.Module, forward: Callable[..., Any], inputs: Sequence[Any]) -> Profile | None:
     """`inputs` has a Layout for each tensor. None if an output is no tensor with memory of its own."""
     meter, start = model.meter, len(model.running.module_path())
     with meter.aside(), model.watching_gradients(layer) as trained:
-        args = [
+        leaves = [
             each.empty().requires_grad_(each.requires_grad) if isinstance(each, Layout) else each for each in inputs
         ]
+        # Autocast would take a leaf for a weight, and cast it only once.
+        args = [torch.ops.aten.alias(each) if isinstance(each, torch.Tensor) else each for each in leaves]
         meter.cut()
         with model.recording_saved() as saved:
             result = forward(*args)
@@ -96,8 +99,9 @@ def profile(model: FakeModel, layer: nn.Module, forward: Callable[..., Any], inp
             saved_within={path[start:].lstrip("."): size for path, size in within.items() if size},
             kept_bytes=kept_bytes,
             cached_bytes=cached_bytes,
-            gradients=tuple(getattr(each, "grad", None) is not None for each in args),
+            gradients=tuple(getattr(each, "grad", None) is not None for each in leaves),
             trained=frozenset(trained),
+            caveats=frozenset(meter.caveats),
         )
 
 

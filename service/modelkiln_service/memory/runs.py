@@ -22,28 +22,32 @@ from modelkiln_service.shapes import evaluate
 
 class Runner:
     def __init__(self, plan: Plan, model: FakeModel) -> None:
-        self._plan, self._model, self._stand_ins = plan, model, StandIns(model)
+        self._plan, self._model, self._stand_ins = plan, model, StandIns(plan, model)
         self._segments: list[Segment] = []
         self._in_backward = 0
         """The segment that the backward pass has reached."""
 
     def infer(self, sizes: Mapping[str, int]) -> Run:
+        return self._stand_ins.faithful_run(partial(self._infer, sizes))
+
+    def train(self, sizes: Mapping[str, int]) -> Run:
+        return self._stand_ins.faithful_run(partial(self._train, sizes))
+
+    def _infer(self, sizes: Mapping[str, int]) -> Run:
         with self._model.meter.aside(), torch.no_grad():
             self._model.module.eval()
             self._forward(self._inputs(sizes))
         return Run(self._segments)
 
-    def train(self, sizes: Mapping[str, int]) -> Run:
+    def _train(self, sizes: Mapping[str, int]) -> Run:
         model, stand_ins = self._model, self._stand_ins
         model.module.train()
-        stand_ins.gradients.clear()
-        stand_ins.trained.clear()
         with model.watching_gradients(model.module) as reached, model.meter.aside():
             inputs = self._inputs(sizes)
             with model.recording_saved():
                 outputs = list(tensors_in(self._forward(inputs)))
             loss = _loss(model.job.loss, outputs)
-            run = Run(self._segments, model.meter.cut())
+            run = Run(self._segments, model.meter.cut(), caveats=model.meter.caveats)
             self._in_backward = len(self._segments) - 1
             model.meter.backward(loss)
             self._reach(-1)

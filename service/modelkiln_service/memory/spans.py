@@ -51,3 +51,4 @@ class Run:
     """From the end of the model's forward pass to the start of the backward pass."""
     trained: set[str] = field(default_factory=set)
     """The keys of the parameters that get a gradient."""
+    caveats: set[str] = field(default_factory=set)
