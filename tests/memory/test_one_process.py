@@ -180,6 +180,15 @@ def test_recomputing_a_layer_that_takes_keywords(kiln):
     assert_close(estimate, measured(model, estimate))
 
 
+def test_layers_with_two_methods(kiln):
+    nodes = [LINEAR | {"id": "fc"}, {"id": "y", "expr": "sin(fc) if wavy else relu(fc)"}]
+    passes = [{"type": "A", "repeat": 6, "attribute": "layers", "params": {"wavy": each}} for each in (False, True)]
+    spec = chain(*passes) | {"blocks": {"A": {"params": {"wavy": False}, "nodes": nodes}}}
+    estimate, model = kiln.estimate(spec, sizes={"B": 1, "T": 2}, optimizer="sgd"), kiln.load(spec).train()
+    assert hasattr(model.layers[0], "forward_2")
+    assert_close(estimate, measured(model, estimate, torch.optim.SGD))
+
+
 def test_an_lstm_follows_torchs_own_loop_and_says_so(kiln):
     spec = chain({"type": "LSTM", "params": {"hidden_size": 128, "batch_first": True}})
     estimate = kiln.estimate(spec, sizes={"B": 8, "T": 24})

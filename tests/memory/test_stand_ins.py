@@ -26,7 +26,7 @@ def repeated(*nodes, before=()):
 
 WIDE_STEM = repeated(linear("a"), before=[linear("up", 4096), linear("down")])
 PAIRS = {
-    "ties": (repeated(linear("a"), linear("b")), repeated(linear("a"), linear("b", tie={"weight": "a.weight"})), None),
+    "ties": (*(repeated(linear("a"), linear("b", tie={name: f"a.{name}"})) for name in ("bias", "weight")), None),
     "ids": (*(repeated(linear("a"), {"id": name, "expr": "sin(a)"}) for name in ("s-1", "s_1")), None),
     "autocast's cache": (WIDE_STEM, WIDE_STEM, DType.BFLOAT16),
 }

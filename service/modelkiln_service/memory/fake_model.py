@@ -99,8 +99,9 @@ def fake_model(plan: Plan, job: TrainingJob) -> Iterator[FakeModel]:
         layers, stored = dict(_layers(module, "")), _named_tensors(module)
         gathered = getattr(torch, job.mixed_precision) if job.mixed_precision and job.dp > 1 else None
         _make_fake(module, gathered)
-        for wrapped in (module, *layers.values()) if gathered else ():
-            wrapped.register_forward_pre_hook(partial(_cast_inputs, gathered), with_kwargs=True)
+        if gathered is not None:
+            for wrapped in (module, *layers.values()):
+                wrapped.register_forward_pre_hook(partial(_cast_inputs, gathered), with_kwargs=True)
         tensors, owners = _named_tensors(module), _owners(module, layers)
         weights = {key: _weight(each, stored[key].dtype, owners.get(id(each), "")) for key, each in tensors.items()}
         keys = {storage_id(each): key for key, each in tensors.items()}

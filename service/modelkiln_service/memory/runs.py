@@ -93,7 +93,9 @@ class Runner:
     def _end_segment(self) -> None:
         meter, keys, segment = self._model.meter, self._model.keys, self._segments[-1]
         segment.forward, segment.saved = meter.cut(), self._model.saved.take()
-        segment.weights.update(keys[each] for each in meter.take_read() if each in keys)
+        read = [keys[each] for each in meter.take_read() if each in keys]
+        segment.weights.update(read)
+        self._stand_ins.bypassed.update(self._model.weights[key].layer for key in read)
 
     def _reach(self, index: int) -> None:
         if index < self._in_backward:

@@ -40,7 +40,9 @@ class StandIns:
         self.trained: set[str] = set()
         self.withdrawn: set[str] = set()
         """The layers that run their own code, since a profile does not describe how the model uses them."""
-        self._called: set[str] = set()
+        self.bypassed: set[str] = set()
+        """The layers whose weights the run has read itself, as a second method such as `forward_2` does."""
+        self._replayed: set[str] = set()
         self._lost_casts = False
         self._anchor = torch.empty(0, requires_grad=True)
         """Gives a layer's outputs a gradient where only its weights need one."""
@@ -65,16 +67,17 @@ class StandIns:
         return result
 
     def _afresh(self, run: Callable[[], Run]) -> Run:
-        for each in (self.cached, self.gradients, self.trained, self._called):
+        for each in (self.cached, self.gradients, self.trained, self.bypassed, self._replayed):
             each.clear()
         self._lost_casts = False
-        return run()
+        result = run()
+        self.withdrawn |= self.bypassed & self._replayed  # Their gradients would count twice.
+        return result
 
     def _call(self, key: str, forward: Callable[..., Any], identity: Hashable, /, *args: Any, **kwargs: Any) -> Any:
         casts = torch.is_autocast_enabled(DEVICE)
-        if casts and key in self._called and not self.model.meter.in_backward:
+        if casts and key in self._replayed and not self.model.meter.in_backward:
             self.withdrawn.add(key)  # Autocast casts its weights in the first call only.
-        self._called.add(key)
         if key in self.withdrawn or kwargs or not all(isinstance(each, _ARGUMENTS) for each in args):
             return forward(*args, **kwargs)
         layer = self.model.layers[key]
@@ -85,6 +88,7 @@ class StandIns:
             _PROFILES[call] = profile(self.model, layer, forward, inputs)
         if (found := _PROFILES[call]) is None:
             return forward(*args)
+        self._replayed.add(key)
         outputs = _Replay.apply(self, key, found, self._anchor, *args)  # type: ignore[no-untyped-call]
         return outputs if found.is_tuple else outputs[0]
 
