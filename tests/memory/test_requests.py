@@ -52,6 +52,16 @@ def test_the_largest_batch_may_be_none_or_the_models_own_limit(kiln):
     assert kiln.estimate(MLP | {"require": ["B <= 50"]}, sizes={"B": 8}, memory="1GiB").largest_batch == 50
 
 
+@pytest.mark.parametrize("shape", [["B"], ["B", 64], ["B", "T"]], ids=str)
+def test_a_size_that_follows_from_the_batch_grows_with_it(kiln, shape):
+    inputs = {"x": {"shape": shape}, "y": {"shape": ["N"]}}
+    spec = {"modelkiln": 1, "inputs": inputs, "nodes": [{"id": "z", "expr": "reshape(x, [-1]) + y"}]}
+    others = {"T": 64} if "T" in shape else {}
+    row = 64 if len(shape) > 1 else 1
+    estimate = kiln.estimate(spec, sizes={"B": 2, "N": 2 * row, **others}, memory=1_200_000)
+    assert estimate.inference.largest_batch == 1_200_000 // (3 * 4 * row)
+
+
 def test_the_search_passes_over_a_batch_of_one_that_cannot_train(kiln):
     spec = MLP | {"nodes": [*MLP["nodes"], {"id": "norm", "type": "BatchNorm1d"}]}
     assert kiln.estimate(spec, sizes={"B": 8}, memory=1).largest_batch == 0

@@ -64,7 +64,7 @@ class _Estimator:
         )
 
     def _stages(self, run_at: Callable[[Mapping[str, int]], Run], batch: int) -> list[Stage]:
-        run = run_at(self._sizes | {self._symbol: batch})
+        run = run_at(self._sizes_at(batch))
         if self._job.pp > (layers := max(len(run.segments) - 2, 0)) and self._job.pp > 1:
             message = (
                 f"a pipeline of {self._job.pp} stages needs as many copies of a repeat, and the model has {layers}"
@@ -88,25 +88,32 @@ class _Estimator:
         return use
 
     def _largest_batch(self, peak_at: Callable[[int], int], start: int) -> int:
-        def checked_peak(batch: int) -> int:
-            if not self._at_other_sizes.copy().fix(self._symbol, batch):
-                raise _BatchRefused
-            return peak_at(batch)
-
         only = self._at_other_sizes.simplify(symbol(self._symbol))
         allowed = Domain(only, only) if isinstance(only, int) else self._at_other_sizes.domains[self._symbol]
         try:
-            return largest_batch(checked_peak, allowed, start, self._job.memory_bytes)
+            return largest_batch(peak_at, allowed, start, self._job.memory_bytes)
         except ValueError:  # BatchNorm cannot train on a batch of one.
             allowed = replace(allowed, low=next(allowed.upward_from(2), allowed.low))
-            return largest_batch(checked_peak, allowed, start, self._job.memory_bytes)
+            return largest_batch(peak_at, allowed, start, self._job.memory_bytes)
+
+    def _sizes_at(self, batch: int) -> dict[str, int]:
+        if batch == self._sizes.get(self._symbol, batch):
+            return self._sizes
+        constraints = self._at_other_sizes.copy()
+        if not constraints.fix(self._symbol, batch):
+            raise _BatchRefused
+        sizes = {name: constraints.simplify(symbol(name)) for name in self._sizes}
+        return self._sizes | {name: size for name, size in sizes.items() if isinstance(size, int)}
 
     @cached_property
     def _at_other_sizes(self) -> Constraints:
-        constraints = self._plan.constraints.copy()
+        """Leaves free the batch, and the sizes that follow from it, as N does where N == B * T."""
+        constraints, with_batch = self._plan.constraints.copy(), self._plan.constraints.copy()
+        with_batch.fix(self._symbol, self._sizes[self._symbol])
         for name, size in self._sizes.items():
-            if name != self._symbol:
+            if not isinstance(with_batch.simplify(symbol(name)), int):
                 constraints.fix(name, size)
+                with_batch.fix(name, size)
         return constraints
 
     def _blocks(self, trained: list[Stage], every_node: bool) -> Iterator[pb.BlockMemory]:
