@@ -62,7 +62,8 @@ def measure(kiln, name, sizes, mesh, overrides=None, mixed_precision=None, micro
             fully_shard(module, mesh=devices["dp"], mp_policy=policy)
     if "pp" in mesh:
         return real_steps.training_step(model, pipelined(model, devices["pp"], report, microbatches))
-    found = real_steps.training_step(model, real_steps.passes(model, report, microbatches=microbatches))
+    passes = real_steps.passes(model, report, microbatches=microbatches)
+    found = real_steps.training_step(model, passes, tries=4 if "tp" in mesh else 1)
     return found | {"activation_bytes": real_steps.saved_bytes(model, real_steps.inputs_for(report))}
 
 

@@ -103,7 +103,7 @@ def passes(model, report, *, loss="none", context=nullcontext, microbatches=1, g
     return lambda: [one_microbatch() for _ in range(microbatches)]
 
 
-def training_step(model, run_passes, optimizer=torch.optim.AdamW):
+def training_step(model, run_passes, optimizer=torch.optim.AdamW, tries=1):
     """The sizes in a step after the first, by the estimate's names for them."""
     found = {"parameter_bytes": bytes_of([*model.parameters(), *model.buffers()])}
     optimizer = optimizer([each for each in model.parameters() if each.requires_grad])
@@ -116,15 +116,19 @@ def training_step(model, run_passes, optimizer=torch.optim.AdamW):
 
     is_rank = torch.distributed.is_initialized()
     with LiveTensors() if is_rank else nullcontext() as live:
-        for _ in range(1 + is_rank):
+        step()
+        highs = []
+        for _ in range(tries * is_rank):  # A thread of gloo's may let go of a tensor late, so the lowest counts.
+            live.highest = 0
             step()
+            highs.append(live.highest)
     states = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
     found["optimizer_bytes"] = bytes_of(states)
     kept = live.total() if is_rank else found["optimizer_bytes"]
     above = kept + allocator_rise(step)
     # On a rank, each count is too high in its own way. The allocator's has gloo's copies, and misses what its
     # threads free. Under a dispatch mode, autograd sums no gradients in place.
-    above = min(above, live.highest) if is_rank else above
+    above = min([above, *highs])
     return found | {"peak_bytes": found["parameter_bytes"] + above}
 
 
