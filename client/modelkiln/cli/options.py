@@ -35,7 +35,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 DtypeOption = Annotated[Dtype | None, typer.Option(metavar="DTYPE", help=_DTYPE_HELP)]
 SizeOption = Annotated[
     list[str] | None,
-    typer.Option("--size", metavar="NAME=N", help="Give a symbol a value, and check the constraints: B=8."),
+    typer.Option("--size", metavar="NAME=N", help="Give symbols values, and check the constraints: B=8,T=2048."),
 ]
 MeshOption = Annotated[
     list[str] | None,

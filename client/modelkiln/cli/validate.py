@@ -21,7 +21,10 @@ def validate(
     mesh: MeshOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check specs, and report every mistake in them."""
+    """Check specs, and report every mistake in them.
+
+    With --mesh tp=N, check the tensor-parallel plan for that many ranks too.
+    """
     if specs.count("-") > 1:
         raise typer.BadParameter("standard input can be read only once", param_hint="SPEC")
     sizes, ranks, all_valid = options.parse_sizes(size), options.parse_mesh(mesh), True
