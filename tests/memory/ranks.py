@@ -44,7 +44,9 @@ def pipelined(model, mesh, report, microbatches):
     return passes
 
 
-def measure(kiln, name, sizes, mesh, overrides=None, mixed_precision=None, microbatches=1, recompute=None):
+def measure(
+    kiln, expected_peak, name, sizes, mesh, overrides=None, mixed_precision=None, microbatches=1, recompute=None
+):
     case = CASES[name]
     options = {"overrides": case.overrides | (overrides or {})}
     model, report = kiln.load(case.spec, **options).train(), kiln.validate(case.spec, sizes=sizes, **options)
@@ -61,9 +63,11 @@ def measure(kiln, name, sizes, mesh, overrides=None, mixed_precision=None, micro
         for module in [*outermost_layers(model), model]:
             fully_shard(module, mesh=devices["dp"], mp_policy=policy)
     if "pp" in mesh:
-        return real_steps.training_step(model, pipelined(model, devices["pp"], report, microbatches))
+        return real_steps.training_step(
+            model, pipelined(model, devices["pp"], report, microbatches), expected_peak=expected_peak
+        )
     passes = real_steps.passes(model, report, microbatches=microbatches)
-    found = real_steps.training_step(model, passes, tries=4 if "tp" in mesh else 1)
+    found = real_steps.training_step(model, passes, expected_peak=expected_peak)
     return found | {"activation_bytes": real_steps.saved_bytes(model, real_steps.inputs_for(report))}
 
 

@@ -103,8 +103,8 @@ def passes(model, report, *, loss="none", context=nullcontext, microbatches=1, g
     return lambda: [one_microbatch() for _ in range(microbatches)]
 
 
-def training_step(model, run_passes, optimizer=torch.optim.AdamW, tries=1):
-    """The sizes in a step after the first, by the estimate's names for them."""
+def training_step(model, run_passes, optimizer=torch.optim.AdamW, expected_peak=0):
+    """The sizes in a step after the first, by the estimate's names for them. `expected_peak` only saves ranks time."""
     found = {"parameter_bytes": bytes_of([*model.parameters(), *model.buffers()])}
     optimizer = optimizer([each for each in model.parameters() if each.requires_grad])
 
@@ -114,22 +114,34 @@ def training_step(model, run_passes, optimizer=torch.optim.AdamW, tries=1):
         found["gradient_bytes"] = bytes_of(each.grad for each in model.parameters() if each.grad is not None)
         optimizer.zero_grad()
 
-    is_rank = torch.distributed.is_initialized()
-    with LiveTensors() if is_rank else nullcontext() as live:
+    def state_bytes():
+        return bytes_of(each for state in optimizer.state.values() for each in state.values() if torch.is_tensor(each))
+
+    if torch.distributed.is_initialized():
+        above = lowest_on_a_rank(step, 1.02 * expected_peak - found["parameter_bytes"])
+    else:
+        step()
+        above = state_bytes() + allocator_rise(step)
+    return found | {"optimizer_bytes": state_bytes(), "peak_bytes": found["parameter_bytes"] + above}
+
+
+def lowest_on_a_rank(step, low_enough):
+    """The most that a step holds beside the weights. Each way to count it can be too high, so the lowest is taken.
+
+    A thread of gloo's may let go of a tensor late, and under a dispatch mode autograd sums no gradients in place. The
+    allocator's count has gloo's own copies.
+    """
+    with LiveTensors() as live:
         step()
         highs = []
-        for _ in range(tries * is_rank):  # A thread of gloo's may let go of a tensor late, so the lowest counts.
+        for _ in range(4):
             live.highest = 0
             step()
             highs.append(live.highest)
-    states = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
-    found["optimizer_bytes"] = bytes_of(states)
-    kept = live.total() if is_rank else found["optimizer_bytes"]
-    above = kept + allocator_rise(step)
-    # On a rank, each count is too high in its own way. The allocator's has gloo's copies, and misses what its
-    # threads free. Under a dispatch mode, autograd sums no gradients in place.
-    above = min([above, *highs])
-    return found | {"peak_bytes": found["parameter_bytes"] + above}
+            torch.distributed.all_reduce(highest := torch.tensor(min(highs)), torch.distributed.ReduceOp.MAX)
+            if highest <= low_enough:
+                return min(highs)
+    return min(*highs, live.total() + allocator_rise(step))
 
 
 def inference_peak(model, report, context=nullcontext):

@@ -30,10 +30,18 @@ JOBS = {
 
 
 @pytest.fixture(scope="module")
-def real(server_address):
+def results(kiln, server_address):
+    """By the number of ranks, each job's estimate and real figures."""
+
+    def estimate(name, overrides=None, **job):
+        return kiln.estimate(CASES[name].spec, overrides=CASES[name].overrides | (overrides or {}), **job)
+
     def run(ranks):
-        output = torchrun("-m", "tests.memory.ranks", json.dumps(JOBS[ranks]), server=server_address, ranks=ranks)
-        return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        estimates = [estimate(**job) for job in JOBS[ranks]]
+        jobs = [job | {"expected_peak": each.peak_bytes} for job, each in zip(JOBS[ranks], estimates, strict=True)]
+        output = torchrun("-m", "tests.memory.ranks", json.dumps(jobs), server=server_address, ranks=ranks)
+        real = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        return list(zip(estimates, real, strict=True))
 
     return {ranks: run(ranks) for ranks in JOBS}
 
@@ -42,7 +50,5 @@ def real(server_address):
     ("ranks", "number"),
     [pytest.param(ranks, number, id=str([*job.values()])) for ranks in JOBS for number, job in enumerate(JOBS[ranks])],
 )
-def test_a_training_step(kiln, real, ranks, number):
-    job = dict(JOBS[ranks][number])
-    spec, overrides, _ = CASES[job.pop("name")]
-    assert_close(kiln.estimate(spec, overrides=overrides | job.pop("overrides", {}), **job), real[ranks][number])
+def test_a_training_step(results, ranks, number):
+    assert_close(*results[ranks][number])

@@ -15,7 +15,7 @@ import torch
 from modelkiln import Client, ServerError
 from modelkiln.builder import open_model
 from modelkiln.version import VERSION
-from tests.builder.test_reopening import EXAMPLE_SPECS, draw_defaults
+from tests.builder.test_reopening import MLNODE_SEED, draw_defaults
 from tests.client.helpers import MISH, chain, succeed, torchrun
 from tests.release import sharded_ranks
 from tests.release.use_the_client import PLUGIN, assert_right
@@ -31,7 +31,7 @@ RELEASED_FORMATS = ("python", "torchscript", "pt2", "onnx", "safetensors")
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT, "client", "service"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", RELEASED_COMMIT, "client", "service", "examples"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     compileall.compile_dir(folder, quiet=2)  # Many processes import it.
@@ -95,7 +95,7 @@ def test_the_builder_opens_a_spec_unchanged_with_the_released_server_or_says_to_
     drawn = [draw_defaults(random.Random(seed)) for seed in range(40)]
     # The release has no message for a block that is called with nothing.
     refused = [spec for spec in drawn if any(node.get("inputs") == [] for node in spec["nodes"])]
-    accepted = [*EXAMPLE_SPECS, *(spec for spec in drawn if spec not in refused)]
+    accepted = [*released.glob("examples/*.yaml"), MLNODE_SEED, *(spec for spec in drawn if spec not in refused)]
     assert refused and len(accepted) > 30
     with serving(released, tmp_path) as server, Client(server.address) as kiln:
         for spec in accepted:
