@@ -61,6 +61,16 @@ def test_a_big_spec_goes_to_a_worker_once_and_neither_process_loads_torch(server
         assert not any("libtorch" in mapped.path for mapped in process.memory_maps())
 
 
+def test_a_costly_estimate_goes_straight_to_a_build_worker_and_once(start):
+    server = start("--no-prewarm")
+    request = pb.EstimateRequest(source=pb.ModelSource(preset="llama"), sizes={"B": 1, "T": 8})
+    request.source.overrides.add(key="depth", text="100")
+    first, second = (server.stub.Estimate(request) for _ in range(2))
+    assert first == second
+    assert first.estimate.training.gradient_bytes == 4 * first.report.parameter_count > 0
+    assert [server.metric("queue_duration_seconds_count", pool=pool) for pool in ("analysis", "build")] == [0, 1]
+
+
 def test_a_spec_that_must_be_probed_goes_on_to_a_build_worker(start, tmp_path):
     def validate(count, width):
         """The result's width, and the jobs that each pool has had so far."""

@@ -144,7 +144,8 @@ def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: tuple[Any, ...], k
     """As FSDP2 does for each module that it wraps."""
 
     def cast(value: Any) -> Any:
-        return value.to(dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+        is_other_float = torch.is_tensor(value) and value.is_floating_point() and value.dtype != dtype
+        return value.to(dtype) if is_other_float else value
 
     return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
 

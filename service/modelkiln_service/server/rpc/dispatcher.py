@@ -68,10 +68,17 @@ class Dispatcher:
         self._cache = ResponseCache()
 
     async def run(
-        self, query: Query[Reply], request: bytes, peer: str = "", *, is_lasting: Callable[[Reply], bool] | None = None
+        self,
+        query: Query[Reply],
+        request: bytes,
+        peer: str = "",
+        *,
+        if_costly: RunIn = RunIn.ANALYSIS_WORKER,
+        is_lasting: Callable[[Reply], bool] | None = None,
     ) -> Reply:
         """`peer` names the caller: the analysis thread and workers are shared fairly among peers.
 
+        A query that is too costly for the front process goes to the worker that `if_costly` names.
         A build worker's reply is cached only if it `is_lasting`: the registry keeps what a probe found, and a plugin's
         failure may pass.
         """
@@ -81,7 +88,7 @@ class Dispatcher:
         key = self._key(query, digest)
         reply: Reply | RunIn | None = self._cache.get(key)
         if reply is None or isinstance(reply, RunIn):
-            reply = await self._flights.run(key, partial(self._analyse, query, request, key, peer))
+            reply = await self._flights.run(key, partial(self._analyse, query, request, key, peer, if_costly))
         if isinstance(reply, RunIn):
             in_worker = partial(self._run_in_build_worker, partial(query, request), peer)
             reply = await self._flights.run(f"worker {key}", in_worker) if is_lasting else await in_worker()
@@ -97,7 +104,9 @@ class Dispatcher:
     def _key(self, query: Query[Reply], digest: str) -> str:
         return f"{self._thread.generation} {query.__name__} {digest}"
 
-    async def _analyse(self, query: Query[Reply], request: bytes, key: str, peer: str) -> Reply | RunIn:
+    async def _analyse(
+        self, query: Query[Reply], request: bytes, key: str, peer: str, if_costly: RunIn
+    ) -> Reply | RunIn:
         job = partial(attempt, query, request)
         reply: Reply | RunIn = RunIn.ANALYSIS_WORKER
         if len(request) <= _SMALL_REQUEST_BYTES and key not in self._cache:
@@ -106,7 +115,8 @@ class Dispatcher:
         if reply is RunIn.ANALYSIS_WORKER:
             # The worker's reply will be cached here, so this registry must notice when a library changes.
             await self._thread.run(lambda context: context.registry.is_indexed())
-            self._cache.put(key, reply := await self._analysis_pool.run(job, peer=peer))
+            reply = await self._analysis_pool.run(job, peer=peer) if if_costly is RunIn.ANALYSIS_WORKER else if_costly
+            self._cache.put(key, reply)
         return reply
 
     async def _run_in_build_worker(self, job: Job[Reply], peer: str) -> Reply:

@@ -11,7 +11,7 @@ import grpc
 from modelkiln.v1 import compiler_pb2 as pb
 from modelkiln_service.server.config.settings import Settings, SettingsError
 from modelkiln_service.server.jobs import queries
-from modelkiln_service.server.jobs.placement import Query
+from modelkiln_service.server.jobs.placement import Query, RunIn
 from modelkiln_service.server.rpc.artifacts import ArtifactHandler
 from modelkiln_service.server.rpc.context import RpcContext
 from modelkiln_service.server.rpc.dispatcher import Dispatcher
@@ -76,7 +76,10 @@ class Service:
     async def _estimate(self, request: bytes, context: RpcContext) -> bytes:
         from modelkiln_service.server.jobs import estimates
 
-        return await self.dispatcher.run(estimates.estimate, request, context.peer, is_lasting=estimates.has_estimate)
+        # An analysis worker would only find the request valid, and pass it on.
+        return await self.dispatcher.run(
+            estimates.estimate, request, context.peer, if_costly=RunIn.BUILD_WORKER, is_lasting=estimates.has_estimate
+        )
 
     @cached_property
     def _compiler(self) -> CompileHandler:
