@@ -68,7 +68,7 @@ def _scalar(value: Any) -> yaml.ScalarEvent:
         if isinstance(value, float) and "." not in text:
             text = text.replace("e", ".0e")
         return yaml.ScalarEvent(None, None, (True, False), text)
-    is_text = _YAML_1_1.resolve(yaml.ScalarNode, value, (True, False)) == _YAML_1_1.DEFAULT_SCALAR_TAG  # type: ignore[no-untyped-call]
+    is_text = _YAML_1_1.resolve(yaml.ScalarNode, value, (True, False)) == _YAML_1_1.DEFAULT_SCALAR_TAG
     is_text = is_text and resolve(value) is value and not respelled(value) and "\xa0" not in value
     can_be_plain = is_text and value.count("(") <= value.count(")")
     # Only double quotes can escape what ends a line in YAML 1.1, and not in 1.2.
